@@ -1,0 +1,299 @@
+"""The live loop: choose an arm, hear its reward, and look at what has been learned."""
+
+import os
+import threading
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from bayesbandit import storage
+from bayesbandit.agent import Agent
+from bayesbandit.arguments import whole_number
+from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments
+from bayesbandit.history import History, stored_contexts
+from bayesbandit.inference.estimate import Estimate
+from bayesbandit.logs.rows import rows_from
+from bayesbandit.model.bandit_model import read_model
+from bayesbandit.model.contexts import Context
+from bayesbandit.model.export import observed_model
+from bayesbandit.policies import Policy, Situation, Thompson
+from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
+from bayesbandit.reporting.datatree import build_tree
+from bayesbandit.reporting.description import describe
+from bayesbandit.reporting.diagnosis import Diagnosis, diagnose
+from bayesbandit.reporting.html import bandit_html
+from bayesbandit.reporting.summary import summarize_arms
+from bayesbandit.rows import merged
+from bayesbandit.theory.entropy import entropy_of
+
+if TYPE_CHECKING:
+    from bayesbandit.logs.reading import Table
+
+_MOST_REPEATS = 10**15
+
+
+class Bandit:
+    """A bandit whose beliefs are a PyMC model.
+
+    Parameters
+    ----------
+    model : pymc.Model
+        One round: a coordinate ``arm``, priors, and an unobserved ``reward`` with ``dims="arm"``.
+        It is copied, so changing it later has no effect.
+    policy : Policy, default Thompson()
+    context : list of str, optional
+        The names of the ``pm.Data`` that each call supplies. All others are fixed.
+    inference : {"auto", "conjugate", "mcmc"}
+    discount : float in (0, 1]
+        Each call of ``update`` or ``update_from`` raises the likelihood of all earlier data to
+        this power.
+    random_seed : int or numpy.random.Generator, optional
+
+    Examples
+    --------
+    >>> with pm.Model(coords={"arm": ["A", "B"]}) as model:
+    ...     reward = pm.Bernoulli("reward", pm.Beta("p", 1, 1, dims="arm"), dims="arm")
+    >>> bandit = Bandit(model, random_seed=1)
+    >>> bandit.update(bandit.choose(), 1)
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        policy: Policy = Thompson(),  # noqa: B008
+        *,
+        context: Sequence[str] | None = None,
+        inference: str = "auto",
+        discount: float = 1.0,
+        random_seed: RandomSeed = None,
+    ) -> None:
+        agent = Agent.create(read_model(model, context), policy, inference, discount)
+        self._start(agent, History(agent.model, agent.discount), root_seed(random_seed))
+
+    def _start(
+        self, agent: Agent, history: History, seed: int, resume: storage.Resume | None = None
+    ) -> "Bandit":
+        self._agent, self._model, self._history, self._seed = agent, agent.model, history, seed
+        self._rng = generator(seed, "live", history.end[1])
+        self._posterior = agent.start(1, self._rng)
+        is_resumed = resume is not None and resume(self._posterior, self._rng)
+        if self._posterior is not None and not is_resumed and len(rows := history.weighted()):
+            self._posterior.update(rows[None])
+        self._situation = Situation(agent.model, self._posterior, history.tally, self._rng)
+        self._looked: tuple[tuple[int, int], Estimate] | None = None
+        self._lock = threading.RLock()
+        return self
+
+    @property
+    def arms(self) -> list[Hashable]:
+        """The arms' labels."""
+        return list(self._model.arms.labels)
+
+    @property
+    def inference(self) -> str:
+        """How the posterior is computed: "conjugate" or "mcmc"."""
+        return self._agent.path.name
+
+    @property
+    def policy(self) -> Policy:
+        return self._agent.policy
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """Every update so far, in order: arm, reward, repeats, period and the context's columns."""
+        with self._lock:
+            return self._history.to_frame()
+
+    def choose(
+        self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
+    ) -> Any:
+        """The label of the arm to play next, from among ``available`` if that is given."""
+        model = self._model
+        contexts = model.contexts.one(context)
+        mask = None if available is None else model.arms.mask(available)
+        with self._lock:
+            return model.arms.labels[
+                self._agent.rule.choose(self._situation.set(contexts, mask))[0]
+            ]
+
+    def assign(
+        self, n: int, context: Context | None = None, *, available: Iterable[Hashable] | None = None
+    ) -> pd.DataFrame:
+        """``n`` independent choices, each with the ``propensity`` with which its ``arm`` was drawn.
+
+        ``context`` is one context for all, or a table of ``n``.
+        """
+        n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
+        contexts = self._model.contexts.table(context, n)
+        mask = None if available is None else self._model.arms.mask(available)
+        with self._lock:
+            return assignments(
+                self._agent, self._estimate(), self._history.tally(), n, contexts, mask, self._rng
+            )
+
+    def update(
+        self, arm: Hashable, reward: float, context: Context | None = None, *, repeats: int = 1
+    ) -> None:
+        """Observe a reward from an arm, or ``repeats`` identical rounds."""
+        model = self._model
+        position, contexts = model.arms.position(arm), model.contexts.one(context)
+        reward = model.support.check_one(position, reward, contexts)
+        if type(repeats) is not int or repeats != 1:
+            repeats = whole_number("repeats", repeats, 0, _MOST_REPEATS)
+        with self._lock:
+            rows = self._history.stage_one(position, reward, repeats, contexts)
+            self._absorb(rows if repeats else rows[:, :0])
+
+    def update_from(
+        self,
+        table: "Table",
+        *,
+        arm: str = "arm",
+        reward: str = "reward",
+        trials: str | None = None,
+        context: Mapping[str, str | Sequence[str]] | None = None,
+    ) -> None:
+        """Observe every row of a table, or none if any is bad.
+
+        Parameters
+        ----------
+        table : DataFrame or path
+            A pandas or Polars frame, or a CSV, TSV, Parquet or xlsx file.
+        arm, reward : str
+            The names of those columns.
+        trials : str, optional
+            For Bernoulli totals: the column of trials, of which ``reward`` counts the successes.
+        context : dict, optional
+            The columns of each context, as in ``{"x": ["age", "income"]}``.
+        """
+        rows = rows_from(table, self._model, arm=arm, reward=reward, trials=trials, context=context)
+        with self._lock:
+            self._absorb(self._history.stage(rows))
+
+    def _absorb(self, rows: np.ndarray) -> None:
+        history, posterior = self._history, self._posterior
+        end, snapshot = history.end, posterior and posterior.snapshot()
+        try:
+            if posterior is not None:
+                if history.discount < 1:
+                    posterior.fade(history.discount)
+                if rows.size:
+                    posterior.update(rows)
+            history.end = end[0] + rows.shape[1], end[1] + 1
+        except BaseException:
+            history.end = end
+            if posterior is not None:
+                posterior.restore(snapshot)
+            raise
+
+    def prob_best(self, context: Context | None = None) -> xr.DataArray:
+        """The posterior probability that each arm is the best, with ties split evenly."""
+        contexts = self._model.contexts.one(context)
+        with self._lock:
+            probabilities, _ = self._estimate().prob_best(contexts)
+        return xr.DataArray(probabilities, {"arm": self._model.arms.index}, "arm", name="prob_best")
+
+    def entropy(self, context: Context | None = None) -> float:
+        """The entropy of ``prob_best`` in nats: what is left of H(P₀)."""
+        return entropy_of(self.prob_best(context).values)
+
+    def summary(self, context: Context | None = None) -> pd.DataFrame:
+        """By arm: pulls, the mean and 89% interval of its value, ``prob_best`` and ``expected_loss``.
+
+        The expected loss is what is lost per round, on average, by settling on that arm now.
+        """
+        contexts = self._model.contexts.one(context)
+        with self._lock:
+            return summarize_arms(self._estimate(), self._history.pulls(), contexts)
+
+    def posterior(
+        self, context: Context | None = None, *, draws: int = 1000, chains: int = 4
+    ) -> xr.DataTree:
+        """Independent chains of draws for ArviZ, with the prior, the data and a ``bandit`` group.
+
+        Given no context, a contextual model leaves out whatever depends on one.
+        """
+        draws, chains = whole_number("draws", draws), whole_number("chains", chains)
+        with self._lock:
+            return build_tree(
+                self._agent, self._estimate(), self._history, self._optional(context), draws, chains
+            )
+
+    def diagnose(self, context: Context | None = None) -> Diagnosis:
+        """Check the sampler. The report's ``ok`` is True when nothing is wrong."""
+        with self._lock:
+            return diagnose(self._agent, self._estimate(), self._posterior, self.posterior(context))
+
+    def to_pymc(self) -> pm.Model:
+        """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like."""
+        with self._lock:
+            return observed_model(self._model, self._history.weighted())
+
+    def with_model(self, model: pm.Model, *, context: Sequence[str] | None = None) -> "Bandit":
+        """A new bandit with the same history and settings under another model.
+
+        The model may add arms. It has the same contexts as this one, unless ``context`` names fewer.
+        """
+        names = self._model.contexts.names if context is None else context
+        old = self._agent
+        inference = "mcmc" if old.inference == "mcmc" else "auto"
+        agent = Agent.create(read_model(model, names), old.policy, inference, old.discount)
+        with self._lock:
+            history = History.from_dataset(self._history.to_dataset(), agent.model, agent.discount)
+        return object.__new__(Bandit)._start(agent, history, derived_seed(self._seed, "with_model"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the history, settings and random state to one netCDF file, atomically."""
+        with self._lock:
+            storage.write(path, self._agent, self._history, self._posterior, self._seed, self._rng)
+
+    def _estimate(self) -> Estimate:
+        end = self._history.end
+        if self._looked is None or self._looked[0] != end:
+            history = self._history
+            exact = self._posterior if self.inference == "conjugate" else None
+            seed = derived_seed(self._seed, "look", *end)
+            self._looked = (
+                end,
+                Estimate(self._model, exact, lambda: merged(history.weighted()), seed),
+            )
+        return self._looked[1]
+
+    def _optional(self, context: Context | None) -> np.ndarray | None:
+        return (
+            None if context is None and self._model.contexts else self._model.contexts.one(context)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None, "_looked": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def __repr__(self) -> str:
+        facts = describe(self._agent, self._history)
+        lines = [
+            f"{name if i == 0 else '':<12}{line}"
+            for name, text in facts.items()
+            for i, line in enumerate(text)
+        ]
+        return "\n  ".join(["Bandit", *lines])
+
+    def _repr_html_(self) -> str:
+        return bandit_html(describe(self._agent, self._history))
+
+
+def load(path: str | os.PathLike[str], model: pm.Model, *, policy: Policy | None = None) -> Bandit:
+    """Read a saved bandit. No code in the file is run, so the model must be given again.
+
+    With the model that it was saved under, the bandit continues exactly. With another, its
+    posterior is rebuilt from the history. ``policy`` is needed only for a policy of your own.
+    """
+    saved = storage.read(path)
+    agent = saved.agent(read_model(model, list(stored_contexts(saved.history))), policy)
+    history = History.from_dataset(saved.history, agent.model, agent.discount)
+    return object.__new__(Bandit)._start(agent, history, saved.seed, saved.resume(agent))

@@ -1,0 +1,1 @@
+"""Posteriors: one small protocol, the conjugate families, and the MCMC engine."""

@@ -1,0 +1,1 @@
+"""Closed-form posteriors, a file for each family."""

@@ -1,0 +1,55 @@
+"""A Beta prior on a success probability."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from scipy import special, stats
+
+from bayesbandit.inference.conjugate.base import AdditivePosterior
+from bayesbandit.inference.marginals import Marginals
+
+
+class BetaPosterior(AdditivePosterior):
+    """The state is (α, β): the prior's, plus successes and failures."""
+
+    increments = {  # noqa: RUF012
+        "Bernoulli": [[0, 1, 0, 0], [1, -1, 0, 0]],
+        "Binomial": [[0, 1, 0, 0], [0, -1, 1, 0]],
+        "Geometric": [[1, 0, 0, 0], [-1, 1, 0, 0]],
+        "NegativeBinomial": [[0, 0, 1, 0], [0, 1, 0, 0]],
+    }
+
+    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+        return _draw(self.state, boxed_rng, n)
+
+    def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
+        shapes = alpha, beta = self.state[..., 0], self.state[..., 1]
+        trials = self.match.known.for_arms(contexts)[..., 0]
+        functions = _cdf, special.betaincinv
+        if self.match.likelihood in ("Bernoulli", "Binomial"):
+            return Marginals(functions, shapes, alpha / (alpha + beta), trials)
+        # The wait for n successes is n / p, and a NegativeBinomial counts only the failures.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            reciprocal_mean = np.where(alpha > 1, (alpha + beta - 1) / (alpha - 1), np.inf)
+        shift = -trials if self.match.likelihood == "NegativeBinomial" else 0.0
+        return Marginals(functions, shapes, reciprocal_mean, trials, shift, is_reciprocal=True)
+
+    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
+        p = self.state[0, :, 0] / self.state[0].sum(axis=1)
+        return p, np.sum(
+            stats.beta.logpdf(p, *self.prior.T) - stats.beta.logpdf(p, *self.state[0].T)
+        )
+
+
+def _cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return special.betainc(alpha, beta, x.clip(0, 1))
+
+
+@numba.njit(cache=True)
+def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+    rng = boxed_rng[0]
+    draws = np.empty((len(state), n, state.shape[1]))
+    for r, i, arm in np.ndindex(draws.shape):
+        draws[r, i, arm] = rng.beta(state[r, arm, 0], state[r, arm, 1])
+    return draws

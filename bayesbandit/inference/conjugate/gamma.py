@@ -1,0 +1,60 @@
+"""A Gamma prior on a rate."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from scipy import special, stats
+
+from bayesbandit.inference.conjugate.base import AdditivePosterior
+from bayesbandit.inference.marginals import Marginals
+
+# A Gamma variable of very small shape underflows, and its reciprocal must not divide by zero.
+SMALLEST_DRAW = 1e-300
+
+
+class GammaPosterior(AdditivePosterior):
+    """The state is (shape, rate): the prior's, plus events and exposure."""
+
+    increments = {  # noqa: RUF012
+        "Poisson": [[0, 1, 0, 0], [0, 0, 1, 0]],
+        "Exponential": [[1, 0, 0, 0], [0, 0, 0, 1]],
+    }
+
+    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+        rates = _draw(self.state, boxed_rng, n)
+        return rates if self.match.power == 1 else 1 / rates
+
+    @np.errstate(divide="ignore")
+    def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
+        shape, rate = self.state[..., 0], self.state[..., 1]
+        exposure = self.match.known.for_arms(contexts)[..., 0]
+        functions = _cdf, special.gammaincinv
+        if self.match.likelihood == "Poisson":
+            return Marginals(functions, (shape,), shape, exposure / rate)
+        reciprocal_mean = 1 / (shape - 1).clip(0)
+        return Marginals(functions, (shape,), reciprocal_mean, rate / exposure, is_reciprocal=True)
+
+    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
+        rate = self.state[0, :, 0] / self.state[0, :, 1]
+        prior, posterior = (gamma_logpdf(rate, *state.T) for state in (self.prior, self.state[0]))
+        return rate**self.match.power, np.sum(prior - posterior)
+
+
+def gamma_logpdf(x: np.ndarray, shape: np.ndarray, rate: np.ndarray) -> np.ndarray:
+    return stats.gamma.logpdf(x, shape, scale=1 / rate)
+
+
+def _cdf(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return special.gammainc(shape, x.clip(0))
+
+
+@numba.njit(cache=True)
+def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+    rng = boxed_rng[0]
+    draws = np.empty((len(state), n, state.shape[1]))
+    for r, i, arm in np.ndindex(draws.shape):
+        draws[r, i, arm] = max(
+            rng.standard_gamma(state[r, arm, 0]) / state[r, arm, 1], SMALLEST_DRAW
+        )
+    return draws

@@ -1,0 +1,94 @@
+"""Normal rewards with unknown mean and variance: τ ~ Gamma(α, β) and μ ~ Normal(m, 1/(κτ))."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from scipy import special, stats
+
+from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
+from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
+from bayesbandit.inference.marginals import Marginals
+from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.model.conjugacy import ArmMatch
+from bayesbandit.rows import ARM, COUNT, REWARD
+
+
+class NormalInverseGammaPosterior(ConjugatePosterior):
+    """The state is the data's count, weight, mean and sum of squared deviations.
+
+    Keeping deviations, not raw squares, stays accurate for rewards far from zero.
+    """
+
+    def __init__(
+        self, model: BanditModel, match: ArmMatch, replications: int, rng: np.random.Generator
+    ) -> None:
+        super().__init__(model, np.zeros((len(model.arms), 4)), replications, rng)
+        self.match = match
+
+    def update(self, rows: np.ndarray) -> None:
+        _accumulate(self.state, rows, self.match.known.for_rows(rows))
+
+    def fade(self, factor: float) -> None:
+        self.state = self.state * [factor, factor, 1.0, factor]
+
+    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+        return _draw(_combine(self.match.prior, self.state), self.match.power, boxed_rng, n)
+
+    def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
+        centre, kappa, alpha, beta = np.moveaxis(_combine(self.match.prior, self.state), -1, 0)
+        scale = np.sqrt(beta / (alpha * kappa))
+        expectation = np.where(2 * alpha > 1, 0.0, np.nan)
+        return Marginals((special.stdtr, special.stdtrit), (2 * alpha,), expectation, scale, centre)
+
+    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
+        posterior = _combine(self.match.prior, self.state)[0]
+        mean, precision = posterior[:, 0], posterior[:, 2] / posterior[:, 3]
+
+        def logpdf(centre: np.ndarray, kappa: np.ndarray, *gamma: np.ndarray) -> float:
+            normal = stats.norm.logpdf(mean, centre, (kappa * precision) ** -0.5)
+            return float(np.sum(normal + gamma_logpdf(precision, *gamma)))
+
+        parameters = np.concatenate([precision**self.match.power, mean])
+        return parameters, logpdf(*self.match.prior.T) - logpdf(*posterior.T)
+
+
+@numba.njit(cache=True)
+def _accumulate(state: np.ndarray, rows: np.ndarray, known: np.ndarray) -> None:
+    for r, i in np.ndindex(rows.shape[:2]):
+        arm = int(rows[r, i, ARM])
+        count, weight, mean, squares = state[r, arm]
+        added = rows[r, i, COUNT] / known_for(known, r, i, arm)[0] ** 2
+        gap = rows[r, i, REWARD] - mean
+        share = added / (weight + added)
+        state[r, arm, 0] = count + rows[r, i, COUNT]
+        state[r, arm, 1] = weight + added
+        state[r, arm, 2] = mean + share * gap
+        state[r, arm, 3] = squares + weight * share * gap**2
+
+
+@numba.njit(cache=True)
+def _combine(prior: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """The posterior's (m, κ, α, β)."""
+    posterior = np.empty_like(state)
+    for r, arm in np.ndindex(state.shape[:2]):
+        centre, kappa, alpha, beta = prior[arm]
+        count, weight, mean, squares = state[r, arm]
+        share = weight / (kappa + weight)
+        posterior[r, arm, 0] = centre + share * (mean - centre)
+        posterior[r, arm, 1] = kappa + weight
+        posterior[r, arm, 2] = alpha + count / 2
+        posterior[r, arm, 3] = beta + (squares + kappa * share * (mean - centre) ** 2) / 2
+    return posterior
+
+
+@numba.njit(cache=True)
+def _draw(posterior: np.ndarray, power: float, boxed_rng: Any, n: int) -> np.ndarray:
+    rng, n_arms = boxed_rng[0], posterior.shape[1]
+    draws = np.empty((len(posterior), n, 2 * n_arms))
+    for r, i, arm in np.ndindex(len(posterior), n, n_arms):
+        centre, kappa, alpha, beta = posterior[r, arm]
+        precision = max(rng.standard_gamma(alpha) / beta, SMALLEST_DRAW)
+        draws[r, i, arm] = precision if power == 1 else 1 / precision
+        draws[r, i, n_arms + arm] = centre + rng.standard_normal() / np.sqrt(kappa * precision)
+    return draws

@@ -1,0 +1,129 @@
+"""Fit a block from scratch, with as many particles as it turns out to need."""
+
+import numpy as np
+
+from bayesbandit.errors import DataError, InferenceError, ModelError
+from bayesbandit.inference.chains import Chain, Draws
+from bayesbandit.inference.mcmc.tempering import CollapseError, Run, UnreachableError
+from bayesbandit.model.density import Density
+from bayesbandit.rows import ARM, REWARD
+
+PRIOR_DRAWS_KEPT = 256
+_GROWTH = 4
+_MOST_PARTICLES = 16_384
+_MOST_NUMBERS = 10_000_000
+_CHAIN_PARTICLES = 1000
+
+
+def draw_reference(density: Density, n: int, rng: np.random.Generator) -> np.ndarray:
+    """Shaped (block, coordinate, particle)."""
+    return density.to_blocks(density.prior.draw_free(rng, n))
+
+
+def rows_by_block(density: Density, rows: np.ndarray) -> dict[int, np.ndarray]:
+    """For rows in order of arm. Blocks with none are left out."""
+    if not density.arms_are_independent:
+        return {0: rows} if len(rows) else {}
+    arms, starts = np.unique(rows[:, ARM].astype(int), return_index=True)
+    return dict(zip(arms.tolist(), np.split(rows, starts[1:]), strict=False))
+
+
+def fit(
+    density: Density,
+    block: int,
+    rows: np.ndarray,
+    start: np.ndarray,
+    least_effective: float,
+    rng: np.random.Generator,
+) -> Run:
+    """Temper from ``start``, draws of the reference, and try again with more if that fails."""
+    while True:
+        run = Run(
+            density,
+            block,
+            start,
+            start[:, :PRIOR_DRAWS_KEPT].copy(),
+            rows[:0],
+            rng,
+            least_effective,
+        )
+        try:
+            run.fit(rows)
+        except UnreachableError:
+            raise impossible(density, rows) from None
+        except CollapseError as error:
+            n = start.shape[1]
+            if _GROWTH * n > min(_MOST_PARTICLES, _MOST_NUMBERS // len(start)):
+                raise InferenceError(
+                    f"The sampler cannot represent this posterior: with {n:,} particles, {error}. "
+                    "Nothing was changed. Check that the priors are valid and cover the data, or "
+                    "reparametrise the model."
+                ) from None
+            start = more_draws(density, block, _GROWTH * n, rng)
+        else:
+            return run
+
+
+def more_draws(density: Density, block: int, n: int, rng: np.random.Generator) -> np.ndarray:
+    parts = [
+        draw_reference(density, min(n - done, 1024), rng)[block].copy()
+        for done in range(0, n, 1024)
+    ]
+    return np.hstack(parts)
+
+
+def impossible(density: Density, rows: np.ndarray) -> ValueError:
+    if not len(rows):
+        return ModelError(
+            "The prior has no point of positive density. Check its Potentials and data."
+        )
+    what = "These rewards are"
+    if len(rows) == 1:
+        label = density.model.arms.labels[int(rows[0, ARM])]
+        what = f"The reward {rows[0, REWARD]:.15g} for arm {label!r} is"
+    return DataError(
+        f"{what} impossible under every value of the parameters that could be found, given the "
+        "earlier data. Check the data, or widen the support of the likelihood or the priors."
+    )
+
+
+class FreshChain(Chain):
+    """A population fitted from the prior. Each later batch is the same one, moved again."""
+
+    def __init__(self, density: Density, rows: np.ndarray, seed: int) -> None:
+        self._density, self._rng = density, np.random.default_rng(seed)
+        by_block = rows_by_block(density, rows)
+        n = max(_CHAIN_PARTICLES, min(8 * density.block_size, 2 * _CHAIN_PARTICLES))
+        self._blocks = draw_reference(density, n, self._rng)
+        blocks = by_block if density.prior.is_reference else range(len(self._blocks))
+        self._runs = {
+            block: fit(
+                density, block, by_block.get(block, rows[:0]), self._blocks[block], n / 2, self._rng
+            )
+            for block in blocks
+        }
+        self.log_evidence = sum(run.log_evidence for run in self._runs.values())
+        self._batches: list[Draws] = []
+
+    def __getitem__(self, batch: int) -> Draws:
+        while len(self._batches) <= batch:
+            self._batches.append(self._next())
+        return self._batches[batch]
+
+    @np.errstate(all="ignore")
+    def _next(self) -> Draws:
+        n = self._blocks.shape[-1]
+        if len(self._runs) < len(self._blocks):
+            self._blocks = draw_reference(self._density, n, self._rng)
+        log_density, diverging, redundancy = np.zeros(n), np.zeros(n, dtype=bool), 0.0
+        for block, run in self._runs.items():
+            if self._batches or len(self._runs) == 1:
+                run.refresh()
+            assert run.cloud is not None
+            thinned = slice(None, None, run.particles.shape[1] // n)
+            self._blocks[block] = run.particles[:, thinned]
+            log_density += run.cloud.log_density[thinned]
+            diverging |= run.cloud.diverging(run.tuning.step_size)[thinned]
+            redundancy = max(redundancy, run.redundancy / thinned.step)
+        stats = {"lp": log_density, "diverging": diverging}
+        return Draws(self._density.parameters(self._blocks), stats, redundancy)

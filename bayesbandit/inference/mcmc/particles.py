@@ -1,0 +1,128 @@
+"""The posterior of a model with no closed form: a population for each block."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bayesbandit.inference.mcmc.fitting import draw_reference, rows_by_block
+from bayesbandit.inference.mcmc.population import Population
+from bayesbandit.inference.posterior import Posterior
+from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.model.density import Density
+from bayesbandit.rows import ARM, merged, no_rows
+
+_LEAST_PARTICLES, _MOST_PARTICLES = 256, 1024
+# Up to this many distinct rows, a population is moved after a fixed number of rounds. Beyond it
+# the interval grows with the cost of a move.
+_CHEAP_ROWS = 512
+
+
+class ParticlePosterior(Posterior):
+    """Even weights do not keep particles fresh: an arm that none of them favours would starve.
+
+    So a population also wears with use, and is moved once it has served half as many draws as it
+    has particles. ``_clock`` counts updates, and draws beyond the first after each.
+    """
+
+    def __init__(self, model: BanditModel, replications: int, rng: np.random.Generator) -> None:
+        super().__init__(model, replications)
+        self._rng = rng
+        self._density = density = model.derive(Density)
+        n = int(np.clip(8 * density.block_size, _LEAST_PARTICLES, _MOST_PARTICLES))
+        empty = no_rows(model.contexts.layout.size)
+        self._populations = [
+            Population.from_prior(density, block, draws, empty, rng)
+            for _ in range(replications)
+            for block, draws in enumerate(draw_reference(density, n, rng))
+        ]
+        self._clock = (0, 0.0)
+        self._moved_at = [self._clock] * len(self._populations)
+        self._has_drawn = False
+
+    def update(self, rows: np.ndarray) -> None:
+        n_blocks = len(self._density.blocks)
+        self._clock, self._has_drawn = (self._clock[0] + rows.shape[1], self._clock[1]), False
+        for replication, table in enumerate(rows):
+            if len(table) == 1:
+                by_block = {int(table[0, ARM]) if n_blocks > 1 else 0: table.copy()}
+            else:
+                by_block = rows_by_block(self._density, merged(table))
+            for block, own in by_block.items():
+                index = replication * n_blocks + block
+                self._put(index, self._populations[index].updated(own, self._rng))
+
+    def fade(self, factor: float) -> None:
+        # Weights cannot widen a population beyond its furthest particle, so fading wears it too.
+        self._clock = self._clock[0], self._clock[1] + 2 * _LEAST_PARTICLES * (1 - factor)
+        for index, population in enumerate(self._populations):
+            self._put(index, population.faded(factor, self._rng))
+
+    def draw_parameters(self, n: int) -> np.ndarray:
+        rounds, extra = self._clock = (
+            self._clock[0],
+            self._clock[1] + self._has_drawn * max(n / 32, 1),
+        )
+        self._has_drawn = True
+        levels = self._rng.random((len(self._populations), n))
+        drawn = np.empty((len(levels), self._density.block_size, n))
+        for index, population in enumerate(self._populations):
+            moved_at = self._moved_at[index]
+            wear = (
+                (rounds - moved_at[0]) / max(len(population.rows) / _CHEAP_ROWS, 1)
+                + extra
+                - moved_at[1]
+            )
+            if 2 * wear > len(population.cumulative_weights):
+                self._put(index, population := population.refreshed(self._rng))
+            drawn[index] = population.points[
+                :, population.cumulative_weights.searchsorted(levels[index], "right")
+            ]
+        if self.replications > 1:
+            by_block = drawn.reshape(self.replications, -1, *drawn.shape[1:]).transpose(1, 2, 0, 3)
+            drawn = by_block.reshape(*by_block.shape[:2], self.replications * n)
+        return self._density.parameters(drawn).reshape(self.replications, n, -1)
+
+    def _put(self, index: int, population: Population) -> None:
+        if population.points is not self._populations[index].points:
+            self._moved_at[index] = self._clock
+        self._populations[index] = population
+
+    def snapshot(self) -> Any:
+        clocks = self._clock, self._has_drawn, self._moved_at.copy()
+        return self._populations.copy(), clocks, self._rng.bit_generator.state
+
+    def restore(self, snapshot: Any) -> None:
+        self._populations, clocks, self._rng.bit_generator.state = snapshot
+        self._clock, self._has_drawn, self._moved_at = clocks
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """Each of the populations' arrays, joined along its first axis, with their lengths."""
+        state = {
+            "clock": np.array([*self._clock, self._has_drawn]),
+            "moved_at": np.array(self._moved_at),
+        }
+        arrays = [population.to_arrays() for population in self._populations]
+        for name in arrays[0]:
+            state[name] = np.concatenate([own[name] for own in arrays])
+            state[f"{name}_lengths"] = np.array([len(own[name]) for own in arrays])
+        return state
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> bool:
+        names = [name for name in state if f"{name}_lengths" in state]
+        parts = {
+            name: np.split(state[name], state[f"{name}_lengths"].cumsum()[:-1]) for name in names
+        }
+        populations = [
+            Population.from_arrays(
+                self._density, block, {name: parts[name][block] for name in names}
+            )
+            for block in range(len(self._populations))
+        ]
+        if None in populations:
+            return False
+        self._populations = [population for population in populations if population]
+        self._moved_at = [(int(rounds), extra) for rounds, extra in state["moved_at"].tolist()]
+        rounds, extra, has_drawn = state["clock"].tolist()
+        self._clock, self._has_drawn = (int(rounds), extra), bool(has_drawn)
+        return True

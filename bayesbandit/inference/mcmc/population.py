@@ -1,0 +1,224 @@
+"""One block's weighted particles, carried from round to round.
+
+A population is never changed: each step returns a new one, so a failure leaves the old intact.
+
+A few *scouts*, draws of the prior, are scored on each observation beside the particles. If they
+have lately done much better, the data may favour a mode that the particles have lost.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import log
+
+import numpy as np
+
+from bayesbandit.inference.mcmc.fitting import PRIOR_DRAWS_KEPT, fit, impossible, more_draws
+from bayesbandit.inference.mcmc.rejuvenation import Tuning
+from bayesbandit.inference.mcmc.tempering import (
+    CollapseError,
+    Run,
+    UnreachableError,
+    normalised,
+    without_nan,
+)
+from bayesbandit.model.density import Density, Target
+from bayesbandit.rows import COUNT, merged, scaled
+
+N_SCOUTS = 32
+LEAST_EFFECTIVE = 128
+_SCOUTS_LEAD = log(10)
+_MOST_PENDING = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Population:
+    """
+    Attributes
+    ----------
+    points : ndarray
+        The particles and then the scouts, shaped (coordinate, point).
+    log_weights : ndarray
+        What each point has gained since the last move.
+    rows, pending
+        The observations before the last move, merged, and those since.
+    fitted : ndarray or None
+        Each point's log likelihood at the last move, once discounting has needed it.
+    """
+
+    density: Density
+    block: int
+    points: np.ndarray
+    prior_draws: np.ndarray
+    log_weights: np.ndarray
+    cumulative_weights: np.ndarray
+    rows: np.ndarray
+    pending: tuple[np.ndarray, ...] = ()
+    tuning: Tuning = Tuning()  # noqa: RUF009
+    redundancy: float = 0.0
+    fitted: np.ndarray | None = None
+
+    @classmethod
+    def from_prior(
+        cls,
+        density: Density,
+        block: int,
+        draws: np.ndarray,
+        no_rows: np.ndarray,
+        rng: np.random.Generator,
+    ) -> "Population":
+        return cls._from_run(
+            density, block, fit(density, block, no_rows, draws, LEAST_EFFECTIVE, rng)
+        )
+
+    @classmethod
+    def _from_run(cls, density: Density, block: int, run: Run) -> "Population":
+        points = np.hstack([run.particles, run.prior_draws[:, :N_SCOUTS]])
+        n = run.particles.shape[1]
+        return cls(
+            density,
+            block,
+            points,
+            run.prior_draws,
+            np.zeros(n + N_SCOUTS),
+            np.arange(1, n) / n,
+            run.rows,
+            (),
+            run.tuning,
+            run.redundancy,
+        )
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {
+            "points": self.points.T,
+            "prior_draws": self.prior_draws.T,
+            "log_weights": self.log_weights,
+            "cumulative_weights": self.cumulative_weights,
+            "rows": self.rows,
+            "pending": np.concatenate([self.rows[:0], *self.pending]),
+            "scalars": np.array([*self.tuning, self.redundancy]),
+            "fitted": np.empty(0) if self.fitted is None else self.fitted,
+            "check": self._check(),
+        }
+
+    @classmethod
+    def from_arrays(
+        cls, density: Density, block: int, arrays: dict[str, np.ndarray]
+    ) -> "Population | None":
+        """None if the density has changed, as it can inside an operation that we cannot look into."""
+        *tuning, redundancy = arrays["scalars"].tolist()
+        population = cls(
+            density,
+            block,
+            arrays["points"].T.copy(),
+            arrays["prior_draws"].T.copy(),
+            arrays["log_weights"],
+            arrays["cumulative_weights"],
+            arrays["rows"],
+            (arrays["pending"],),
+            Tuning(*tuning),
+            redundancy,
+            arrays["fitted"] if len(arrays["fitted"]) else None,
+        )
+        return population if np.allclose(population._check(), arrays["check"], rtol=1e-9) else None
+
+    def _check(self) -> np.ndarray:
+        target = Target(self.density, self.block, merged(self.rows, *self.pending))
+        return target.terms(self.points[:, ::16].copy()).sum(axis=0)
+
+    @property
+    def size(self) -> int:
+        return self.points.shape[1] - N_SCOUTS
+
+    def updated(self, rows: np.ndarray, rng: np.random.Generator) -> "Population":
+        """With these rows, in order of arm, observed."""
+        gains = without_nan(Target(self.density, self.block, rows).log_likelihood(self.points))
+        pending = (
+            self.pending if len(self.pending) < _MOST_PENDING else (np.concatenate(self.pending),)
+        )
+        return self._reweighted(
+            self.log_weights + gains, self.rows, (*pending, rows), self.fitted, rng
+        ) or (self._tempered(rows, rng))
+
+    def faded(self, factor: float, rng: np.random.Generator) -> "Population":
+        rows = (
+            merged(self.rows, *self.pending)
+            if self.fitted is None
+            else np.concatenate([self.rows, *self.pending])
+        )
+        if not len(rows):
+            return self
+        fitted = self.fitted
+        if fitted is None:
+            fitted = np.zeros_like(self.log_weights)
+            fitted[: self.size] = Target(self.density, self.block, self.rows).log_likelihood(
+                self.points[:, : self.size]
+            )
+            fitted[: self.size] -= fitted[: self.size].mean()
+        log_weights = factor * (fitted + self.log_weights) - fitted
+        return self._reweighted(log_weights, scaled(rows, factor), (), fitted, rng) or (
+            self._tempered(scaled(merged(rows), factor - 1), rng)
+        )
+
+    def refreshed(self, rng: np.random.Generator, least_sweeps: int = 1) -> "Population":
+        return self._after(lambda run: run.refresh(least_sweeps), self.rows[:0], rng)
+
+    def _reweighted(
+        self,
+        log_weights: np.ndarray,
+        rows: np.ndarray,
+        pending: tuple[np.ndarray, ...],
+        fitted: np.ndarray | None,
+        rng: np.random.Generator,
+    ) -> "Population | None":
+        """None if the step is too large to take at once."""
+        weights, log_mean, share = normalised(log_weights[:-N_SCOUTS])
+        if share < 0.3:
+            return None
+        cumulative = weights.cumsum()[:-1]
+        moved_on = replace(
+            self,
+            log_weights=log_weights,
+            cumulative_weights=cumulative,
+            rows=rows,
+            pending=pending,
+            fitted=fitted,
+        )
+        scouts = log_weights[-N_SCOUTS:]
+        if scouts.max() > log_mean + _SCOUTS_LEAD < normalised(scouts)[1]:
+            return moved_on.refreshed(rng, least_sweeps=3)
+        return moved_on if share >= 0.5 else moved_on.refreshed(rng)
+
+    def _tempered(self, rows: np.ndarray, rng: np.random.Generator) -> "Population":
+        return self._after(lambda run: run.add_rows(rows), rows, rng)
+
+    def _after(
+        self, work: Callable[[Run], None], new_rows: np.ndarray, rng: np.random.Generator
+    ) -> "Population":
+        """Do the work on these particles. If it shows that they fell short, start from the prior."""
+        density, n = self.density, self.size
+        rows = merged(self.rows, *self.pending)
+        run = Run(
+            density,
+            self.block,
+            self.points[:, :n],
+            self.prior_draws,
+            rows[rows[:, COUNT] > 1e-12],
+            rng,
+            LEAST_EFFECTIVE,
+        )
+        run.log_weights, run.tuning, run.redundancy = (
+            self.log_weights[:n],
+            self.tuning,
+            self.redundancy,
+        )
+        try:
+            work(run)
+            if not run.has_discovered:
+                return self._from_run(density, self.block, run)
+        except UnreachableError:
+            raise impossible(density, new_rows) from None
+        except CollapseError:
+            pass
+        start = more_draws(density, self.block, max(n, PRIOR_DRAWS_KEPT), rng)
+        run = fit(density, self.block, merged(rows, new_rows), start, LEAST_EFFECTIVE, rng)
+        return self._from_run(density, self.block, run)

@@ -1,0 +1,1 @@
+"""Tools for PyTensor graphs that know nothing of bandits."""

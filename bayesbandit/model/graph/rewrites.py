@@ -1,0 +1,99 @@
+"""Graph rewrites that matter when whole arrays are evaluated, one operation at a time."""
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph import Apply, FunctionGraph, Variable, node_rewriter
+from pytensor.graph.rewriting.basic import EquilibriumGraphRewriter
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+
+
+def _negated(variable: Variable) -> Variable | None:
+    """``x``, if the variable is ``-x``."""
+    node = variable.owner
+    match getattr(node and node.op, "scalar_op", None):
+        case ps.Neg():
+            return node.inputs[0]
+        case ps.Mul() if getattr(node.inputs[0], "unique_value", None) == -1:
+            return node.inputs[1] if len(node.inputs) == 2 else None
+    return None
+
+
+@node_rewriter([pt.switch])
+def _share_branches(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """``switch(c, f(a), f(b))`` is ``f(switch(c, a, b))``, at half the cost: a logit's logp."""
+    condition, first, second = node.inputs
+    if first.type != second.type or first.dtype != "float64":
+        return None
+    if _negated(first) is second:
+        return [second * pt.switch(condition, -1.0, 1.0)]
+    if _negated(second) is first:
+        return [first * pt.switch(condition, 1.0, -1.0)]
+    if (a := _negated(first)) is not None and (b := _negated(second)) is not None:
+        return [-pt.switch(condition, a, b)]
+    if not (first.owner and second.owner and first.owner.op == second.owner.op):
+        return None
+    if isinstance(first.owner.op, Elemwise) and len(first.owner.inputs) == 1:
+        return [first.owner.op(pt.switch(condition, *first.owner.inputs, *second.owner.inputs))]
+    return None
+
+
+@node_rewriter([Blockwise])
+def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Index by a batched index in one step. PyTensor would loop over the batch."""
+    core_op = node.op.core_op
+    if not isinstance(core_op, Subtensor | AdvancedSubtensor):
+        return None
+    source, *flat_indices = node.inputs
+    n_batch = node.op.batch_ndim(node)
+    indices = unflatten_index_variables(flat_indices, core_op.idx_list)
+    arrays = {axis: i for axis, i in enumerate(indices) if not isinstance(i, slice)}
+    slices = [index for index in indices if isinstance(index, slice)]
+    if any(s != slice(None) for s in slices) or any(a.dtype == "bool" for a in arrays.values()):
+        return None
+
+    index_ndim = max(array.ndim for array in arrays.values())
+    selectors = [
+        pt.arange(source.shape[axis]).dimshuffle(
+            [0 if i == axis else "x" for i in range(index_ndim)]
+        )
+        if not source.type.broadcastable[axis]
+        else np.zeros((1,) * index_ndim, dtype="int64")
+        for axis in range(n_batch)
+    ]
+    selectors += [
+        pt.expand_dims(array, tuple(range(n_batch, n_batch + index_ndim - array.ndim)))
+        for array in arrays.values()
+    ]
+    axes = list(arrays)
+    source = pt.moveaxis(source, [n_batch + a for a in axes], range(n_batch, n_batch + len(axes)))
+    gathered = source[tuple(selectors)]
+    # NumPy leaves the axes of adjacent indices in place, and puts the others first.
+    if axes[-1] - axes[0] == len(axes) - 1:
+        made = np.arange(n_batch, index_ndim)
+        gathered = pt.moveaxis(gathered, made.tolist(), (made + axes[0]).tolist())
+    return [gathered]
+
+
+@node_rewriter([Blockwise])
+def _outer_matmul(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Every row's features times every particle's weights is a single matrix product."""
+    if not isinstance(node.op.core_op, Dot) or node.op.batch_ndim(node) != 2:
+        return None
+    left, right = node.inputs
+    if not (left.type.broadcastable[2] and right.type.broadcastable[3]):
+        return None
+    for rows, particles in [(left[:, :, 0], right[..., 0]), (right[..., 0], left[:, :, 0])]:
+        if rows.type.broadcastable[1] and particles.type.broadcastable[0]:
+            return [(rows[:, 0] @ particles[0].T)[:, :, None, None]]
+    return None
+
+
+switch_rewrites = EquilibriumGraphRewriter([_share_branches], max_use_ratio=10)
+batch_rewrites = EquilibriumGraphRewriter(
+    [_gather, _outer_matmul, local_blockwise_inc_subtensor], max_use_ratio=10
+)

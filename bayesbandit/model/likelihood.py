@@ -1,0 +1,87 @@
+"""One round's likelihood as a function of the model's own parameters: to score and to simulate."""
+
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from bayesbandit.errors import ModelError
+from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.model.graph.program import Batch, Program, compile_batched
+from bayesbandit.model.graph.sampling import Sampler
+from bayesbandit.model.graph.simplify import simplify
+from bayesbandit.model.prior import can_draw
+from bayesbandit.model.terms import ArmSlices, log_likelihood
+from bayesbandit.rows import ARM, CONTEXT, REWARD
+
+_NUMBERS_AT_ONCE = 200_000
+
+
+class Likelihood:
+    def __init__(self, model: BanditModel) -> None:
+        self._model = model
+        self.reward = pt.dscalar("reward")
+
+    @cached_property
+    def graph(self) -> Variable:
+        """The log probability of ``reward`` from the model's ``arm``."""
+        return log_likelihood(self._model, self.reward, ArmSlices(self._model, []), {})
+
+    def pointwise(self, parameters: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The log probability of one round of each row, shaped (draw, row)."""
+        model = self._model
+        result = np.empty((len(parameters), len(rows)))
+        step = max(_NUMBERS_AT_ONCE // len(parameters), 1)
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step, None]
+            columns = [part[..., ARM].astype(np.int64), part[..., REWARD]]
+            columns += model.contexts.layout.split(part[..., CONTEXT])
+            result.T[start : start + step] = self._program(
+                *model.layout.split(parameters[None]), *columns
+            )[0]
+        return result
+
+    def draw(
+        self,
+        rng: np.random.Generator,
+        parameters: np.ndarray,
+        arms: np.ndarray,
+        contexts: np.ndarray,
+    ) -> np.ndarray:
+        """A reward for each row of ``parameters``.
+
+        The random numbers that a row uses do not depend on ``arms``, so agents that are given
+        equal generators meet the same luck.
+        """
+        model, n = self._model, len(parameters)
+        contexts = (
+            contexts if len(contexts) == n else np.broadcast_to(contexts, (n, contexts.shape[1]))
+        )
+        inputs = model.layout.split(parameters) + model.contexts.layout.split(contexts)
+        if self._own_arm is not None:
+            return self._own_arm(rng, n, arms, *inputs)[0]
+        return self._every_arm(rng, n, *inputs)[0][np.arange(n), arms]
+
+    @cached_property
+    def _program(self) -> Program:
+        model = self._model
+        inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
+        inputs |= dict.fromkeys([model.arm, self.reward, *model.contexts.inputs], (None, 1))
+        return compile_batched(inputs, [self.graph])
+
+    @cached_property
+    def _own_arm(self) -> Sampler | None:
+        model = self._model
+        if not can_draw(model.reward):
+            raise ModelError("The reward cannot be drawn. Give its CustomDist a dist= or random=.")
+        if (rv := model.reward_of_arm()) is None:
+            return None
+        sampler = Sampler([model.arm, *model.inputs], simplify([rv]), by_quantile=True)
+        return sampler if sampler.is_by_quantile else None
+
+    @cached_property
+    def _every_arm(self) -> Sampler:
+        return Sampler(
+            self._model.inputs, self._model.plain([self._model.reward]), by_quantile=True
+        )

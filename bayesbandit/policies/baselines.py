@@ -1,0 +1,34 @@
+"""Policies to compare against."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesbandit.arguments import number_in
+from bayesbandit.policies.base import Policy
+from bayesbandit.policies.situation import Situation
+
+
+@dataclass(frozen=True)
+class Uniform(Policy):
+    """Play every available arm equally often, as an A/B test does."""
+
+    uses_posterior = False
+
+    def probabilities(self, now: Situation) -> np.ndarray:
+        return now.available[None] / now.available.sum()
+
+
+@dataclass(frozen=True)
+class EpsilonGreedy(Policy):
+    """Play a random arm with probability ``epsilon``, and otherwise the highest posterior mean."""
+
+    epsilon: float = 0.1
+
+    def __post_init__(self) -> None:
+        number_in("epsilon", self.epsilon, "[0, 1]")
+
+    def probabilities(self, now: Situation) -> np.ndarray:
+        return self.epsilon * Uniform().probabilities(now) + (1 - self.epsilon) * now.split(
+            now.mean()
+        )

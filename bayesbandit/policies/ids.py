@@ -1,0 +1,63 @@
+"""Information-directed sampling (Russo and Van Roy), in its variance-based form."""
+
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+
+from bayesbandit.policies.base import Policy
+from bayesbandit.policies.situation import Situation
+
+
+@dataclass(frozen=True)
+class IDS(Policy):
+    """Minimise expected regret squared over the information gained about the best arm."""
+
+    def probabilities(self, now: Situation) -> np.ndarray:
+        values = now.sample()
+        regret, information = regret_and_information(values, now.split(values))
+        # In a fixed order, the first of several equal arms would always be the one played.
+        arms = now.rng.permutation(np.flatnonzero(now.available))
+        return _best_mixture(
+            regret, information, arms, now.rng.integers(len(arms), size=len(values))
+        )
+
+
+def regret_and_information(
+    values: np.ndarray, is_best: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """From draws shaped (replication, draw, arm): each arm's expected regret, and how much its
+    expected value varies with which arm is best."""
+    n, means = values.shape[1], values.mean(axis=1)
+    regret = np.einsum("rda,rda->r", is_best, values)[:, None] / n - means
+    contenders = is_best[..., is_best.any(axis=(0, 1))]
+    wins = contenders.sum(axis=1)[..., None]
+    deviations = contenders.mT @ (values - means[:, None])
+    return regret.clip(0), (deviations**2 / wins.clip(1e-9)).sum(axis=1) / n
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _best_mixture(
+    regret: np.ndarray, information: np.ndarray, order: np.ndarray, starts: np.ndarray
+) -> np.ndarray:
+    """The optimum mixes at most two arms, and for each pair has a closed form."""
+    probabilities = np.zeros_like(regret)
+    for r in range(len(regret)):
+        arms, cost, gain = np.roll(order, starts[r]), regret[r], information[r]
+        safest = arms[np.argmin(cost[arms])]
+        least, first, second, share = np.inf, safest, safest, 0.0
+        if cost[safest] > 1e-12 * cost[arms].max():
+            for i in arms:
+                for j in arms:
+                    q = 0.0
+                    if cost[j] > cost[i] and gain[j] > gain[i]:
+                        q = cost[i] / (cost[j] - cost[i]) - 2 * gain[i] / (gain[j] - gain[i])
+                        q = min(max(q, 0.0), 1.0)
+                    ratio = (cost[i] + q * (cost[j] - cost[i])) ** 2 / (
+                        gain[i] + q * (gain[j] - gain[i])
+                    )
+                    if ratio < least:
+                        least, first, second, share = ratio, i, j, q
+        probabilities[r, first] += 1 - share
+        probabilities[r, second] += share
+    return probabilities

@@ -1,0 +1,57 @@
+"""A floor under each arm's traffic."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayesbandit.arguments import number_in
+from bayesbandit.errors import ModelError
+from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.policies.base import Policy, check_policy, propensities
+from bayesbandit.policies.situation import Situation
+
+
+@dataclass(frozen=True)
+class MinimumShare(Policy):
+    """Lift each available arm of ``policy`` to at least its ``share``, and scale the rest down.
+
+    ``share`` is one number for every arm, or a dict such as ``{"control": 0.1}``.
+    """
+
+    policy: Policy
+    share: float | Mapping[Hashable, float]
+
+    def __post_init__(self) -> None:
+        check_policy(self.policy)
+        for share in self.share.values() if isinstance(self.share, Mapping) else [self.share]:
+            number_in("share", share, "[0, 1]")
+
+    @property
+    def uses_posterior(self) -> bool:
+        return self.policy.uses_posterior
+
+    def for_model(self, model: BanditModel) -> Policy:
+        share = (
+            self.share
+            if isinstance(self.share, Mapping)
+            else dict.fromkeys(model.arms.labels, self.share)
+        )
+        for arm in share:
+            model.arms.position(arm)
+        if (total := sum(share.values())) > 1 + 1e-9:
+            raise ModelError(
+                f"The minimum shares of the arms add up to {total:g}. Lower them to at most 1."
+            )
+        return replace(self, policy=self.policy.for_model(model), share=dict(share))
+
+    def probabilities(self, now: Situation) -> np.ndarray:
+        assert isinstance(self.share, Mapping)
+        floors = np.array([self.share.get(arm, 0.0) for arm in now.arms]) * now.available
+        wanted = result = propensities(self.policy, now)
+        is_lifted = np.zeros(wanted.shape, dtype=bool)
+        while (is_short := ~is_lifted & (result < floors)).any():
+            is_lifted |= is_short
+            room = (1 - is_lifted @ floors).clip(0) / (wanted * ~is_lifted).sum(axis=1).clip(1e-300)
+            result = np.where(is_lifted, floors, wanted * room[:, None])
+        return result

@@ -1,0 +1,170 @@
+"""Upper confidence bounds: play the arm that could plausibly be best."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+from math import isfinite, log
+
+import numba
+import numpy as np
+
+from bayesbandit.arguments import number_in
+from bayesbandit.errors import ModelError
+from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.model.scales import Scales, read_scales
+from bayesbandit.model.value_map import value_map
+from bayesbandit.policies.base import IndexPolicy, Policy
+from bayesbandit.policies.situation import Situation
+
+
+@dataclass(frozen=True)
+class BayesUCB(IndexPolicy):
+    """Play the highest posterior quantile of level 1 - 1/t."""
+
+    def scores(self, now: Situation) -> np.ndarray:
+        return now.quantile(1 - 1 / now.t)
+
+    def interval(self, now: Situation) -> tuple[np.ndarray, np.ndarray]:
+        return now.quantile(1 / now.t), self.scores(now)
+
+
+class CountingUCB(IndexPolicy):
+    """Plays each arm once, and then the highest upper limit of an interval around its average."""
+
+    uses_posterior = False
+
+    @abstractmethod
+    def _limit(self, averages: np.ndarray, pulls: np.ndarray, t: float, side: float) -> np.ndarray:
+        """The upper limit if ``side`` is 1, and the lower if it is -1."""
+
+    def scores(self, now: Situation) -> np.ndarray:
+        return self._limits(now, 1.0)
+
+    def interval(self, now: Situation) -> tuple[np.ndarray, np.ndarray]:
+        return self._limits(now, -1.0), self._limits(now, 1.0)
+
+    def _limits(self, now: Situation, side: float) -> np.ndarray:
+        is_seen = now.pulls > 1e-100
+        limits = self._limit(now.averages, np.where(is_seen, now.pulls, 1.0), now.t, side)
+        return np.where(is_seen, limits, side * np.inf)
+
+    def _scales(self, model: BanditModel) -> Scales:
+        name = type(self).__name__
+        if model.contexts:
+            raise ModelError(
+                f"{name} averages each arm's rewards, and so cannot use a context. "
+                "Use BayesUCB or Thompson."
+            )
+        if model.derive(value_map) is None:
+            raise ModelError(
+                f"{name} averages rewards, but this model's expected_reward is not a known multiple "
+                "of the mean reward plus a constant. Use BayesUCB or Thompson."
+            )
+        return model.derive(read_scales)
+
+
+@dataclass(frozen=True)
+class _SubGaussianUCB(CountingUCB):
+    delta: float = 0.05
+    sigma: float | None = None
+
+    def __post_init__(self) -> None:
+        number_in("delta", self.delta, "(0, 1)")
+        if self.sigma is not None:
+            number_in("sigma", self.sigma, "(0, inf)")
+
+    def for_model(self, model: BanditModel) -> Policy:
+        sigma = self._scales(model).sigma
+        if self.sigma is None and not isfinite(sigma):
+            raise ModelError(
+                f"The noise scale of these {model.support.family} rewards cannot be read from the "
+                f"model. Give it, as in {type(self).__name__}(sigma=1.0), or use BayesUCB."
+            )
+        return replace(self, sigma=self.sigma or sigma)
+
+    def _limit(self, averages: np.ndarray, pulls: np.ndarray, t: float, side: float) -> np.ndarray:
+        assert self.sigma is not None
+        return averages + side * self.sigma * np.sqrt(self._confidence(pulls, t) / pulls)
+
+    @abstractmethod
+    def _confidence(self, pulls: np.ndarray, t: float) -> np.ndarray | float: ...
+
+
+class UCB(_SubGaussianUCB):
+    """The index is m + σ·sqrt(2·log(4K·n²/δ) / n), for an arm with average m after n pulls.
+
+    With probability 1 - ``delta``, every arm's value stays below its index at all times.
+    ``sigma``, the rewards' sub-Gaussian scale, is read from the model unless it is given.
+    """
+
+    def _confidence(self, pulls: np.ndarray, t: float) -> np.ndarray:
+        return 2 * np.log(4 * pulls.shape[1] * np.maximum(pulls, 1) ** 2 / self.delta)
+
+
+class HoeffdingUCB(_SubGaussianUCB):
+    """The index is m + σ·sqrt(4·log(t/δ) / n), for an arm with average m after n pulls.
+
+    All two-sided intervals hold at all times, except with probability (π²/3)·K·δ².
+    ``sigma``, the rewards' sub-Gaussian scale, is read from the model unless it is given.
+    """
+
+    def _confidence(self, pulls: np.ndarray, t: float) -> float:
+        return 4 * log(t / self.delta)
+
+
+@dataclass(frozen=True)
+class _BoundedUCB(CountingUCB):
+    """Rewards in a known range beyond [0, 1] are scaled into it."""
+
+    _range: tuple[float, float] = field(default=(0.0, 1.0), repr=False, kw_only=True)
+
+    def for_model(self, model: BanditModel) -> Policy:
+        low, high = self._scales(model).rewards
+        if not isfinite(high - low):
+            raise ModelError(
+                f"{type(self).__name__} needs bounded rewards, and these {model.support.family} "
+                "rewards are unbounded. Use UCB, BayesUCB or Thompson."
+            )
+        return self if 0 <= low <= high <= 1 else replace(self, _range=(low, high))
+
+    def _limit(self, averages: np.ndarray, pulls: np.ndarray, t: float, side: float) -> np.ndarray:
+        low, high = self._range
+        return low + (high - low) * self._unit_limit(
+            (averages - low) / (high - low), log(t) / pulls, side
+        )
+
+    @abstractmethod
+    def _unit_limit(self, averages: np.ndarray, budget: np.ndarray, side: float) -> np.ndarray: ...
+
+
+class UCB1(_BoundedUCB):
+    """The index is m + sqrt(2·log t / n), for rewards in [0, 1]. Another range is scaled to that."""
+
+    def _unit_limit(self, averages: np.ndarray, budget: np.ndarray, side: float) -> np.ndarray:
+        return averages + side * np.sqrt(2 * budget)
+
+
+class KLUCB(_BoundedUCB):
+    """The index is the largest q with n·KL(m, q) ≤ log t, for rewards in [0, 1] or scaled to it."""
+
+    def _unit_limit(self, averages: np.ndarray, budget: np.ndarray, side: float) -> np.ndarray:
+        return _kl_upper(averages, budget) if side > 0 else 1 - _kl_upper(1 - averages, budget)
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _kl_upper(averages: np.ndarray, budget: np.ndarray) -> np.ndarray:
+    """Newton's method in u = -log(1 - q), where KL is convex, from a point above the root."""
+    limits = np.ones_like(averages)
+    for index in np.ndindex(averages.shape):
+        m = max(averages[index], 1e-15)
+        if m >= 1:
+            continue
+        allowed = budget[index] - m * np.log(m) - (1 - m) * np.log1p(-m)
+        u = allowed / (1 - m)
+        for _ in range(60):
+            q = -np.expm1(-u)
+            step = ((1 - m) * u - m * np.log(q) - allowed) / (1 - m / q)
+            if not step > 1e-10 * u:
+                break
+            u -= step
+        limits[index] = -np.expm1(-u)
+    return limits

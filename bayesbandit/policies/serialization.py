@@ -1,0 +1,50 @@
+"""Built-in policies as plain data, so that reading one runs no code from a file."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from bayesbandit import policies
+from bayesbandit.errors import DataError
+from bayesbandit.model.arms import Arms
+from bayesbandit.policies import MinimumShare, Policy
+
+BUILT_IN: dict[str, Any] = {
+    name: kind
+    for name in policies.__all__
+    if issubclass(kind := getattr(policies, name), Policy) and not kind.__abstractmethods__
+}
+
+
+def policy_to_data(policy: Any) -> dict[str, Any]:
+    name = type(policy).__name__
+    if BUILT_IN.get(name) is not type(policy):
+        return {"own": name}
+    if isinstance(policy, MinimumShare):
+        share = policy.share
+        shares = (
+            {str(a): float(s) for a, s in share.items()}
+            if isinstance(share, Mapping)
+            else float(share)
+        )
+        return {"name": name, "policy": policy_to_data(policy.policy), "share": shares}
+    settings = {field.name: getattr(policy, field.name) for field in fields(policy) if field.repr}
+    return {"name": name} | {
+        key: None if value is None else float(value) for key, value in settings.items()
+    }
+
+
+def policy_from_data(data: Mapping[str, Any], arms: Arms) -> Policy:
+    if "own" in data:
+        raise DataError(
+            f"The bandit was saved with a policy of your own, {data['own']}, and files hold no "
+            "code. Pass it again, as load(path, model, policy=...)."
+        )
+    settings = dict(data)
+    kind = BUILT_IN[settings.pop("name")]
+    if kind is MinimumShare:
+        settings["policy"] = policy_from_data(settings["policy"], arms)
+        if isinstance(share := settings["share"], Mapping):
+            labels = dict(zip(arms.by_text, arms.labels, strict=True))
+            settings["share"] = {labels.get(text, text): value for text, value in share.items()}
+    return kind(**settings)

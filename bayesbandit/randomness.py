@@ -1,0 +1,55 @@
+"""Seeds, and a random generator that compiled kernels can use cheaply."""
+
+import hashlib
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numba
+import numpy as np
+from numba.typed import List
+
+type RandomSeed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | None
+
+
+def root_seed(random_seed: RandomSeed) -> int:
+    """One integer from which all of an object's streams derive. A Generator is advanced."""
+    if isinstance(random_seed, Integral) and random_seed >= 0:
+        return int(random_seed)
+    try:
+        return int.from_bytes(np.random.default_rng(random_seed).bytes(16))
+    except (TypeError, ValueError):
+        raise TypeError(
+            "random_seed must be None, an integer of at least 0 or a numpy Generator, "
+            f"not {random_seed!r}."
+        ) from None
+
+
+def derived_seed(seed: int, *purpose: str | int) -> int:
+    """The seed of an independent stream. It depends on nothing but the arguments."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:16])
+
+
+def generator(seed: int, *purpose: str | int) -> np.random.Generator:
+    return np.random.default_rng(derived_seed(seed, *purpose))
+
+
+class Stream:
+    """A Generator, ``rng``, and the same one in a list, ``boxed``.
+
+    Numba takes ten microseconds to unpack a bare Generator at each call, and one for the list.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.boxed = _box(rng)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self.rng,)
+
+
+@numba.njit(cache=True)
+def _box(rng: np.random.Generator) -> Any:
+    boxed = List()
+    boxed.append(rng)
+    return boxed

@@ -1,0 +1,1 @@
+"""What users read: summaries, DataTrees, diagnostics, plots and HTML."""

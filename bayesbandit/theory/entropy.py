@@ -1,0 +1,60 @@
+"""H(P₀): the entropy of which arm is best under the prior."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+from cachetools import LRUCache
+from scipy import special
+
+from bayesbandit.inference.estimate import Estimate
+from bayesbandit.model.bandit_model import BanditModel, read_model
+from bayesbandit.model.contexts import Context
+
+_TOLERANCE = 0.002
+# The entropy of n draws is low by about (K - 1) / 2n.
+_DRAWS_PER_ARM = 200
+
+
+class PriorBest(NamedTuple):
+    """P₀(arm is best), its entropy, and the entropy's standard error: 0 from quadrature."""
+
+    probabilities: np.ndarray
+    entropy: float
+    error: float
+
+
+def entropy_of(probabilities: np.ndarray) -> float:
+    return max(float(special.entr(probabilities).sum()), 0.0)
+
+
+def prior_entropy(model: pm.Model, context: Context | None = None) -> float:
+    """H(P₀) in nats: the entropy of which arm is best under the prior, at most log K.
+
+    It comes from quadrature for independent conjugate arms, and otherwise from joint draws, with a
+    standard error of about 0.003. ``context`` gives the value of each context, or is ``{}`` if
+    every ``pm.Data`` is fixed.
+    """
+    if context is not None and not isinstance(context, Mapping):
+        raise TypeError("context must give a value for each name, as in {'x': [0.0, 1.0]}.")
+    reading = read_model(model, context)
+    return prior_best(reading, reading.contexts.one(context)).entropy
+
+
+def prior_best(model: BanditModel, context: np.ndarray) -> PriorBest:
+    known = model.derive(_remembered)
+    if (key := context.tobytes()) not in known:
+        estimate = Estimate.of_prior(model)
+        p, error = estimate.prob_best(context, None, _TOLERANCE, _DRAWS_PER_ARM * len(model.arms))
+        entropy = min(entropy_of(p), float(np.log(len(p))))
+        # The delta method, with the number of draws that the error in P(best) implies.
+        variance = max(p[p > 0] @ np.log(p[p > 0]) ** 2 - entropy**2, 0.0)
+        known[key] = PriorBest(
+            p, entropy, error and error * float(np.sqrt(variance / np.max(p * (1 - p))))
+        )
+    return known[key]
+
+
+def _remembered(model: BanditModel) -> LRUCache[bytes, PriorBest]:
+    return LRUCache(maxsize=64)

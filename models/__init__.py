@@ -1,0 +1,44 @@
+"""A catalogue of bandit models, to use as they are or to copy and edit.
+
+Each is a plain function that takes the arms (their labels, or how many) and returns a PyMC model.
+A contextual model also has an attribute ``contexts``: a function ``(rng, n)`` that draws ``n``
+contexts, which simulations use unless they are given others.
+"""
+
+from .conjugate import (
+    beta_bernoulli,
+    beta_binomial,
+    beta_geometric,
+    beta_negative_binomial,
+    dirichlet_categorical,
+    gamma_exponential,
+    gamma_poisson,
+    gaussian,
+    normal_inverse_gamma,
+)
+from .contextual import linear, logistic
+from .pooled import gaussian_process, hierarchical, hierarchical_gaussian
+from .robust import hurdle_revenue, overdispersed_counts, student_t
+from .sparse import mixture_prior, spike_and_slab
+
+__all__ = [
+    "beta_bernoulli",
+    "beta_binomial",
+    "beta_geometric",
+    "beta_negative_binomial",
+    "dirichlet_categorical",
+    "gamma_exponential",
+    "gamma_poisson",
+    "gaussian",
+    "gaussian_process",
+    "hierarchical",
+    "hierarchical_gaussian",
+    "hurdle_revenue",
+    "linear",
+    "logistic",
+    "mixture_prior",
+    "normal_inverse_gamma",
+    "overdispersed_counts",
+    "spike_and_slab",
+    "student_t",
+]

@@ -1,0 +1,44 @@
+"""Rewards that a Normal or a Poisson describes badly."""
+
+import pymc as pm
+
+from ._labels import Labels, labels
+
+
+def student_t(
+    arms: Labels, mu: float = 0.0, sigma: float = 1.0, nu: float = 4.0, noise: float = 1.0
+) -> pm.Model:
+    """Measurements with outliers, and an unknown scale that all arms share."""
+    with pm.Model(coords={"arm": labels(arms)}) as model:
+        mean = pm.Normal("mean", mu, sigma, dims="arm")
+        scale = pm.HalfNormal("scale", noise)
+        pm.StudentT("reward", nu=nu, mu=mean, sigma=scale, dims="arm")
+    return model
+
+
+def hurdle_revenue(
+    arms: Labels,
+    alpha: float = 1.0,
+    beta: float = 9.0,
+    mu: float = 2.0,
+    sigma: float = 1.0,
+    noise: float = 0.5,
+) -> pm.Model:
+    """Revenue per visitor: most spend nothing, and the rest a log-normal amount."""
+    with pm.Model(coords={"arm": labels(arms)}) as model:
+        conversion = pm.Beta("conversion", alpha, beta, dims="arm")
+        log_spend = pm.Normal("log_spend", mu, sigma, dims="arm")
+        # The reward is never sampled by MCMC, and PyMC warns if it must find it a transform.
+        pm.HurdleLogNormal(
+            "reward", psi=conversion, mu=log_spend, sigma=noise, dims="arm", default_transform=None
+        )
+    return model
+
+
+def overdispersed_counts(arms: Labels, mu: float = 1.0, sigma: float = 1.0) -> pm.Model:
+    """Counts that vary more than a Poisson allows, by an unknown amount."""
+    with pm.Model(coords={"arm": labels(arms)}) as model:
+        mean = pm.LogNormal("mean", mu, sigma, dims="arm")
+        dispersion = pm.Gamma("dispersion", 2.0, 0.5)
+        pm.NegativeBinomial("reward", mu=mean, alpha=dispersion, dims="arm")
+    return model
