@@ -19,7 +19,7 @@ from bayesbandit.model.graph.program import Batch, Program, compile_batched, com
 from bayesbandit.model.graph.violation import violation
 from bayesbandit.model.layout import Layout
 from bayesbandit.model.prior import Prior
-from bayesbandit.model.rescaling import Rescaling
+from bayesbandit.model.standardised import StandardisedPrior
 from bayesbandit.model.terms import Terms
 from bayesbandit.rows import ARM, CONTEXT, COUNT, REWARD
 
@@ -30,10 +30,10 @@ _CHUNK = 16_000
 class Density:
     """The compiled terms of a model. Each is compiled when it is first needed."""
 
-    def __init__(self, model: BanditModel) -> None:
+    def __init__(self, model: BanditModel, standardised: StandardisedPrior | None = None) -> None:
         self.model = model
         self.prior = model.derive(Prior)
-        self._terms = terms = Terms(model)
+        self._terms = terms = Terms(model, standardised or self.prior)
         local = terms.local
         self.shared = Layout({v.name: v.type.shape for v in terms.shared})
         self.local = Layout({v.name: part.type.shape for v, part in local.slices.items()})
@@ -75,8 +75,23 @@ class Density:
         return self.model.layout.join(parts, blocks.shape[-1:])
 
     @cached_property
-    def rescaling(self) -> Rescaling:
-        return Rescaling(self.model)
+    def standardised(self) -> "Density | None":
+        """The same density in non-centred coordinates, where a shared scale makes them differ."""
+        if not self.shared.size or not (prior := self.model.derive(StandardisedPrior)).differs:
+            return None
+        return Density(self.model, prior)
+
+    def standardise(self, particles: np.ndarray) -> np.ndarray:
+        assert self.standardised is not None
+        free = self.model.derive(StandardisedPrior).standardise(self.to_free(particles[None]))
+        return self.standardised.to_blocks(free)[0]
+
+    def centre(self, particles: np.ndarray) -> np.ndarray:
+        assert self.standardised is not None
+        free = self.model.derive(StandardisedPrior).centre(
+            self.standardised.to_free(particles[None])
+        )
+        return self.to_blocks(free)[0]
 
     @cached_property
     def _constrain(self) -> Program:
@@ -147,6 +162,10 @@ class Target:
         self._rows = rows
         self._row_arms = rows[:, ARM].astype(np.int64)
         self._row_slots = self._row_arms - self._arms[0, 0]
+
+    def standardised(self) -> "Target | None":
+        density = self.density.standardised
+        return density and Target(density, 0, self._rows, float(self._bridge))
 
     def terms(self, particles: np.ndarray) -> np.ndarray:
         terms = self._evaluate(self.density.log_density, particles, self._rows[:, COUNT])

@@ -14,6 +14,8 @@ from pymc.distributions.custom import CustomDistRV, default_not_implemented
 from pymc.distributions.distribution import support_point
 from pymc.distributions.transforms import _default_transform
 from pytensor.graph import Variable
+from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
 
 from bayesbandit.errors import ModelError
 from bayesbandit.model.bandit_model import BanditModel
@@ -22,7 +24,7 @@ from bayesbandit.model.graph.sampling import Sampler
 from bayesbandit.model.graph.simplify import simplify, static_shape
 from bayesbandit.model.layout import Layout
 
-_PILOT_DRAWS = 1000
+_PILOT_DRAWS = 200
 _REFERENCE_NU = 4.0
 # Draws that underflowed to the end of their support are put back this far out.
 _FURTHEST = 700.0
@@ -43,7 +45,7 @@ class Prior:
 
     def __init__(self, model: BanditModel) -> None:
         self._model, source = model, model.source
-        self._irregular = [rv for rv in model.latents if not self._is_regular(rv)]
+        self._irregular = [rv for rv in model.latents if not self.is_regular(rv)]
         self._evidence = [*source.observed_RVs, *source.potentials]
         self.is_reference = not (self._irregular or self._evidence)
         self.layout = Layout({rv.name: static_shape(self._forward(rv, rv)) for rv in model.latents})
@@ -138,8 +140,11 @@ class Prior:
             )
         return stand_ins
 
-    def _is_regular(self, rv: Variable) -> bool:
-        """Whether PyMC's draws of the variable follow the density that it would sample."""
+    def is_regular(self, rv: Variable) -> bool:
+        """Whether the variable can be drawn in bulk, from the density that PyMC would sample."""
+        [draw] = self._model.plain([self._model.drawn_afresh(rv)])
+        if not is_discrete(rv) and any(isinstance(node.op, Scan) for node in toposort([draw])):
+            return False
         transform = self._model.source.rvs_to_transforms[rv]
         if transform is None:
             return can_draw(rv)

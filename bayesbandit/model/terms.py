@@ -17,6 +17,7 @@ from bayesbandit.model.graph.intervals import Intervals, drop_settled_switches
 from bayesbandit.model.graph.picking import Picker
 from bayesbandit.model.graph.simplify import depends_on, simplify, static_shape
 from bayesbandit.model.prior import Prior
+from bayesbandit.model.standardised import StandardisedPrior
 
 
 class ArmSlices:
@@ -65,9 +66,8 @@ def log_likelihood(
 class Terms:
     """Scalar graphs of the prior's two parts and of one round's log likelihood."""
 
-    def __init__(self, model: BanditModel) -> None:
+    def __init__(self, model: BanditModel, prior: Prior | StandardisedPrior) -> None:
         self._n_arms = len(model.arms)
-        prior = model.derive(Prior)
         self.reward, self.bridge_weight = pt.dscalar("reward"), pt.dscalar("bridge_weight")
         self.local = local = ArmSlices(model, prior.free)
         reference, bridge = prior.terms

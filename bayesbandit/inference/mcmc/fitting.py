@@ -4,11 +4,11 @@ import numpy as np
 
 from bayesbandit.errors import DataError, InferenceError, ModelError
 from bayesbandit.inference.chains import Chain, Draws
+from bayesbandit.inference.mcmc.rejuvenation import THOROUGH, diverges
 from bayesbandit.inference.mcmc.tempering import CollapseError, Run, UnreachableError
 from bayesbandit.model.density import Density
 from bayesbandit.rows import ARM, REWARD
 
-PRIOR_DRAWS_KEPT = 256
 _GROWTH = 4
 _MOST_PARTICLES = 16_384
 _MOST_NUMBERS = 10_000_000
@@ -42,7 +42,6 @@ def fit(
             density,
             block,
             start,
-            start[:, :PRIOR_DRAWS_KEPT].copy(),
             rows[:0],
             rng,
             least_effective,
@@ -93,12 +92,14 @@ class FreshChain(Chain):
     def __init__(self, density: Density, rows: np.ndarray, seed: int) -> None:
         self._density, self._rng = density, np.random.default_rng(seed)
         by_block = rows_by_block(density, rows)
-        n = max(_CHAIN_PARTICLES, min(8 * density.block_size, 2 * _CHAIN_PARTICLES))
-        self._blocks = draw_reference(density, n, self._rng)
+        # Half the particles are enough for tempering, which takes most of the time.
+        n = 1000 if density.block_size > 60 else 500
+        start = draw_reference(density, n, self._rng)
+        self._blocks = start.repeat(_CHAIN_PARTICLES // n, axis=2)
         blocks = by_block if density.prior.is_reference else range(len(self._blocks))
         self._runs = {
             block: fit(
-                density, block, by_block.get(block, rows[:0]), self._blocks[block], n / 2, self._rng
+                density, block, by_block.get(block, rows[:0]), start[block], n / 2, self._rng
             )
             for block in blocks
         }
@@ -117,13 +118,14 @@ class FreshChain(Chain):
             self._blocks = draw_reference(self._density, n, self._rng)
         log_density, diverging, redundancy = np.zeros(n), np.zeros(n, dtype=bool), 0.0
         for block, run in self._runs.items():
-            if self._batches or len(self._runs) == 1:
-                run.refresh()
+            if run.particles.shape[1] < n:
+                run.double()
+            run.refresh(least_sweeps=1 if self._batches else THOROUGH)
             assert run.cloud is not None
             thinned = slice(None, None, run.particles.shape[1] // n)
             self._blocks[block] = run.particles[:, thinned]
             log_density += run.cloud.log_density[thinned]
-            diverging |= run.cloud.diverging(run.tuning.step_size)[thinned]
+            diverging |= diverges(run.cloud, run.tuning)[thinned]
             redundancy = max(redundancy, run.redundancy / thinned.step)
         stats = {"lp": log_density, "diverging": diverging}
         return Draws(self._density.parameters(self._blocks), stats, redundancy)

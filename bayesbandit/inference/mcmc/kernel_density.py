@@ -1,6 +1,6 @@
 """Proposals that cross between modes and change discrete values.
 
-A group of coordinates is drawn afresh from a mixture centred on other particles and on draws from
+A group of coordinates is drawn afresh from a mixture centred on other particles and on landmarks of
 the prior, so that a mode the population has lost can be found again. Each centre takes its width
 from its nearest neighbours, which suits modes of very different widths. The kernels are Student-t
 with two degrees of freedom: their tails reach far, and they need no exponential.
@@ -9,8 +9,10 @@ with two degrees of freedom: their tails reach far, and they need no exponential
 import numba
 import numpy as np
 
+from bayesbandit.inference.mcmc.landmarks import Kernels
+
 _CENTRES = 24
-_PRIOR_CENTRES = 8
+_LANDMARK_CENTRES = 8
 _CANDIDATES = 96
 _NEIGHBOURS = 4
 # A discrete value occupies a cell of width one, and its kernel should spill into the next.
@@ -18,7 +20,7 @@ _DISCRETE_WIDTH = 0.3
 
 
 def propose(
-    points: np.ndarray, prior_points: np.ndarray, is_discrete: np.ndarray, rng: np.random.Generator
+    points: np.ndarray, landmarks: Kernels, is_discrete: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Propose for arrays shaped (coordinate, group, particle), each group independently.
 
@@ -26,16 +28,19 @@ def propose(
     """
     levels = rng.random((len(points) + 1, *points.shape[1:]))
     order = rng.permutation(points.shape[2] // 2)[:_CANDIDATES]
-    prior_order = rng.permutation(prior_points.shape[2])[: _CANDIDATES // 3]
     least_width = _DISCRETE_WIDTH * is_discrete
-    arrays = map(np.ascontiguousarray, (points, prior_points[..., prior_order], least_width))
-    return _propose(*arrays, order, levels)
+    return _propose(
+        np.ascontiguousarray(points), *landmarks, rng.random(), least_width, order, levels
+    )
 
 
 @numba.njit(cache=True, error_model="numpy")
 def _propose(
     points: np.ndarray,
-    prior_points: np.ndarray,
+    landmarks: np.ndarray,
+    landmark_widths: np.ndarray,
+    chances: np.ndarray,
+    offset: float,
     least_width: np.ndarray,
     order: np.ndarray,
     levels: np.ndarray,
@@ -43,15 +48,21 @@ def _propose(
     size, n_groups, n = points.shape
     half = n // 2
     proposal, log_ratio = np.empty_like(points), np.empty((n_groups, n))
-    centres = np.empty((size, _CENTRES + _PRIOR_CENTRES))
+    centres = np.empty((size, _CENTRES + _LANDMARK_CENTRES))
     widths = np.empty_like(centres)
     candidates, both = np.empty((size, len(order))), np.empty((size, n))
     for group in range(n_groups):
-        _place(prior_points[:, group].copy(), centres, widths, _CENTRES, _PRIOR_CENTRES)
+        chosen = 0
+        for c in range(_LANDMARK_CENTRES):
+            while chances[group, chosen] < (c + offset) / _LANDMARK_CENTRES:
+                chosen += 1
+            for j in range(size):
+                centres[j, _CENTRES + c] = landmarks[j, group, chosen]
+                widths[j, _CENTRES + c] = landmark_widths[j, group, chosen]
         for start in (0, half):
             for j, i in np.ndindex(candidates.shape):
                 candidates[j, i] = points[j, group, half - start + order[i]]
-            _place(candidates, centres, widths, 0, _CENTRES)
+            _place(candidates, centres, widths)
             for j, centre in np.ndindex(widths.shape):
                 least = max(least_width[j, group], 1e-13 * abs(centres[j, centre]), 1e-100)
                 widths[j, centre] = max(widths[j, centre], least)
@@ -69,21 +80,19 @@ def _propose(
 
 
 @numba.njit(cache=True, error_model="numpy")
-def _place(
-    candidates: np.ndarray, centres: np.ndarray, widths: np.ndarray, first: int, count: int
-) -> None:
+def _place(candidates: np.ndarray, centres: np.ndarray, widths: np.ndarray) -> None:
     """Centre kernels on the first candidates, as wide as the gaps to their nearest neighbours."""
     size, n = candidates.shape
     units = np.empty(size)
     for j in range(size):
         units[j] = 1 / (np.abs(candidates[j] - candidates[j].mean()).mean() + 1e-100)
     distances = np.empty(n)
-    for c in range(count):
+    for c in range(_CENTRES):
         distances[:] = 0.0
         for j in range(size):
             for i in range(n):
                 distances[i] += ((candidates[j, i] - candidates[j, c]) * units[j]) ** 2
-            centres[j, first + c], widths[j, first + c] = candidates[j, c], 0.0
+            centres[j, c], widths[j, c] = candidates[j, c], 0.0
         reached = 0.0
         for _ in range(_NEIGHBOURS):
             # Copies of the centre, left by resampling, are no neighbours.
@@ -93,7 +102,7 @@ def _place(
                     nearest, shortest = i, distances[i]
             reached = shortest
             for j in range(size):
-                widths[j, first + c] += abs(candidates[j, nearest] - candidates[j, c]) / _NEIGHBOURS
+                widths[j, c] += abs(candidates[j, nearest] - candidates[j, c]) / _NEIGHBOURS
 
 
 @numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract", "arcp"})

@@ -1,17 +1,20 @@
 """Metropolis-Hastings moves. Each leaves the target unchanged and acts on all particles at once."""
 
+from math import log, sqrt
 from typing import Protocol
 
 import numpy as np
 
 from bayesbandit.inference.mcmc import kernel_density
-from bayesbandit.inference.mcmc.geometry import Geometry, robust_spread
+from bayesbandit.inference.mcmc.geometry import Geometry
+from bayesbandit.inference.mcmc.landmarks import Landmarks
 from bayesbandit.model.density import Density
 
 DIVERGENT_ENERGY = 1000.0
 SHORTEST_STEP = 1 / 32
 # At equilibrium a gain of g has probability at most exp(-g).
 _DISCOVERY_GAIN = 20.0
+_STEEP = 2.5
 
 
 class LogDensity(Protocol):
@@ -22,6 +25,8 @@ class LogDensity(Protocol):
     def terms(self, particles: np.ndarray) -> np.ndarray: ...
 
     def gradient(self, particles: np.ndarray) -> np.ndarray: ...
+
+    def standardised(self) -> "LogDensity | None": ...
 
 
 class Cloud:
@@ -34,14 +39,15 @@ class Cloud:
         self,
         target: LogDensity,
         particles: np.ndarray,
-        prior_draws: np.ndarray,
+        landmarks: Landmarks,
         rng: np.random.Generator,
     ) -> None:
-        self._target, self._prior_draws, self._rng = target, prior_draws, rng
+        self._target, self._landmarks, self._rng = target, landmarks, rng
         self._density = density = target.density
         self.particles = particles.copy()
         self.terms = target.terms(particles)
         self.has_discovered = False
+        self._climbs: list[tuple[np.ndarray, np.ndarray]] = []
         self.has_gradient = density.gradient is not None
         self._gradient: np.ndarray | None = None
         self._n = particles.shape[1]
@@ -51,6 +57,15 @@ class Cloud:
     @property
     def log_density(self) -> np.ndarray:
         return self.terms.sum(axis=0)
+
+    def is_climbing(self) -> bool:
+        """Whether steep moves since the last call went mostly one way. At equilibrium they balance."""
+        climbs, self._climbs = self._climbs, []
+        for n_groups in {len(up) for up, _ in climbs}:
+            up, down = np.sum([pair for pair in climbs if len(pair[0]) == n_groups], axis=0)
+            if np.any(up - down > sqrt(5 + 2 * log(n_groups)) * np.sqrt(up + down)):
+                return True
+        return False
 
     def geometry(self) -> Geometry:
         slopes = self._slopes() if self.has_gradient else None
@@ -132,16 +147,21 @@ class Cloud:
         proposed, log_ratio = self._redraw(slice(None), len(self.particles))
         self._settle(proposed[:, 0], log_ratio[0])
 
-    def rescale(self) -> None:
-        """Shift a hyperparameter, and carry the variables that hang on it along."""
-        density = self._density
-        drivers = density.to_blocks(density.rescaling.drivers[None])[0]
-        chosen = self._choose(drivers.astype(float))[:, 0]
-        sizes = robust_spread(self.particles)[1] * 2 * 10 ** -self._rng.random(self._n)
-        shifted = self.particles + chosen * sizes * self._rng.standard_normal(self._n)
-        current, shifted = density.to_free(self.particles[None]), density.to_free(shifted[None])
-        proposal, log_jacobian = density.rescaling(current, shifted)
-        self._settle(density.to_blocks(proposal)[0], log_jacobian)
+    def standardised(self) -> "Cloud | None":
+        """These particles in non-centred coordinates, if the model has any."""
+        if (target := self._target.standardised()) is None:
+            return None
+        return Cloud(target, self._density.standardise(self.particles), self._landmarks, self._rng)
+
+    def follow(self, standardised: "Cloud") -> None:
+        """Take over the moves that were made in non-centred coordinates."""
+        particles = self._density.centre(standardised.particles)
+        terms = self._target.terms(particles)
+        is_sound = np.isfinite(terms.sum(axis=0) + standardised.log_density)
+        np.copyto(self.particles, particles, where=is_sound)
+        np.copyto(self.terms, terms, where=is_sound)
+        self.has_discovered |= standardised.has_discovered
+        self._gradient = None
 
     def _slopes(self) -> np.ndarray:
         if self._gradient is None:
@@ -166,7 +186,7 @@ class Cloud:
     def _redraw(self, rows: slice, group_size: int) -> tuple[np.ndarray, np.ndarray]:
         return kernel_density.propose(
             self.particles[rows].reshape(group_size, -1, self._n),
-            self._prior_draws[rows].reshape(group_size, -1, self._prior_draws.shape[1]),
+            self._landmarks.kernels(*rows.indices(len(self.particles))[:2], group_size),
             self._density.is_discrete[rows].reshape(group_size, -1),
             self._rng,
         )
@@ -181,6 +201,12 @@ class Cloud:
         accepted = gain > -self._rng.standard_exponential(gain.shape)
         self.has_discovered |= bool((gain > _DISCOVERY_GAIN).any())
         self._gradient = None
+        self._climbs.append(
+            (
+                np.atleast_2d(gain > _STEEP).sum(axis=1),
+                np.atleast_2d(accepted & (gain < -_STEEP)).sum(axis=1),
+            )
+        )
         return accepted
 
     def _settle(

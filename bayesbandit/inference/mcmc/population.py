@@ -2,7 +2,7 @@
 
 A population is never changed: each step returns a new one, so a failure leaves the old intact.
 
-A few *scouts*, draws of the prior, are scored on each observation beside the particles. If they
+A few *scouts*, spread over the prior, are scored on each observation beside the particles. If they
 have lately done much better, the data may favour a mode that the particles have lost.
 """
 
@@ -12,8 +12,9 @@ from math import log
 
 import numpy as np
 
-from bayesbandit.inference.mcmc.fitting import PRIOR_DRAWS_KEPT, fit, impossible, more_draws
-from bayesbandit.inference.mcmc.rejuvenation import Tuning
+from bayesbandit.inference.mcmc.fitting import fit, impossible, more_draws
+from bayesbandit.inference.mcmc.landmarks import N_SCOUTS
+from bayesbandit.inference.mcmc.rejuvenation import THOROUGH, Tuning
 from bayesbandit.inference.mcmc.tempering import (
     CollapseError,
     Run,
@@ -24,7 +25,6 @@ from bayesbandit.inference.mcmc.tempering import (
 from bayesbandit.model.density import Density, Target
 from bayesbandit.rows import COUNT, merged, scaled
 
-N_SCOUTS = 32
 LEAST_EFFECTIVE = 128
 _SCOUTS_LEAD = log(10)
 _MOST_PENDING = 256
@@ -48,7 +48,6 @@ class Population:
     density: Density
     block: int
     points: np.ndarray
-    prior_draws: np.ndarray
     log_weights: np.ndarray
     cumulative_weights: np.ndarray
     rows: np.ndarray
@@ -72,13 +71,12 @@ class Population:
 
     @classmethod
     def _from_run(cls, density: Density, block: int, run: Run) -> "Population":
-        points = np.hstack([run.particles, run.prior_draws[:, :N_SCOUTS]])
+        points = np.hstack([run.particles, run.landmarks.scouts])
         n = run.particles.shape[1]
         return cls(
             density,
             block,
             points,
-            run.prior_draws,
             np.zeros(n + N_SCOUTS),
             np.arange(1, n) / n,
             run.rows,
@@ -90,7 +88,6 @@ class Population:
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {
             "points": self.points.T,
-            "prior_draws": self.prior_draws.T,
             "log_weights": self.log_weights,
             "cumulative_weights": self.cumulative_weights,
             "rows": self.rows,
@@ -110,7 +107,6 @@ class Population:
             density,
             block,
             arrays["points"].T.copy(),
-            arrays["prior_draws"].T.copy(),
             arrays["log_weights"],
             arrays["cumulative_weights"],
             arrays["rows"],
@@ -185,7 +181,7 @@ class Population:
         )
         scouts = log_weights[-N_SCOUTS:]
         if scouts.max() > log_mean + _SCOUTS_LEAD < normalised(scouts)[1]:
-            return moved_on.refreshed(rng, least_sweeps=3)
+            return moved_on.refreshed(rng, THOROUGH)
         return moved_on if share >= 0.5 else moved_on.refreshed(rng)
 
     def _tempered(self, rows: np.ndarray, rng: np.random.Generator) -> "Population":
@@ -201,7 +197,6 @@ class Population:
             density,
             self.block,
             self.points[:, :n],
-            self.prior_draws,
             rows[rows[:, COUNT] > 1e-12],
             rng,
             LEAST_EFFECTIVE,
@@ -219,6 +214,6 @@ class Population:
             raise impossible(density, new_rows) from None
         except CollapseError:
             pass
-        start = more_draws(density, self.block, max(n, PRIOR_DRAWS_KEPT), rng)
+        start = more_draws(density, self.block, n, rng)
         run = fit(density, self.block, merged(rows, new_rows), start, LEAST_EFFECTIVE, rng)
         return self._from_run(density, self.block, run)

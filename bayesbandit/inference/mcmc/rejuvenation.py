@@ -11,13 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.inference.mcmc.geometry import Geometry, robust_spread
+from bayesbandit.inference.mcmc.landmarks import Landmarks
 from bayesbandit.inference.mcmc.moves import Cloud, LogDensity
 
-_FORGOTTEN = 0.2
+FORGOTTEN = 0.3
+HALF_FORGOTTEN = 0.55
+"""Enough on the way to a target, since more moves will follow."""
+THOROUGH = 4
+"""The least number of sweeps where a mode may be missing."""
 _MOST_SWEEPS = 40
 _MOST_STEPS = 256
 _WORTHWHILE_LEAP = 0.3
 _QUARTER_TURN = 1.5
+_LONGEST = 24.0
 _LARGEST_JUMP = 12
 
 
@@ -27,6 +33,9 @@ class Tuning(NamedTuple):
     step_size: float = 0.6
     length: float = _QUARTER_TURN
     reach: float = 0.5
+    standard_step_size: float = 0.6
+    standard_first: float = 1
+    """1 if the non-centred form has been the better one to start with, and otherwise 0."""
 
 
 @dataclass(frozen=True)
@@ -42,41 +51,62 @@ class Outcome:
 def rejuvenate(
     target: LogDensity,
     particles: np.ndarray,
-    prior_draws: np.ndarray,
+    landmarks: Landmarks,
     tuning: Tuning,
     rng: np.random.Generator,
     least_sweeps: int = 1,
+    forgotten: float = FORGOTTEN,
 ) -> Outcome:
-    cloud = Cloud(target, particles, prior_draws, rng)
+    cloud = Cloud(target, particles, landmarks, rng)
     tracker = _Tracker(cloud, target.density.is_discrete)
-    geometry = cloud.geometry()
+    has_two_forms = target.standardised() is not None
+    needs_jumps = target.density.is_discrete.any() or not cloud.has_gradient or least_sweeps > 1
+    geometry, length = None, tuning.length
     memories: list[float] = []
     has_discovered, is_settled = False, False
     for sweep in range(_MOST_SWEEPS):
-        if sweep > 1 or (sweep and not is_settled):
-            geometry = cloud.geometry()
-        tuning = _flow(cloud, geometry, tuning, sweep)
-        if (
-            sweep != 1
-            or not cloud.has_gradient
-            or target.density.is_discrete.any()
-            or least_sweeps > 1
-        ):
+        if has_two_forms and (sweep + tuning.standard_first) % 2:
+            tuning = _flow_standardised(cloud, tuning, sweep // 2 * 2)
+        else:
+            if geometry is None or sweep > 1 or not is_settled:
+                geometry = cloud.geometry()
+            tuning = _flow(cloud, geometry, tuning, sweep)
+        if sweep != 1 or needs_jumps:
             for repeat in range(min(1 + sweep // 2, 8)):
                 _jump(cloud, target, tracker.correlations[:-1] ** 2 + 0.02, sweep + repeat, rng)
         memories.append(tracker.measure())
-        is_settled = not (tracker.is_drifting or cloud.has_discovered)
+        is_settled = not (cloud.is_climbing() or tracker.is_drifting or cloud.has_discovered)
         has_discovered |= cloud.has_discovered
         cloud.has_discovered = False
         is_stalled = sweep >= 10 and memories[-1] > 0.9 * memories[-5]
-        if is_settled and sweep >= least_sweeps - 1 and (memories[-1] < _FORGOTTEN or is_stalled):
+        if is_settled and sweep >= least_sweeps - 1 and (memories[-1] < forgotten or is_stalled):
             break
-        if sweep >= 2 and sweep % 2 == 0 and memories[-1] > 0.6 * memories[-3]:
-            tuning = tuning._replace(length=min(2 * tuning.length, _MOST_STEPS * tuning.step_size))
-    if len(memories) <= 3:
-        tuning = tuning._replace(length=max(tuning.length / 1.5, _QUARTER_TURN))
+        if sweep >= 2 and sweep % 2 == 0 and memories[-1] > 0.65 * memories[-3]:
+            tuning = tuning._replace(length=min(2 * tuning.length, _LONGEST))
+    if tuning.length == length:
+        tuning = tuning._replace(length=max(length / 1.5, _QUARTER_TURN))
+    if len(memories) > 1 and memories[1] < 0.7 * memories[0] ** 2:
+        tuning = tuning._replace(standard_first=1 - tuning.standard_first)
     cloud.has_discovered = has_discovered
     return Outcome(cloud, tuning, memories[-1], is_settled)
+
+
+def diverges(cloud: Cloud, tuning: Tuning) -> np.ndarray:
+    """The particles that the shortest Hamiltonian steps fail at, in every form of the model."""
+    diverging = cloud.diverging(tuning.step_size)
+    if diverging.any() and (standardised := cloud.standardised()):
+        diverging &= standardised.diverging(tuning.standard_step_size)
+    return diverging
+
+
+def _flow_standardised(cloud: Cloud, tuning: Tuning, sweep: int) -> Tuning:
+    other = cloud.standardised()
+    assert other is not None
+    tuned = _flow(
+        other, other.geometry(), tuning._replace(step_size=tuning.standard_step_size), sweep
+    )
+    cloud.follow(other)
+    return tuning._replace(standard_step_size=tuned.step_size)
 
 
 def _flow(cloud: Cloud, geometry: Geometry, tuning: Tuning, sweep: int) -> Tuning:
@@ -115,9 +145,6 @@ def _jump(
         cloud.jump_one(n_single, urgency)
         if 1 < size <= _LARGEST_JUMP and (turn or not density.local.size):
             cloud.jump_all()
-    if density.shared.size and density.rescaling.drivers.any():
-        for _ in range(2):
-            cloud.rescale()
 
 
 class _Tracker:

@@ -12,8 +12,9 @@ import numpy as np
 from scipy import optimize
 
 from bayesbandit.errors import InferenceError
+from bayesbandit.inference.mcmc.landmarks import landmarks
 from bayesbandit.inference.mcmc.moves import Cloud, LogDensity
-from bayesbandit.inference.mcmc.rejuvenation import Tuning, rejuvenate
+from bayesbandit.inference.mcmc.rejuvenation import FORGOTTEN, HALF_FORGOTTEN, Tuning, rejuvenate
 from bayesbandit.model.density import Density, Target
 from bayesbandit.rows import COUNT, merged, scaled
 
@@ -61,14 +62,14 @@ class Run:
         density: Density,
         block: int,
         particles: np.ndarray,
-        prior_draws: np.ndarray,
         rows: np.ndarray,
         rng: np.random.Generator,
         least_effective: float,
     ) -> None:
         self._density, self._block, self._rng = density, block, rng
         self._least_effective = least_effective
-        self.particles, self.prior_draws, self.rows = particles, prior_draws, rows
+        self.particles, self.rows = particles, rows
+        self.landmarks = density.model.derive(landmarks)[block]
         self.log_weights = np.zeros(particles.shape[1])
         self.tuning = Tuning()
         self.redundancy = 0.0
@@ -103,6 +104,14 @@ class Run:
         """Resample and move, with no change of target."""
         self._move(self._target(self.rows), least_sweeps)
 
+    def double(self) -> None:
+        """Twice the particles, each beside its copy. Only a move makes them differ."""
+        self.particles, self.log_weights = (
+            self.particles.repeat(2, axis=1),
+            self.log_weights.repeat(2),
+        )
+        self.redundancy = 2 * self.redundancy + 1
+
     def _target(self, rows: np.ndarray, bridge: float = 1.0) -> Target:
         return Target(self._density, self._block, rows, bridge)
 
@@ -136,7 +145,7 @@ class Run:
             power = 1.0 if step == 1 - power else power + step
             before = values.mean()
             self.log_weights = self.log_weights + (0.0 if is_forced else step * values)
-            self._move(target(power))
+            self._move(target(power), forgotten=FORGOTTEN if power == 1 else HALF_FORGOTTEN)
             if power < 1 or is_forced:
                 values = without_nan(term(self.particles))
             if is_forced:
@@ -179,7 +188,9 @@ class Run:
             self._move(_Limited(target, limits, level))
         raise UnreachableError
 
-    def _move(self, target: LogDensity, least_sweeps: int = 1) -> None:
+    def _move(
+        self, target: LogDensity, least_sweeps: int = 1, forgotten: float = FORGOTTEN
+    ) -> None:
         weights, log_mean, share = normalised(self.log_weights)
         if share == 0:
             raise CollapseError("no particle has a finite density")
@@ -192,7 +203,7 @@ class Run:
                 :, order[weights[order].cumsum()[:-1].searchsorted(levels, "right")]
             ]
         outcome = rejuvenate(
-            target, particles, self.prior_draws, self.tuning, self._rng, least_sweeps
+            target, particles, self.landmarks, self.tuning, self._rng, least_sweeps, forgotten
         )
         self.cloud, self.tuning = outcome.cloud, outcome.tuning
         self.particles, self.log_weights = outcome.cloud.particles, np.zeros(n)
@@ -223,3 +234,6 @@ class _Limited:
 
     def gradient(self, particles: np.ndarray) -> np.ndarray:
         return self._target.gradient(particles)
+
+    def standardised(self) -> None:
+        return None

@@ -25,6 +25,7 @@ from pytensor.tensor.math import All
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from bayesbandit.model.graph.numpy_ops import numpy_function
+from bayesbandit.model.graph.rejection import RejectionRV, is_drawn_by_rejection
 
 
 def depends_on(outputs: Iterable[Variable], variables: Iterable[Variable]) -> bool:
@@ -56,6 +57,8 @@ def simplify(
 
 def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
     op = node.op
+    if is_drawn_by_rejection(op):
+        return RejectionRV(op.base_rv_op).make_node(*inputs).outputs[::-1]
     if isinstance(op, OpFromGraph):
         stand_ins = [variable.type() for variable in node.inputs]
         inlined = inline_ofg_node(node.clone_with_new_inputs(stand_ins))

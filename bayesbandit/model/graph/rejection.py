@@ -1,0 +1,54 @@
+"""Draw from a truncated distribution by rejection, without the Scan that PyMC would use.
+
+A Scan over random draws cannot be vectorised, and one draw at a time is a hundred times slower.
+"""
+
+from typing import Any
+
+import numpy as np
+from pymc.distributions.truncated import TruncatedRV
+from pytensor.graph import Op
+from pytensor.scan.op import Scan
+from pytensor.tensor.random.op import RandomVariable
+
+from bayesbandit.errors import ModelError
+
+_MOST_TRIES = 1_000_000
+
+
+def is_drawn_by_rejection(op: Op) -> bool:
+    return (
+        isinstance(op, TruncatedRV)
+        and isinstance(op.base_rv_op, RandomVariable)
+        and any(isinstance(node.op, Scan) for node in op.fgraph.apply_nodes)
+    )
+
+
+class RejectionRV(RandomVariable):
+    """Takes the parameters of ``base``, and then the lower and upper limits."""
+
+    __props__ = (*RandomVariable.__props__, "base")
+
+    def __init__(self, base: RandomVariable, **properties: Any) -> None:
+        self.base = base
+        signature = ",".join(["()"] * (len(base.ndims_params) + 2)) + "->()"
+        super().__init__(
+            **{"name": "truncated", "signature": signature, "dtype": base.dtype} | properties
+        )
+
+    def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
+        *given, size = arguments
+        shape = np.broadcast_shapes(size or (), *map(np.shape, given))
+        *parameters, lower, upper = (np.broadcast_to(value, shape).ravel() for value in given)
+        draws, waiting, tries = np.empty(len(lower)), np.arange(len(lower)), 1
+        while len(waiting):
+            if tries > _MOST_TRIES:
+                raise ModelError(
+                    "A truncated distribution keeps too little of its mass to be drawn. Widen its limits."
+                )
+            batch = (max(min(tries, _MOST_TRIES // len(waiting)), 1), len(waiting))
+            tried = self.base.rng_fn(rng, *(p[waiting] for p in parameters), batch).reshape(batch)
+            fits = (lower[waiting] <= tried) & (tried <= upper[waiting])
+            draws[waiting] = tried[fits.argmax(axis=0), np.arange(len(waiting))]
+            waiting, tries = waiting[~fits.any(axis=0)], tries + batch[0]
+        return draws.reshape(shape)
