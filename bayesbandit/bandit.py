@@ -1,5 +1,6 @@
 """The live loop: choose an arm, hear its reward, and look at what has been learned."""
 
+import copy
 import os
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -76,17 +77,16 @@ class Bandit:
 
     def _start(
         self, agent: Agent, history: History, seed: int, resume: storage.Resume | None = None
-    ) -> "Bandit":
+    ) -> None:
         self._agent, self._model, self._history, self._seed = agent, agent.model, history, seed
         self._rng = generator(seed, "live", history.end[1])
         self._posterior = agent.start(1, self._rng)
-        is_resumed = resume is not None and resume(self._posterior, self._rng)
+        is_resumed = resume is not None and resume.apply(self._posterior, self._rng)
         if self._posterior is not None and not is_resumed and len(rows := history.weighted()):
             self._posterior.update(rows[None])
         self._situation = Situation(agent.model, self._posterior, history.tally, self._rng)
         self._looked: tuple[tuple[int, int], Estimate] | None = None
         self._lock = threading.RLock()
-        return self
 
     @property
     def arms(self) -> list[Hashable]:
@@ -244,7 +244,7 @@ class Bandit:
         agent = Agent.create(read_model(model, names), old.policy, inference, old.discount)
         with self._lock:
             history = History.from_dataset(self._history.to_dataset(), agent.model, agent.discount)
-        return object.__new__(Bandit)._start(agent, history, derived_seed(self._seed, "with_model"))
+        return _restored(agent, history, derived_seed(self._seed, "with_model"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history, settings and random state to one netCDF file, atomically."""
@@ -268,11 +268,13 @@ class Bandit:
             None if context is None and self._model.contexts else self._model.contexts.one(context)
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None, "_looked": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            arrays = {} if self._posterior is None else self._posterior.get_state()
+            resume = storage.Resume(
+                self._rng.bit_generator.state, {n: a.copy() for n, a in arrays.items()}
+            )
+            return _restored, (self._agent, copy.deepcopy(self._history), self._seed, resume)
 
     def __repr__(self) -> str:
         facts = describe(self._agent, self._history)
@@ -287,6 +289,14 @@ class Bandit:
         return bandit_html(describe(self._agent, self._history))
 
 
+def _restored(
+    agent: Agent, history: History, seed: int, resume: storage.Resume | None = None
+) -> Bandit:
+    bandit = object.__new__(Bandit)
+    bandit._start(agent, history, seed, resume)
+    return bandit
+
+
 def load(path: str | os.PathLike[str], model: pm.Model, *, policy: Policy | None = None) -> Bandit:
     """Read a saved bandit. No code in the file is run, so the model must be given again.
 
@@ -296,4 +306,4 @@ def load(path: str | os.PathLike[str], model: pm.Model, *, policy: Policy | None
     saved = storage.read(path)
     agent = saved.agent(read_model(model, list(stored_contexts(saved.history))), policy)
     history = History.from_dataset(saved.history, agent.model, agent.discount)
-    return object.__new__(Bandit)._start(agent, history, saved.seed, saved.resume(agent))
+    return _restored(agent, history, saved.seed, saved.resume(agent))

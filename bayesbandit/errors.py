@@ -1,4 +1,4 @@
-"""The three kinds of refusal. Each is a ``ValueError``, and leaves the bandit as it was."""
+"""The kinds of refusal. Each is a ``ValueError``, and leaves the bandit as it was."""
 
 
 class ModelError(ValueError):
@@ -19,3 +19,7 @@ class DataError(ValueError):
 
 class InferenceError(ValueError):
     """The sampler cannot represent the posterior, even at its greatest effort."""
+
+
+class UndeclaredContextError(ModelError):
+    """The reward depends on a ``pm.Data``, and nobody has said whether that is a context."""

@@ -44,9 +44,6 @@ class Stream:
         self.rng = rng
         self.boxed = _box(rng)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self.rng,)
-
 
 @numba.njit(cache=True)
 def _box(rng: np.random.Generator) -> Any:

@@ -6,7 +6,7 @@ The group ``sampler`` is only a cache. It is used if it was made by the same mod
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,17 @@ FORMAT = "bayesbandit"
 FORMAT_VERSION = 1
 SAMPLER_VERSION = 1
 
-type Resume = Callable[[Posterior | None, np.random.Generator], bool]
-"""Puts saved state into a new posterior and its generator. False if it did not fit."""
+
+@dataclass(frozen=True)
+class Resume:
+    """What lets a bandit continue exactly. ``arrays`` is empty if its posterior must be rebuilt."""
+
+    random_state: Mapping[str, Any]
+    arrays: Mapping[str, np.ndarray]
+
+    def apply(self, posterior: Posterior | None, rng: np.random.Generator) -> bool:
+        rng.bit_generator.state = self.random_state
+        return posterior is not None and bool(self.arrays) and posterior.set_state(self.arrays)
 
 
 def write(
@@ -52,7 +61,7 @@ def write(
     arrays = {} if posterior is None else posterior.get_state()
     sampler = xr.Dataset(
         {name: ([f"{name}_axis_{i}" for i in range(a.ndim)], a) for name, a in arrays.items()},
-        attrs={"made_by": _maker(agent, posterior)},
+        attrs={"made_by": _maker(agent)},
     )
     groups = {"/": root, "/sampler": sampler}
     checksums = {
@@ -80,15 +89,9 @@ class Saved:
         )
 
     def resume(self, agent: Agent) -> Resume:
-        def resume(posterior: Posterior | None, rng: np.random.Generator) -> bool:
-            rng.bit_generator.state = self.random_state
-            if posterior is None or self.sampler.attrs.get("made_by") != _maker(agent, posterior):
-                return False
-            return posterior.set_state(
-                {str(name): array.values for name, array in self.sampler.items()}
-            )
-
-        return resume
+        is_usable = self.sampler.attrs.get("made_by") == _maker(agent)
+        arrays = {str(name): array.values for name, array in self.sampler.items()}
+        return Resume(self.random_state, arrays if is_usable else {})
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
@@ -144,5 +147,5 @@ def _check_history(history: xr.Dataset) -> None:
         raise KeyError("the order of the history")
 
 
-def _maker(agent: Agent, posterior: Posterior | None) -> str:
-    return f"{SAMPLER_VERSION} {type(posterior).__name__} {agent.model.derive(fingerprint)}"
+def _maker(agent: Agent) -> str:
+    return f"{SAMPLER_VERSION} {agent.path.name} {agent.model.derive(fingerprint)}"

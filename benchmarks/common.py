@@ -26,7 +26,12 @@ def cpu_seconds(work):
 
 def show(title, rows):
     print(f"\n{title} ({platform.machine()}, Python {platform.python_version()})")
-    print(pd.DataFrame(rows).to_string(index=False, float_format=lambda x: f"{x:,.4g}" if x < 1e3 else f"{x:,.0f}"), flush=True)
+    print(
+        pd.DataFrame(rows).to_string(
+            index=False, float_format=lambda x: f"{x:,.4g}" if x < 1e3 else f"{x:,.0f}"
+        ),
+        flush=True,
+    )
 
 
 class Problem:
@@ -37,7 +42,9 @@ class Problem:
         n_arms = arms or (5 if name == "logistic" else 10)
         self.contexts = [None] * horizon
         self.context_names = ["x"] if name in ("logistic", "linear") else None
-        self.model = bb.models.linear(n_arms, 10) if name == "linear" else getattr(bb.models, name)(n_arms)
+        self.model = (
+            bb.models.linear(n_arms, 10) if name == "linear" else getattr(bb.models, name)(n_arms)
+        )
         if self.context_names:
             self.x = self.model.contexts(rng, horizon)["x"]
             self.contexts = [{"x": row} for row in self.x]

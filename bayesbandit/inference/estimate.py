@@ -79,8 +79,8 @@ class Estimate:
         if index not in self._chains:
             model, seed = self.model, derived_seed(self.seed, index)
             size, prior = model.layout.size + len(model.arms), model.derive(Prior)
-            if self.exact is not None:
-                self._chains[index] = ExactChain(self.exact.draw_with, size, seed)
+            if (exact := self.exact) is not None:
+                self._chains[index] = ExactChain(lambda rng, n: exact.peek(rng, n)[0], size, seed)
             elif prior.is_reference and not len(self.rows):
                 self._chains[index] = ExactChain(prior.draw_parameters, size, seed)
             else:

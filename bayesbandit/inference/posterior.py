@@ -33,6 +33,10 @@ class Posterior(ABC):
     def draw_parameters(self, n: int) -> np.ndarray:
         """Joint draws to act on, shaped (replication, draw, parameter)."""
 
+    @abstractmethod
+    def peek(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        """As ``draw_parameters``, but with no effect on later draws."""
+
     def draw_values(self, contexts: np.ndarray) -> np.ndarray:
         """One joint draw of every arm's value, shaped (replication, arm)."""
         return self.model.values(self.draw_parameters(1), contexts)[:, 0]

@@ -76,14 +76,18 @@ def arm_positions(cells: pd.Series, arms: Arms) -> np.ndarray:
     return positions[codes]
 
 
-def distinct_labels(cells: pd.Series) -> list[str]:
-    """The arms that a column names, as text: in order of value if all are digits, else as they come."""
+def label_texts(cells: pd.Series) -> np.ndarray:
     _refuse_empty(cells)
-    _, distinct = _factorize(cells)
+    codes, distinct = _factorize(cells)
     texts = [
         str(int(c) if isinstance(c, float) and c.is_integer() else c).strip() for c in distinct
     ]
-    labels = list(dict.fromkeys(texts))
+    return np.array(texts, dtype=object)[codes]
+
+
+def ordered_labels(texts: np.ndarray | pd.Series) -> list[str]:
+    """The distinct labels: in order of value if all are digits, and otherwise as they come."""
+    labels = list(pd.unique(texts))
     return sorted(labels, key=int) if all(label.isdecimal() for label in labels) else labels
 
 

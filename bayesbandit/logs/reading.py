@@ -41,12 +41,12 @@ class Log:
         return DataError(f"Row {self.cells.index[error.row]}{where}: {error.problem}")
 
 
-def read_log(table: Table, columns: Sequence[Hashable]) -> Log:
-    """The first of ``columns`` holds the arms, and in a text file stays text."""
+def read_log(table: Table, columns: Sequence[Hashable], n_text: int = 1) -> Log:
+    """The first ``n_text`` of ``columns`` hold labels, which in a text file stay text."""
     if isinstance(table, Log):
         return table
     if isinstance(table, str | os.PathLike):
-        return _read_file(Path(table).expanduser(), columns)
+        return _read_file(Path(table).expanduser(), columns, n_text)
     if isinstance(table, Mapping):
         table = pd.DataFrame(table)
     elif hasattr(table, "to_pandas"):
@@ -100,7 +100,7 @@ def _matches(header: Iterable[object], columns: Sequence[Hashable]) -> int:
     return len({_plain(name) for name in header} & {_plain(column) for column in columns})
 
 
-def _read_file(path: Path, columns: Sequence[Hashable]) -> Log:
+def _read_file(path: Path, columns: Sequence[Hashable], n_text: int) -> Log:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -113,7 +113,7 @@ def _read_file(path: Path, columns: Sequence[Hashable]) -> Log:
             return Log(_from_frame(pd.read_parquet(path), columns), path.name)
         if suffix in (".xlsx", ".xlsm"):
             return _read_workbook(path, columns)
-        return _read_text(path, columns)
+        return _read_text(path, columns, n_text)
     except UnicodeError:
         raise DataError(f"{path.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except DataError:
@@ -130,7 +130,7 @@ def _read_file(path: Path, columns: Sequence[Hashable]) -> Log:
         raise DataError(f"{path.name} cannot be read: {cause}.") from None
 
 
-def _read_text(path: Path, columns: Sequence[Hashable]) -> Log:
+def _read_text(path: Path, columns: Sequence[Hashable], n_text: int) -> Log:
     is_gzipped = path.suffix.lower() == ".gz"
     opener: Any = gzip.open if is_gzipped else open
     with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
@@ -149,7 +149,7 @@ def _read_text(path: Path, columns: Sequence[Hashable]) -> Log:
         candidates, key=lambda c: (_matches(c[2], columns), len(c[2]) > 1, -c[0], len(c[2]))
     )
     positions = _positions(header, columns)
-    as_text = list(positions.values())[: None if delimiter == ";" else 1]
+    as_text = list(positions.values())[: None if delimiter == ";" else n_text]
     with warnings.catch_warnings():
         warnings.simplefilter("error", pd.errors.ParserWarning)
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from bayesbandit.model.graph.program import Program, compile_batched
 from bayesbandit.model.graph.simplify import simplify, static_shape
 from bayesbandit.model.layout import Layout
 from bayesbandit.model.means import NoMeanError, RewardMean
+from bayesbandit.model.pickling import dump_model, load_model
 from bayesbandit.model.rewards import RewardSupport
 from bayesbandit.model.snapshot import snapshot
 
@@ -43,7 +44,10 @@ def read_model(
     version = _version(model)
     readings = _already_read.setdefault(model, {})
     if (context, is_world) not in readings or readings[context, is_world][0] != version:
-        readings[context, is_world] = version, BanditModel(model, context, is_world)
+        readings[context, is_world] = (
+            version,
+            BanditModel(_snapshot_or_refuse(model), context, is_world),
+        )
     return readings[context, is_world][1]
 
 
@@ -71,9 +75,9 @@ class BanditModel:
         Each arm's value, and its mean reward if it has one, given parameters and context.
     """
 
-    def __init__(self, model: pm.Model, context: Sequence[str] | None, is_world: bool) -> None:
-        self.arms = Arms(model.coords["arm"])
-        self.source = source = _snapshot_or_refuse(model)
+    def __init__(self, source: pm.Model, context: Sequence[str] | None, is_world: bool) -> None:
+        self.arms = Arms(source.coords["arm"])
+        self.source = source
         self._is_world = is_world
         contract.check_graph(source, context, is_world)
         self.reward = source["reward"]
@@ -112,7 +116,7 @@ class BanditModel:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BanditModel, (self.source, self.contexts.names, self._is_world)
+        return _unpickled, (dump_model(self.source), tuple(self.contexts.names), self._is_world)
 
     @property
     def inputs(self) -> list[Variable]:
@@ -235,6 +239,11 @@ class BanditModel:
         ]
         is_smooth = not any(v.dtype != "float64" for v in reached if v.owner)
         return high > 1 and is_smooth and not reached.isdisjoint(inputs)
+
+
+@lru_cache(maxsize=32)
+def _unpickled(dumped: bytes, context: tuple[str, ...], is_world: bool) -> BanditModel:
+    return BanditModel(load_model(dumped), context, is_world)
 
 
 def _snapshot_or_refuse(model: pm.Model) -> pm.Model:

@@ -67,6 +67,21 @@ class Contexts:
         """One context as a table of one row."""
         if context is None and not self.inputs:
             return NO_CONTEXT
+        if (
+            type(context) is dict
+            and len(context) == 1 == len(self.inputs)
+            and not (self._whole or self._indices)
+        ):
+            # The usual case, one array of floats, needs few of the checks.
+            [(name, value)] = context.items()
+            if (
+                type(value) is np.ndarray
+                and value.dtype == float
+                and value.shape == self.layout.shapes.get(name)
+            ):
+                flat = value.reshape(1, -1)
+                if np.count_nonzero(np.isfinite(flat)) == flat.size:
+                    return flat
         return self._flatten(context, None)
 
     def table(self, context: Context | None, length: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from pytensor.graph import Variable, ancestors
 from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import ModelError, UndeclaredContextError
 from bayesbandit.model.graph.simplify import depends_on, simplify, static_shape
 
 MAX_ARMS = 100_000
@@ -102,7 +102,7 @@ def _check_context(
     if context is None:
         reached = set(ancestors(outcomes[:1], blockers=priors))
         if direct := [name for name, variable in data.items() if variable in reached]:
-            raise ModelError(
+            raise UndeclaredContextError(
                 f"'reward' depends on the pm.Data {_names(data[n] for n in direct)}. Say which of "
                 f"them change each round, as in context={direct}, or that none does: context=[] "
                 "(or {}, where values are passed)."

@@ -16,6 +16,7 @@ from pytensor.graph import Variable
 from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.model.families import is_discrete
 from bayesbandit.model.graph.program import Batch, Program, compile_batched, compile_gradient
+from bayesbandit.model.graph.simplify import simplify
 from bayesbandit.model.graph.violation import violation
 from bayesbandit.model.layout import Layout
 from bayesbandit.model.prior import Prior
@@ -55,11 +56,22 @@ class Density:
         ]
         self.is_discrete = self.to_blocks(self.prior.layout.join(discrete, (1,)))[0, :, 0] > 0
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Density":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.model.derive, (Density,)
+    def log_likelihood(self, particles: np.ndarray, block: int, row: np.ndarray) -> np.ndarray:
+        """What ``Target`` would give for a table of one row, with less ado. It is called every round."""
+        arm = int(row[0, ARM])
+        own = particles[
+            self.shared.size + (0 if self.arms_are_independent else arm) :: len(self.blocks[block])
+        ]
+        [logp] = self.log_density[2](
+            *self.shared.split(particles[: self.shared.size].T[None]),
+            *self.local.split(own.T[None]),
+            np.array(((arm,),)),
+            row[:, REWARD, None],
+            row[:, COUNT, None],
+            *self.model.contexts.layout.split(row[:, None, CONTEXT]),
+        )
+        logp = logp.ravel() if row[0, COUNT] == 1 else logp.ravel() * row[0, COUNT]
+        return logp if len(logp) == particles.shape[1] else logp.repeat(particles.shape[1])
 
     def to_blocks(self, free: np.ndarray) -> np.ndarray:
         """From (particle, free coordinate) to (block, coordinate, particle)."""
@@ -73,6 +85,20 @@ class Density:
         """The model's parameters at each particle, shaped (particle, parameter)."""
         parts = self._constrain(*self.prior.layout.split(self.to_free(blocks)))
         return self.model.layout.join(parts, blocks.shape[-1:])
+
+    def values(self, blocks: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+        """The arms' values, shaped (particle, arm), each particle in its own context."""
+        free = self.prior.layout.split(self.to_free(blocks))
+        [values] = self._values(*free, *self.model.contexts.layout.split(contexts))
+        shape = (blocks.shape[-1], len(self.model.arms))
+        return values if values.shape == shape else np.broadcast_to(values, shape)
+
+    @cached_property
+    def _values(self) -> Program:
+        inputs: dict[Variable, Batch] = dict.fromkeys(
+            [*self.prior.free, *self.model.contexts.inputs], (None,)
+        )
+        return compile_batched(inputs, simplify([self.model.value], self.prior.constrained))
 
     @cached_property
     def standardised(self) -> "Density | None":

@@ -117,8 +117,9 @@ def _observe_compound(
         )[0]
 
     def random(flat: np.ndarray, rng: np.random.Generator, size: Any) -> np.ndarray:
-        parameters = np.broadcast_to(flat.ravel(), (len(arms), flat.size))
-        return likelihood.draw(rng, parameters, arms, contexts)
+        return likelihood.draw(rng, flat.reshape(1, -1), contexts, len(arms))[
+            np.arange(len(arms)), arms
+        ]
 
     flat = pt.concatenate([variable.ravel() for variable in variables])
     pm.CustomDist(

@@ -7,6 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.truncated import TruncatedRV
@@ -16,6 +17,18 @@ from bayesbandit.model.graph.simplify import static_shape
 
 # Their densities are zero or infinite at the ends of the support.
 _OPEN = (pm.LogNormal, pm.Gamma, pm.InverseGamma, pm.Weibull, pm.Wald, pm.Rice, UnitContinuous)
+_LIGHT = (
+    *(
+        pm.Normal,
+        pm.TruncatedNormal,
+        pm.HalfNormal,
+        pm.SkewNormal,
+        pm.Rice,
+        pm.Uniform,
+        pm.Binomial,
+    ),
+    *(UnitContinuous, DiracDeltaRV, CustomDistRV, CustomSymbolicDistRV),
+)
 
 
 class Support(NamedTuple):
@@ -52,6 +65,16 @@ def has_atoms(rv: Variable) -> bool:
     if isinstance(rv.owner.op, _BaseMixtureRV):
         return any(has_atoms(component) for component in rv.owner.inputs[2:])
     return isinstance(rv.owner.op, CensoredRV | DiracDeltaRV)
+
+
+def has_heavy_tails(rv: Variable) -> bool:
+    """Whether the family, where nothing bounds it, is known to have tails beyond a Normal's."""
+    op = rv.owner.op
+    if isinstance(op, _BaseMixtureRV):
+        return any(has_heavy_tails(component) for component in rv.owner.inputs[2:])
+    if isinstance(op, TruncatedRV):
+        return has_heavy_tails(untruncated(rv))
+    return not isinstance(op, _LIGHT)
 
 
 def support_of(rv: Variable) -> Support:

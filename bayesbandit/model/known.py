@@ -44,9 +44,6 @@ class Known:
         assert self._table is not None
         return self._table[0, 0]
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "Known":
-        return self
-
     def for_rows(self, rows: np.ndarray) -> np.ndarray:
         """Shaped (replication, row, arm, number), with length 1 where it does not vary."""
         if self._table is not None:

@@ -20,6 +20,8 @@ class Layout:
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         """A view of each array, with the leading axes of ``flat``."""
         batch = flat.shape[:-1]
+        if len(self._parts) == 1:
+            return [flat.reshape(batch + self._parts[0][1])]
         return [flat[..., where].reshape(batch + shape) for where, shape in self._parts]
 
     def named(self, flat: np.ndarray) -> dict[str, np.ndarray]:
@@ -27,8 +29,11 @@ class Layout:
 
     def join(self, arrays: Iterable[np.ndarray], batch: tuple[int, ...]) -> np.ndarray:
         flat = np.empty((*batch, self.size))
-        for view, array in zip(self.split(flat), arrays, strict=True):
-            view[...] = array
+        for (where, shape), array in zip(self._parts, arrays, strict=True):
+            if len(shape) == 1:
+                flat[..., where] = array
+            else:
+                flat[..., where].reshape(batch + shape)[...] = array
         return flat
 
     def positions(self) -> dict[str, np.ndarray]:

@@ -10,7 +10,6 @@ from bayesbandit.errors import ModelError
 from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.model.graph.program import Batch, Program, compile_batched
 from bayesbandit.model.graph.sampling import Sampler
-from bayesbandit.model.graph.simplify import simplify
 from bayesbandit.model.prior import can_draw
 from bayesbandit.model.terms import ArmSlices, log_likelihood
 from bayesbandit.rows import ARM, CONTEXT, REWARD
@@ -43,25 +42,14 @@ class Likelihood:
         return result
 
     def draw(
-        self,
-        rng: np.random.Generator,
-        parameters: np.ndarray,
-        arms: np.ndarray,
-        contexts: np.ndarray,
+        self, rng: np.random.Generator, parameters: np.ndarray, contexts: np.ndarray, n: int
     ) -> np.ndarray:
-        """A reward for each row of ``parameters``.
-
-        The random numbers that a row uses do not depend on ``arms``, so agents that are given
-        equal generators meet the same luck.
-        """
-        model, n = self._model, len(parameters)
-        contexts = (
-            contexts if len(contexts) == n else np.broadcast_to(contexts, (n, contexts.shape[1]))
-        )
-        inputs = model.layout.split(parameters) + model.contexts.layout.split(contexts)
-        if self._own_arm is not None:
-            return self._own_arm(rng, n, arms, *inputs)[0]
-        return self._every_arm(rng, n, *inputs)[0][np.arange(n), arms]
+        """Every arm's reward in ``n`` rounds. Each input has a row per round, or one for all."""
+        model = self._model
+        parameters, contexts = (np.broadcast_to(a, (n, a.shape[1])) for a in (parameters, contexts))
+        return self._sampler(
+            rng, n, *model.layout.split(parameters), *model.contexts.layout.split(contexts)
+        )[0]
 
     @cached_property
     def _program(self) -> Program:
@@ -71,17 +59,10 @@ class Likelihood:
         return compile_batched(inputs, [self.graph])
 
     @cached_property
-    def _own_arm(self) -> Sampler | None:
+    def _sampler(self) -> Sampler:
         model = self._model
         if not can_draw(model.reward):
             raise ModelError("The reward cannot be drawn. Give its CustomDist a dist= or random=.")
-        if (rv := model.reward_of_arm()) is None:
-            return None
-        sampler = Sampler([model.arm, *model.inputs], simplify([rv]), by_quantile=True)
-        return sampler if sampler.is_by_quantile else None
-
-    @cached_property
-    def _every_arm(self) -> Sampler:
         return Sampler(
-            self._model.inputs, self._model.plain([self._model.reward]), by_quantile=True
+            model.inputs, model.plain([model.reward.astype("float64")]), by_quantile=True
         )

@@ -35,7 +35,7 @@ class RewardMean:
         self.tail_indices: list[Variable] = []
         """The mean exists only where all of these exceed 1."""
         self.is_ambiguous = False
-        self.graph = self._mean(rv) + pt.zeros(static_shape(rv))
+        self.graph = pt.full(static_shape(rv), self._mean(rv))
 
     def _mean(self, rv: Variable) -> Variable:
         op = rv.owner.op

@@ -85,6 +85,15 @@ class RewardSupport:
                 row=row,
             )
 
+    def contains(self, other: "RewardSupport", positions: np.ndarray) -> bool:
+        """Whether every reward of ``other``, whose arms stand at ``positions``, is possible here."""
+        if self._per_context or self.is_discrete > other.is_discrete:
+            return False
+        lower, upper = self._closed(self.lower, self.upper)
+        theirs = other._closed(other.lower[positions], other.upper[positions])
+        # An open end is no guard against a draw that underflows onto it.
+        return not self._is_open and bool(np.all((lower <= theirs[0]) & (theirs[1] <= upper)))
+
     def _closed(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self._is_open:
             lower, upper = np.nextafter(lower, inf), np.nextafter(upper, -inf)

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant
 
 from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.families import parameters_of
+from bayesbandit.model.families import has_heavy_tails, parameters_of
 from bayesbandit.model.graph.intervals import ANYTHING, Interval
 from bayesbandit.model.value_map import value_map
 
@@ -30,12 +30,14 @@ class Scales:
     rewards: Interval
     values: Interval
     sigma: float
+    has_heavy_tails: bool
+    """Whether the rewards are known not to be sub-Gaussian at any scale."""
 
 
 def read_scales(model: BanditModel) -> Scales:
     values, mapping = model.bounds[model.value], model.derive(value_map)
     if mapping is None:
-        return Scales(ANYTHING, values, np.inf)
+        return Scales(ANYTHING, values, np.inf, False)
     scale, shift = mapping
     with np.errstate(invalid="ignore"):
         ends = np.where(scale, scale * [model.support.lower, model.support.upper], 0.0) + shift
@@ -47,4 +49,9 @@ def read_scales(model: BanditModel) -> Scales:
             sigmas = np.fmin(sigmas, np.abs(scale) * largest)
     # Twelve digits hide the rounding in a scale that was found numerically.
     low, high, sigma = (float(f"{x:.12g}") for x in (ends.min(), ends.max(), sigmas.max()))
-    return Scales((low, high), (max(low, values[0]), min(high, values[1])), sigma)
+    return Scales(
+        (low, high),
+        (max(low, values[0]), min(high, values[1])),
+        sigma,
+        sigma == np.inf and has_heavy_tails(model.reward),
+    )

@@ -12,6 +12,7 @@ from bayesbandit.model.export import OBSERVATION, observations
 from bayesbandit.model.variables import named_draws
 from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.rows import ARM, CONTEXT, COUNT, REWARD
+from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 from bayesbandit.theory.entropy import entropy_of, prior_best
 
 MAX_NUMBERS = 500_000_000
@@ -130,7 +131,10 @@ def _facts(
     if context is None:
         return facts
     prior, (probabilities, error) = prior_best(agent.model, context), estimate.prob_best(context)
-    return facts.assign(
+    rounds = int(history.rows[:, COUNT].sum())
+    bounds = agent_bounds(agent, agent.model, np.array([max(rounds, 1)]))
+    return facts.assign_coords(bound=list(BOUNDS)).assign(
+        regret_bound=("bound", bounds[:, 0] * bool(rounds), {"horizon": rounds}),
         prior_entropy=((), prior.entropy, {"units": "nats", "standard_error": prior.error}),
         entropy=((), entropy_of(probabilities), {"units": "nats"}),
         prob_best=("arm", probabilities, {"standard_error": error}),

@@ -1,6 +1,5 @@
 """Whether the posterior can be trusted."""
 
-import copy
 from dataclasses import dataclass
 from math import log, sqrt
 
@@ -112,7 +111,9 @@ def diagnose(
         int(tree["sample_stats"]["diverging"].sum()),
         None
         if live is None
-        else _distance(copy.deepcopy(live).draw_parameters(2000)[0], _fresh_draws(agent, estimate)),
+        else _distance(
+            live.peek(generator(estimate.seed, "live"), 2000)[0], _fresh_draws(agent, estimate)
+        ),
         sqrt(log(2 * size / _FALSE_ALARM) / (2 * _LIVE_DRAWS[agent.path.name])),
         *estimate.log_evidence(),
         float(facts["prior_entropy"]) if "entropy" in facts else None,

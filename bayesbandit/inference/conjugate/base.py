@@ -57,9 +57,8 @@ class ConjugatePosterior(Posterior):
     def fade(self, factor: float) -> None:
         self.state = self.prior + factor * (self.state - self.prior)
 
-    def draw_with(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        """Draws of the first replication that leave its own generator alone."""
-        return self._draw(Stream(rng).boxed, n)[0]
+    def peek(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        return self._draw(Stream(rng).boxed, n)
 
     def log_evidence(self, rows: np.ndarray) -> float:
         """The log marginal likelihood of ``rows``, which are all that the posterior has seen."""

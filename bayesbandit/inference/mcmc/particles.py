@@ -59,29 +59,48 @@ class ParticlePosterior(Posterior):
             self._put(index, population.faded(factor, self._rng))
 
     def draw_parameters(self, n: int) -> np.ndarray:
-        rounds, extra = self._clock = (
-            self._clock[0],
-            self._clock[1] + self._has_drawn * max(n / 32, 1),
-        )
-        self._has_drawn = True
-        levels = self._rng.random((len(self._populations), n))
-        drawn = np.empty((len(levels), self._density.block_size, n))
+        self._wear(n)
+        return self.peek(self._rng, n)
+
+    def peek(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        return self._density.parameters(self._pick(rng, n)).reshape(self.replications, n, -1)
+
+    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
+        self._wear(1)
+        if len(contexts) != self.replications:
+            contexts = np.broadcast_to(contexts, (self.replications, contexts.shape[1]))
+        return self._density.values(self._pick(self._rng, 1), contexts)
+
+    def _wear(self, n_draws: int) -> None:
+        rounds, extra = self._clock[0], self._clock[1] + self._has_drawn * max(n_draws / 32, 1)
+        self._clock, self._has_drawn = (rounds, extra), True
         for index, population in enumerate(self._populations):
             moved_at = self._moved_at[index]
+            if rounds - moved_at[0] + extra - moved_at[1] < _LEAST_PARTICLES // 2:
+                continue
             wear = (
                 (rounds - moved_at[0]) / max(len(population.rows) / _CHEAP_ROWS, 1)
                 + extra
                 - moved_at[1]
             )
-            if 2 * wear > len(population.cumulative_weights):
-                self._put(index, population := population.refreshed(self._rng))
-            drawn[index] = population.points[
-                :, population.cumulative_weights.searchsorted(levels[index], "right")
+            if 2 * wear >= population.size:
+                self._put(index, population.refreshed(self._rng))
+
+    def _pick(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        """Shaped (block, coordinate, replication and draw)."""
+        populations, size = self._populations, self._density.block_size
+        levels = (
+            rng.random(len(populations)).tolist() if n == 1 else rng.random((len(populations), n))
+        )
+        drawn = np.array(
+            [
+                population.points[:, population.cumulative_weights.searchsorted(level, "right")]
+                for population, level in zip(populations, levels, strict=True)
             ]
-        if self.replications > 1:
-            by_block = drawn.reshape(self.replications, -1, *drawn.shape[1:]).transpose(1, 2, 0, 3)
-            drawn = by_block.reshape(*by_block.shape[:2], self.replications * n)
-        return self._density.parameters(drawn).reshape(self.replications, n, -1)
+        )
+        n_blocks = len(self._density.blocks)
+        by_block = drawn.reshape(self.replications, n_blocks, size, n).transpose(1, 2, 0, 3)
+        return by_block.reshape(n_blocks, size, self.replications * n)
 
     def _put(self, index: int, population: Population) -> None:
         if population.points is not self._populations[index].points:

@@ -7,9 +7,10 @@ have lately done much better, the data may favour a mode that the particles have
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from math import log
+from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from bayesbandit.inference.mcmc.fitting import fit, impossible, more_draws
@@ -19,8 +20,6 @@ from bayesbandit.inference.mcmc.tempering import (
     CollapseError,
     Run,
     UnreachableError,
-    normalised,
-    without_nan,
 )
 from bayesbandit.model.density import Density, Target
 from bayesbandit.rows import COUNT, merged, scaled
@@ -30,8 +29,7 @@ _SCOUTS_LEAD = log(10)
 _MOST_PENDING = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Population:
+class Population(NamedTuple):
     """
     Attributes
     ----------
@@ -52,7 +50,7 @@ class Population:
     cumulative_weights: np.ndarray
     rows: np.ndarray
     pending: tuple[np.ndarray, ...] = ()
-    tuning: Tuning = Tuning()  # noqa: RUF009
+    tuning: Tuning = Tuning()
     redundancy: float = 0.0
     fitted: np.ndarray | None = None
 
@@ -127,13 +125,17 @@ class Population:
 
     def updated(self, rows: np.ndarray, rng: np.random.Generator) -> "Population":
         """With these rows, in order of arm, observed."""
-        gains = without_nan(Target(self.density, self.block, rows).log_likelihood(self.points))
+        if len(rows) == 1:
+            gains = self.density.log_likelihood(self.points, self.block, rows)
+        else:
+            gains = Target(self.density, self.block, rows).log_likelihood(self.points)
         pending = (
             self.pending if len(self.pending) < _MOST_PENDING else (np.concatenate(self.pending),)
         )
-        return self._reweighted(
+        reweighted = self._reweighted(
             self.log_weights + gains, self.rows, (*pending, rows), self.fitted, rng
-        ) or (self._tempered(rows, rng))
+        )
+        return reweighted or self._tempered(rows, rng)
 
     def faded(self, factor: float, rng: np.random.Generator) -> "Population":
         rows = (
@@ -167,20 +169,14 @@ class Population:
         rng: np.random.Generator,
     ) -> "Population | None":
         """None if the step is too large to take at once."""
-        weights, log_mean, share = normalised(log_weights[:-N_SCOUTS])
+        cumulative = np.empty_like(self.cumulative_weights)
+        share, scouts_lead = _weigh(log_weights, cumulative)
         if share < 0.3:
             return None
-        cumulative = weights.cumsum()[:-1]
-        moved_on = replace(
-            self,
-            log_weights=log_weights,
-            cumulative_weights=cumulative,
-            rows=rows,
-            pending=pending,
-            fitted=fitted,
+        moved_on = Population(
+            *self[:3], log_weights, cumulative, rows, pending, self.tuning, self.redundancy, fitted
         )
-        scouts = log_weights[-N_SCOUTS:]
-        if scouts.max() > log_mean + _SCOUTS_LEAD < normalised(scouts)[1]:
+        if scouts_lead > _SCOUTS_LEAD:
             return moved_on.refreshed(rng, THOROUGH)
         return moved_on if share >= 0.5 else moved_on.refreshed(rng)
 
@@ -217,3 +213,27 @@ class Population:
         start = more_draws(density, self.block, n, rng)
         run = fit(density, self.block, merged(rows, new_rows), start, LEAST_EFFECTIVE, rng)
         return self._from_run(density, self.block, run)
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _weigh(log_weights: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
+    """Fill in ``cumulative``. Returns the effective share, and the scouts' lead in log mean weight."""
+    n = len(cumulative) + 1
+    top = -np.inf
+    for i in range(len(log_weights)):
+        if not log_weights[i] < np.inf:
+            log_weights[i] = -np.inf
+        elif i < n:
+            top = max(top, log_weights[i])
+    if top == -np.inf:
+        return 0.0, 0.0
+    total, squares, scouts = 0.0, 0.0, 0.0
+    for i in range(n):
+        weight = np.exp(log_weights[i] - top)
+        total, squares = total + weight, squares + weight**2
+        if i < n - 1:
+            cumulative[i] = total
+    cumulative /= total
+    for i in range(n, len(log_weights)):
+        scouts += np.exp(log_weights[i] - top)
+    return total**2 / (squares * n), np.log(scouts / N_SCOUTS * n / total)

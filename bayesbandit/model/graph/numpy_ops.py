@@ -8,13 +8,14 @@ through their own ``perform``, so any graph works, black-box ones included.
 import pkgutil
 from collections.abc import Callable
 from functools import partial, reduce, singledispatch
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph import Apply, Op
+from pytensor.graph import Apply, Constant, Op
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc, AllocDiag, Join, Split
+from pytensor.tensor.basic import Alloc, AllocDiag, Join, MakeVector, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
@@ -22,7 +23,7 @@ from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RandomVariable
-from pytensor.tensor.shape import Shape_i, SpecifyShape
+from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 type Function = Callable[..., Any]
@@ -148,7 +149,24 @@ def _(op: Elemwise, node: Apply) -> Function:
 def _(op: DimShuffle, node: Apply) -> Function:
     order = (*op.drop, *op.shuffle)
     index = (0,) * len(op.drop) + tuple(None if a == "x" else slice(None) for a in op.new_order)
+    if order == tuple(sorted(order)):
+        return itemgetter(index)
     return lambda x: x.transpose(order)[index]
+
+
+@_convert.register
+def _(op: Dot, node: Apply) -> Function:
+    return np.matmul
+
+
+@_convert.register
+def _(op: Reshape, node: Apply) -> Function:
+    return lambda x, shape: x.reshape(shape)
+
+
+@_convert.register
+def _(op: MakeVector, node: Apply) -> Function:
+    return lambda *elements: np.array(elements, op.dtype)
 
 
 @_convert.register
@@ -162,6 +180,9 @@ def _(op: CAReduce, node: Apply) -> Function:
 @_convert.register(Subtensor)
 @_convert.register(AdvancedSubtensor)
 def _(op: Subtensor, node: Apply) -> Function:
+    if all(isinstance(index, Constant) for index in node.inputs[1:]):
+        fixed = unflatten_index_variables([index.data for index in node.inputs[1:]], op.idx_list)
+        return lambda x, *indices: x[fixed]
     return lambda x, *indices: x[unflatten_index_variables(indices, op.idx_list)]
 
 

@@ -35,6 +35,7 @@ _STRUCTURAL_NUMBERS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, np.inf, -np.inf)
 _UNWANTED_REWRITES = (
     "local_greedy_distributor",  # It turns (a - 1) * log(0) into inf - inf.
     *("inplace", "cxx_only", "BlasOpt", "local_pow_to_nested_squaring"),
+    *("specialize_matmul_to_batched_dot", "local_batched_matmul_to_core_matmul_with_reshape"),
 )
 
 _plans: LRUCache[tuple[Any, ...], "_Plan | None"] = LRUCache(maxsize=1024)
@@ -57,14 +58,16 @@ class Program:
             self._run(self._steps, registers)
         return [registers[output] for output in self._outputs]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
-        return self
-
     @staticmethod
     @np.errstate(all="ignore")
     def _run(steps: Sequence["_Step"], registers: list[Any]) -> None:
         for function, sources, target, spent in steps:
-            registers[target] = function(*[registers[source] for source in sources])
+            if len(sources) == 1:
+                registers[target] = function(registers[sources[0]])
+            elif len(sources) == 2:
+                registers[target] = function(registers[sources[0]], registers[sources[1]])
+            else:
+                registers[target] = function(*[registers[source] for source in sources])
             # Freed memory is reused while it is still in the processor's cache.
             for source in spent:
                 registers[source] = None
@@ -87,6 +90,11 @@ def compile_gradient(
 def digest(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> str:
     """A hash of what a plain-form graph computes, the same in every process."""
     return hashlib.sha256(repr(_structure(inputs, outputs, portable=True)).encode()).hexdigest()
+
+
+def structure(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[Any, ...]:
+    """Equal for two plain-form graphs only if they compute the same."""
+    return _structure(inputs, outputs)
 
 
 def _compile(
@@ -123,7 +131,9 @@ def _structure(
         if variable in names:
             return names[variable]
         data = getattr(variable, "data", None)
-        return str(variable.type), None if data is None else np.asarray(data).tobytes()
+        if data is None:
+            return str(variable.type)
+        return str(variable.type), np.asarray(data).tobytes()
 
     steps = []
     for position, node in enumerate(toposort(outputs, blockers=inputs)):

@@ -1,6 +1,7 @@
 """Draw from graphs with random variables, a batch at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -9,25 +10,39 @@ from pytensor.graph import Constant, Variable, ancestors
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
+from scipy import stats
 
 from bayesbandit.model.graph.numpy_ops import numpy_function
 from bayesbandit.model.graph.program import compile_batched
 from bayesbandit.model.graph.simplify import simplify, static_shape
+
+_SCIPY_QUANTILES = {
+    "poisson": stats.poisson,
+    "binomial": stats.binom,
+    "negative_binomial": stats.nbinom,
+}
+
+
+class _ByQuantileRV(RandomVariable):
+    """For the counts whose quantile function SciPy has and PyMC lacks."""
+
+    def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
+        *parameters, size = arguments
+        shape = np.broadcast_shapes(size or (), *map(np.shape, parameters))
+        return _SCIPY_QUANTILES[self.name].ppf(rng.uniform(1e-300, 1, shape), *parameters)
 
 
 class Sampler:
     """Draws plain-form ``outputs`` once for each row of the ``inputs``.
 
     With ``by_quantile``, variables are drawn through their quantile functions where PyMC has one.
-    The same seed then gives nearby draws for nearby parameters. ``is_by_quantile`` says whether
-    that was possible for all of them.
+    The same seed then gives nearby draws for nearby parameters.
     """
 
     def __init__(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], by_quantile: bool = False
     ) -> None:
         self._shapes = [static_shape(output) for output in outputs]
-        self.is_by_quantile = by_quantile
         if by_quantile:
             outputs = self._through_quantiles(outputs)
         self._inputs, self._outputs = list(inputs), list(outputs)
@@ -42,8 +57,6 @@ class Sampler:
         self._program = None
         if all(isinstance(n.op, RandomVariable) and n.op.ndims_params for n in random_nodes):
             self._compile()
-        else:
-            self.is_by_quantile = False
 
     def __call__(self, rng: np.random.Generator, n: int, *inputs: np.ndarray) -> list[np.ndarray]:
         if self._program is None:
@@ -57,7 +70,18 @@ class Sampler:
     def _through_quantiles(self, outputs: Sequence[Variable]) -> list[Variable]:
         replaced: dict[Variable, Variable] = {}
         for node in toposort(outputs):
-            if not isinstance(node.op, RandomVariable):
+            # A Normal is drawn as a shifted and scaled standard one, which is as good and faster.
+            if not isinstance(node.op, RandomVariable) or isinstance(node.op, pm.Normal):
+                continue
+            if node.op.name in _SCIPY_QUANTILES:
+                op = _ByQuantileRV(node.op.name, signature=node.op.signature, dtype=node.op.dtype)
+                replaced.update(
+                    zip(
+                        node.outputs,
+                        op.make_node(*simplify(node.inputs, replaced)).outputs,
+                        strict=True,
+                    )
+                )
                 continue
             rng, _, *parameters = node.inputs
             rv = node.default_output()
@@ -69,7 +93,6 @@ class Sampler:
                 template = node.op.make_node(rng, node.inputs[1], *stand_ins).default_output()
                 quantile = pm.icdf(template, level, warn_rvs=False).astype(rv.dtype)
             except NotImplementedError:
-                self.is_by_quantile = False
                 continue
             given = dict(zip(stand_ins, simplify(parameters, replaced), strict=True))
             replaced[rv], replaced[node.outputs[0]] = simplify(

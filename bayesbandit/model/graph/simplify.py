@@ -19,9 +19,10 @@ from pytensor.graph import Apply, Constant, Variable, ancestors
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import MakeVector
+from pytensor.tensor.basic import Alloc, MakeVector
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from bayesbandit.model.graph.numpy_ops import numpy_function
@@ -67,11 +68,12 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
         return [_checked(*inputs)]
     if isinstance(op, ViewOp | CheckAndRaise):
         return inputs[:1]
-    if isinstance(op, SpecifyShape) and None not in inputs[0].type.shape:
-        return inputs[:1]
+    if isinstance(op, SpecifyShape | Alloc) and None not in (shape := inputs[0].type.shape):
+        if isinstance(op, SpecifyShape) or shape == node.outputs[0].type.shape:
+            return inputs[:1]
     if isinstance(op, Shape | Shape_i):
-        shape = np.array(static_shape(inputs[0]), dtype="int64")
-        return [pt.constant(shape[op.i] if isinstance(op, Shape_i) else shape)]
+        lengths = np.array(static_shape(inputs[0]), dtype="int64")
+        return [pt.constant(lengths[op.i] if isinstance(op, Shape_i) else lengths)]
     if isinstance(op, Elemwise):
         if (branch := _only_branch(op, inputs)) is not None:
             shape = np.broadcast_shapes(*map(static_shape, inputs))
@@ -79,6 +81,8 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
             return simplify([_broadcast(branch, shape)], {i: i for i in inputs})
         if node.outputs[0].dtype.startswith("float"):
             inputs = [_in_double_precision(variable) for variable in inputs]
+    elif isinstance(op, RandomVariable) and op.dtype.startswith("float"):
+        inputs[2:] = map(_in_double_precision, inputs[2:])
     elif isinstance(op, MakeVector):
         op = MakeVector(ps.upcast(op.dtype, *(variable.dtype for variable in inputs)))
     elif isinstance(op, HasInnerGraph):

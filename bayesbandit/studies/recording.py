@@ -1,0 +1,127 @@
+"""What an agent knew, round by round. Recording has its own generator, so it changes no choice."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from bayesbandit.agent import Agent
+from bayesbandit.inference.posterior import Posterior
+from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.model.likelihood import Likelihood
+from bayesbandit.model.prior import can_draw
+from bayesbandit.model.value_map import value_map
+from bayesbandit.policies.base import propensities
+from bayesbandit.policies.ids import regret_and_information
+from bayesbandit.policies.situation import N_SAMPLES, Situation, Tally
+
+OVER_TIME = (
+    *("entropy", "information_ratio", "sampled_minus_true"),
+    *("upper_minus_played", "best_minus_upper", "interval_width", "intervals_held"),
+)
+_NOISE_DRAWS = 64
+
+
+class _Onlooker(Situation):
+    """Sees what the agent sees, and leaves no trace. Within a round its sample stays the same."""
+
+    def set(self, contexts: np.ndarray, available: np.ndarray | None = None) -> "_Onlooker":
+        self._samples: dict[int, np.ndarray] = {}
+        super().set(contexts, available)
+        return self
+
+    def draw(self) -> np.ndarray:
+        return self.sample(1)[:, 0]
+
+    def sample(self, n: int = N_SAMPLES) -> np.ndarray:
+        if n not in self._samples:
+            self._samples[n] = self._model.values(self._posterior.peek(self.rng, n), self._contexts)
+        return self._samples[n]
+
+
+class Recorder:
+    """A quantity that the agent does not have, such as an interval for Thompson, stays NaN."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        posterior: Posterior | None,
+        tally: Callable[[], Tally],
+        checkpoints: np.ndarray,
+        rng: np.random.Generator,
+    ) -> None:
+        self._agent, self._posterior, self._rng = agent, posterior, rng
+        self._now = _Onlooker(agent.model, posterior, tally, rng)
+        self._interval = getattr(agent.rule, "interval", None)
+        self._columns = {int(t): column for column, t in enumerate(checkpoints)}
+        n, n_arms = tally().pulls.shape
+        self._results = {name: np.full((n, len(checkpoints)), np.nan) for name in OVER_TIME}
+        self._rank = np.full((n, n_arms), np.nan)
+        self._running = {"sampled_minus_true": np.zeros(n)} if posterior else {}
+        if self._interval:
+            self._running |= {name: np.zeros(n) for name in OVER_TIME[3:6]} | {
+                "intervals_held": np.ones(n)
+            }
+
+    def note(self, t: int, contexts: np.ndarray, arms: np.ndarray, truth: np.ndarray) -> None:
+        """Round ``t``, counted from 1, before its reward is seen."""
+        now, running = self._now.set(contexts), self._running
+        if self._posterior:
+            running["sampled_minus_true"] += now.draw().max(axis=1) - truth.max(axis=1)
+        if self._interval and t > truth.shape[1]:
+            lower, upper = self._interval(now)
+            played = np.arange(len(arms)), arms
+            is_counted = np.isfinite(upper[played] - lower[played])
+            terms = (
+                upper[played] - truth[played],
+                truth.max(axis=1) - upper[played],
+                upper[played] - lower[played],
+            )
+            for name, term in zip(OVER_TIME[3:6], terms, strict=True):
+                running[name] += np.where(is_counted, term, 0.0)
+            running["intervals_held"] *= ((lower <= truth) & (truth <= upper)).all(axis=1)
+        if (column := self._columns.get(t)) is None:
+            return
+        for name, values in running.items():
+            self._results[name][:, column] = values
+        if self._posterior:
+            values = now.sample()
+            is_best = now.split(values)
+            self._results["entropy"][:, column] = special.entr(is_best.mean(axis=1)).sum(axis=1)
+            self._results["information_ratio"][:, column] = self._information_ratio(
+                values, is_best, contexts
+            )
+            if column == len(self._columns) - 1:
+                below, tied = (
+                    (values < truth[:, None]).sum(axis=1),
+                    (values == truth[:, None]).sum(axis=1),
+                )
+                self._rank = self._rng.uniform(below, below + tied + 1) / (values.shape[1] + 1)
+
+    def results(self, arm_order: np.ndarray) -> dict[str, np.ndarray]:
+        return self._results | {"rank": self._rank[:, arm_order]}
+
+    def _information_ratio(
+        self, values: np.ndarray, is_best: np.ndarray, contexts: np.ndarray
+    ) -> np.ndarray | float:
+        """With the information to second order: half the share of a reward's variance that A* explains."""
+        model = self._agent.model
+        if (mapping := model.derive(value_map)) is None or not can_draw(model.reward):
+            return np.nan
+        regret, explained = regret_and_information(values, is_best)
+        variance = values.var(axis=1) + mapping.scale**2 * self._noise_variance(model, contexts)
+        chances = propensities(self._agent.rule, self._now)
+        cost, gain = (
+            np.vecdot(chances, regret),
+            np.vecdot(chances, explained / (2 * variance.clip(1e-300))),
+        )
+        return np.where(is_best.mean(axis=1).max(axis=1) < 1, cost**2 / gain.clip(1e-300), 0.0)
+
+    def _noise_variance(self, model: BanditModel, contexts: np.ndarray) -> np.ndarray:
+        assert self._posterior is not None
+        parameters = self._posterior.peek(self._rng, _NOISE_DRAWS).reshape(-1, model.layout.size)
+        repeated, likelihood = contexts.repeat(_NOISE_DRAWS, axis=0), model.derive(Likelihood)
+        first, second = (
+            likelihood.draw(self._rng, parameters, repeated, len(parameters)) for _ in range(2)
+        )
+        return ((first - second) ** 2 / 2).reshape(len(contexts), _NOISE_DRAWS, -1).mean(axis=1)

@@ -1,0 +1,252 @@
+"""A grid of agents by worlds, as a labelled Dataset."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from bayesbandit import __version__
+from bayesbandit.agent import Agent
+from bayesbandit.arguments import whole_number
+from bayesbandit.bandit import Bandit
+from bayesbandit.errors import DataError, ModelError
+from bayesbandit.model.arms import listing
+from bayesbandit.model.bandit_model import read_model
+from bayesbandit.policies import Thompson
+from bayesbandit.progress import progress_bar
+from bayesbandit.randomness import RandomSeed, generator, root_seed
+from bayesbandit.rows import no_rows
+from bayesbandit.studies.checkpoints import Checkpoint
+from bayesbandit.studies.execution import as_executor, play_all
+from bayesbandit.studies.recording import OVER_TIME
+from bayesbandit.studies.sweep import Entry, Side
+from bayesbandit.studies.trial import Schedule, Trial
+from bayesbandit.studies.world import ContextSource, World, draw_contexts
+from bayesbandit.theory.bounds import BOUNDS, agent_bounds
+
+MAX_HORIZON = 100_000_000
+MAX_NUMBERS = 500_000_000
+
+
+def simulate(
+    agents: Mapping[str, Any] | Any,
+    worlds: Mapping[str, Any] | Any,
+    *,
+    horizon: int,
+    replications: int,
+    contexts: ContextSource | None = None,
+    batch: int = 1,
+    delay: int = 0,
+    record: bool = False,
+    random_seed: RandomSeed = None,
+    executor: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progressbar: bool = True,
+) -> xr.Dataset:
+    """Play every agent in every world. All meet the same θ*, contexts and reward noise.
+
+    Parameters
+    ----------
+    agents : dict
+        By name: a ``Bandit``, which is left untouched; a model, for Thompson sampling on it; or a
+        ``Sweep`` of either.
+    worlds : dict
+        By name: a model, from whose prior each replication draws θ*, or a ``Sweep`` of models.
+    contexts : function or dict, optional
+        ``contexts(rng, n)`` gives a dict of arrays with a row for each round, in order. From a
+        dict of arrays, rows are drawn at random. The default is the models' own ``contexts``.
+    batch, delay : int
+        Agents update every ``batch`` rounds, and a reward arrives ``delay`` rounds late.
+    record : bool
+        Also record what the agents knew: entropy, information ratio, intervals and ranks.
+    executor : concurrent.futures.Executor or dask.distributed.Client, optional
+        The result does not depend on it.
+    checkpoint : path, optional
+        A folder that keeps finished work. Call again with the same arguments to resume.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``regret(world, agent, replication, t)``, ``pulls(world, agent, replication, arm)``,
+        ``true_value``, ``settled_wrong``, and ``regret_bound`` where a bound covers the agent.
+    """
+    schedule = Schedule(
+        whole_number("horizon", horizon, 1, MAX_HORIZON),
+        whole_number("batch", batch),
+        whole_number("delay", delay, 0),
+        bool(record),
+    )
+    replications, executor = whole_number("replications", replications), as_executor(executor)
+    sides = Side("world", worlds), Side("agent", agents)
+    runs = sides[0].size * sides[1].size * replications
+    _check_size(runs * len(schedule.checkpoints) * (1 + len(OVER_TIME) * schedule.record))
+    store = None if checkpoint is None else Checkpoint(checkpoint)
+    seed = root_seed(store.seed if store and random_seed is None else random_seed)
+
+    trials, places = _plan(*sides, contexts, schedule, seed)
+    _check_size(runs * len(trials[0].world.model.arms) * 3)
+    _check_size(
+        schedule.horizon
+        * max(
+            t.agent.model.contexts.layout.size + t.world.model.contexts.layout.size for t in trials
+        )
+    )
+    if store:
+        store.claim(trials, replications, seed)
+    study = _Results(sides, trials, places, replications)
+    with progress_bar("Simulating", len(trials) * replications, progressbar) as advance:
+        tasks = []
+        for position, trial in enumerate(trials):
+            for chunk in trial.chunks(replications):
+                if store and (results := store.load(position, chunk)):
+                    study.put(position, chunk, results)
+                    advance(len(chunk))
+                else:
+                    tasks.append((position, chunk))
+        with closing(play_all(trials, tasks, executor)) as finished:
+            for (position, chunk), results in finished:
+                if store:
+                    store.save(position, chunk, results)
+                study.put(position, chunk, results)
+                advance(len(chunk))
+    settings = {"horizon": schedule.horizon, "batch": schedule.batch, "delay": schedule.delay}
+    return study.dataset().assign_attrs(
+        settings, random_seed=str(seed), bayesbandit_version=__version__
+    )
+
+
+def _check_size(numbers: int) -> None:
+    if numbers > MAX_NUMBERS:
+        raise ValueError(
+            f"The study would hold {numbers:,} numbers at once; the limit is {MAX_NUMBERS:,}. "
+            "Use fewer replications, agents, worlds or context rows, or run it in parts."
+        )
+
+
+@contextmanager
+def _naming(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, TypeError) as error:
+        raise type(error)(f"In {entry.label}: {error}") from None
+
+
+def _plan(
+    worlds: Side, agents: Side, contexts: ContextSource | None, schedule: Schedule, seed: int
+) -> tuple[list[Trial], list[dict[str, int]]]:
+    """A trial for each world and agent, and where in the grid it belongs."""
+    made_worlds, made_agents = (
+        [(entry, entry.make()) for entry in side.entries()] for side in (worlds, agents)
+    )
+    models = [made for _, made in made_worlds + made_agents if isinstance(made, pm.Model)]
+    default = next((model.contexts for model in models if "contexts" in vars(model)), None)
+    trials, places = [], []
+    for world_entry, model in made_worlds:
+        source = (
+            vars(model).get("contexts", default)
+            if contexts is None and isinstance(model, pm.Model)
+            else contexts
+        )
+        names = list(
+            draw_contexts(source, generator(seed, "names"), min(schedule.horizon, 1_000_000))
+        )
+        with _naming(world_entry):
+            world = World(read_model(model, _data_among(names, model), is_world=True), source, seed)
+        for entry, made in made_agents:
+            with _naming(entry):
+                agent, known = _agent(made, None if source is None else names)
+            label = f"{entry.label} in {world_entry.label}"
+            if set(agent.model.arms.by_text) != set(world.model.arms.by_text):
+                raise ModelError(
+                    f"For {label}: the agent has the arms {listing(agent.model.arms.labels)}, and "
+                    f"the world {listing(world.model.arms.labels)}. Give them the same labels."
+                )
+            if missing := [name for name in agent.model.contexts.names if name not in names]:
+                raise DataError(
+                    f"For {label}: the context {listing(missing)} is missing. Give it in contexts=."
+                )
+            trials.append(Trial(label, agent, known, world, schedule))
+            places.append(world_entry.index | entry.index)
+    used = {
+        name
+        for t in trials
+        for model in (t.agent.model, t.world.model)
+        for name in model.contexts.names
+    }
+    if contexts is not None and (unused := [name for name in names if name not in used]):
+        raise DataError(
+            f"No agent or world has a pm.Data named {listing(unused)}. Check contexts=."
+        )
+    return trials, places
+
+
+def _data_among(names: list[str], model: Any) -> list[str]:
+    return [name for name in names if name in getattr(model, "named_vars", ())]
+
+
+def _agent(made: Any, context_names: list[str] | None) -> tuple[Agent, np.ndarray]:
+    if isinstance(made, Bandit):
+        return made._agent, made._history.weighted().copy()
+    model = read_model(made, None if context_names is None else _data_among(context_names, made))
+    return Agent.create(model, Thompson()), no_rows(model.contexts.layout.size)
+
+
+class _Results:
+    def __init__(
+        self,
+        sides: tuple[Side, Side],
+        trials: list[Trial],
+        places: list[dict[str, int]],
+        replications: int,
+    ) -> None:
+        swept = sides[0].coords | sides[1].coords
+        self._grid = {"world": swept.pop("world"), "agent": swept.pop("agent")} | swept
+        self._shape = tuple(map(len, self._grid.values()))
+        self._places = [
+            tuple(place.get(dim, slice(None)) for dim in self._grid) for place in places
+        ]
+        self._trials, self._replications = trials, replications
+        self._arms = trials[0].world.model.arms
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def put(self, position: int, chunk: range, results: Mapping[str, np.ndarray]) -> None:
+        order = [
+            self._trials[position].world.model.arms.by_text[label] for label in self._arms.by_text
+        ]
+        for name, values in results.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.empty(
+                    (*self._shape, self._replications, *values.shape[1:]), values.dtype
+                )
+            where = (*self._places[position], slice(chunk.start, chunk.stop))
+            self._arrays[name][where] = values[:, order] if _last_dim(name) == ["arm"] else values
+
+    def dataset(self) -> xr.Dataset:
+        t = self._trials[0].schedule.checkpoints
+        bounds = np.full((*self._shape, len(BOUNDS), len(t)), np.nan)
+        for trial, place in zip(self._trials, self._places, strict=True):
+            if (trial.schedule.batch, trial.schedule.delay, len(trial.known)) == (1, 0, 0):
+                bounds[place] = agent_bounds(trial.agent, trial.world.model, t)
+        variables = {
+            name: ([*self._grid, "replication", *_last_dim(name)], a)
+            for name, a in self._arrays.items()
+        }
+        coords = {
+            "replication": np.arange(self._replications),
+            "t": t,
+            "arm": self._arms.storable,
+            "bound": list(BOUNDS),
+        }
+        return xr.Dataset(
+            variables | {"regret_bound": ([*self._grid, "bound", "t"], bounds)}, self._grid | coords
+        )
+
+
+def _last_dim(name: str) -> list[str]:
+    if name == "settled_wrong":
+        return []
+    return ["arm"] if name in ("pulls", "true_value", "rank") else ["t"]

@@ -1,0 +1,138 @@
+"""A model as the truth. All its randomness is tied to the replication, and none to the agent."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayesbandit.errors import DataError, ModelError
+from bayesbandit.inference.estimate import Estimate, undefined_value
+from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.model.likelihood import Likelihood
+from bayesbandit.model.prior import Prior
+from bayesbandit.randomness import derived_seed, generator
+
+type ContextSource = Callable[[np.random.Generator, int], Mapping[str, Any]] | Mapping[str, Any]
+
+_TRUTHS_AT_ONCE = 250
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some consecutive rounds. Both arrays are shaped (replication, round, arm)."""
+
+    start: int
+    values: np.ndarray
+    rewards: np.ndarray
+
+
+@dataclass(frozen=True)
+class World:
+    model: BanditModel
+    contexts: ContextSource | None
+    seed: int
+
+    def truths(self, replications: range) -> np.ndarray:
+        """θ* for each replication."""
+        first, last = (
+            replications.start // _TRUTHS_AT_ONCE,
+            (replications.stop - 1) // _TRUTHS_AT_ONCE,
+        )
+        truths = np.concatenate([self._truth_block(block) for block in range(first, last + 1)])
+        return truths[replications.start % _TRUTHS_AT_ONCE :][: len(replications)]
+
+    def _truth_block(self, block: int) -> np.ndarray:
+        prior = self.model.derive(Prior)
+        if prior.is_reference:
+            return prior.draw_parameters(generator(self.seed, "truth", block), _TRUTHS_AT_ONCE)
+        estimate = Estimate.of_prior(self.model, derived_seed(self.seed, "truth", block))
+        return estimate.draws(0, 4 * _TRUTHS_AT_ONCE).parameters[::4]
+
+    def context_tables(
+        self, replications: range, horizon: int, *models: BanditModel
+    ) -> list[np.ndarray]:
+        """The same contexts as each model sees them, shaped (replication, round, column)."""
+        tables = [
+            np.empty((len(replications), horizon, model.contexts.layout.size)) for model in models
+        ]
+        if any(model.contexts for model in models):
+            for position, replication in enumerate(replications):
+                drawn = draw_contexts(
+                    self.contexts, generator(self.seed, "contexts", replication), horizon
+                )
+                for model, table in zip(models, tables, strict=True):
+                    if model.contexts:
+                        own = {
+                            name: self._labelled(name, drawn[name], model)
+                            for name in model.contexts.names
+                        }
+                        table[position] = model.contexts.table(own, horizon)
+        return tables
+
+    def _labelled(self, name: str, values: Any, model: BanditModel) -> Any:
+        """A plain array follows the world's coordinates, which an agent may order differently."""
+        coords, theirs = self.model.contexts.coords.get(name), model.contexts.coords[name]
+        if hasattr(values, "dims") or hasattr(values, "axes") or not coords or coords == theirs:
+            return values
+        labels = {dim: list(given) for dim, given in coords.items() if given is not None}
+        return xr.DataArray(values, labels, ["round", *coords])
+
+    def stretches(
+        self, replications: range, horizon: int, contexts: np.ndarray
+    ) -> Iterator[Stretch]:
+        """Every arm's value and reward in every round, a stretch at a time to bound memory."""
+        model, truths = self.model, self.truths(replications)
+        likelihood, n_arms = model.derive(Likelihood), len(model.arms)
+        generators = [generator(self.seed, "rewards", replication) for replication in replications]
+        length = int(np.clip(10_000 // (n_arms + model.layout.size // 10), 8, 1000))
+        for start in range(0, horizon, length):
+            n = min(length, horizon - start)
+            part = contexts[:, start : start + n]
+            rewards = np.empty((len(truths), n, n_arms))
+            for own, rng, truth, context in zip(rewards, generators, truths, part, strict=True):
+                own[:] = likelihood.draw(rng, truth[None], context, n)
+            if model.contexts:
+                repeated = (np.broadcast_to(truth, (n, 1, len(truth))) for truth in truths)
+                values = np.stack(
+                    [model.values(*pair)[:, 0] for pair in zip(repeated, part, strict=True)]
+                )
+            else:
+                values = model.values(truths[:, None], part[:, 0])
+            if np.isnan(values).any():
+                raise undefined_value()
+            if not (np.isfinite(values).all() and np.isfinite(rewards).all()):
+                raise ModelError("The world drew an infinite value or reward. Narrow its priors.")
+            yield Stretch(start, np.broadcast_to(values, rewards.shape), rewards)
+
+
+def draw_contexts(
+    source: ContextSource | None, rng: np.random.Generator, n: int
+) -> Mapping[str, Any]:
+    """``n`` rows of each context: from a function in time order, and from a table at random."""
+    if source is None:
+        return {}
+    table = source(rng, n) if callable(source) else source
+    if not isinstance(table, Mapping):
+        raise TypeError(
+            "contexts must be a dict of arrays, or a function (rng, n) that returns one, "
+            f"not {type(table).__name__}."
+        )
+    lengths = {name: np.shape(values)[:1] for name, values in table.items()}
+    wanted = (n,) if callable(source) else max(lengths.values(), default=(1,))
+    if wrong := [
+        name for name, length in lengths.items() if length != wanted or length in [(), (0,)]
+    ]:
+        raise DataError(
+            f"The context {wrong[0]!r} has shape {np.shape(table[wrong[0]])}, but needs {max(wanted, default=n)} rows."
+        )
+    if callable(source):
+        return table
+    rows = rng.integers(wanted[0], size=n)
+    return {
+        name: values.iloc[rows]
+        if hasattr(values, "iloc")
+        else (values if hasattr(values, "dims") else np.asarray(values))[rows]
+        for name, values in table.items()
+    }

@@ -1,0 +1,348 @@
+"""Regret bounds, each given as a number only where its conditions hold."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from math import isfinite, pi
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from scipy import special
+
+from bayesbandit.agent import Agent
+from bayesbandit.arguments import number_in, whole_number
+from bayesbandit.errors import UndeclaredContextError
+from bayesbandit.inference.estimate import Estimate
+from bayesbandit.model.bandit_model import BanditModel, read_model
+from bayesbandit.model.conjugacy import recognise
+from bayesbandit.model.contexts import NO_CONTEXT
+from bayesbandit.model.density import Density
+from bayesbandit.model.fingerprint import same_model
+from bayesbandit.model.linear_gaussian import GaussianMatch
+from bayesbandit.model.scales import read_scales
+from bayesbandit.model.traits import fixed_parameters, is_fixed, linear_dimension
+from bayesbandit.model.value_map import ValueMap, value_map
+from bayesbandit.policies import HoeffdingUCB, Thompson
+from bayesbandit.theory.entropy import prior_best
+
+# Where the first pulls' gaps have no limit, they are taken at this quantile of the prior.
+_GAP_RISK = 0.001
+
+
+class _UnmetError(Exception):
+    """A condition of a bound fails."""
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise _UnmetError(reason)
+
+
+class _Setting:
+    """An agent's model in a world. Each property raises ``_UnmetError`` if it does not exist."""
+
+    def __init__(
+        self, model: BanditModel, world: BanditModel, sigma: float | None, delta: float
+    ) -> None:
+        self.model, self.world, self.delta, self._sigma = model, world, delta, sigma
+        self.n_arms = len(world.arms)
+        self.scales = world.derive(read_scales)
+        self.failure = pi**2 / 3 * self.n_arms * delta**2
+
+    @property
+    def mapping(self) -> ValueMap:
+        _require(not (self.model.contexts or self.world.contexts), "the model has a context")
+        mapping = self.world.derive(value_map)
+        _require(mapping is not None, "the value is not a known affine function of a mean reward")
+        assert mapping is not None
+        return mapping
+
+    @property
+    def sigma(self) -> float:
+        _, own, family = self.mapping, self.scales.sigma, self.world.support.family
+        _require(not self.scales.has_heavy_tails, f"{family} rewards are not sub-Gaussian")
+        if self._sigma is None:
+            _require(isfinite(own), "the noise scale has no limit in the model: give sigma=")
+            return own
+        _require(
+            not isfinite(own) or self._sigma >= own, f"sigma is below the rewards' scale, {own:g}"
+        )
+        return self._sigma
+
+    @property
+    def value_range(self) -> float:
+        low, high = self.scales.values
+        _require(isfinite(high - low), "the arms' values have no known range")
+        return high - low
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        """Shaped (draw of the world's prior, arm)."""
+        values = self.world.values(Estimate.of_prior(self.world).pool[None], NO_CONTEXT)[0]
+        return values.max(axis=1, keepdims=True) - values
+
+    @property
+    def fixed_gaps(self) -> np.ndarray:
+        _ = self.mapping
+        _require(is_fixed(self.world), "it needs a fixed θ*: give world=pm.do(model, {...})")
+        return self.gaps[0]
+
+    def require_true_prior(self) -> None:
+        _ = self.mapping
+        _require(
+            same_model(self.model, self.world), "the world is not drawn from the model's own prior"
+        )
+
+    def require_unit_rewards(self) -> None:
+        self.require_true_prior()
+        _require(
+            0 <= self.scales.rewards[0] <= self.scales.rewards[1] <= 1,
+            "rewards do not lie in [0, 1]",
+        )
+
+    @property
+    def entropy(self) -> float:
+        return prior_best(self.model, NO_CONTEXT).entropy
+
+    @property
+    def information_ratio(self) -> float:
+        """Γ: the least of the limits that hold under every posterior."""
+        model, scale = self.model, self.mapping.scale
+        dimension, (low, high) = linear_dimension(model), self.scales.rewards
+        variances = [(high - low) ** 2 / 4]
+        match = model.derive(recognise)
+        if isinstance(match, GaussianMatch):
+            noise, design = match.known.fixed[:, 0], match.known.fixed[:, 2:]
+            variances.append(np.max(scale**2 * (np.sum(design**2, axis=1) + noise**2)))
+        elif not isfinite(variances[0]):
+            sigma = min(self.sigma, self.scales.sigma)
+            _require(
+                isfinite(self.scales.values[1] - self.scales.values[0]),
+                "the predictive scale has no limit: the prior is neither Gaussian nor bounded",
+            )
+            variances.append(sigma**2 + self.value_range**2 / 4)
+        return 2 * dimension * float(min(variances))
+
+    def trivial(self, t: int) -> float:
+        """The regret of always playing the worst arm, at most."""
+        low, high = self.scales.values
+        return t * (high - low if isfinite(high - low) else self.gaps.max(axis=1).mean())
+
+
+def _entropy(s: _Setting, t: np.ndarray) -> np.ndarray:
+    s.require_true_prior()
+    return np.sqrt(s.information_ratio * s.entropy * t)
+
+
+def _entropy_simple(s: _Setting, t: np.ndarray) -> np.ndarray:
+    s.require_unit_rewards()
+    return np.sqrt(s.n_arms * t * s.entropy)
+
+
+def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
+    widths = 8 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
+    _require(_same_values(s.model, s.world), "the agent values rewards differently from the world")
+    _require(
+        s.failure + _GAP_RISK < 1, "with this many arms it may fail with probability 1: lower delta"
+    )
+    low, high = s.scales.values
+    if isfinite(high - low) and not is_fixed(s.world):
+        return widths + (s.n_arms - 1) * (high - low)
+    return widths + np.quantile(s.gaps.sum(axis=1), 1 - _GAP_RISK)
+
+
+def _posterior_sampling(s: _Setting, t: np.ndarray) -> np.ndarray:
+    s.require_true_prior()
+    widths = 16 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
+    return widths + s.value_range * (s.n_arms + 2 * t * s.failure)
+
+
+def _prior_free(s: _Setting, t: np.ndarray) -> np.ndarray:
+    s.require_unit_rewards()
+    return 14 * np.sqrt(s.n_arms * t)
+
+
+def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
+    gaps, family = s.fixed_gaps, s.world.support.family
+    parameters = fixed_parameters(s.world, s.world.reward)
+    _require(
+        family in _DIVERGENCES and parameters, f"the divergence of {family} rewards is not known"
+    )
+    _require(s.model.support.family == family, "the model's likelihood is not the world's")
+    if not is_fixed(s.model):
+        density = s.model.derive(Density)
+        _require(
+            density.arms_are_independent and density.block_size == 1,
+            "arms are not independent, with one parameter each",
+        )
+    assert parameters is not None
+    scale, shift = s.mapping
+    values = s.world.values(np.zeros((1, 1, s.world.layout.size)), NO_CONTEXT)[0, 0]
+    with np.errstate(all="ignore"):
+        # How hard it is to tell each arm from a version of it that would be the best.
+        divergences = _DIVERGENCES[family](
+            (values - shift) / scale, (values.max() - shift) / scale, parameters
+        )
+        return np.nansum((gaps / divergences)[gaps > 0]) * np.log(t)
+
+
+def _gap_dependent(s: _Setting, t: np.ndarray) -> np.ndarray:
+    gaps = s.fixed_gaps
+    return np.minimum(
+        s.sigma * np.sqrt(s.n_arms * t), s.sigma**2 * np.sum(1 / gaps[gaps > 0]) * np.log(t)
+    )
+
+
+def _binomial(mean: np.ndarray, rival: np.ndarray, n: np.ndarray | float) -> np.ndarray:
+    return special.rel_entr(mean, rival) + special.rel_entr(n - mean, n - rival)
+
+
+def _negative_binomial(mean: np.ndarray, rival: np.ndarray, n: np.ndarray | float) -> np.ndarray:
+    return special.rel_entr(mean, rival) - special.rel_entr(mean + n, rival + n)
+
+
+_DIVERGENCES: dict[str, Callable[[np.ndarray, np.ndarray, list[np.ndarray]], np.ndarray]] = {
+    "Bernoulli": lambda mean, rival, _: _binomial(mean, rival, 1),
+    "Binomial": lambda mean, rival, p: _binomial(mean, rival, p[0]),
+    "Geometric": lambda mean, rival, _: _negative_binomial(mean - 1, rival - 1, 1),
+    "NegativeBinomial": lambda mean, rival, p: _negative_binomial(mean, rival, p[0]),
+    "Poisson": lambda mean, rival, _: special.kl_div(mean, rival),
+    "Exponential": lambda mean, rival, _: mean / rival - 1 - np.log(mean / rival),
+    "Normal": lambda mean, rival, p: (mean - rival) ** 2 / (2 * p[1] ** 2),
+}
+
+
+def _same_values(model: BanditModel, world: BanditModel) -> bool:
+    own, other = model.derive(value_map), world.derive(value_map)
+    if own is None or other is None or set(model.arms.by_text) != set(world.arms.by_text):
+        return False
+    order = [model.arms.by_text[label] for label in world.arms.by_text]
+    return bool(np.allclose(np.array(own)[:, order], other, rtol=1e-9, atol=0))
+
+
+@dataclass(frozen=True)
+class Bound:
+    formula: Callable[[_Setting, np.ndarray], np.ndarray]
+    kind: str
+    policy: str
+    regret: str
+    source: str
+
+
+BOUNDS = {
+    "entropy": Bound(_entropy, "expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016"),
+    "entropy_simple": Bound(
+        _entropy_simple, "expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016"
+    ),
+    "ucb": Bound(
+        _ucb,
+        "high-probability",
+        "HoeffdingUCB",
+        "frequentist",
+        "Hoeffding's inequality and a union bound",
+    ),
+    "posterior_sampling": Bound(
+        _posterior_sampling, "expectation", "Thompson", "Bayesian", "Russo and Van Roy 2014"
+    ),
+    "prior_free": Bound(_prior_free, "expectation", "Thompson", "Bayesian", "Bubeck and Liu 2013"),
+    "lai_robbins": Bound(
+        _lai_robbins, "asymptotic", "any consistent", "frequentist", "Lai and Robbins 1985"
+    ),
+    "gap_dependent": Bound(
+        _gap_dependent,
+        "order",
+        "UCB, Thompson",
+        "frequentist",
+        "the analysis of UCB, without constants",
+    ),
+}
+
+
+def regret_bounds(
+    model: pm.Model,
+    horizon: int,
+    *,
+    world: pm.Model | None = None,
+    sigma: float | None = None,
+    delta: float = 0.05,
+    context: Sequence[str] | None = None,
+) -> pd.DataFrame:
+    """What theory promises for a model after ``horizon`` rounds, with a row for each bound.
+
+    Parameters
+    ----------
+    world : pymc.Model, optional
+        Where the rewards come from, if not from the model's own prior. ``pm.do`` fixes θ*.
+    sigma : float, optional
+        The rewards' sub-Gaussian scale, where it cannot be read from the model.
+    delta : float
+        The ``delta`` of ``HoeffdingUCB``, whose intervals two of the bounds use.
+    context : list of str, optional
+        Which ``pm.Data`` are contexts; ``[]`` for none. No bound covers a context.
+
+    Returns
+    -------
+    DataFrame
+        ``value`` is NaN where ``applies`` is False, and ``reason`` says why. ``vacuous`` marks a
+        bound above the regret of always playing the worst arm. ``confidence`` is the probability
+        with which a high-probability bound holds.
+    """
+    horizon, delta = whole_number("horizon", horizon), number_in("delta", delta, "(0, 1)")
+    sigma = None if sigma is None else number_in("sigma", sigma, "(0, inf)")
+    problem = ""
+    reading = read_model(model, context or (), is_world=True)
+    if not is_fixed(reading):
+        try:
+            reading = read_model(model, context)
+        except UndeclaredContextError:
+            problem = "a pm.Data may be a context; if all are fixed, say so with context=[]"
+    truth = reading if world is None else read_model(world, reading.contexts.names, is_world=True)
+    if set(truth.arms.by_text) != set(reading.arms.by_text):
+        raise ValueError("The model and the world must have the same arms.")
+    setting = _Setting(reading, truth, sigma, delta)
+
+    rows = {}
+    for name, bound in BOUNDS.items():
+        try:
+            _require(not problem, problem)
+            value, reason = float(bound.formula(setting, np.array([float(horizon)]))[0]), ""
+        except _UnmetError as error:
+            value, reason = np.nan, str(error)
+        rows[name] = {
+            "value": value,
+            "kind": bound.kind,
+            "applies": not reason,
+            "reason": reason,
+            "vacuous": not reason and bool(value > setting.trivial(horizon)),
+            "confidence": _confidence(setting) if name == "ucb" and not reason else np.nan,
+            "policy": bound.policy,
+            "regret": bound.regret,
+            "source": bound.source,
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("bound")
+
+
+def _confidence(s: _Setting) -> float:
+    return 1 - s.failure - (0 if isfinite(s.scales.values[1] - s.scales.values[0]) else _GAP_RISK)
+
+
+def agent_bounds(agent: Agent, world: BanditModel, t: np.ndarray) -> np.ndarray:
+    """The bounds on this agent in this world, shaped (bound, t), and NaN where one does not cover it.
+
+    Feedback is taken to be immediate. The rate and the order are left out, as they limit nothing.
+    """
+    result, rule = np.full((len(BOUNDS), len(t)), np.nan), agent.rule
+    if agent.discount < 1 or type(rule) not in (Thompson, HoeffdingUCB):
+        return result
+    setting = _Setting(
+        agent.model, world, getattr(rule, "sigma", None), getattr(rule, "delta", 0.05)
+    )
+    if isinstance(rule, HoeffdingUCB) and not isfinite(setting.scales.sigma):
+        return result
+    for row, bound in zip(result, BOUNDS.values(), strict=True):
+        if bound.policy == type(rule).__name__:
+            with suppress(_UnmetError):
+                row[:] = bound.formula(setting, t.astype(float))
+    return result
