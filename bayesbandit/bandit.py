@@ -14,7 +14,7 @@ import xarray as xr
 from bayesbandit import storage
 from bayesbandit.agent import Agent
 from bayesbandit.arguments import whole_number
-from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments
+from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
 from bayesbandit.history import History, stored_contexts
 from bayesbandit.inference.estimate import Estimate
 from bayesbandit.logs.rows import rows_from
@@ -28,6 +28,7 @@ from bayesbandit.reporting.description import describe
 from bayesbandit.reporting.diagnosis import Diagnosis, diagnose
 from bayesbandit.reporting.html import bandit_html
 from bayesbandit.reporting.summary import summarize_arms
+from bayesbandit.reporting.trajectory import replay
 from bayesbandit.rows import merged
 from bayesbandit.theory.entropy import entropy_of
 
@@ -135,6 +136,18 @@ class Bandit:
                 self._agent, self._estimate(), self._history.tally(), n, contexts, mask, self._rng
             )
 
+    def traffic_split(
+        self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
+    ) -> xr.DataArray:
+        """The probability with which ``assign`` would now give each arm."""
+        contexts = self._model.contexts.one(context)
+        mask = None if available is None else self._model.arms.mask(available)
+        with self._lock:
+            [split] = traffic_split(
+                self._agent, self._estimate(), self._history.tally(), contexts, mask
+            )
+        return xr.DataArray(split, {"arm": self._model.arms.index}, "arm", name="traffic_split")
+
     def update(
         self, arm: Hashable, reward: float, context: Context | None = None, *, repeats: int = 1
     ) -> None:
@@ -227,6 +240,20 @@ class Bandit:
         """Check the sampler. The report's ``ok`` is True when nothing is wrong."""
         with self._lock:
             return diagnose(self._agent, self._estimate(), self._posterior, self.posterior(context))
+
+    def trajectory(
+        self, context: Context | None = None, *, points: int = 50, beliefs: bool = True
+    ) -> xr.Dataset:
+        """``pulls`` over ``t``, and with ``beliefs`` a rough ``prob_best`` and ``entropy``, by replay."""
+        contexts = self._model.contexts.one(context) if beliefs else None
+        with self._lock:
+            return replay(
+                self._agent,
+                self._history,
+                contexts,
+                whole_number("points", points),
+                generator(self._seed, "replay"),
+            )
 
     def to_pymc(self) -> pm.Model:
         """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like."""

@@ -51,6 +51,11 @@ def read_model(
     return readings[context, is_world][1]
 
 
+def data_among(names: Iterable[str], model: object) -> list[str]:
+    """The contexts on offer that this model has a use for."""
+    return [name for name in names if name in getattr(model, "named_vars", ())]
+
+
 def _version(model: pm.Model) -> list[Any]:
     variables = [*model.named_vars.values(), *model.rvs_to_values.values()]
     numbers = [

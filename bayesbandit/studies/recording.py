@@ -14,6 +14,7 @@ from bayesbandit.model.value_map import value_map
 from bayesbandit.policies.base import propensities
 from bayesbandit.policies.ids import regret_and_information
 from bayesbandit.policies.situation import N_SAMPLES, Situation, Tally
+from bayesbandit.theory.bounds import predictive_variance
 
 OVER_TIME = (
     *("entropy", "information_ratio", "sampled_minus_true"),
@@ -110,6 +111,7 @@ class Recorder:
             return np.nan
         regret, explained = regret_and_information(values, is_best)
         variance = values.var(axis=1) + mapping.scale**2 * self._noise_variance(model, contexts)
+        variance = np.minimum(variance, model.derive(predictive_variance))
         chances = propensities(self._agent.rule, self._now)
         cost, gain = (
             np.vecdot(chances, regret),

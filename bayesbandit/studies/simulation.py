@@ -15,7 +15,7 @@ from bayesbandit.arguments import whole_number
 from bayesbandit.bandit import Bandit
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.model.arms import listing
-from bayesbandit.model.bandit_model import read_model
+from bayesbandit.model.bandit_model import data_among, read_model
 from bayesbandit.policies import Thompson
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import RandomSeed, generator, root_seed
@@ -155,7 +155,7 @@ def _plan(
             draw_contexts(source, generator(seed, "names"), min(schedule.horizon, 1_000_000))
         )
         with _naming(world_entry):
-            world = World(read_model(model, _data_among(names, model), is_world=True), source, seed)
+            world = World(read_model(model, data_among(names, model), is_world=True), source, seed)
         for entry, made in made_agents:
             with _naming(entry):
                 agent, known = _agent(made, None if source is None else names)
@@ -184,14 +184,10 @@ def _plan(
     return trials, places
 
 
-def _data_among(names: list[str], model: Any) -> list[str]:
-    return [name for name in names if name in getattr(model, "named_vars", ())]
-
-
 def _agent(made: Any, context_names: list[str] | None) -> tuple[Agent, np.ndarray]:
     if isinstance(made, Bandit):
         return made._agent, made._history.weighted().copy()
-    model = read_model(made, None if context_names is None else _data_among(context_names, made))
+    model = read_model(made, None if context_names is None else data_among(context_names, made))
     return Agent.create(model, Thompson()), no_rows(model.contexts.layout.size)
 
 

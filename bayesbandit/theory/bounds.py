@@ -15,7 +15,7 @@ from bayesbandit.agent import Agent
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.errors import UndeclaredContextError
 from bayesbandit.inference.estimate import Estimate
-from bayesbandit.model.bandit_model import BanditModel, read_model
+from bayesbandit.model.bandit_model import BanditModel, data_among, read_model
 from bayesbandit.model.conjugacy import recognise
 from bayesbandit.model.contexts import NO_CONTEXT
 from bayesbandit.model.density import Density
@@ -107,10 +107,10 @@ class _Setting:
         return prior_best(self.model, NO_CONTEXT).entropy
 
     @property
-    def information_ratio(self) -> float:
-        """Γ: the least of the limits that hold under every posterior."""
+    def predictive_variance(self) -> float:
+        """s²: the least of the limits on a reward's predictive scale that hold under every posterior."""
         model, scale = self.model, self.mapping.scale
-        dimension, (low, high) = linear_dimension(model), self.scales.rewards
+        low, high = self.scales.rewards
         variances = [(high - low) ** 2 / 4]
         match = model.derive(recognise)
         if isinstance(match, GaussianMatch):
@@ -123,7 +123,7 @@ class _Setting:
                 "the predictive scale has no limit: the prior is neither Gaussian nor bounded",
             )
             variances.append(sigma**2 + self.value_range**2 / 4)
-        return 2 * dimension * float(min(variances))
+        return float(min(variances))
 
     def trivial(self, t: int) -> float:
         """The regret of always playing the worst arm, at most."""
@@ -133,7 +133,8 @@ class _Setting:
 
 def _entropy(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
-    return np.sqrt(s.information_ratio * s.entropy * t)
+    information_ratio = 2 * linear_dimension(s.model) * s.predictive_variance
+    return np.sqrt(information_ratio * s.entropy * t)
 
 
 def _entropy_simple(s: _Setting, t: np.ndarray) -> np.ndarray:
@@ -298,7 +299,11 @@ def regret_bounds(
             reading = read_model(model, context)
         except UndeclaredContextError:
             problem = "a pm.Data may be a context; if all are fixed, say so with context=[]"
-    truth = reading if world is None else read_model(world, reading.contexts.names, is_world=True)
+    truth = (
+        reading
+        if world is None
+        else read_model(world, data_among(reading.contexts.names, world), is_world=True)
+    )
     if set(truth.arms.by_text) != set(reading.arms.by_text):
         raise ValueError("The model and the world must have the same arms.")
     setting = _Setting(reading, truth, sigma, delta)
@@ -322,6 +327,14 @@ def regret_bounds(
             "source": bound.source,
         }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("bound")
+
+
+def predictive_variance(model: BanditModel) -> float:
+    """A limit on the variance of a reward under any posterior, or infinity."""
+    try:
+        return _Setting(model, model, None, 0.05).predictive_variance
+    except _UnmetError:
+        return np.inf
 
 
 def _confidence(s: _Setting) -> float:

@@ -12,6 +12,7 @@ from scipy import special, stats
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.estimate import Estimate
+from bayesbandit.model.bandit_model import data_among
 from bayesbandit.model.traits import reward_measure
 from bayesbandit.randomness import generator
 
@@ -118,9 +119,7 @@ def compare_models(bandit: "Bandit", models: Mapping[str, pm.Model]) -> pd.DataF
         raise ValueError("Give at least one model, as in {'wide': model}.")
     declared = bandit._model.contexts.names
     candidates = {
-        name: bandit.with_model(
-            model, context=[c for c in declared if c in getattr(model, "named_vars", ())]
-        )
+        name: bandit.with_model(model, context=data_among(declared, model))
         for name, model in models.items()
     }
     measures = {name: reward_measure(candidate._model) for name, candidate in candidates.items()}

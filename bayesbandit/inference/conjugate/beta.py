@@ -46,10 +46,30 @@ def _cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:
     return special.betainc(alpha, beta, x.clip(0, 1))
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, error_model="numpy")
 def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
     rng = boxed_rng[0]
     draws = np.empty((len(state), n, state.shape[1]))
-    for r, i, arm in np.ndindex(draws.shape):
-        draws[r, i, arm] = rng.beta(state[r, arm, 0], state[r, arm, 1])
+    for r in range(len(state)):
+        for arm in range(state.shape[1]):
+            alpha, beta = state[r, arm, 0], state[r, arm, 1]
+            for i in range(n):
+                if alpha < 1 or beta < 1:
+                    draws[r, i, arm] = rng.beta(alpha, beta)
+                else:
+                    # Twice as fast as rng.beta, where a study spends most of its time.
+                    successes = _gamma(rng, alpha)
+                    draws[r, i, arm] = successes / (successes + _gamma(rng, beta))
     return draws
+
+
+@numba.njit(inline="always")
+def _gamma(rng: np.random.Generator, shape: float) -> float:
+    """Marsaglia and Tsang's method, for a shape of at least 1."""
+    d = shape - 1 / 3
+    c = 1 / np.sqrt(9 * d)
+    while True:
+        x, u = rng.standard_normal(), rng.random()
+        v = (1 + c * x) ** 3
+        if v > 0 and (u < 1 - 0.0331 * x**4 or np.log(u) < x**2 / 2 + d * (1 - v + np.log(v))):
+            return d * v

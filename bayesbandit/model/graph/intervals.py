@@ -34,6 +34,7 @@ class Intervals:
     """Bounds on plain-form variables, given those on some inputs. The rest may be anything."""
 
     def __init__(self, known: Mapping[Variable, Interval]) -> None:
+        self.given = list(known)
         self._known = dict(known)
 
     @np.errstate(all="ignore")
@@ -73,7 +74,7 @@ def drop_settled_switches(outputs: Sequence[Variable], bounds: Intervals) -> lis
             low, high = bounds[condition]
             if low == high and condition.dtype == "bool":
                 settled[condition] = pt.constant(np.full(static_shape(condition), bool(low)))
-    return simplify(outputs, settled)
+    return simplify(outputs, {variable: variable for variable in bounds.given} | settled)
 
 
 def _hull(intervals: Sequence[Interval]) -> Interval:

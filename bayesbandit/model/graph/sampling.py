@@ -12,6 +12,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from scipy import stats
 
+from bayesbandit.model.graph.intervals import TINY, Intervals, drop_settled_switches
 from bayesbandit.model.graph.numpy_ops import numpy_function
 from bayesbandit.model.graph.program import compile_batched
 from bayesbandit.model.graph.simplify import simplify, static_shape
@@ -30,6 +31,16 @@ class _ByQuantileRV(RandomVariable):
         *parameters, size = arguments
         shape = np.broadcast_shapes(size or (), *map(np.shape, parameters))
         return _SCIPY_QUANTILES[self.name].ppf(rng.uniform(1e-300, 1, shape), *parameters)
+
+
+class _LevelRV(RandomVariable):
+    """Standard uniform. The parameter is unused: it is there to be given a batch."""
+
+    def rng_fn(self, rng: np.random.Generator, unused: Any, size: Any) -> np.ndarray:
+        return rng.random(size)
+
+
+_level = _LevelRV("level", signature="()->()", dtype="float64")
 
 
 class Sampler:
@@ -86,14 +97,15 @@ class Sampler:
             rng, _, *parameters = node.inputs
             rv = node.default_output()
             stand_ins = [p if isinstance(p, Constant) else p.type() for p in parameters]
-            next_rng, level = pt.random.uniform(
-                size=static_shape(rv), rng=rng, return_next_rng=True
-            )
+            next_rng, level = _level.make_node(rng, static_shape(rv), 0.0).outputs
             try:
                 template = node.op.make_node(rng, node.inputs[1], *stand_ins).default_output()
                 quantile = pm.icdf(template, level, warn_rvs=False).astype(rv.dtype)
             except NotImplementedError:
                 continue
+            [quantile] = drop_settled_switches(
+                simplify([quantile], {level: level}), Intervals({level: (TINY, 1 - 1e-16)})
+            )
             given = dict(zip(stand_ins, simplify(parameters, replaced), strict=True))
             replaced[rv], replaced[node.outputs[0]] = simplify(
                 [quantile, next_rng], replaced | given

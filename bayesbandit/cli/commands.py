@@ -1,0 +1,237 @@
+"""What each command does. Each returns the text to print."""
+
+import inspect
+import multiprocessing
+from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from bayesbandit import models as catalogue
+from bayesbandit.arguments import whole_number
+from bayesbandit.bandit import Bandit
+from bayesbandit.cli.loading import context_columns, load_model, load_policy, settings
+from bayesbandit.cli.output import as_json, as_text
+from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
+from bayesbandit.files import check_destination, replacing
+from bayesbandit.logs.cells import label_texts, ordered_labels
+from bayesbandit.logs.reading import read_log
+from bayesbandit.model.bandit_model import data_among, read_model
+from bayesbandit.policies import MinimumShare, Policy
+from bayesbandit.progress import progress_bar
+from bayesbandit.randomness import generator
+from bayesbandit.reporting.findings import Findings
+from bayesbandit.rows import CONTEXT
+from bayesbandit.studies import simulate
+from bayesbandit.studies.simulation import MAX_HORIZON
+from bayesbandit.studies.world import ContextSource, World, draw_contexts
+
+_DEFAULT_ARMS = 5
+
+
+def models(arguments: Namespace) -> str:
+    lines = {
+        name: (inspect.getdoc(getattr(catalogue, name)) or "").splitlines()[0]
+        for name in catalogue.__all__
+    }
+    return "\n".join(f"{name:<24}{line}" for name, line in lines.items())
+
+
+def run(arguments: Namespace) -> str:
+    _check_outputs(arguments.report, arguments.output)
+    horizon = whole_number("--horizon", arguments.horizon, 1, MAX_HORIZON)
+    n_arms = (
+        _DEFAULT_ARMS
+        if arguments.arms is None
+        else whole_number("--arms", arguments.arms, 2, 100_000)
+    )
+    for name in ("replications", "workers"):
+        whole_number(f"--{name}", getattr(arguments, name))
+    policies = {word: load_policy(word) for word in arguments.policy or ["thompson"]}
+    model = world = load_model(arguments.model, n_arms, settings(arguments.set))
+    if arguments.world or arguments.world_set:
+        arms = model.coords.get("arm") or n_arms
+        world = load_model(arguments.world or arguments.model, arms, settings(arguments.world_set))
+
+    seed = _seed(arguments)
+    source = vars(world).get("contexts", vars(model).get("contexts"))
+    names = list(draw_contexts(source, generator(seed), horizon))
+    if context_columns(arguments.context):
+        raise ValueError(
+            "run draws its contexts: set model.contexts to a function (rng, n) in the model's file."
+        )
+    own = data_among(names, model) if names or arguments.context else None
+    bandits = {
+        word: _bandit(model, policy, own, arguments, seed) for word, policy in policies.items()
+    }
+    study = None
+    if arguments.replications > 1 or len(bandits) > 1 or arguments.output:
+        study = _study(bandits, world, source, seed, arguments)
+
+    bandit = next(iter(bandits.values()))
+    truth = World(read_model(world, data_among(names, world), is_world=True), source, seed)
+    regret, values = _play(bandit, truth, horizon, not arguments.no_progress)
+    context = _as_context(bandit, bandit._history.rows[-1, CONTEXT])
+    findings = Findings.of(
+        bandit,
+        model,
+        context,
+        seed,
+        world=world,
+        regret=regret,
+        true_values=values,
+        study=study,
+        note="Values, P(best) and H(P₀) are for the last round's context." if context else "",
+    )
+    return _report(findings, arguments)
+
+
+def advise(arguments: Namespace) -> str:
+    _check_outputs(arguments.report, arguments.log)
+    columns = context_columns(arguments.context)
+    features = [column for named in (columns or {}).values() for column in named]
+    outcome = [arguments.arm, arguments.reward, *([arguments.trials] if arguments.trials else [])]
+    log = read_log(arguments.log, [*outcome, *features])
+    try:
+        arms = ordered_labels(label_texts(log.cells[arguments.arm]))
+    except DataError as error:
+        raise log.locate(error) from None
+    if not arms:
+        raise DataError(f"{log.file} has no rows.")
+
+    model, seed = (
+        load_model(arguments.model, arms, settings(arguments.set), features),
+        _seed(arguments),
+    )
+    policy = load_policy(arguments.policy)
+    policy = policy if arguments.min_share is None else MinimumShare(policy, arguments.min_share)
+    bandit = _bandit(model, policy, None if columns is None else list(columns), arguments, seed)
+    bandit.update_from(
+        log,
+        arm=arguments.arm,
+        reward=arguments.reward,
+        trials=arguments.trials,
+        context=columns or None,
+    )
+    context, note = None, ""
+    if columns:
+        # The nearest real row, since an average of indices or of categories need not be a context.
+        seen = bandit._history.rows[:, CONTEXT]
+        if not len(seen):
+            raise DataError(f"{log.file} has no trials.")
+        distances = (((seen - seen.mean(axis=0)) / seen.std(axis=0).clip(1e-300)) ** 2).sum(axis=1)
+        context = _as_context(bandit, seen[distances.argmin()])
+        note = "Values, P(best) and the split are for the logged context nearest to the average."
+    return _report(
+        Findings.of(bandit, model, context, seed, note=note, is_in_order=not arguments.trials),
+        arguments,
+    )
+
+
+def _seed(arguments: Namespace) -> int:
+    if arguments.seed is None:
+        return int(np.random.default_rng().integers(1_000_000))
+    return whole_number("--seed", arguments.seed, 0)
+
+
+def _check_outputs(report: str | None, other: str | None) -> None:
+    """Before any work is done. ``other`` is a file that the report must not replace."""
+    paths = [check_destination(path) for path in (report, other) if path]
+    if len(set(paths)) < len(paths) or (
+        report and Path(report).suffix.lower() not in (".html", ".htm")
+    ):
+        raise ValueError(f"--report needs a file of its own that ends in .html, not {report}.")
+
+
+def _bandit(
+    model: pm.Model, policy: Policy, context: list[str] | None, arguments: Namespace, seed: int
+) -> Bandit:
+    try:
+        return Bandit(
+            model, policy, context=context, inference=arguments.inference, random_seed=seed
+        )
+    except UndeclaredContextError as error:
+        remedy = (
+            "set model.contexts to a function (rng, n)"
+            if arguments.command == "run"
+            else "give --context NAME=COLUMN,COLUMN"
+        )
+        cause = str(error).partition(". Say")[0]
+        raise ModelError(
+            f"{cause}. If it is a context, {remedy}; if it is fixed, give --context none."
+        ) from None
+
+
+def _as_context(bandit: Bandit, flat: np.ndarray) -> dict[str, np.ndarray] | None:
+    return bandit._model.contexts.layout.named(flat.copy()) or None
+
+
+def _study(
+    bandits: dict[str, Bandit],
+    world: pm.Model,
+    source: ContextSource | None,
+    seed: int,
+    arguments: Namespace,
+) -> xr.Dataset:
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(arguments.workers, spawn)
+        if arguments.workers > 1
+        else nullcontext() as executor
+    ):
+        study = simulate(
+            bandits,
+            {arguments.world or arguments.model: world},
+            horizon=arguments.horizon,
+            replications=arguments.replications,
+            contexts=source,
+            random_seed=seed,
+            executor=executor,
+            progressbar=not arguments.no_progress,
+        )
+    if arguments.output:
+        with replacing(arguments.output) as draft:
+            study.to_netcdf(draft, engine="h5netcdf")
+    return study
+
+
+def _play(
+    bandit: Bandit, world: World, horizon: int, is_shown: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cumulative regret of one live run, and the arms' true values in its last round."""
+    labels, once = bandit._model.arms.by_text, range(1)
+    if set(labels) != set(world.model.arms.by_text):
+        raise ModelError("The model and the world must have the same arms.")
+    order = [world.model.arms.by_text[label] for label in labels]
+    world_contexts, [contexts] = world.context_tables(once, horizon, world.model, bandit._model)
+    gaps: list[float] = []
+    with progress_bar("Playing", horizon, is_shown) as advance:
+        for stretch in world.stretches(once, horizon, world_contexts):
+            for values, rewards in zip(
+                stretch.values[0][:, order], stretch.rewards[0][:, order], strict=True
+            ):
+                context = _as_context(bandit, contexts[len(gaps)])
+                position = labels[str(arm := bandit.choose(context))]
+                try:
+                    bandit.update(arm, rewards[position], context)
+                except DataError as error:
+                    raise DataError(
+                        f"The world gave a reward that the model cannot hold. {error}"
+                    ) from None
+                gaps.append(values.max() - values[position])
+                advance(1)
+    return np.cumsum(gaps), values
+
+
+def _report(findings: Findings, arguments: Namespace) -> str:
+    if arguments.report:
+        from bayesbandit.reporting.page import render_page
+
+        page = render_page(findings)
+        with replacing(arguments.report) as draft:
+            draft.write_text(page, encoding="utf-8")
+    return as_json(findings) if arguments.json else as_text(findings)

@@ -1,0 +1,183 @@
+"""Plots of a study."""
+
+from typing import Any
+
+import arviz as az
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+
+from bayesbandit.plots.style import COLOURS, combinations, legend, line_style, panels
+from bayesbandit.studies.comparison import dims_of, final_regret, standard_error
+
+_MOST_ANNOTATED = 150
+
+
+def regret(study: xr.Dataset, *, bounds: bool = True, log: bool | None = None) -> Figure:
+    """Mean regret over time with a 95% band, and each agent's tightest bound where one applies.
+
+    With ``log=None``, the axis is logarithmic if a bound would otherwise flatten the curves.
+    """
+    final_regret(study)
+    figure, axes, entries = _curves(study["regret"], "cumulative regret")
+    limits, drawn = study["regret_bound"], {}
+    for ax, (_, world) in zip(axes, combinations(limits, dims_of("world", limits)), strict=True):
+        means = study["regret"].isel(world).mean("replication")
+        highest = 0.0
+        for position, (_, agent) in enumerate(combinations(limits, dims_of("agent", limits))):
+            own = limits.isel(world | agent).dropna("bound")
+            if bounds and own.size:
+                tightest = own.isel(bound=int(own.values[:, -1].argmin()))
+                [line] = ax.plot(
+                    own["t"],
+                    tightest,
+                    color=line_style(position)["color"],
+                    linestyle="--",
+                    linewidth=1,
+                )
+                drawn[position, tightest["bound"].item()] = line
+                highest = max(highest, float(tightest[-1]))
+        if (highest > 6 * means.max() if log is None else log) and means.max() > 0:
+            ax.set_yscale("log")
+            ax.set_ylim(bottom=float(means.isel(t=-1).where(lambda m: m > 0).min()) / 10)
+        else:
+            ax.set_ylim(bottom=0)
+    legend(figure, entries + [(line, f"{name} bound") for (_, name), line in drawn.items()])
+    return figure
+
+
+def study_entropy(study: xr.Dataset) -> Figure:
+    figure, axes, entries = _curves(_recorded(study, "entropy"), "entropy of the best arm (nats)")
+    for ax in axes:
+        ax.set_ylim(bottom=0)
+    legend(figure, entries)
+    return figure
+
+
+def _recorded(study: xr.Dataset, name: str) -> xr.DataArray:
+    if name not in study:
+        raise ValueError(f"The study has no {name}. Run simulate with record=True.")
+    return study[name]
+
+
+def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[tuple[Any, str]]]:
+    """A panel for each world, and a line for each agent."""
+    worlds = list(combinations(data, dims_of("world", data)))
+    figure, axes = panels([title for title, _ in worlds], "round", y_label)
+    mean, margin = data.mean("replication"), 1.96 * standard_error(data)
+    for ax, (_, world) in zip(axes, worlds, strict=True):
+        entries = []
+        for position, (label, agent) in enumerate(combinations(data, dims_of("agent", data))):
+            centre, width, style = (
+                mean.isel(world | agent),
+                margin.isel(world | agent),
+                line_style(position),
+            )
+            entries.append((ax.plot(data["t"], centre, **style)[0], label or "mean"))
+            ax.fill_between(
+                data["t"],
+                centre - width,
+                centre + width,
+                color=style["color"],
+                alpha=0.2,
+                linewidth=0,
+            )
+    return figure, axes, entries
+
+
+def heatmap(study: xr.Dataset) -> Figure:
+    """Mean regret at the horizon by agent and world, or by two swept parameters if only they vary."""
+    means = final_regret(study).mean("replication")
+    row_dims, column_dims, names = (
+        dims_of("agent", means),
+        dims_of("world", means),
+        ["agent", "world"],
+    )
+    if len(varying := [dim for dim in means.dims if means.sizes[dim] > 1]) == 2:
+        first, second = sorted(varying, key=lambda dim: dim not in row_dims)
+        row_dims, column_dims, names = (
+            [first],
+            [second],
+            [str(dim).partition("_")[0] for dim in (first, second)],
+        )
+    rows, columns = list(combinations(means, row_dims)), list(combinations(means, column_dims))
+    grid = np.array([[means.isel(row | column).item() for _, column in columns] for _, row in rows])
+
+    size = (min(4 + 0.8 * len(columns), 16), min(1.8 + 0.45 * len(rows), 16))
+    figure, ax = plt.subplots(figsize=size, layout="constrained")
+    norm = LogNorm() if grid.max() > 10 * grid.min() > 0 else Normalize()
+    image = ax.imshow(grid, cmap="cividis", norm=norm, aspect="auto")
+    ax.set_yticks(range(len(rows)), [label for label, _ in rows])
+    ax.set_xticks(
+        range(len(columns)),
+        [label for label, _ in columns],
+        rotation=30,
+        ha="right",
+        rotation_mode="anchor",
+    )
+    ax.set(
+        ylabel=names[0],
+        xlabel=names[1],
+        title=f"Mean regret after {int(study['t'].max()):,} rounds",
+    )
+    figure.colorbar(image, label="regret")
+    if grid.size <= _MOST_ANNOTATED:
+        for (i, j), value in np.ndenumerate(grid):
+            shown = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+            ax.text(
+                j,
+                i,
+                shown,
+                ha="center",
+                va="center",
+                color="black" if norm(value) > 0.55 else "white",
+            )
+    return figure
+
+
+def ranks(study: xr.Dataset) -> Figure:
+    """How far the ranks of the true values are from uniform, with ArviZ's 99% envelope.
+
+    A calibrated agent's line stays inside. One arm is taken from each replication, in rotation,
+    so that the ranks are independent.
+    """
+    recorded = _recorded(study, "rank")
+    in_rotation = xr.DataArray(
+        np.arange(recorded.sizes["replication"]) % recorded.sizes["arm"], dims="replication"
+    )
+    chosen = recorded.isel(arm=in_rotation)
+    dims = dims_of("agent", chosen) + dims_of("world", chosen)
+    cells = [
+        (label, values)
+        for label, where in combinations(chosen, dims)
+        if (values := chosen.isel(where)).notnull().all()
+    ]
+    if not cells:
+        raise ValueError("No agent in the study kept a posterior, so there are no ranks.")
+    draws = xr.Dataset(
+        {
+            f"cell_{i}": (("chain", "draw"), values.values[None])
+            for i, (_, values) in enumerate(cells)
+        }
+    )
+    n_columns = min(len(cells), 3)
+    collection = az.plot_ecdf_pit(
+        xr.DataTree.from_dict({"prior_sbc": draws}),
+        method="envelope",
+        envelope_prob=0.99,
+        backend="matplotlib",
+        col_wrap=n_columns,
+        visuals={"ecdf_lines": {"color": COLOURS[0]}},
+        figure_kwargs={
+            "figsize": (1 + 3.2 * n_columns, 2.8 * -(-len(cells) // n_columns)),
+            "layout": "constrained",
+        },
+    )
+    figure = collection.viz["figure"].item()
+    for ax, (label, _) in zip(figure.axes, cells, strict=False):
+        ax.set(title=label, xlabel="rank of the true value", ylabel="")
+    figure.supylabel("ECDF minus uniform", fontsize="medium")
+    return figure

@@ -1,0 +1,71 @@
+"""What the plots share: colours, axes, and labels that stay text."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import matplotlib.pyplot as plt
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
+COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000"]
+GREY = "#BBBBBB"
+_DASHES = ["-", "-.", (0, (1, 1))]
+_LONGEST_LABEL = 40
+
+
+def text(label: object) -> str:
+    """Matplotlib would typeset what stands between two dollar signs."""
+    shown = " ".join(str(label).split())
+    if len(shown) > _LONGEST_LABEL:
+        shown = f"{shown[: _LONGEST_LABEL - 11]}…{shown[-10:]}"
+    return shown.replace("$", r"\$")
+
+
+def line_style(position: int) -> dict[str, Any]:
+    return {
+        "color": COLOURS[position % len(COLOURS)],
+        "linestyle": _DASHES[position // len(COLOURS) % len(_DASHES)],
+    }
+
+
+def panels(titles: Sequence[str], x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
+    n_columns = min(len(titles), 2 if len(titles) == 4 else 3)
+    n_rows = -(-len(titles) // n_columns)
+    size = (7, 3.8) if len(titles) == 1 else (2.2 + 3.3 * n_columns, 0.5 + 2.8 * n_rows)
+    figure, grid = plt.subplots(
+        n_rows, n_columns, figsize=size, layout="constrained", squeeze=False
+    )
+    axes = list(grid.ravel())
+    for unused in axes[len(titles) :]:
+        unused.remove()
+    for position, (ax, title) in enumerate(zip(axes, titles, strict=False)):
+        ax.set(title=title, xlabel=x_label, ylabel="" if position % n_columns else y_label)
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure, axes[: len(titles)]
+
+
+def legend(figure: Figure, entries: Sequence[tuple[Any, str]], title: str | None = None) -> None:
+    handles, labels = zip(*entries, strict=True)
+    figure.legend(
+        handles, labels, title=title, loc="outside right center", frameon=False, fontsize="small"
+    )
+
+
+def combinations(
+    data: xr.DataArray | xr.Dataset, dims: Sequence[Hashable]
+) -> Iterator[tuple[str, dict[Hashable, int]]]:
+    """Each agent, or each world, of a study: a label, and where it is."""
+    for positions in product(*(range(data.sizes[dim]) for dim in dims)):
+        parts = []
+        for dim, position in zip(dims, positions, strict=True):
+            label, parameter = data[dim].values[position], str(dim).partition("_")[2]
+            if parameter:
+                parts.append(
+                    f"{parameter}={label:g}" if isinstance(label, float) else f"{parameter}={label}"
+                )
+            elif data.sizes[dim] > 1 or label != dim:
+                parts.append(str(label))
+        yield ", ".join(map(text, parts)), dict(zip(dims, positions, strict=True))
