@@ -19,7 +19,7 @@ _MODULES = {
 }
 _SUBMODULES = ["models", "plots", "policies", "studies", "theory"]
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
+__all__ = [*_HOMES, *_SUBMODULES]
 
 if TYPE_CHECKING:
     from bayesbandit.bandit import Bandit as Bandit

@@ -14,7 +14,7 @@ from bayesbandit.policies.base import Policy, check_policy
 
 @dataclass(frozen=True)
 class Agent:
-    """``policy`` and ``inference`` are as the user gave them; ``rule`` and ``path`` as they apply."""
+    """``policy`` and ``inference`` are as given; ``rule`` and ``path`` are as they apply."""
 
     model: BanditModel
     policy: Policy

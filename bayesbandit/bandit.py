@@ -215,7 +215,7 @@ class Bandit:
         return entropy_of(self.prob_best(context).values)
 
     def summary(self, context: Context | None = None) -> pd.DataFrame:
-        """By arm: pulls, the mean and 89% interval of its value, ``prob_best`` and ``expected_loss``.
+        """By arm: pulls, its value's mean and 89% interval, ``prob_best`` and ``expected_loss``.
 
         The expected loss is what is lost per round, on average, by settling on that arm now.
         """
@@ -244,7 +244,7 @@ class Bandit:
     def trajectory(
         self, context: Context | None = None, *, points: int = 50, beliefs: bool = True
     ) -> xr.Dataset:
-        """``pulls`` over ``t``, and with ``beliefs`` a rough ``prob_best`` and ``entropy``, by replay."""
+        """``pulls`` over ``t``, and with ``beliefs`` a rough ``prob_best`` and ``entropy``."""
         contexts = self._model.contexts.one(context) if beliefs else None
         with self._lock:
             return replay(
@@ -263,7 +263,7 @@ class Bandit:
     def with_model(self, model: pm.Model, *, context: Sequence[str] | None = None) -> "Bandit":
         """A new bandit with the same history and settings under another model.
 
-        The model may add arms. It has the same contexts as this one, unless ``context`` names fewer.
+        The model may add arms. It has this one's contexts, unless ``context`` names fewer.
         """
         names = self._model.contexts.names if context is None else context
         old = self._agent

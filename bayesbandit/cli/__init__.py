@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="NAME=COLUMNS",
-            help="a context and its columns in the log, as in x=age,income; or none, if every pm.Data is fixed",
+            help="a context's columns in the log, as in x=age,income; or none, if there is none",
         )
         command.add_argument("--inference", choices=["auto", "conjugate", "mcmc"], default="auto")
         command.add_argument("--seed", type=int, help="makes the output repeatable")

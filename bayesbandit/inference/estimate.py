@@ -1,4 +1,4 @@
-"""Precise answers about a posterior, for reports. Asking twice gives the same, and changes nothing."""
+"""Precise answers about a posterior, for reports. Asking is repeatable, and changes nothing."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -165,5 +165,5 @@ class Estimate:
         if error > _WORST_ERROR:
             raise InferenceError(
                 f"Independent fits disagree on P(best), by about {error:.2f}. The posterior has "
-                "modes that the sampler cannot weigh: reparametrise the model, or tighten its priors."
+                "modes that the sampler cannot weigh: reparametrise, or tighten the priors."
             )

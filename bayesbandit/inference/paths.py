@@ -1,5 +1,6 @@
 """Choose how a model's posterior is computed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.model.conjugacy import recognise
 from bayesbandit.model.linear_gaussian import GaussianMatch
 
-_FAMILIES = {
+_FAMILIES: dict[str, Callable[..., Posterior]] = {
     "Beta": BetaPosterior,
     "Gamma": GammaPosterior,
     "Dirichlet": DirichletPosterior,

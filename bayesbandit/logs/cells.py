@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from decimal import Decimal
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,8 +45,11 @@ def numbers(cells: pd.Series, has_decimal_commas: bool, is_whole: bool = False) 
         elif not (isinstance(text, str) and _NUMBER.fullmatch(text)):
             raise _at(codes, code, f"{cells.name!r} holds {text!r}, which is not a plain number.")
         elif _GROUPED.fullmatch(text) and marks != {text[-4]}:
-            problem = f"{cells.name!r} holds {text!r}, where {text[-4]!r} could mark thousands or decimals."
-            raise _at(codes, code, f"{problem} Save the numbers without thousands separators.")
+            problem = (
+                f"{cells.name!r} holds {text!r}, where {text[-4]!r} could mark thousands or "
+                "decimals. Save the numbers without thousands separators."
+            )
+            raise _at(codes, code, problem)
         else:
             values[code] = float(text.replace(",", "."))
     return values[codes]
@@ -91,7 +95,7 @@ def ordered_labels(texts: np.ndarray | pd.Series) -> list[str]:
     return sorted(labels, key=int) if all(label.isdecimal() for label in labels) else labels
 
 
-def _factorize(cells: pd.Series) -> tuple[np.ndarray, list[object]]:
+def _factorize(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
     try:
         codes, distinct = cells.factorize()
     except TypeError:

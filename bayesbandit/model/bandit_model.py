@@ -158,7 +158,7 @@ class BanditModel:
         return op.make_node(self.reward.owner.inputs[0], None, *picked).default_output()
 
     def compile(self, outputs: Sequence[Variable]) -> Program:
-        """A function of parameters batched as (replication, draw) and contexts as (replication,)."""
+        """A function of parameters batched as (replication, draw), and a context for each."""
         batches = dict.fromkeys(self.parameters, (None, None))
         return compile_batched(batches | dict.fromkeys(self.contexts.inputs, (None, 1)), outputs)
 

@@ -145,7 +145,7 @@ _MATCHERS: list[tuple[tuple[type, ...], Callable[[BanditModel], ArmMatch | Gauss
 def _per_arm_latents(model: BanditModel, count: int, ndim: int = 1) -> Sequence[Variable]:
     if len(model.latents) != count:
         names = ", ".join(repr(rv.name) for rv in model.latents) or "no variable"
-        raise NotConjugateError(f"no conjugate prior has the form of this one, on {names}")
+        raise NotConjugateError(f"no conjugate family has a joint prior on {names}")
     for rv in model.latents:
         if rv.ndim != ndim or static_shape(rv)[0] != len(model.arms):
             raise NotConjugateError(f"{rv.name!r} is not one parameter per arm")

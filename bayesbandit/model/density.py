@@ -57,7 +57,7 @@ class Density:
         self.is_discrete = self.to_blocks(self.prior.layout.join(discrete, (1,)))[0, :, 0] > 0
 
     def log_likelihood(self, particles: np.ndarray, block: int, row: np.ndarray) -> np.ndarray:
-        """What ``Target`` would give for a table of one row, with less ado. It is called every round."""
+        """What ``Target`` gives for a table of one row, but faster: it runs every round."""
         arm = int(row[0, ARM])
         own = particles[
             self.shared.size + (0 if self.arms_are_independent else arm) :: len(self.blocks[block])
@@ -191,7 +191,7 @@ class Target:
 
     def standardised(self) -> "Target | None":
         density = self.density.standardised
-        return density and Target(density, 0, self._rows, float(self._bridge))
+        return Target(density, 0, self._rows, float(self._bridge)) if density else None
 
     def terms(self, particles: np.ndarray) -> np.ndarray:
         terms = self._evaluate(self.density.log_density, particles, self._rows[:, COUNT])

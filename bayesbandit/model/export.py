@@ -100,7 +100,7 @@ def _observe_compound(
     data: dict[Variable, Variable],
     variables: list[Variable],
 ) -> None:
-    """Mixtures, truncations and the like cannot be indexed by arm, so they go in as a CustomDist."""
+    """Mixtures, truncations and the like cannot be indexed by arm, so they become a CustomDist."""
     likelihood = model.derive(Likelihood)
     arms, contexts = rows[:, ARM].astype(np.int64), rows[:, CONTEXT].copy()
 

@@ -85,7 +85,8 @@ def match_gaussian(model: BanditModel) -> GaussianMatch:
     program = compile_batched(dict.fromkeys(noise, (None,)), list(parameters.values()))
     reached = model.layout.join(program(*model.layout.split(steps)), (1 + size,))[:, positions]
     factor = ((reached[1:] - reached[0]) / _STEP).transpose(1, 2, 0)
-    return GaussianMatch(*map(np.ascontiguousarray, (positions, reached[0], factor)), known)
+    positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
+    return GaussianMatch(positions, centre, factor, known)
 
 
 def _deviation(rv: Variable, spread: np.ndarray, standard: Variable) -> Variable:

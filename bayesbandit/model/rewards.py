@@ -86,7 +86,7 @@ class RewardSupport:
             )
 
     def contains(self, other: "RewardSupport", positions: np.ndarray) -> bool:
-        """Whether every reward of ``other``, whose arms stand at ``positions``, is possible here."""
+        """Whether every reward of ``other``, with its arms at ``positions``, is possible here."""
         if self._per_context or self.is_discrete > other.is_discrete:
             return False
         lower, upper = self._closed(self.lower, self.upper)
@@ -106,6 +106,8 @@ class RewardSupport:
         limits = [
             f"{word} {end:g}" for word, end in [(above, lower), (below, upper)] if abs(end) < inf
         ]
+        if len(limits) == 2 and not self._is_open:
+            limits = [f"from {lower:g} to {upper:g}"]
         kind = "a whole number" if self.is_discrete else "a finite number"
         return f"{kind} {' and '.join(limits) or f'of size under {LARGEST_REWARD:g}'}"
 

@@ -23,6 +23,9 @@ def snapshot(model: pm.Model) -> pm.Model:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected variables likely created by GP objects")
         frozen = freeze_dims_and_data(stripped)
+        order = list(model.named_vars)
+        for variables in (frozen.free_RVs, frozen.deterministics):
+            variables.sort(key=lambda variable: order.index(variable.name))
         return _unwrap_angles(_unfold_atoms(frozen))
 
 

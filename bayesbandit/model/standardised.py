@@ -26,7 +26,7 @@ _LOCATION_SCALE = (pm.Normal, pm.LogNormal, pm.StudentT, pm.Laplace, pm.Cauchy, 
 
 
 class _Change(NamedTuple):
-    """One variable read both ways: as standard, to be centred, and as centred, to be standardised."""
+    """One variable read both ways: as standard and then centred, and the reverse."""
 
     centred: Variable
     standard: Variable

@@ -1,4 +1,4 @@
-"""Plots of one bandit. Those over time take it, or its ``trajectory`` to save replaying it twice."""
+"""Plots of one bandit. Those over time take it, or its ``trajectory`` to save replaying it."""
 
 import arviz as az
 import numpy as np

@@ -89,7 +89,7 @@ def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[
 
 
 def heatmap(study: xr.Dataset) -> Figure:
-    """Mean regret at the horizon by agent and world, or by two swept parameters if only they vary."""
+    """Final mean regret by agent and world, or by two swept parameters if only they vary."""
     means = final_regret(study).mean("replication")
     row_dims, column_dims, names = (
         dims_of("agent", means),

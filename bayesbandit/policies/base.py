@@ -66,7 +66,7 @@ def check_policy(policy: object) -> Policy:
     if not isinstance(policy, Policy):
         hint = f" Did you mean {policy.__name__}()?" if isinstance(policy, type) else ""
         raise TypeError(
-            f"policy must be an instance of bayesbandit.Policy, such as Thompson(), not {policy!r}.{hint}"
+            f"policy must be a bayesbandit.Policy, such as Thompson(), not {policy!r}.{hint}"
         )
     return policy
 

@@ -56,7 +56,7 @@ class CountingUCB(IndexPolicy):
             )
         if model.derive(value_map) is None:
             raise ModelError(
-                f"{name} averages rewards, but this model's expected_reward is not a known multiple "
+                f"{name} averages rewards, but this expected_reward is not a known multiple "
                 "of the mean reward plus a constant. Use BayesUCB or Thompson."
             )
         return model.derive(read_scales)
@@ -137,7 +137,7 @@ class _BoundedUCB(CountingUCB):
 
 
 class UCB1(_BoundedUCB):
-    """The index is m + sqrt(2·log t / n), for rewards in [0, 1]. Another range is scaled to that."""
+    """The index is m + sqrt(2·log t / n), for rewards in [0, 1] or scaled to it."""
 
     def _unit_limit(self, averages: np.ndarray, budget: np.ndarray, side: float) -> np.ndarray:
         return averages + side * np.sqrt(2 * budget)
@@ -155,7 +155,7 @@ def _kl_upper(averages: np.ndarray, budget: np.ndarray) -> np.ndarray:
     """Newton's method in u = -log(1 - q), where KL is convex, from a point above the root."""
     limits = np.ones_like(averages)
     for index in np.ndindex(averages.shape):
-        m = max(averages[index], 1e-15)
+        m = max(float(averages[index]), 1e-15)
         if m >= 1:
             continue
         allowed = budget[index] - m * np.log(m) - (1 - m) * np.log1p(-m)

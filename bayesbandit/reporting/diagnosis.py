@@ -75,7 +75,8 @@ class Diagnosis:
         facts = {
             "Inference": self.inference,
             "R-hat": f"{self.r_hat:.3f} (should be at most {_LARGEST_R_HAT})",
-            "ESS": f"{self.ess_bulk:,.0f} bulk, {self.ess_tail:,.0f} tail (should be at least {_LEAST_ESS})",
+            "ESS": f"{self.ess_bulk:,.0f} bulk, {self.ess_tail:,.0f} tail "
+            f"(should be at least {_LEAST_ESS})",
             "Divergences": f"{self.divergences}",
         }
         if self.live_distance is not None:

@@ -118,4 +118,5 @@ class Findings:
     @property
     def comparison_title(self) -> str:
         assert self.study is not None
-        return f"Regret after {self.study.attrs['horizon']:,} rounds, over {self.study.sizes['replication']:,} replications"
+        horizon, replications = self.study.attrs["horizon"], self.study.sizes["replication"]
+        return f"Regret after {horizon:,} rounds, over {replications:,} replications"

@@ -11,7 +11,8 @@ _NO_MATH = "tex2jax_ignore mathjax_ignore"
 def facts_table(facts: Mapping[str, Sequence[str]]) -> str:
     rows = "".join(
         f'<tr><th style="{_CELL}">{escape(name)}</th>'
-        f'<td style="{_CELL}"><code style="background:none">{"<br>".join(map(escape, lines))}</code></td></tr>'
+        f'<td style="{_CELL}"><code style="background:none">'
+        f"{'<br>'.join(map(escape, lines))}</code></td></tr>"
         for name, lines in facts.items()
     )
     return f'<table class="{_NO_MATH}">{rows}</table>'
@@ -24,4 +25,5 @@ def bandit_html(facts: Mapping[str, Sequence[str]]) -> str:
 def diagnosis_html(verdict: str, is_ok: bool, facts: Mapping[str, str]) -> str:
     mark, colour = ("✓", "#009E73") if is_ok else ("✗", "#D55E00")
     table = facts_table({name: [text] for name, text in facts.items()})
-    return f'<div><strong><span style="color:{colour}">{mark}</span> {escape(verdict)}</strong>{table}</div>'
+    heading = f'<span style="color:{colour}">{mark}</span> {escape(verdict)}'
+    return f"<div><strong>{heading}</strong>{table}</div>"

@@ -14,14 +14,17 @@ from bayesbandit import __version__, plots
 from bayesbandit.reporting.findings import Findings, number
 
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #222; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 16px/1.5 system-ui, sans-serif; color: #222;
+  max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.5rem; line-height: 1.3; overflow-wrap: anywhere }
 h2 { font-size: 1.15rem; margin-top: 2rem; border-bottom: 1px solid #ddd }
 img { max-width: 100% }
-.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)); gap: 1rem; align-items: start }
+.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr));
+  gap: 1rem; align-items: start }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums }
-.dataframe th, .dataframe td { padding: 0.25rem 0.7rem; text-align: right; border-bottom: 1px solid #eee }
+.dataframe th, .dataframe td { padding: 0.25rem 0.7rem; text-align: right;
+  border-bottom: 1px solid #eee }
 .words th, .words td, .dataframe tr > :first-child { text-align: left }
 footer { color: #666; font-size: 0.85rem; margin-top: 2rem }
 """
@@ -49,7 +52,8 @@ def render_page(findings: Findings) -> str:
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>bayesbandit report</title><style>{_STYLE}</style></head><body>"
-        f'<h1>{escape(findings.conclusion)}</h1><div class="plots">{"".join(_images(findings))}</div>{body}'
+        f"<h1>{escape(findings.conclusion)}</h1>"
+        f'<div class="plots">{"".join(_images(findings))}</div>{body}'
         f"<footer>bayesbandit {escape(__version__)}, seed {findings.seed}</footer></body></html>"
     )
 
@@ -82,4 +86,5 @@ def _image(figure: Any, description: str) -> str:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=120, bbox_inches="tight")
     plt.close(figure)
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">'
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{encoded}">'

@@ -97,7 +97,7 @@ class Recorder:
                     (values < truth[:, None]).sum(axis=1),
                     (values == truth[:, None]).sum(axis=1),
                 )
-                self._rank = self._rng.uniform(below, below + tied + 1) / (values.shape[1] + 1)
+                self._rank = self._rng.uniform(below, below + tied + 1) / (N_SAMPLES + 1)
 
     def results(self, arm_order: np.ndarray) -> dict[str, np.ndarray]:
         return self._results | {"rank": self._rank[:, arm_order]}
@@ -105,7 +105,7 @@ class Recorder:
     def _information_ratio(
         self, values: np.ndarray, is_best: np.ndarray, contexts: np.ndarray
     ) -> np.ndarray | float:
-        """With the information to second order: half the share of a reward's variance that A* explains."""
+        """Information is to second order: half the share of a reward's variance that A* sets."""
         model = self._agent.model
         if (mapping := model.derive(value_map)) is None or not can_draw(model.reward):
             return np.nan

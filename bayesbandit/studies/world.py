@@ -125,7 +125,8 @@ def draw_contexts(
         name for name, length in lengths.items() if length != wanted or length in [(), (0,)]
     ]:
         raise DataError(
-            f"The context {wrong[0]!r} has shape {np.shape(table[wrong[0]])}, but needs {max(wanted, default=n)} rows."
+            f"The context {wrong[0]!r} has shape {np.shape(table[wrong[0]])}, "
+            f"but needs {max(wanted, default=n)} rows."
         )
     if callable(source):
         return table

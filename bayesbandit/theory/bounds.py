@@ -108,7 +108,7 @@ class _Setting:
 
     @property
     def predictive_variance(self) -> float:
-        """s²: the least of the limits on a reward's predictive scale that hold under every posterior."""
+        """s²: the least known limit on a reward's predictive scale, under every posterior."""
         model, scale = self.model, self.mapping.scale
         low, high = self.scales.rewards
         variances = [(high - low) ** 2 / 4]
@@ -342,7 +342,7 @@ def _confidence(s: _Setting) -> float:
 
 
 def agent_bounds(agent: Agent, world: BanditModel, t: np.ndarray) -> np.ndarray:
-    """The bounds on this agent in this world, shaped (bound, t), and NaN where one does not cover it.
+    """The bounds on this agent in this world, shaped (bound, t); NaN where none covers it.
 
     Feedback is taken to be immediate. The rate and the order are left out, as they limit nothing.
     """

@@ -20,7 +20,7 @@ from bayesbandit.model.prior import Prior
 from bayesbandit.model.traits import fixed_parameters
 from bayesbandit.theory.bounds import regret_bounds
 
-type Parameters = Sequence[np.ndarray]
+type Parameters = Sequence[np.ndarray] | np.ndarray
 
 
 def tail_bound(
@@ -47,7 +47,7 @@ def wrong_prior_bound(
     regret: float | None = None,
     context: Sequence[str] | None = None,
 ) -> pd.Series:
-    """Regret under the true prior is at most sup(dP_true / dP_assumed) times that under the assumed.
+    """Regret under the true prior is at most sup(dP_true / dP_assumed) times the assumed regret.
 
     Give the ``regret`` of a policy under the assumed prior, or a ``horizon`` to use the best bound
     on Thompson sampling's.

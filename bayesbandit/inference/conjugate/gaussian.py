@@ -44,7 +44,7 @@ class GaussianPosterior(ConjugatePosterior):
             _absorb(self.state, part, self.match.known.for_rows(part))
 
     def fade(self, factor: float) -> None:
-        # Along each principal axis, a variance v has precision 1 + (1/v - 1), and the data's part fades.
+        # Along each principal axis the precision is 1 + (1/v - 1), and the second part fades.
         axes, deviations, _ = np.linalg.svd(self.state[..., :-1, :])
         shrink = 1 / (factor + (1 - factor) * deviations**2)
         mean = np.matvec(axes, factor * shrink * np.vecmat(self.state[..., -1, :], axes))

@@ -68,7 +68,7 @@ def landmarks(model: BanditModel) -> list[Landmarks]:
     n = int(np.clip(_SURVEY_NUMBERS // max(density.prior.layout.size, 1), 2 * _LANDMARKS, 20_000))
     survey = density.prior.draw_free(rng, n)
     points = survey[:_LANDMARKS].copy()
-    # Some coordinates are redrawn from the cube root of their marginal density, which is far flatter.
+    # Some coordinates are redrawn from the cube root of their density, which is far flatter.
     is_redrawn = rng.random(points.shape) < 0.5 / np.sqrt(max(density.local.size, 1))
     for coordinate, ordered in enumerate(np.sort(survey.T)):
         gaps = np.diff(ordered)

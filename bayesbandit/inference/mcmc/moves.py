@@ -59,7 +59,7 @@ class Cloud:
         return self.terms.sum(axis=0)
 
     def is_climbing(self) -> bool:
-        """Whether steep moves since the last call went mostly one way. At equilibrium they balance."""
+        """Whether the latest steep moves went mostly one way. At equilibrium they balance."""
         climbs, self._climbs = self._climbs, []
         for n_groups in {len(up) for up, _ in climbs}:
             up, down = np.sum([pair for pair in climbs if len(pair[0]) == n_groups], axis=0)
@@ -99,6 +99,7 @@ class Cloud:
         steps = step_size * np.where(is_short, SHORTEST_STEP ** (jitter / 0.06), 0.7 + 0.6 * jitter)
         proposal, gradient, released = self._trajectory(geometry, steps, n_steps)
         kept = self._gradient
+        assert kept is not None
         terms = self._target.terms(proposal)
         hit_wall = np.isinf(terms.sum(axis=0)) & (released > -DIVERGENT_ENERGY)
         accepted = self._settle(proposal, released, terms)

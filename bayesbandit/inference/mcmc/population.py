@@ -30,7 +30,8 @@ _MOST_PENDING = 256
 
 
 class Population(NamedTuple):
-    """
+    """Weighted particles, and the data that they stand for.
+
     Attributes
     ----------
     points : ndarray
@@ -99,7 +100,7 @@ class Population(NamedTuple):
     def from_arrays(
         cls, density: Density, block: int, arrays: dict[str, np.ndarray]
     ) -> "Population | None":
-        """None if the density has changed, as it can inside an operation that we cannot look into."""
+        """None if the density has changed, as it can inside a black-box operation."""
         *tuning, redundancy = arrays["scalars"].tolist()
         population = cls(
             density,
@@ -186,7 +187,7 @@ class Population(NamedTuple):
     def _after(
         self, work: Callable[[Run], None], new_rows: np.ndarray, rng: np.random.Generator
     ) -> "Population":
-        """Do the work on these particles. If it shows that they fell short, start from the prior."""
+        """Do the work on these particles. If they fall short, start again from the prior."""
         density, n = self.density, self.size
         rows = merged(self.rows, *self.pending)
         run = Run(
@@ -217,7 +218,7 @@ class Population(NamedTuple):
 
 @numba.njit(cache=True, error_model="numpy")
 def _weigh(log_weights: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
-    """Fill in ``cumulative``. Returns the effective share, and the scouts' lead in log mean weight."""
+    """Fill in ``cumulative``. Returns the effective share, and the scouts' lead in log weight."""
     n = len(cumulative) + 1
     top = -np.inf
     for i in range(len(log_weights)):

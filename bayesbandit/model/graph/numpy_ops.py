@@ -11,6 +11,7 @@ from functools import partial, reduce, singledispatch
 from operator import itemgetter
 from typing import Any
 
+import numba
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph import Apply, Constant, Op
@@ -22,6 +23,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
+from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
@@ -223,6 +225,10 @@ def _join(*parts: Any, axis: int, dtype: str) -> Any:
 def _(op: RandomVariable, node: Apply) -> Function:
     def draw(rng: np.random.Generator, size: Any, *parameters: Any) -> list[Any]:
         shape = None if size is None else tuple(size)
+        if isinstance(op, MvNormalRV):
+            # Rounding can leave one covariance of a large batch just short of positive definite.
+            mean, covariance = parameters
+            parameters = mean, covariance * (1 + 1e-12 * np.eye(covariance.shape[-1]))
         return [rng, np.asarray(op.rng_fn(rng, *map(np.asarray, parameters), shape), op.dtype)]
 
     return draw
@@ -242,7 +248,7 @@ def _(op: Blockwise, node: Apply) -> Function:
         case Dot():
             return np.matmul
         case Cholesky(lower=True):
-            return partial(_cholesky, one_by_one=_performed(node))
+            return lambda x: _cholesky(x.reshape(-1, *x.shape[-2:]).copy()).reshape(x.shape)
         case SolveTriangular(lower=lower, unit_diagonal=False, b_ndim=b_ndim):
             return partial(_solve_triangular, lower=lower, b_ndim=b_ndim)
         case CholeskySolve(lower=True, b_ndim=b_ndim):
@@ -252,12 +258,20 @@ def _(op: Blockwise, node: Apply) -> Function:
     return _performed(node)
 
 
-def _cholesky(matrices: Any, one_by_one: Function) -> Any:
-    try:
-        return np.linalg.cholesky(matrices)
-    except np.linalg.LinAlgError:
-        # One matrix that is not positive definite must spoil only its own particle.
-        return one_by_one(matrices)
+@numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def _cholesky(matrices: np.ndarray) -> np.ndarray:
+    """In place. One that is not positive definite turns to NaN, where NumPy would fail them all."""
+    for a in matrices:
+        for i in range(len(a)):
+            for j in range(i + 1):
+                rest = a[i, j]
+                for k in range(j):
+                    rest -= a[i, k] * a[j, k]
+                a[i, j] = rest / a[j, j] if j < i else np.sqrt(rest)
+            a[i, i + 1 :] = 0.0
+        if not a[-1, -1] > 0:
+            a[:] = np.nan
+    return matrices
 
 
 def _solve_triangular(matrix: Any, b: Any, lower: bool, b_ndim: int) -> Any:

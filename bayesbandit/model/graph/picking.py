@@ -100,11 +100,11 @@ class Picker:
         picked: list[Variable] = []
         for index in simplify([pt.atleast_Nd(index, n=ndim) for index in indices]):
             every = np.arange(static_shape(source)[len(picked)])
-            if isinstance(index, Constant) and index.data.shape[axis] == len(every) > 1:
-                if np.array_equal(index.data.ravel(), every):
-                    source = self(source, len(picked))
-                    continue
-            picked.append(self(index, axis))
+            is_full = isinstance(index, Constant) and index.data.shape[axis] == len(every) > 1
+            if is_full and np.array_equal(index.data.ravel(), every):
+                source = self(source, len(picked))
+            else:
+                picked.append(self(index, axis))
         return source[tuple(picked)]
 
 

@@ -6,7 +6,7 @@ graph with its numbers left out, so models that differ only in hyperparameters s
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,7 @@ class Program:
                 registers[source] = None
 
 
-def compile_batched(inputs: dict[Variable, Batch], outputs: Sequence[Variable]) -> Program:
+def compile_batched(inputs: Mapping[Variable, Batch], outputs: Sequence[Variable]) -> Program:
     """Compile plain-form ``outputs``. The function takes ``inputs`` in order, batch axes first."""
     program = _compile(inputs, outputs, ())
     assert program is not None
@@ -81,7 +81,7 @@ def compile_batched(inputs: dict[Variable, Batch], outputs: Sequence[Variable]) 
 
 
 def compile_gradient(
-    inputs: dict[Variable, Batch], output: Variable, wrt: Sequence[Variable]
+    inputs: Mapping[Variable, Batch], output: Variable, wrt: Sequence[Variable]
 ) -> Program | None:
     """Compile the gradient of ``output`` summed over the batch, or None if it has no usable one."""
     return _compile(inputs, [output], wrt)
@@ -98,7 +98,7 @@ def structure(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[
 
 
 def _compile(
-    inputs: dict[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
+    inputs: Mapping[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> Program | None:
     numbers = [variable for variable in ancestors(outputs) if _is_incidental(variable)]
     key = (
@@ -108,7 +108,7 @@ def _compile(
     )
     with _compiling:
         if key not in _plans:
-            graph = _batched_graph(inputs | dict.fromkeys(numbers, ()), outputs, wrt)
+            graph = _batched_graph({**inputs, **dict.fromkeys(numbers, ())}, outputs, wrt)
             _plans[key] = None if graph is None else _Plan.of(graph, len(inputs))
         plan = _plans[key]
     return None if plan is None else Program(plan, [number.data for number in numbers])
@@ -154,7 +154,7 @@ def _rewrite(graph: FunctionGraph, *phases: str) -> None:
 
 @pytensor.config.change_flags(cxx="", on_opt_error="ignore")
 def _batched_graph(
-    inputs: dict[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
+    inputs: Mapping[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> FunctionGraph | None:
     core = {variable: variable.type() for variable in inputs}
     graph = FunctionGraph(list(core.values()), graph_replace(outputs, core, strict=False))

@@ -44,7 +44,8 @@ class RejectionRV(RandomVariable):
         while len(waiting):
             if tries > _MOST_TRIES:
                 raise ModelError(
-                    "A truncated distribution keeps too little of its mass to be drawn. Widen its limits."
+                    "A truncated distribution keeps too little of its mass to be drawn. "
+                    "Widen its limits."
                 )
             batch = (max(min(tries, _MOST_TRIES // len(waiting)), 1), len(waiting))
             tried = self.base.rng_fn(rng, *(p[waiting] for p in parameters), batch).reshape(batch)

@@ -14,7 +14,7 @@ from scipy import stats
 
 from bayesbandit.model.graph.intervals import TINY, Intervals, drop_settled_switches
 from bayesbandit.model.graph.numpy_ops import numpy_function
-from bayesbandit.model.graph.program import compile_batched
+from bayesbandit.model.graph.program import Program, compile_batched
 from bayesbandit.model.graph.simplify import simplify, static_shape
 
 _SCIPY_QUANTILES = {
@@ -65,7 +65,7 @@ class Sampler:
             for node in toposort(outputs)
             if any(isinstance(v.type, RandomType) for v in node.inputs)
         ]
-        self._program = None
+        self._program: Program | None = None
         if all(isinstance(n.op, RandomVariable) and n.op.ndims_params for n in random_nodes):
             self._compile()
 
@@ -133,14 +133,19 @@ class Sampler:
         """For graphs that loop over random draws, which PyTensor cannot vectorise."""
         steps = [(node, numpy_function(node)) for node in toposort(self._outputs)]
         draws = [np.empty((n, *shape)) for shape in self._shapes]
+        constants: dict[Variable, Any] = {
+            v: v.data for v in ancestors(self._outputs) if isinstance(v, Constant)
+        }
         for row in range(n):
             # A loop draws from a copy of its generator, so each needs a new one.
-            known = {g: np.random.default_rng(rng.integers(2**63)) for g in self._generators}
+            known = constants | {
+                g: np.random.default_rng(rng.integers(2**63)) for g in self._generators
+            }
             known |= {v: np.asarray(a[row]) for v, a in zip(self._inputs, inputs, strict=True)}
             for node, function in steps:
                 with np.errstate(all="ignore"):
-                    result = function(*(known[v] if v in known else v.data for v in node.inputs))
+                    result = function(*(known[variable] for variable in node.inputs))
                 known.update(zip(node.outputs, result if node.nout > 1 else [result], strict=True))
             for draw, output in zip(draws, self._outputs, strict=True):
-                draw[row] = known[output] if output in known else output.data
+                draw[row] = known[output]
         return draws

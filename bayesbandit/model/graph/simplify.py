@@ -25,6 +25,7 @@ from pytensor.tensor.math import All
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
+from bayesbandit.model.graph.correlations import LKJ, draw_lkj
 from bayesbandit.model.graph.numpy_ops import numpy_function
 from bayesbandit.model.graph.rejection import RejectionRV, is_drawn_by_rejection
 
@@ -60,6 +61,9 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
     op = node.op
     if is_drawn_by_rejection(op):
         return RejectionRV(op.base_rv_op).make_node(*inputs).outputs[::-1]
+    if isinstance(op, LKJ):
+        drawn = draw_lkj(node, inputs, static_shape(node.outputs[1]))
+        return simplify(drawn, {variable: variable for variable in inputs})
     if isinstance(op, OpFromGraph):
         stand_ins = [variable.type() for variable in node.inputs]
         inlined = inline_ofg_node(node.clone_with_new_inputs(stand_ins))
@@ -68,9 +72,12 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
         return [_checked(*inputs)]
     if isinstance(op, ViewOp | CheckAndRaise):
         return inputs[:1]
-    if isinstance(op, SpecifyShape | Alloc) and None not in (shape := inputs[0].type.shape):
-        if isinstance(op, SpecifyShape) or shape == node.outputs[0].type.shape:
-            return inputs[:1]
+    if (
+        isinstance(op, SpecifyShape | Alloc)
+        and None not in (shape := inputs[0].type.shape)
+        and (isinstance(op, SpecifyShape) or shape == node.outputs[0].type.shape)
+    ):
+        return inputs[:1]
     if isinstance(op, Shape | Shape_i):
         lengths = np.array(static_shape(inputs[0]), dtype="int64")
         return [pt.constant(lengths[op.i] if isinstance(op, Shape_i) else lengths)]

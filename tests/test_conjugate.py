@@ -1,0 +1,374 @@
+"""Each fast path against values worked by hand and against MCMC, and the models that only look
+as if they had one."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import ARM, assert_mean, both_paths, build, draws_of, frequencies, log_of
+from scipy import special, stats
+
+import bayesbandit as bb
+
+
+class Family(NamedTuple):
+    """``variable`` of arm A has the distribution ``posterior`` after ``rewards`` from it."""
+
+    body: object
+    rewards: list
+    variable: str
+    posterior: object
+    value: float
+
+
+def beta(likelihood, prior=lambda: pm.Beta("p", [2, 1], [3, 1], **ARM)):
+    return lambda: likelihood("reward", p=prior(), **ARM)
+
+
+def through_deterministics():
+    p = pm.Deterministic("same", pm.Deterministic("rate", pm.Beta("p", 2, 3, **ARM)))
+    pm.Bernoulli("reward", p, **ARM)
+
+
+def normal_inverse_gamma():
+    variance = pm.InverseGamma("variance", 3, 2, **ARM)
+    mean = pm.Normal("mean", 1, pt.sqrt(variance / 2), **ARM)
+    pm.Normal("reward", mean, pt.sqrt(variance), **ARM)
+
+
+def normal_gamma():
+    precision = pm.Gamma("precision", 3, 2, **ARM)
+    pm.Normal("reward", pm.Normal("mean", 1, tau=2 * precision, **ARM), tau=precision, **ARM)
+
+
+def dirichlet():
+    p = pm.Dirichlet("p", [1.0, 2, 3], shape=(2, 3))
+    pm.Categorical("reward", p, **ARM)
+    pm.Deterministic("expected_reward", p[:, 2], **ARM)
+
+
+# After 2, 4, 3: κ = 5, m = 2.2, α = 4.5 and β = 2 + (2 + 2·3/5·2²)/2 = 5.4.
+STUDENT = stats.t(9, 2.2, np.sqrt(5.4 / (4.5 * 5)))
+FAMILIES = {
+    "Bernoulli": Family(beta(pm.Bernoulli), [1, 1, 0], "p", stats.beta(4, 4), 0.5),
+    "Uniform prior": Family(
+        beta(pm.Bernoulli, lambda: pm.Uniform("p", 0, 1, **ARM)),
+        [1, 1, 0],
+        "p",
+        stats.beta(3, 2),
+        0.6,
+    ),
+    "Beta by mean and deviation": Family(
+        beta(pm.Bernoulli, lambda: pm.Beta("p", mu=0.4, sigma=0.2, **ARM)),
+        [1, 1, 0],
+        "p",
+        stats.beta(4, 4),
+        0.5,
+    ),
+    "Deterministics between": Family(through_deterministics, [1, 0], "p", stats.beta(3, 4), 3 / 7),
+    "Binomial": Family(
+        lambda: pm.Binomial("reward", [10, 8], pm.Beta("p", 2, 3, **ARM), **ARM),
+        [7, 2],
+        "p",
+        stats.beta(11, 14),
+        4.4,
+    ),
+    "Geometric": Family(
+        beta(pm.Geometric, lambda: pm.Beta("p", 3, 3, **ARM)),
+        [1, 4, 2],
+        "p",
+        stats.beta(6, 7),
+        12 / 5,
+    ),
+    "NegativeBinomial": Family(
+        lambda: pm.NegativeBinomial("reward", n=3, p=pm.Beta("p", 4, 3, **ARM), **ARM),
+        [0, 5],
+        "p",
+        stats.beta(10, 8),
+        3 * 8 / 9,
+    ),
+    "Poisson": Family(
+        lambda: pm.Poisson("reward", pm.Gamma("rate", 2, 0.5, **ARM), **ARM),
+        [3, 0, 6],
+        "rate",
+        stats.gamma(11, scale=1 / 3.5),
+        11 / 3.5,
+    ),
+    "Poisson with exposure": Family(
+        lambda: pm.Poisson("reward", 2 * pm.Gamma("rate", mu=4, sigma=2, **ARM), **ARM),
+        [3, 6],
+        "rate",
+        stats.gamma(13, scale=1 / 5),
+        2 * 13 / 5,
+    ),
+    "Exponential": Family(
+        lambda: pm.Exponential("reward", pm.Gamma("rate", 3, 2, **ARM), **ARM),
+        [0.5, 2.5],
+        "rate",
+        stats.gamma(5, scale=1 / 5),
+        5 / 4,
+    ),
+    "Exponential by scale": Family(
+        lambda: pm.Exponential("reward", scale=pm.InverseGamma("scale", 3, 2, **ARM), **ARM),
+        [0.5, 2.5],
+        "scale",
+        stats.invgamma(5, scale=5),
+        5 / 4,
+    ),
+    "Categorical": Family(dirichlet, [2, 2, 0], "expected_reward", stats.beta(5, 4), 5 / 9),
+    "Normal": Family(
+        lambda: pm.Normal("reward", pm.Normal("mean", [1, 0], 2, **ARM), [1, 3], **ARM),
+        [3, 4],
+        "mean",
+        stats.norm(7.25 / 2.25, 1 / 1.5),
+        7.25 / 2.25,
+    ),
+    "Normal by precision": Family(
+        lambda: pm.Normal("reward", pm.Normal("mean", 1, tau=0.25, **ARM), tau=4, **ARM),
+        [3, 4],
+        "mean",
+        stats.norm(28.25 / 8.25, 8.25**-0.5),
+        28.25 / 8.25,
+    ),
+    "normal-inverse-gamma": Family(normal_inverse_gamma, [2, 4, 3], "mean", STUDENT, 2.2),
+    "normal-gamma": Family(normal_gamma, [2, 4, 3], "mean", STUDENT, 2.2),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_matches_hand_values_and_mcmc(name):
+    family = FAMILIES[name]
+    model, log = build(family.body, 2), log_of(A=family.rewards, B=family.rewards[:1])
+    exact, sampled = (bb.Bandit(model, inference=i, random_seed=1) for i in ("auto", "mcmc"))
+    assert (exact.inference, sampled.inference) == ("conjugate", "mcmc")
+    for bandit, effective in [(exact, 4000), (sampled, 2000)]:
+        bandit.update_from(log)
+        tree = bandit.posterior()
+        levels = family.posterior.cdf(draws_of(tree, family.variable)[:, 0])
+        assert_mean(levels[:, None] < [0.1, 0.5, 0.9], [0.1, 0.5, 0.9], effective)
+        assert_mean(draws_of(tree, "expected_reward")[:, 0], family.value, effective)
+    np.testing.assert_allclose(sampled.prob_best(), exact.prob_best(), atol=0.02)
+    np.testing.assert_allclose(frequencies(exact, 4000), exact.prob_best(), atol=0.036)
+    if name != "Categorical":
+        assert exact.summary().loc["A", "mean"] == pytest.approx(family.value)
+    assert sampled._estimate().log_evidence()[0] == pytest.approx(
+        exact._estimate().log_evidence()[0], abs=0.2
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_at_a_time_equals_a_batch(name):
+    family = FAMILIES[name]
+    model = build(family.body, 2)
+    stepwise, batched = bb.Bandit(model), bb.Bandit(model)
+    for reward in family.rewards[::-1]:
+        stepwise.update("A", reward, repeats=2)
+    batched.update_from(log_of(A=family.rewards * 2))
+    np.testing.assert_allclose(stepwise._posterior.state, batched._posterior.state, atol=1e-12)
+
+
+def test_evidence_by_hand():
+    bandit = bb.Bandit(bb.models.beta_bernoulli(["A", "B"], 2, 3))
+    bandit.update_from(log_of(A=[1, 1, 0], B=[0]))
+    expected = special.betaln(4, 4) + special.betaln(2, 4) - 2 * special.betaln(2, 3)
+    assert bandit.diagnose().log_evidence == pytest.approx(expected)
+
+
+COVARIANCE = np.array([[1, 0.8, 0.2], [0.8, 2, -0.3], [0.2, -0.3, 0.5]])
+FEATURES = np.array([[1.0, 0], [1, 1], [-1, 2]])
+PRIOR_MEAN = np.array([0.5, 0, -1])
+
+
+def nested():
+    top = pm.Normal("top", 1, 2)
+    return pm.Normal("mean", 2 * pm.Normal("middle", top, 0.5) - 1, [1, 2, 3], **ARM)
+
+
+GAUSSIAN = {
+    "covariance": (lambda: pm.MvNormal("m", PRIOR_MEAN, COVARIANCE, **ARM), PRIOR_MEAN, COVARIANCE),
+    "precision": (
+        lambda: pm.MvNormal("m", PRIOR_MEAN, tau=np.linalg.inv(COVARIANCE), **ARM),
+        PRIOR_MEAN,
+        COVARIANCE,
+    ),
+    "Cholesky factor": (
+        lambda: pm.MvNormal("m", PRIOR_MEAN, chol=np.linalg.cholesky(COVARIANCE), **ARM),
+        PRIOR_MEAN,
+        COVARIANCE,
+    ),
+    "nested": (nested, np.ones(3), 17 + np.diag([1, 4, 9])),
+    "arm features": (
+        lambda: FEATURES @ pm.Normal("w", 1, 2, shape=2) + 3,
+        FEATURES.sum(axis=1) + 3,
+        4 * FEATURES @ FEATURES.T,
+    ),
+    "groups": (
+        lambda: pm.Normal("g", shape=2)[[0, 0, 1]] + pm.Normal("own", 0, 0.5, **ARM),
+        np.zeros(3),
+        np.array([[1.25, 1, 0], [1, 1.25, 0], [0, 0, 1.25]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("inference", both_paths)
+@pytest.mark.parametrize("name", GAUSSIAN)
+def test_linear_gaussian_matches_conditioning(name, inference):
+    write_mean, mean, covariance = GAUSSIAN[name]
+    model = build(lambda: pm.Normal("reward", write_mean(), 1.5, **ARM))
+    bandit = bb.Bandit(model, inference=inference, random_seed=2)
+    bandit.update_from(log_of(A=[2, 1], C=[-1]))
+
+    seen, rewards = [0, 0, 2], np.array([2, 1, -1])
+    predictive = covariance[np.ix_(seen, seen)] + 1.5**2 * np.eye(3)
+    gain = covariance[:, seen] @ np.linalg.inv(predictive)
+    deviations = draws_of(bandit.posterior(), "expected_reward") - (
+        mean + gain @ (rewards - mean[seen])
+    )
+    assert_mean(deviations, 0, 2000)
+    assert_mean(
+        deviations[:, None] * deviations[..., None], covariance - gain @ covariance[seen], 2000
+    )
+    evidence = stats.multivariate_normal(mean[seen], predictive).logpdf(rewards)
+    tolerance = 1e-9 if inference == "conjugate" else 0.2
+    assert bandit._estimate().log_evidence()[0] == pytest.approx(evidence, abs=tolerance)
+
+
+@pytest.mark.parametrize("inference", both_paths)
+def test_context_gives_a_ridge_regression(inference):
+    rng = np.random.default_rng(3)
+    x, y = rng.normal(size=(20, 3)), rng.normal(size=20)
+    bandit = bb.Bandit(bb.models.linear(2, 3), context=["x"], inference=inference, random_seed=3)
+    for row, reward in zip(x, y, strict=True):
+        bandit.update(0, reward, {"x": row})
+    weights = np.linalg.solve(x.T @ x + np.eye(3), x.T @ y)
+    assert_mean(draws_of(bandit.posterior(), "weights"), [weights, np.zeros(3)], 2000)
+
+    new = np.array([1.0, -2, 0.5])
+    variance = new @ np.linalg.solve(x.T @ x + np.eye(3), new) + new @ new
+    expected = stats.norm.cdf(weights @ new / np.sqrt(variance))
+    assert bandit.prob_best({"x": new})[0] == pytest.approx(expected, abs=0.02)
+    assert frequencies(bandit, 4000, context={"x": new})[0] == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize("inference", both_paths)
+def test_draws_are_joint(inference):
+    model = build(lambda: pm.Normal("reward", pm.Normal("mu") + np.array([0, 0.1]), 1, **ARM), 2)
+    bandit = bb.Bandit(model, inference=inference, random_seed=0)
+    assert frequencies(bandit, 500).tolist() == [0, 1]
+    assert bandit.prob_best().values.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("inference", both_paths)
+def test_correlation_survives_updates(inference):
+    model = build(lambda: pm.Normal("reward", pm.Normal("a") + pm.Normal("b"), 1, **ARM), 2)
+    bandit = bb.Bandit(model, inference=inference, random_seed=0)
+    bandit.update("A", 1)
+    bandit.update("A", 1)
+    tree = bandit.posterior()
+    total = draws_of(tree, "a") + draws_of(tree, "b")
+    assert_mean(total, 0.8, 2000)
+    assert_mean((total - 0.8) ** 2, 0.4, 2000)
+
+
+@pytest.mark.parametrize("inference", both_paths)
+def test_draws_have_the_spread_of_the_mean(inference):
+    bandit = bb.Bandit(bb.models.gaussian(2), inference=inference, random_seed=0)
+    for _ in range(99):
+        bandit.update(0, 0.0)
+    assert_mean(draws_of(bandit.posterior(), "mean")[:, 0] ** 2, 0.01, 2000)
+
+
+@pytest.mark.parametrize("inference", both_paths)
+def test_a_direction_that_is_never_seen_keeps_its_variance(inference):
+    bandit = bb.Bandit(bb.models.linear(2, 2), context=["x"], inference=inference, random_seed=0)
+    for _ in range(20_000):
+        bandit.update(0, 1.0, {"x": [1, 1]})
+    weights = draws_of(bandit.posterior(), "weights")[:, 0]
+    assert_mean((weights[:, 0] - weights[:, 1]) ** 2, 2, 2000)
+
+
+def test_independent_arms_keep_no_joint_covariance():
+    bandit = bb.Bandit(bb.models.gaussian(20_000))
+    assert bandit._posterior.state.size == 2 * 20_000
+
+
+def test_an_infinite_mean_is_reported_as_infinite():
+    bandit = bb.Bandit(bb.models.gamma_exponential(2, alpha=1.0))
+    bandit.update(0, 2.0)
+    assert bandit.summary()["mean"].tolist() == [pytest.approx(4), np.inf]
+    sampled = bb.Bandit(bb.models.gamma_exponential(2, alpha=1.0), inference="mcmc", random_seed=0)
+    assert not np.isfinite(sampled.summary()["mean"]).any()
+
+
+def p(**changes):
+    return pm.Beta("p", **{"alpha": 1, "beta": 1} | changes, **ARM)
+
+
+def mu(*parameters, **options):
+    return pm.Normal("mu", *parameters, **options, **ARM)
+
+
+def with_potential():
+    pm.Potential("tilt", 3 * (rate := p())[0])
+    return rate
+
+
+def with_side_data():
+    pm.Binomial("earlier", 10, rate := p(), observed=[3, 4, 5])
+    return rate
+
+
+def unmatched_variance():
+    variance = pm.InverseGamma("variance", 3, 2, **ARM)
+    pm.Normal("reward", mu(0, variance), pt.sqrt(variance), **ARM)
+
+
+def bernoulli(rate):
+    return lambda: pm.Bernoulli("reward", rate(), **ARM)
+
+
+def normal(mean, noise=lambda: 1):
+    return lambda: pm.Normal("reward", mean(), noise(), **ARM)
+
+
+def rate():
+    return pm.Gamma("rate", 3, 1, **ARM)
+
+
+NEAR_MISSES = {
+    "a Potential": bernoulli(with_potential),
+    "side data": bernoulli(with_side_data),
+    "a hyperprior": bernoulli(lambda: p(alpha=pm.Gamma("a", 2, 1))),
+    "a scaled probability": bernoulli(lambda: 0.9 * p()),
+    "a complement of a square": bernoulli(lambda: 1 - p() ** 2),
+    "another arm's probability": bernoulli(lambda: p()[[0, 0, 2]]),
+    "reversed arms": bernoulli(lambda: p()[::-1]),
+    "a truncated prior": bernoulli(lambda: pm.Truncated("p", pm.Beta.dist(1, 1), upper=0.5, **ARM)),
+    "a narrower Uniform": bernoulli(lambda: pm.Uniform("p", 0, 0.5, **ARM)),
+    "a Beta on the logit": lambda: pm.Bernoulli("reward", logit_p=p(), **ARM),
+    "a NegativeBinomial by its mean": lambda: pm.NegativeBinomial("reward", p(), 3, **ARM),
+    "an offset rate": lambda: pm.Poisson("reward", rate() + 1, **ARM),
+    "a Gamma scale": lambda: pm.Exponential("reward", scale=rate(), **ARM),
+    "zero inflation": lambda: pm.ZeroInflatedPoisson("reward", 0.5, rate(), **ARM),
+    "an ordering": normal(lambda: mu(transform=pm.distributions.transforms.ordered)),
+    "a square": normal(lambda: mu() ** 2),
+    "a product": normal(lambda: mu() * pm.Normal("gain")),
+    "a floor": normal(lambda: pt.maximum(mu(), 0)),
+    "an unknown spread": normal(lambda: mu(0, pm.HalfNormal("tau"))),
+    "unknown noise": normal(mu, lambda: pm.HalfNormal("noise")),
+    "noise from a Normal": normal(mu, lambda: pt.exp(pm.Normal("log_noise"))),
+    "a variance in place of a deviation": unmatched_variance,
+    "a truncated reward": lambda: pm.TruncatedNormal("reward", mu(), 1, lower=0, **ARM),
+    "a LogNormal prior": normal(lambda: pm.LogNormal("mu", **ARM)),
+    "a zero-sum prior": normal(lambda: pm.ZeroSumNormal("mu", **ARM)),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_miss_goes_to_mcmc(name):
+    model = build(NEAR_MISSES[name])
+    assert bb.Bandit(model, bb.Uniform()).inference == "mcmc"
+    with pytest.raises(bb.ModelError, match="not conjugate: "):
+        bb.Bandit(model, inference="conjugate")
