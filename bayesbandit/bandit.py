@@ -15,7 +15,7 @@ from bayesbandit import storage
 from bayesbandit.agent import Agent
 from bayesbandit.arguments import whole_number
 from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
-from bayesbandit.history import History, stored_contexts
+from bayesbandit.history import History
 from bayesbandit.inference.estimate import Estimate
 from bayesbandit.logs.rows import rows_from
 from bayesbandit.model.bandit_model import read_model
@@ -263,9 +263,9 @@ class Bandit:
     def with_model(self, model: pm.Model, *, context: Sequence[str] | None = None) -> "Bandit":
         """A new bandit with the same history and settings under another model.
 
-        The model may add arms. It has this one's contexts, unless ``context`` names fewer.
+        The model may add arms. It has this one's contexts, unless ``context`` names others.
         """
-        names = self._model.contexts.names if context is None else context
+        names = self._model.declared_context if context is None else context
         old = self._agent
         inference = "mcmc" if old.inference == "mcmc" else "auto"
         agent = Agent.create(read_model(model, names), old.policy, inference, old.discount)
@@ -324,13 +324,20 @@ def _restored(
     return bandit
 
 
-def load(path: str | os.PathLike[str], model: pm.Model, *, policy: Policy | None = None) -> Bandit:
+def load(
+    path: str | os.PathLike[str],
+    model: pm.Model,
+    *,
+    policy: Policy | None = None,
+    context: Sequence[str] | None = None,
+) -> Bandit:
     """Read a saved bandit. No code in the file is run, so the model must be given again.
 
     With the model that it was saved under, the bandit continues exactly. With another, its
-    posterior is rebuilt from the history. ``policy`` is needed only for a policy of your own.
+    posterior is rebuilt from the history. ``policy`` is needed only for a policy of your own,
+    and ``context`` only for a model with other contexts.
     """
     saved = storage.read(path)
-    agent = saved.agent(read_model(model, list(stored_contexts(saved.history))), policy)
+    agent = saved.agent(read_model(model, saved.context if context is None else context), policy)
     history = History.from_dataset(saved.history, agent.model, agent.discount)
     return _restored(agent, history, saved.seed, saved.resume(agent))

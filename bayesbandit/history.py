@@ -127,7 +127,7 @@ class History:
                 f"The history has rewards for the arms {listing(lost)}, which the model lacks. "
                 "Keep them in the model, and leave them out of available= when choosing."
             )
-        stored = stored_contexts(dataset)
+        stored = _stored_contexts(dataset)
         contexts = [
             _fitted_context(stored, name, model, len(seen)) for name in model.contexts.names
         ]
@@ -153,7 +153,7 @@ class History:
             self._rows, self._periods = rows, periods
 
 
-def stored_contexts(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
+def _stored_contexts(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
     return {
         v.attrs["name"]: v for name, v in dataset.items() if str(name).startswith(_CONTEXT_PREFIX)
     }

@@ -53,6 +53,7 @@ def write(
         format=FORMAT,
         format_version=FORMAT_VERSION,
         policy=json.dumps(policy_to_data(agent.policy)),
+        context=json.dumps(agent.model.declared_context),
         inference=agent.inference,
         discount=agent.discount,
         seed=str(seed),
@@ -77,6 +78,7 @@ class Saved:
     history: xr.Dataset
     sampler: xr.Dataset
     policy: dict[str, Any]
+    context: list[str] | None
     inference: str
     discount: float
     seed: int
@@ -115,18 +117,22 @@ def read(path: str | os.PathLike[str]) -> Saved:
             history = tree.to_dataset()
             _check_history(history)
             sampler = tree["sampler"].to_dataset() if "sampler" in tree.children else xr.Dataset()
-            policy, state = json.loads(attrs["policy"]), json.loads(attrs["random_state"])
+            policy, context, state = (
+                json.loads(attrs[name]) for name in ("policy", "context", "random_state")
+            )
+            np.random.PCG64().state = state
             return Saved(
                 history,
                 sampler,
                 policy,
+                context,
                 attrs["inference"],
                 float(attrs["discount"]),
                 int(attrs["seed"]),
                 state,
             )
     except (KeyError, ValueError, TypeError) as error:
-        raise DataError(f"{path} is damaged: {error} is missing or invalid.") from None
+        raise DataError(f"{path} is damaged: a part is missing or invalid ({error}).") from None
     raise DataError(
         f"{path} has format version {version}, and this release reads up to version "
         f"{FORMAT_VERSION}. Upgrade bayesbandit to open it."

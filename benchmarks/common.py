@@ -6,7 +6,9 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", RAYON_NUM_THREA
 
 import logging
 import platform
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,23 @@ from scipy.special import expit
 import bayesbandit as bb
 
 logging.getLogger("pymc").setLevel(logging.ERROR)
+
+
+def data_file(name):
+    if "BAYESBANDIT_DATA" not in os.environ:
+        raise SystemExit(f"Set BAYESBANDIT_DATA to a folder that holds {name}.")
+    return Path(os.environ["BAYESBANDIT_DATA"]) / name
+
+
+def run(*parts):
+    """The parts that the command line names, or all of them."""
+    for part in parts:
+        if part.__name__ in sys.argv or not sys.argv[1:]:
+            part()
+
+
+def simulate(agents, worlds, **options):
+    return bb.simulate(agents, worlds, **{"random_seed": 0, "progressbar": False} | options)
 
 
 def cpu_seconds(work):
@@ -57,7 +76,7 @@ class Problem:
         means = expit(means) if name in ("hierarchical", "logistic") else means
         self.means = means = np.broadcast_to(means, (horizon, n_arms))
         if name == "student_t":
-            rewards = means + abs(rng.standard_normal()) * rng.standard_t(4, (horizon, 1))
+            rewards = means + 2 / rng.gamma(3) * rng.standard_t(4, (horizon, 1))
         elif name in ("linear", "mixture_prior"):
             rewards = means + rng.standard_normal((horizon, 1))
         else:

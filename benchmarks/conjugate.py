@@ -1,6 +1,6 @@
 """The conjugate live loop and a conjugate study, beside other bandit libraries."""
 
-from common import Problem, cpu_seconds, show  # isort: skip
+from common import Problem, cpu_seconds, run, show, simulate  # isort: skip
 
 import bayesianbandits as peer
 import numpy as np
@@ -95,15 +95,8 @@ def live_loop():
 def study():
     model = bb.models.beta_bernoulli(10)
 
-    def simulate(replications):
-        bb.simulate(
-            {"agent": model},
-            {"world": model},
-            horizon=1000,
-            replications=replications,
-            random_seed=0,
-            progressbar=False,
-        )
+    def play(replications):
+        simulate(model, model, horizon=1000, replications=replications)
 
     experiment = pymab.Experiment(
         environment=pymab.BanditEnvironment(
@@ -112,9 +105,9 @@ def study():
         policies={"thompson": BernoulliThompsonSamplingPolicy(n_arms=10)},
         config=pymab.ExperimentConfig(horizon=1000, n_replicates=300, seed=0, backend="rust"),
     )
-    simulate(10)
+    play(10)
     runs = [
-        (1e7 / cpu_seconds(lambda: simulate(10_000)), 3e5 / cpu_seconds(experiment.run))
+        (1e7 / cpu_seconds(lambda: play(10_000)), 3e5 / cpu_seconds(experiment.run))
         for _ in range(3)
     ]
     own, other = np.max(runs, axis=0)
@@ -122,5 +115,4 @@ def study():
 
 
 if __name__ == "__main__":
-    live_loop()
-    study()
+    run(live_loop, study)

@@ -11,7 +11,8 @@ def student_t(
     """Measurements with outliers, and an unknown scale that all arms share."""
     with pm.Model(coords={"arm": labels(arms)}) as model:
         mean = pm.Normal("mean", mu, sigma, dims="arm")
-        scale = pm.HalfNormal("scale", noise)
+        # Under a prior with mass near zero, tied rewards would leave no proper posterior.
+        scale = pm.InverseGamma("scale", 3.0, 2.0 * noise)
         pm.StudentT("reward", nu=nu, mu=mean, sigma=scale, dims="arm")
     return model
 

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
+import bayesbandit as bb
+
 ARM = {"dims": "arm"}
 both_paths = ["conjugate", "mcmc"]
 
@@ -47,3 +49,7 @@ def assert_mean(samples, expected, effective=None):
 def draws_of(tree, name, group="posterior"):
     values = tree[group][name].values
     return values.reshape(-1, *values.shape[2:])
+
+
+def simulate(agents, worlds, **options):
+    return bb.simulate(agents, worlds, **{"random_seed": 0, "progressbar": False} | options)

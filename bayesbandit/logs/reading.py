@@ -160,7 +160,7 @@ def _read_text(path: Path, columns: Sequence[Hashable], n_text: int) -> Log:
                 names=range(len(header)),
                 skiprows=number + 1,
                 index_col=False,
-                dtype=dict.fromkeys(as_text, "category"),
+                dtype=dict.fromkeys(as_text, str),
                 keep_default_na=False,
                 na_values=[""],
                 skip_blank_lines=False,

@@ -83,7 +83,7 @@ class BanditModel:
     def __init__(self, source: pm.Model, context: Sequence[str] | None, is_world: bool) -> None:
         self.arms = Arms(source.coords["arm"])
         self.source = source
-        self._is_world = is_world
+        self.declared_context, self._is_world = context, is_world
         contract.check_graph(source, context, is_world)
         self.reward = source["reward"]
         self.latents = [rv for rv in source.free_RVs if rv is not self.reward]
@@ -121,7 +121,7 @@ class BanditModel:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (dump_model(self.source), tuple(self.contexts.names), self._is_world)
+        return _unpickled, (dump_model(self.source), self.declared_context, self._is_world)
 
     @property
     def inputs(self) -> list[Variable]:
@@ -247,7 +247,7 @@ class BanditModel:
 
 
 @lru_cache(maxsize=32)
-def _unpickled(dumped: bytes, context: tuple[str, ...], is_world: bool) -> BanditModel:
+def _unpickled(dumped: bytes, context: tuple[str, ...] | None, is_world: bool) -> BanditModel:
     return BanditModel(load_model(dumped), context, is_world)
 
 

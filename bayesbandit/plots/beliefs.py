@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from bayesbandit.bandit import Bandit
 from bayesbandit.model.contexts import Context
 from bayesbandit.plots.studies import study_entropy
-from bayesbandit.plots.style import COLOURS, GREY, legend, panels, text
+from bayesbandit.plots.style import COLOURS, GREY, legend, panels, quiet_arviz, text
 
 
 def allocation(source: Bandit | xr.Dataset) -> Figure:
@@ -74,6 +74,7 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
     return figure
 
 
+@quiet_arviz()
 def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     """Each arm's value under the prior and the posterior: median, and 50% and 89% intervals."""
     bandit._model.contexts.one(context)
@@ -100,6 +101,8 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     names, ax = figure.axes
     for label, arm in zip(names.texts, bandit.arms, strict=True):
         label.set(text=text(arm), fontsize="small" if n_arms > 12 else "medium")
+    names.set_axis_off()
+    ax.margins(y=0.4 / n_arms)
     ax.set(title="Prior and posterior", xlabel="value (median, 50% and 89% intervals)")
     legend(
         figure,

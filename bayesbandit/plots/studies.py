@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
-from bayesbandit.plots.style import COLOURS, combinations, legend, line_style, panels
+from bayesbandit.plots.style import COLOURS, combinations, legend, line_style, panels, quiet_arviz
 from bayesbandit.studies.comparison import dims_of, final_regret, standard_error
 
 _MOST_ANNOTATED = 150
@@ -65,12 +65,14 @@ def _recorded(study: xr.Dataset, name: str) -> xr.DataArray:
 
 def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[tuple[Any, str]]]:
     """A panel for each world, and a line for each agent."""
-    worlds = list(combinations(data, dims_of("world", data)))
+    worlds = list(combinations(data, dims_of("world", data), "world"))
     figure, axes = panels([title for title, _ in worlds], "round", y_label)
     mean, margin = data.mean("replication"), 1.96 * standard_error(data)
     for ax, (_, world) in zip(axes, worlds, strict=True):
         entries = []
-        for position, (label, agent) in enumerate(combinations(data, dims_of("agent", data))):
+        for position, (label, agent) in enumerate(
+            combinations(data, dims_of("agent", data), "agent")
+        ):
             centre, width, style = (
                 mean.isel(world | agent),
                 margin.isel(world | agent),
@@ -138,10 +140,11 @@ def heatmap(study: xr.Dataset) -> Figure:
     return figure
 
 
+@quiet_arviz()
 def ranks(study: xr.Dataset) -> Figure:
-    """How far the ranks of the true values are from uniform, with ArviZ's 99% envelope.
+    """How far the ranks of the true values are from uniform, with ArviZ's test at the 1% level.
 
-    A calibrated agent's line stays inside. One arm is taken from each replication, in rotation,
+    A calibrated agent's line stays near zero. One arm is taken from each replication, in rotation,
     so that the ranks are independent.
     """
     recorded = _recorded(study, "rank")
@@ -152,7 +155,7 @@ def ranks(study: xr.Dataset) -> Figure:
     dims = dims_of("agent", chosen) + dims_of("world", chosen)
     cells = [
         (label, values)
-        for label, where in combinations(chosen, dims)
+        for label, where in combinations(chosen, dims, "agent")
         if (values := chosen.isel(where)).notnull().all()
     ]
     if not cells:
@@ -166,7 +169,6 @@ def ranks(study: xr.Dataset) -> Figure:
     n_columns = min(len(cells), 3)
     collection = az.plot_ecdf_pit(
         xr.DataTree.from_dict({"prior_sbc": draws}),
-        method="envelope",
         envelope_prob=0.99,
         backend="matplotlib",
         col_wrap=n_columns,
@@ -177,7 +179,11 @@ def ranks(study: xr.Dataset) -> Figure:
         },
     )
     figure = collection.viz["figure"].item()
+    reach = max(np.abs(line.get_ydata()).max() for ax in figure.axes for line in ax.lines)
     for ax, (label, _) in zip(figure.axes, cells, strict=False):
-        ax.set(title=label, xlabel="rank of the true value", ylabel="")
+        ax.set(title=label, ylabel="", xlabel="", ylim=np.array([-1.1, 1.3]) * max(reach, 0.1))
+        for p_value in ax.texts:
+            p_value.set(position=(0.97, 0.97), transform=ax.transAxes, ha="right", va="top")
+    figure.supxlabel("rank of the true value", fontsize="medium")
     figure.supylabel("ECDF minus uniform", fontsize="medium")
     return figure

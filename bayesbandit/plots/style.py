@@ -1,6 +1,8 @@
 """What the plots share: colours, axes, and labels that stay text."""
 
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -22,6 +24,14 @@ def text(label: object) -> str:
     if len(shown) > _LONGEST_LABEL:
         shown = f"{shown[: _LONGEST_LABEL - 11]}…{shown[-10:]}"
     return shown.replace("$", r"\$")
+
+
+@contextmanager
+def quiet_arviz() -> Iterator[None]:
+    """ArviZ calls a method that xarray has deprecated, which users can do nothing about."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Dataset.to_array is deprecated")
+        yield
 
 
 def line_style(position: int) -> dict[str, Any]:
@@ -55,9 +65,13 @@ def legend(figure: Figure, entries: Sequence[tuple[Any, str]], title: str | None
 
 
 def combinations(
-    data: xr.DataArray | xr.Dataset, dims: Sequence[Hashable]
+    data: xr.DataArray | xr.Dataset, dims: Sequence[Hashable], *roles: str
 ) -> Iterator[tuple[str, dict[Hashable, int]]]:
-    """Each agent, or each world, of a study: a label, and where it is."""
+    """Each agent, or each world, of a study: a label, and where it is.
+
+    Where one of ``roles`` was picked out with ``sel``, its name is the label.
+    """
+    picked = [data[role].item() for role in roles if role in data.coords and not data[role].ndim]
     for positions in product(*(range(data.sizes[dim]) for dim in dims)):
         parts = []
         for dim, position in zip(dims, positions, strict=True):
@@ -68,4 +82,4 @@ def combinations(
                 )
             elif data.sizes[dim] > 1 or label != dim:
                 parts.append(str(label))
-        yield ", ".join(map(text, parts)), dict(zip(dims, positions, strict=True))
+        yield ", ".join(map(text, parts or picked)), dict(zip(dims, positions, strict=True))

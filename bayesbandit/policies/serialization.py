@@ -41,7 +41,8 @@ def policy_from_data(data: Mapping[str, Any], arms: Arms) -> Policy:
             "code. Pass it again, as load(path, model, policy=...)."
         )
     settings = dict(data)
-    kind = BUILT_IN[settings.pop("name")]
+    if (kind := BUILT_IN.get(settings.pop("name", ""))) is None:
+        raise DataError(f"The file is damaged: {dict(data)} is no policy. Pass one as policy=.")
     if kind is MinimumShare:
         settings["policy"] = policy_from_data(settings["policy"], arms)
         if isinstance(share := settings["share"], Mapping):

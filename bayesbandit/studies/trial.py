@@ -78,16 +78,15 @@ class _Play:
         self._is_contained = agent.model.support.contains(world.model.support, self._to_world)
         rng = generator(world.seed, "agent", replications.start)
         self._posterior = agent.start(n, rng)
-        self._tally = Tally.empty(n, len(self._to_world))
-        self._untallied: list[np.ndarray] = []
-        self._situation = Situation(agent.model, self._posterior, self._tallied, rng)
+        self._counts = _Counts(n, len(self._to_world), agent.discount)
+        self._situation = Situation(agent.model, self._posterior, self._counts.tally, rng)
         if len(trial.known):
             self._observe(np.repeat(trial.known[None], n, axis=0))
         self._recorder = None
         if trial.schedule.record:
             rng = generator(world.seed, "record", replications.start)
             self._recorder = Recorder(
-                agent, self._posterior, self._tallied, trial.schedule.checkpoints, rng
+                agent, self._posterior, self._counts.tally, trial.schedule.checkpoints, rng
             )
 
     def run(self) -> dict[str, np.ndarray]:
@@ -126,17 +125,26 @@ class _Play:
             if self._trial.agent.discount < 1:
                 self._posterior.fade(self._trial.agent.discount)
             self._posterior.update(rows)
-        self._untallied.append(rows)
-        if len(self._untallied) >= 64:
-            self._tallied()
+        self._counts.add(rows)
 
-    def _tallied(self) -> Tally:
-        if batches := self._untallied:
+
+class _Counts:
+    """A tally that is brought up to date only now and then, or when a policy asks."""
+
+    def __init__(self, n: int, n_arms: int, discount: float) -> None:
+        self._tally, self._discount = Tally.empty(n, n_arms), discount
+        self._batches: list[np.ndarray] = []
+
+    def add(self, rows: np.ndarray) -> None:
+        self._batches.append(rows)
+        if len(self._batches) >= 64:
+            self.tally()
+
+    def tally(self) -> Tally:
+        if batches := self._batches:
             periods = np.repeat(np.arange(len(batches)), [rows.shape[1] for rows in batches])
-            rows, self._untallied = np.concatenate(batches, axis=1), []
-            self._tally = self._tally.extended(
-                rows, periods, len(batches), self._trial.agent.discount
-            )
+            rows, self._batches = np.concatenate(batches, axis=1), []
+            self._tally = self._tally.extended(rows, periods, len(batches), self._discount)
         return self._tally
 
 

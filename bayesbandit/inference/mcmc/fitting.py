@@ -55,8 +55,8 @@ def fit(
             if _GROWTH * n > min(_MOST_PARTICLES, _MOST_NUMBERS // len(start)):
                 raise InferenceError(
                     f"The sampler cannot represent this posterior: with {n:,} particles, {error}. "
-                    "Nothing was changed. Check that the priors are valid and cover the data, or "
-                    "reparametrise the model."
+                    "Nothing was changed. Check that the priors cover the data and keep scales "
+                    "away from zero where rewards can be tied, or reparametrise the model."
                 ) from None
             start = more_draws(density, block, _GROWTH * n, rng)
         else:

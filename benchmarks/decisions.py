@@ -1,0 +1,107 @@
+"""How often the checks of a prior and the stopping rule are right, and what discounting buys."""
+
+from common import run, show, simulate  # isort: skip
+
+import numpy as np
+import pymc as pm
+from scipy import stats
+
+import bayesbandit as bb
+from bayesbandit.theory import calibration, compare_models, prior_conflict
+
+PRIORS = {
+    "true": (0, 1),
+    "N(0, 0.1²)": (0, 0.1),
+    "N(0, 10²)": (0, 10),
+    "N(-3, 1)": (-3, 1),
+    "N(3, 1)": (3, 1),
+}
+MODELS = {name: bb.models.gaussian(10, *prior) for name, prior in PRIORS.items()}
+
+
+def study_verdicts():
+    rows = []
+    for name, model in MODELS.items():
+        n_studies = 200 if name == "true" else 40
+        study = simulate(
+            model, MODELS["true"], horizon=50, replications=50 * n_studies, record=True
+        )
+        parts = [study.isel(replication=slice(i, None, n_studies)) for i in range(n_studies)]
+        alarms = [calibration(part)["verdict"].item() == "miscalibrated" for part in parts]
+        rows.append({"prior": name, "studies": n_studies, "miscalibrated": np.mean(alarms)})
+    show("calibration, on studies of 50 replications of 50 rounds", rows)
+
+
+def history_verdicts():
+    rows = []
+    for name, model in MODELS.items():
+        conflicts, rejections = [], []
+        for seed in range(400 if name == "true" else 100):
+            rng, bandit = np.random.default_rng(seed), bb.Bandit(model, random_seed=seed)
+            means = rng.standard_normal(10)
+            for _ in range(1000):
+                bandit.update(arm := bandit.choose(), rng.normal(means[arm]))
+            conflicts.append(prior_conflict(bandit)["verdict"] == "conflict")
+            rejections.append(compare_models(bandit, MODELS).loc[name, "verdict"] == "rejected")
+        rows.append(
+            {
+                "prior": name,
+                "histories": len(conflicts),
+                "conflict": np.mean(conflicts),
+                "rejected": np.mean(rejections),
+            }
+        )
+    show("prior_conflict and compare_models, on histories of 1,000 rounds", rows)
+
+
+def stop(bandit, rates, tolerance, rng):
+    """The loss of the arm that the rule settles on, and the visitors that it took."""
+    for batches in range(1, 201):
+        n = rng.multinomial(1000, bandit.traffic_split())
+        bandit.update_from({"arm": range(4), "reward": rng.binomial(n, rates), "n": n}, trials="n")
+        if (loss := bandit.summary()["expected_loss"]).min() < tolerance:
+            return rates.max() - rates[loss.idxmin()], 1000 * batches
+    raise RuntimeError("The rule did not stop.")
+
+
+def stopping():
+    rows, rng = [], np.random.default_rng(0)
+    for name, prior in {"true, Beta(20, 380)": (20, 380), "flat": (1, 1)}.items():
+        model = bb.models.beta_bernoulli(4, *prior)
+        for tolerance in (1e-3, 1e-4):
+            runs = [
+                stop(bb.Bandit(model, random_seed=rng), rng.beta(20, 380, 4), tolerance, rng)
+                for _ in range(500)
+            ]
+            loss, visitors = np.transpose(runs)
+            rows.append(
+                {
+                    "prior": name,
+                    "tolerance": tolerance,
+                    "mean loss": loss.mean(),
+                    "se": stats.sem(loss),
+                    "wrong arm": np.mean(loss > 0),
+                    "loss over 0.005": np.mean(loss > 0.005),
+                    "median visitors": np.median(visitors),
+                }
+            )
+    show("Stopping on expected loss, 500 experiments each", rows)
+
+
+def drift():
+    with pm.Model(coords={"arm": range(3)}) as world:
+        turn = pm.math.cos(pm.Data("phase", 0.0))
+        pm.Normal("reward", pm.Normal("mean", dims="arm") * turn, dims="arm")
+    model = bb.models.gaussian(3)
+    study = simulate(
+        {str(discount): bb.Bandit(model, discount=discount) for discount in (1, 0.999, 0.99, 0.9)},
+        {"drifting": world, "still": model},
+        contexts=lambda rng, n: {"phase": np.linspace(0, 2 * np.pi, n)},
+        horizon=2000,
+        replications=500,
+    )
+    show("Regret by discount", bb.studies.summarize(study)[["regret", "se"]].reset_index())
+
+
+if __name__ == "__main__":
+    run(study_verdicts, history_verdicts, stopping, drift)

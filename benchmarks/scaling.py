@@ -1,0 +1,85 @@
+"""How studies, logs and batches of assignments grow."""
+
+from common import cpu_seconds, run, show, simulate  # isort: skip
+
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import bayesbandit as bb
+
+MODEL = bb.models.beta_bernoulli(10)
+
+
+def wall_seconds(horizon, replications, executor=None):
+    start = time.perf_counter()
+    simulate(MODEL, MODEL, horizon=horizon, replications=replications, executor=executor)
+    return time.perf_counter() - start
+
+
+def studies():
+    sizes = [(1000, 1000), (1000, 10_000), (10_000, 1000)]
+    base, wider, longer = np.min(
+        [[wall_seconds(*size) for size in sizes] for _ in range(3)], axis=0
+    )
+    row = {"base s": base, "10× replications": wider / base, "10× horizon": longer / base}
+    show("A study of 1,000 replications of 1,000 rounds, scaled up", [row])
+
+
+def workers():
+    alone = wall_seconds(10_000, 10_000)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        shared = wall_seconds(10_000, 10_000, pool)
+    row = {"one core s": alone, "two workers s": shared, "speed-up": alone / shared}
+    show("10,000 replications of 10,000 rounds, with the workers' start-up", [row])
+
+
+def logs():
+    rng, rows = np.random.default_rng(0), []
+    for labels in (list(range(10)), [f"variant {i}" for i in range(10)]):
+        model = bb.models.beta_bernoulli(labels)
+        for n in (10**6, 10**7):
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder) / "log.csv"
+                log = {"arm": rng.choice(labels, n), "reward": rng.integers(2, size=n)}
+                pd.DataFrame(log).to_csv(path, index=False)
+                jobs = [
+                    lambda path=path: pd.read_csv(path),
+                    lambda path=path, model=model: bb.Bandit(model).update_from(path),
+                ]
+                read, load = np.min([list(map(cpu_seconds, jobs)) for _ in range(4)], axis=0)
+            rows.append(
+                {
+                    "labels": type(labels[0]).__name__,
+                    "rows": n,
+                    "pandas s": read,
+                    "bayesbandit s": load,
+                    "ratio": load / read,
+                }
+            )
+    show("Loading a CSV into a conjugate bandit", rows)
+
+
+def assignments():
+    rows = []
+    for name in ("beta_bernoulli", "hierarchical"):
+        bandit, times = bb.Bandit(getattr(bb.models, name)(10), random_seed=0), []
+        for arm in range(10):
+            bandit.update(arm, 0, repeats=50)
+            first = cpu_seconds(bandit.prob_best)
+            bandit.update(arm, 1)
+            times.append((first, cpu_seconds(lambda bandit=bandit: bandit.assign(100_000))))
+        look, assign = 1e3 * np.median(times, axis=0)
+        rows.append(
+            {"model": name, "prob_best ms": look, "assign ms": assign, "ratio": assign / look}
+        )
+    show("100,000 assignments, each time after an update", rows)
+
+
+if __name__ == "__main__":
+    run(studies, workers, logs, assignments)

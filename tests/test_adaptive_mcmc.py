@@ -1,0 +1,136 @@
+"""The sampler when it chooses its own data, where a small bias would feed on itself."""
+
+import numpy as np
+import nutpie
+import pymc as pm
+import pytest
+from helpers import ARM, assert_mean, build, frequencies, simulate
+from scipy import special, stats
+
+import bayesbandit as bb
+from bayesbandit.inference.mcmc import fitting, tempering
+from bayesbandit.inference.mcmc.population import Population
+from bayesbandit.studies.world import World
+from bayesbandit.theory import calibration
+
+MODELS = {
+    "hierarchical": lambda: bb.models.hierarchical(10),
+    "student_t": lambda: bb.models.student_t(10),
+    "logistic": lambda: bb.models.logistic(5, 5),
+}
+
+
+def live_run(model, horizon, seed):
+    """A bandit after playing in a world drawn from its prior, and that world's parameters."""
+    source = vars(model).get("contexts")
+    bandit = bb.Bandit(model, context=source and ["x"], random_seed=seed)
+    world = World(bandit._model, source, seed)
+    [contexts] = world.context_tables(range(1), horizon, world.model)
+    rewards = np.concatenate([s.rewards[0] for s in world.stretches(range(1), horizon, contexts)])
+    for x, row in zip(contexts[0], rewards, strict=True):
+        context = source and {"x": x}
+        bandit.update(arm := bandit.choose(context), row[arm], context)
+    return bandit, world.truths(range(1))[0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_agrees_with_nuts_after_a_thousand_rounds(name):
+    bandit, _ = live_run(MODELS[name](), 1000, seed=0)
+    compiled = nutpie.compile_pymc_model(bandit.to_pymc())
+    nuts = nutpie.sample(compiled, draws=5000, chains=4, cores=1, seed=0, progress_bar=False)
+    context = {"x": np.array([0.3, -0.2, 0.1, 0.4, 0])} if name == "logistic" else None
+    posterior = nuts["posterior"]
+    values = (
+        posterior["weights"].values @ context["x"]
+        if context
+        else posterior["expected_reward"].values
+    )
+    expected = np.bincount(values.argmax(axis=-1).ravel(), minlength=len(bandit.arms)) / 20_000
+    np.testing.assert_allclose(bandit.prob_best(context), expected, atol=0.03)
+    np.testing.assert_allclose(frequencies(bandit, 4000, context=context), expected, atol=0.04)
+    assert bandit.diagnose(context).ok
+
+
+def calibration_p_value(model, replications):
+    """Whether the ranks of θ* in the live posterior are uniform, for every parameter."""
+    runs = [live_run(model, 100, seed) for seed in range(replications)]
+    rng = np.random.default_rng(0)
+    below = np.array([(b._posterior.peek(rng, 200)[0] < truth).sum(axis=0) for b, truth in runs])
+    ranks = rng.uniform(below, below + 1) / 201
+    each = stats.kstest(ranks, "uniform").pvalue
+    spread = stats.ttest_1samp((special.ndtri(ranks) ** 2).mean(axis=1), 1).pvalue
+    return 2 * min(each.min() * len(each), spread)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_ranks_are_uniform(name):
+    assert calibration_p_value(MODELS[name](), 150) > 0.001
+
+
+@pytest.fixture
+def _counting_twice(monkeypatch):
+    updated = Population.updated
+    monkeypatch.setattr(
+        Population, "updated", lambda self, rows, rng: updated(self, rows * [1, 1, 2], rng)
+    )
+
+
+@pytest.mark.usefixtures("_counting_twice")
+def test_ranks_reject_a_planted_bug():
+    assert calibration_p_value(MODELS["student_t"](), 60) < 0.001
+
+
+@pytest.mark.usefixtures("_counting_twice")
+def test_a_studys_verdict_rejects_a_planted_bug():
+    model = bb.models.gaussian(3)
+    agent = bb.Bandit(model, inference="mcmc")
+    study = simulate(agent, model, horizon=60, replications=100, record=True)
+    assert calibration(study, alpha=0.001)["verdict"].item() == "miscalibrated"
+
+
+@pytest.mark.parametrize("name", ["beta_bernoulli", "gaussian"])
+def test_forced_mcmc_has_the_regret_of_the_exact_path(name):
+    model = getattr(bb.models, name)(5)
+    options = {"horizon": 300, "random_seed": 1}
+    sampled = simulate(bb.Bandit(model, inference="mcmc"), model, replications=200, **options)
+    exact = simulate(model, model, replications=5000, **options)
+    sampled, exact = (study["regret"].values[0, 0, :, -1] for study in (sampled, exact))
+    assert_mean(sampled, exact.mean())
+    starved = np.sum(sampled > np.quantile(exact, 0.99))
+    assert stats.binomtest(starved, len(sampled), 0.01, "greater").pvalue > 0.001
+
+
+def test_a_struggling_sampler_grows_and_then_gives_up_intact(monkeypatch):
+    model = build(lambda: pm.StudentT("reward", nu=3, mu=pm.Normal("mu", **ARM), **ARM), 2)
+    bandit, twin = (bb.Bandit(model, random_seed=0) for _ in "ab")
+    sizes = []
+
+    def collapse(run, *_, **__):
+        sizes.append(run.particles.shape[1])
+        raise tempering.CollapseError("a planted failure")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tempering.Run, "_move", collapse)
+        with pytest.raises(bb.InferenceError, match="Nothing was changed"):
+            bandit.update("A", 30.0, repeats=100)
+    assert sizes == sorted(sizes)
+    assert sizes[-1] == fitting._MOST_PARTICLES
+    assert [bandit.choose() for _ in range(200)] == [twin.choose() for _ in range(200)]
+
+
+def test_the_catalogues_student_t_takes_tied_rewards():
+    bandit = bb.Bandit(bb.models.student_t(2), random_seed=0)
+    for _ in range(100):
+        bandit.update(0, 1.0)
+    np.testing.assert_allclose(bandit.prob_best(), stats.norm.cdf([1, -1]), atol=0.02)
+
+
+def test_a_hierarchy_with_huge_counts():
+    """The data pin each arm's logit, which leaves level, tau and z on a thin curved ridge."""
+    bandit = bb.Bandit(bb.models.hierarchical(4), random_seed=0)
+    clicks, n = np.array([20_000, 20_100, 15_000, 19_900]), 10**6
+    bandit.update_from({"arm": range(4), "reward": clicks, "n": n}, trials="n")
+    draws = np.random.default_rng(0).beta(clicks, n - clicks, (200_000, 4))
+    expected = np.bincount(draws.argmax(axis=1), minlength=4) / len(draws)
+    np.testing.assert_allclose(bandit.prob_best(), expected, atol=0.02)
+    np.testing.assert_allclose(frequencies(bandit, 4000), expected, atol=0.04)

@@ -1,0 +1,199 @@
+"""Each policy against its formula, and all of them against one contract."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from helpers import ARM, both_paths, build, frequencies, log_of
+from scipy import optimize, special, stats
+
+import bayesbandit as bb
+from bayesbandit.policies.ids import _best_mixture
+
+POLICIES = [
+    *(bb.Thompson(), bb.TopTwo(), bb.IDS(), bb.BayesUCB(), bb.EpsilonGreedy(), bb.Uniform()),
+    *(bb.UCB(), bb.HoeffdingUCB(), bb.UCB1(), bb.KLUCB(), bb.MinimumShare(bb.Thompson(), 0.2)),
+]
+COUNTING = POLICIES[6:10]
+MODEL = bb.models.beta_bernoulli(list("ABC"))
+TOTALS = {"arm": list("ABC"), "reward": [6, 3, 1], "n": [10, 6, 4]}
+
+
+def trained(policy, inference="auto", model=MODEL):
+    bandit = bb.Bandit(model, policy, inference=inference, random_seed=0)
+    bandit.update_from(TOTALS, trials="n")
+    return bandit
+
+
+def scores(bandit):
+    return bandit._agent.rule.scores(bandit._situation)[0]
+
+
+@pytest.mark.parametrize("inference", both_paths)
+@pytest.mark.parametrize("policy", POLICIES, ids=repr)
+def test_identical_arms_are_chosen_equally(policy, inference):
+    # One bandit's sample may favour an arm by chance, so each choice comes from a new one.
+    study = bb.simulate(
+        bb.Bandit(MODEL, policy, inference=inference),
+        MODEL,
+        horizon=1,
+        replications=300,
+        random_seed=0,
+        progressbar=False,
+    )
+    assert stats.chisquare(study["pulls"].sum("replication").squeeze()).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=repr)
+def test_two_of_three_equal_arms_available(policy):
+    bandit = bb.Bandit(MODEL, policy, random_seed=0)
+    for shares in (
+        frequencies(bandit, 2000, available=["A", "B"]),
+        bandit.traffic_split(available=["A", "B"]),
+    ):
+        np.testing.assert_allclose(shares, [0.5, 0.5, 0], atol=4.5 * 0.5 / np.sqrt(2000))
+        assert shares[2] == 0
+    assert bandit.choose(available=["C"]) == "C"
+
+
+@pytest.mark.parametrize("inference", both_paths)
+@pytest.mark.parametrize("policy", POLICIES, ids=repr)
+def test_choices_and_assignments_follow_the_reported_split(policy, inference):
+    bandit = trained(policy, inference)
+    split, assigned = bandit.traffic_split().to_series(), bandit.assign(20_000)
+    np.testing.assert_array_equal(assigned["propensity"], split[assigned["arm"]])
+    shares = assigned["arm"].value_counts(normalize=True).reindex(split.index, fill_value=0)
+    np.testing.assert_allclose(shares, split, atol=4.5 * 0.5 / np.sqrt(20_000))
+    if inference == "conjugate" or policy == bb.Thompson():
+        np.testing.assert_allclose(frequencies(bandit, 2000), split, atol=4.5 * 0.5 / np.sqrt(2000))
+
+
+def kl_limit(mean, budget):
+    def excess(q):
+        return special.rel_entr(mean, q) + special.rel_entr(1 - mean, 1 - q) - budget
+
+    return optimize.brentq(excess, mean, 1 - 1e-15)
+
+
+def test_indices_match_their_formulas():
+    n, t = np.array(TOTALS["n"]), 21
+    m = TOTALS["reward"] / n
+    expected = {
+        bb.UCB(0.1): m + 0.5 * np.sqrt(2 * np.log(4 * 3 * n**2 / 0.1) / n),
+        bb.HoeffdingUCB(0.1, sigma=1): m + np.sqrt(4 * np.log(t / 0.1) / n),
+        bb.UCB1(): m + np.sqrt(2 * np.log(t) / n),
+        bb.KLUCB(): [kl_limit(*pair) for pair in zip(m, np.log(t) / n, strict=True)],
+        bb.BayesUCB(): stats.beta.ppf(1 - 1 / t, 1 + m * n, 1 + n - m * n),
+    }
+    for policy, indices in expected.items():
+        np.testing.assert_allclose(scores(trained(policy)), indices, rtol=1e-8)
+
+
+def test_an_idle_arm_does_not_go_stale():
+    bandit = bb.Bandit(MODEL, bb.BayesUCB())
+    bandit.update("A", 0, repeats=99)
+    assert scores(bandit)[1] == pytest.approx(0.99)
+
+
+@pytest.mark.parametrize("policy", COUNTING, ids=repr)
+def test_counting_policies_try_each_arm_first_and_run_no_mcmc(policy):
+    bandit = bb.Bandit(bb.models.hierarchical(5), policy, random_seed=0)
+    for _ in range(5):
+        bandit.update(bandit.choose(), 1)
+    assert sorted(bandit.history["arm"]) == list(range(5))
+    assert bandit._posterior is None
+
+
+def test_top_two_matches_its_formula():
+    bandit = trained(bb.TopTwo(0.3))
+    p = bandit.prob_best().values
+    odds = p / (1 - p)
+    np.testing.assert_allclose(bandit.traffic_split(), p * (0.3 + 0.7 * (odds.sum() - odds)))
+
+
+def test_top_two_challenges_a_certain_leader_with_the_runner_up():
+    bandit = bb.Bandit(MODEL, bb.TopTwo(), random_seed=0)
+    bandit.update_from({"arm": list("ABC"), "reward": [1e3, 9e3, 5e3], "n": [1e4] * 3}, trials="n")
+    np.testing.assert_allclose(bandit.traffic_split(), [0, 0.5, 0.5], atol=1e-9)
+
+
+def test_epsilon_greedy_follows_the_posterior_mean():
+    bandit = trained(bb.EpsilonGreedy(0.3), model=bb.models.beta_bernoulli(list("ABC"), [1, 1, 50]))
+    np.testing.assert_allclose(bandit.traffic_split(), [0.1, 0.1, 0.8])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ids_finds_the_least_ratio(seed):
+    rng = np.random.default_rng(seed)
+    regret, information = rng.random((2, 1, 5)) ** 3
+    [found] = _best_mixture(regret, information, np.arange(5), np.zeros(1, dtype=int))
+    rivals = np.vstack([rng.dirichlet(np.full(5, 0.1), 50_000), found])
+    ratios = (rivals @ regret[0]) ** 2 / (rivals @ information[0])
+    assert ratios[-1] <= ratios.min() * (1 + 1e-9)
+
+
+def test_minimum_share_lifts_the_control_and_scales_the_rest():
+    p = trained(bb.Thompson()).prob_best().values
+    split = trained(bb.MinimumShare(bb.Thompson(), {"C": 0.25})).traffic_split()
+    np.testing.assert_allclose(split, [*0.75 * p[:2] / p[:2].sum(), 0.25])
+
+
+@pytest.mark.parametrize("policy", [*COUNTING, bb.Thompson(), bb.BayesUCB()], ids=repr)
+def test_policies_maximise_profit_not_purchases(policy):
+    def body():
+        p = pm.Beta("p", 1, 1, **ARM)
+        pm.Bernoulli("reward", p, **ARM)
+        pm.Deterministic("expected_reward", np.array([1, 10]) * p, **ARM)
+
+    bandit = bb.Bandit(build(body, 2), policy, random_seed=0)
+    bandit.update_from({"arm": ["A", "B"], "reward": [900, 300], "n": [1000, 1000]}, trials="n")
+    assert bandit.choose() == "B"
+
+
+def capped():
+    mean = pm.Normal("mean", **ARM)
+    pm.Normal("reward", mean, **ARM)
+    pm.Deterministic("expected_reward", pm.math.minimum(mean, 6), **ARM)
+
+
+@pytest.mark.parametrize(
+    ("model", "policy", "reason"),
+    [
+        (bb.models.gaussian(2), bb.UCB1(), "unbounded"),
+        (bb.models.gamma_poisson(2), bb.KLUCB(), "unbounded"),
+        (bb.models.student_t(2), bb.UCB(), "noise scale"),
+        (bb.models.logistic(2), bb.HoeffdingUCB(), "context"),
+        (build(capped), bb.UCB(), "known multiple"),
+        (MODEL, bb.MinimumShare(bb.Thompson(), 0.4), "add up to 1.2"),
+        (MODEL, bb.MinimumShare(bb.Thompson(), {"Z": 0.1}), "Unknown arm"),
+    ],
+)
+def test_unsuitable_policy_is_refused(model, policy, reason):
+    with pytest.raises(ValueError, match=reason):
+        bb.Bandit(model, policy, context=["x"] if "x" in model.named_vars else None)
+
+
+class Softmax(bb.Policy):
+    def probabilities(self, now):
+        return special.softmax(5 * now.mean(), axis=1)
+
+
+def test_own_policy_serves_a_bandit_and_a_study():
+    expected = special.softmax(5 * np.array([7 / 12, 4 / 8, 2 / 6]))
+    bandit = trained(Softmax())
+    np.testing.assert_allclose(bandit.traffic_split(), expected)
+    study = bb.simulate(
+        bandit, MODEL, horizon=1, replications=4000, random_seed=0, progressbar=False
+    )
+    np.testing.assert_allclose(study["pulls"].mean("replication").squeeze(), expected, atol=0.036)
+    assert bandit.history["repeats"].sum() == 20
+
+
+def test_own_policy_with_bad_probabilities_is_named():
+    class Broken(bb.Policy):
+        def probabilities(self, now):
+            return now.mean()
+
+    bandit = bb.Bandit(MODEL, Broken())
+    bandit.update_from(log_of(A=[1]))
+    with pytest.raises(ValueError, match=r"Broken\(\).probabilities must"):
+        bandit.choose()

@@ -1,0 +1,284 @@
+"""Bounds against their published values and against regret, and the checks of a prior."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from helpers import ARM, assert_mean, build, simulate
+from scipy import stats
+
+import bayesbandit as bb
+from bayesbandit.theory import (
+    calibration,
+    compare_models,
+    prior_conflict,
+    tail_bound,
+    wrong_prior_bound,
+)
+
+BERNOULLI, GAUSSIAN = bb.models.beta_bernoulli(10), bb.models.gaussian(10)
+
+
+def test_values_for_bernoulli_arms():
+    bounds = bb.regret_bounds(BERNOULLI, 1000)
+    widths, failure = 0.5 * np.sqrt(10_000 * np.log(1000 / 0.05)), np.pi**2 / 3 * 10 * 0.05**2
+    expected = {
+        "entropy": 107.3,
+        "entropy_simple": np.sqrt(10_000 * np.log(10)),
+        "ucb": 8 * widths + 9,
+        "posterior_sampling": 16 * widths + 10 + 2000 * failure,
+        "prior_free": 1400,
+    }
+    assert bounds["value"].dropna().to_dict() == pytest.approx(expected, abs=0.05)
+    assert bounds.index[bounds["vacuous"]].tolist() == ["ucb", "posterior_sampling", "prior_free"]
+    assert bounds.loc["ucb", "confidence"] == pytest.approx(1 - failure)
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_entropy_bound_scales_with_gaussian_rewards(scale):
+    bounds = bb.regret_bounds(bb.models.gaussian(10, 0, scale, scale), 1000)
+    assert bounds.loc["entropy", "value"] == pytest.approx(303.5 * scale, rel=2e-4)
+    assert bounds.index[bounds["applies"]].tolist() == ["entropy", "ucb"]
+
+
+def test_a_linear_mean_counts_its_parameters_not_its_arms():
+    features = np.random.default_rng(0).normal(size=(20, 2))
+    model = build(lambda: pm.Normal("reward", features @ pm.Normal("w", shape=2), **ARM), 20)
+    ratio = 2 * 2 * ((features**2).sum(axis=1).max() + 1)
+    expected = np.sqrt(ratio * bb.prior_entropy(model) * 100)
+    assert bb.regret_bounds(model, 100).loc["entropy", "value"] == pytest.approx(expected)
+
+
+def test_bounds_at_a_fixed_truth():
+    model = bb.models.beta_bernoulli(2)
+    bounds = bb.regret_bounds(model, 1000, world=pm.do(model, {"p": [0.9, 0.8]}))["value"]
+    divergence = stats.entropy([0.8, 0.2], [0.9, 0.1])
+    assert bounds["lai_robbins"] == pytest.approx(0.1 * np.log(1000) / divergence)
+    assert bounds["gap_dependent"] == pytest.approx(0.25 * np.log(1000) / 0.1)
+    assert np.isnan(bounds["entropy"])
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("student_t", "not sub-Gaussian"),
+        ("gamma_poisson", "not sub-Gaussian"),
+        ("hurdle_revenue", "not sub-Gaussian"),
+        ("normal_inverse_gamma", "no limit"),
+        ("logistic", "context"),
+        ("spike_and_slab", "neither Gaussian nor bounded"),
+        ("mixture_prior", "neither Gaussian nor bounded"),
+    ],
+)
+def test_no_number_where_a_condition_fails(name, reason):
+    bounds = bb.regret_bounds(getattr(bb.models, name)(3), 1000)
+    assert reason in bounds.loc["entropy", "reason"]
+    assert (bounds["value"].notna() == bounds["applies"]).all()
+    assert not bounds["applies"].drop("ucb").any()
+
+
+def test_a_bound_is_attached_only_where_it_holds():
+    agents = {"true": GAUSSIAN, "wrong": bb.models.gaussian(10, 1)}
+    agents |= {
+        "ucb": bb.Bandit(GAUSSIAN, bb.HoeffdingUCB()),
+        "bayes": bb.Bandit(GAUSSIAN, bb.BayesUCB()),
+    }
+    agents |= {"fading": bb.Bandit(GAUSSIAN, discount=0.9)}
+    bounds = simulate(agents, GAUSSIAN, horizon=1000, replications=1)["regret_bound"]
+    attached = bounds.isel(world=0, t=-1).to_series().dropna()
+    assert attached.index.tolist() == [("true", "entropy"), ("ucb", "ucb")]
+    assert attached["true", "entropy"] == pytest.approx(303.5, abs=0.05)
+    for late in ({"delay": 1}, {"batch": 2}):
+        study = simulate(agents, GAUSSIAN, horizon=9, replications=1, **late)
+        assert study["regret_bound"].isnull().all()
+
+
+def test_the_tree_carries_the_bound():
+    bandit = bb.Bandit(BERNOULLI)
+    bandit.update(0, 1, repeats=1000)
+    bound = bandit.posterior()["bandit"]["regret_bound"].sel(bound="entropy")
+    assert bound == pytest.approx(107.3, abs=0.05)
+
+
+def generated_model(seed):
+    rng = np.random.default_rng(seed)
+    n_arms, scale = int(rng.integers(2, 7)), 10 ** rng.uniform(-2, 2)
+    noise, prices = scale * 10 ** rng.uniform(-0.7, 0.7), scale * rng.uniform(0.2, 1, n_arms)
+
+    def priced(p):
+        pm.Bernoulli("reward", p, **ARM)
+        pm.Deterministic("expected_reward", prices * p - scale / 3, **ARM)
+
+    def normal(mean):
+        pm.Normal("reward", scale * mean, noise, **ARM)
+
+    def beta():
+        return pm.Beta("p", *rng.uniform(0.3, 4, (2, n_arms)), **ARM)
+
+    kinds = [
+        lambda: pm.Bernoulli("reward", beta(), **ARM),
+        lambda: priced(beta()),
+        lambda: normal(pm.Normal("m", rng.normal(size=n_arms), rng.uniform(0.1, 2, n_arms), **ARM)),
+        lambda: normal(rng.normal(size=(n_arms, 2)) @ pm.Normal("w", shape=2)),
+        lambda: priced(pm.math.sigmoid(pm.Normal("a") + pm.Normal("z", **ARM))),
+        lambda: normal(beta()),
+        lambda: normal(pm.Bernoulli("on", 0.05, **ARM) * pm.Normal("e", 0, 20, **ARM)),
+        lambda: normal(pm.Bernoulli("on", 0.2, **ARM) * beta()),
+    ]
+    return build(kinds[seed % len(kinds)], n_arms)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_no_bound_that_applies_is_exceeded(seed):
+    model = generated_model(seed)
+    thompson = bb.Bandit(model)
+    n = 300 if thompson.inference == "conjugate" else 30
+    agents = {"thompson": thompson, "ucb": bb.Bandit(model, bb.HoeffdingUCB())}
+    study = simulate(agents, model, horizon=150, replications=n, random_seed=seed).isel(world=0)
+    regret, bounds = study["regret"], study["regret_bound"]
+    least_mean = regret.mean("replication") - 4 * regret.std("replication") / np.sqrt(n)
+    assert not (least_mean > bounds).sel(agent="thompson").any()
+
+    table = bb.regret_bounds(model, 150)
+    np.testing.assert_allclose(bounds.isel(t=-1).max("agent"), table["value"])
+    exceeded = int((regret > bounds).sel(agent="ucb", bound="ucb").any("t").sum())
+    allowed = 1 - table.loc["ucb", "confidence"]
+    assert stats.binomtest(exceeded, n, allowed, "greater").pvalue > 0.001
+
+
+@pytest.fixture(scope="module", params=["beta_bernoulli", "gaussian"])
+def recorded(request):
+    model = getattr(bb.models, request.param)(4)
+    policies = {"thompson": bb.Thompson(), "ids": bb.IDS(), "ucb": bb.UCB(0.2)}
+    policies["hoeffding"] = bb.HoeffdingUCB(0.1)
+    agents = {name: bb.Bandit(model, policy) for name, policy in policies.items()}
+    options = {"horizon": 60, "replications": 200}
+    return (
+        simulate(agents, model, record=True, **options),
+        simulate(agents, model, **options),
+        model,
+    )
+
+
+def test_what_the_agents_knew(recorded):
+    study, plain, model = recorded
+    assert study["regret"].equals(plain["regret"])
+    assert "entropy" not in plain
+    study = study.isel(world=0)
+    thompson, final = study.sel(agent="thompson"), study.isel(t=-1)
+
+    entropy = thompson["entropy"].mean("replication")
+    assert entropy[0] == pytest.approx(np.log(4), abs=0.01)
+    assert entropy[-1] < entropy[20] < entropy[0]
+    assert_mean(thompson["sampled_minus_true"][:, -1], 0)
+    ceiling = bb.regret_bounds(model, 1).loc["entropy", "value"] ** 2 / np.log(4)
+    ratios = study["information_ratio"].sel(agent=["thompson", "ids"])
+    assert 0 < ratios.max() <= ceiling
+    assert ratios[1].mean() < ratios[0].mean()
+
+    for name, failure in [("ucb", 0.2), ("hoeffding", np.pi**2 / 3 * 4 * 0.1**2)]:
+        own, start = final.sel(agent=name), study["regret"].sel(agent=name, t=4)
+        regret, held = own["regret"] - start, own["intervals_held"] == 1
+        np.testing.assert_allclose(
+            own["upper_minus_played"] + own["best_minus_upper"], regret, atol=1e-9
+        )
+        assert held.mean() >= 1 - failure
+        assert (own["best_minus_upper"][held] <= 0).all()
+        assert (regret[held] <= own["interval_width"][held]).all()
+
+    tails = tail_bound(plain)
+    assert (tails["observed"] <= tails["bound"]).all()
+
+
+WRONG = {"narrow": (0, 0.1), "wide": (0, 10), "low": (-3, 1), "high": (3, 1)}
+
+
+def test_calibration_tells_wrong_priors_from_the_true_one():
+    agents = {name: bb.models.gaussian(10, *prior) for name, prior in WRONG.items()}
+    agents["true"] = GAUSSIAN
+    study = simulate(agents, GAUSSIAN, horizon=50, replications=100, record=True)
+    verdicts = calibration(study, alpha=0.001)["verdict"].tolist()
+    assert verdicts == ["miscalibrated"] * 4 + ["calibrated"]
+    with pytest.raises(ValueError, match="record=True"):
+        calibration(study[["regret"]])
+
+
+def played(model, seed):
+    rng, bandit = np.random.default_rng(seed), bb.Bandit(model, random_seed=seed)
+    means = rng.standard_normal(10)
+    for step in range(300):
+        arm = step % 10 if step < 100 else bandit.choose()
+        bandit.update(arm, rng.normal(means[arm]))
+    return bandit
+
+
+def test_prior_conflict():
+    alarms = sum(prior_conflict(played(GAUSSIAN, s))["verdict"] == "conflict" for s in range(40))
+    assert stats.binomtest(alarms, 40, 0.05, "greater").pvalue > 0.001
+    for name in ("wide", "low", "high"):
+        bandit = played(bb.models.gaussian(10, *WRONG[name]), 0)
+        assert prior_conflict(bandit)["verdict"] == "conflict"
+
+
+def test_evidence_picks_the_true_prior():
+    candidates = {name: bb.models.gaussian(10, *prior) for name, prior in WRONG.items()}
+    table = compare_models(played(GAUSSIAN, 0), candidates | {"true": GAUSSIAN})
+    assert table.index[0] == "true"
+    assert table["verdict"].tolist() == ["plausible"] + ["rejected"] * 4
+
+
+def test_probabilities_are_not_compared_with_densities():
+    with pytest.raises(bb.ModelError, match="cannot be compared"):
+        compare_models(bb.Bandit(BERNOULLI), {"counts": BERNOULLI, "real": GAUSSIAN})
+
+
+def heavy(arms):
+    return build(
+        lambda: pm.Normal("reward", pm.StudentT("mean", 3, 0, sigma=0.5, **ARM), **ARM), range(arms)
+    )
+
+
+@pytest.mark.parametrize(
+    ("true", "assumed", "densities"),
+    [
+        (bb.models.gaussian(2), bb.models.gaussian(2, 1, 2), (stats.norm(), stats.norm(1, 2))),
+        (
+            bb.models.beta_bernoulli(2, 3, 5),
+            bb.models.beta_bernoulli(2, 2, 1),
+            (stats.beta(3, 5), stats.beta(2, 1)),
+        ),
+        (
+            bb.models.gamma_poisson(2, 4, 3),
+            bb.models.gamma_poisson(2, 2, 1),
+            (stats.gamma(4, 0, 1 / 3), stats.gamma(2)),
+        ),
+        (bb.models.gaussian(2, 1), heavy(2), (stats.norm(1), stats.t(3, 0, 0.5))),
+    ],
+)
+def test_density_ratio_matches_a_fine_grid(true, assumed, densities):
+    grid = np.linspace(*densities[0].interval(1 - 1e-9), 200_001)
+    largest = np.max(densities[0].pdf(grid) / densities[1].pdf(grid))
+    result = wrong_prior_bound(true, assumed, regret=10)
+    assert result["bound"] == pytest.approx(10 * largest**2, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("true", "assumed"),
+    [
+        (GAUSSIAN, bb.models.gaussian(10, 0.1)),
+        (GAUSSIAN, bb.models.gaussian(10, 0, 0.9)),
+        (BERNOULLI, bb.models.beta_bernoulli(10, 2, 2)),
+        (heavy(10), bb.models.gaussian(10, 0, 100)),
+    ],
+)
+def test_density_ratio_is_infinite_for_a_thinner_tail(true, assumed):
+    assert wrong_prior_bound(true, assumed, horizon=100)["bound"] == np.inf
+
+
+@pytest.mark.parametrize(
+    ("assumed", "reason"),
+    [(bb.models.gaussian(10, noise=2), "likelihood"), (bb.models.mixture_prior(10), "closed form")],
+)
+def test_density_ratio_says_where_it_cannot_be_had(assumed, reason):
+    result = wrong_prior_bound(GAUSSIAN, assumed)
+    assert np.isnan(result["density_ratio"])
+    assert reason in result["reason"]
