@@ -45,7 +45,9 @@ def assignments(
 ) -> pd.DataFrame:
     if len(contexts) == 1:
         [split] = traffic_split(agent, estimate, tally, contexts, available)
-        arms = rng.choice(len(split), size=n, p=split)
+        # The same law as n separate draws, several times faster.
+        arms = np.repeat(np.arange(len(split)), rng.multinomial(n, split))
+        rng.shuffle(arms)
         chances = split[arms]
     else:
         distinct, which = np.unique(contexts, axis=0, return_inverse=True)
@@ -53,4 +55,4 @@ def assignments(
         ends = splits.cumsum(axis=1)
         arms = (rng.random((n, 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
         chances = splits[np.arange(n), arms]
-    return pd.DataFrame({"arm": agent.model.arms.index[arms], "propensity": chances})
+    return pd.DataFrame({"arm": agent.model.arms.index[arms], "propensity": chances}, copy=False)

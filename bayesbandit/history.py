@@ -49,8 +49,12 @@ class History:
         return rows[:, at : at + 1]
 
     def stage(self, rows: np.ndarray) -> np.ndarray:
+        """The history may keep the array itself, which saves copying a large first log."""
         start, period = self.end
         stop = start + len(rows)
+        if start == 0 and stop > len(self._periods):
+            self._rows, self._periods = np.ascontiguousarray(rows)[None], np.full(stop, period)
+            return self._rows
         self._reserve(stop)
         self._rows[0, start:stop], self._periods[start:stop] = rows, period
         return self._rows[:, start:stop]

@@ -17,7 +17,7 @@ from scipy import stats
 import bayesbandit as bb
 
 MODELS = ["hierarchical", "student_t", "logistic"]
-QUIET = {"progressbar": False, "cores": 1, "random_seed": 0}
+QUIET = {"quiet": True, "cores": 1, "random_seed": 0}
 
 
 def play(name, horizon, seed, arms=None):
@@ -27,11 +27,28 @@ def play(name, horizon, seed, arms=None):
     return bandit, *problem.play(bandit.choose, bandit.update)
 
 
+def by_hand(name, history):
+    """The model with its data, as someone who refits would write it."""
+    arm, reward = history["arm"].to_numpy(), history["reward"].to_numpy()
+    with pm.Model() as model:
+        if name == "hierarchical":
+            level, tau = pm.Normal("level", -3, 1.5), pm.HalfNormal("tau", 0.5)
+            p = pm.math.sigmoid(level + tau * pm.Normal("z", shape=10))
+            pm.Bernoulli("reward", p[arm], observed=reward)
+        elif name == "student_t":
+            mean, scale = pm.Normal("mean", shape=10), pm.InverseGamma("scale", 3, 2)
+            pm.StudentT("reward", nu=4, mu=mean[arm], sigma=scale, observed=reward)
+        else:
+            weights, x = pm.Normal("weights", shape=(5, 5)), history.iloc[:, -5:].to_numpy()
+            pm.Bernoulli("reward", logit_p=(weights[arm] * x).sum(axis=1), observed=reward)
+    return model
+
+
 def refitting():
     rows = []
     for name in MODELS:
         first, again = (cpu_seconds(lambda name=name: play(name, 200, 0)) for _ in range(2))
-        model = play(name, 500, 0)[0].to_pymc()
+        model = by_hand(name, play(name, 500, 0)[0].history)
         compiled = nutpie.compile_pymc_model(model)
         refits = {
             "pm.sample": lambda m=model: pm.sample(model=m, nuts_sampler="pymc", chains=1, **QUIET),

@@ -20,7 +20,7 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 def numbers(cells: pd.Series, has_decimal_commas: bool, is_whole: bool = False) -> np.ndarray:
     _refuse_empty(cells)
     if cells.dtype.kind in "fiub":
-        return cells.to_numpy(dtype=float)
+        return cells.to_numpy()
     codes, distinct = _factorize(cells)
     texts = [
         cell.strip().replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else cell
@@ -67,7 +67,7 @@ def arm_positions(cells: pd.Series, arms: Arms) -> np.ndarray:
     }
     counts = Counter(as_numbers.values())
     by_number = {number: position for position, number in as_numbers.items() if counts[number] == 1}
-    positions = np.empty(len(distinct), dtype=np.intp)
+    positions = np.empty(len(distinct), dtype=np.min_scalar_type(len(arms)))
     for code, cell in enumerate(distinct):
         if isinstance(cell, str):
             forms = [cell, cell.strip(), re.sub(r"(?<=\d)\.0+$", "", cell.strip())]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from bayesbandit.errors import DataError
 from bayesbandit.model.arms import listing
@@ -160,7 +161,7 @@ def _read_text(path: Path, columns: Sequence[Hashable], n_text: int) -> Log:
                 names=range(len(header)),
                 skiprows=number + 1,
                 index_col=False,
-                dtype=dict.fromkeys(as_text, str),
+                dtype=dict.fromkeys(as_text, pd.ArrowDtype(pa.string())),
                 keep_default_na=False,
                 na_values=[""],
                 skip_blank_lines=False,

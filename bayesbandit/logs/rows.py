@@ -58,7 +58,8 @@ def _checked_rows(
         rows[:, position] = numbers(cells[column], commas)
     model.contexts.check(rows[:, CONTEXT])
     if len(outcome) == 3:
-        return _from_totals(rows, numbers(cells[outcome[2]], commas, is_whole=True), *outcome[1:])
+        trials = numbers(cells[outcome[2]], commas, is_whole=True).astype(float)
+        return _from_totals(rows, trials, *outcome[1:])
     try:
         model.support.check(rows)
     except DataError as error:

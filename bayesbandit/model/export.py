@@ -10,7 +10,7 @@ from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.graph.rewrites import batch_rewrites
+from bayesbandit.model.graph.rewrites import export_rewrites
 from bayesbandit.model.graph.simplify import depends_on
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.rows import ARM, CONTEXT, COUNT, REWARD, merged
@@ -89,7 +89,7 @@ def _batched(
 ) -> list[Variable]:
     """Graphs of one round, over all rounds and in terms of the new model's variables."""
     batched = FunctionGraph(outputs=vectorize_graph(graphs, data), copy_inputs=False)
-    batch_rewrites.rewrite(batched)
+    export_rewrites.rewrite(batched)
     return graph_replace(batched.outputs, parameters, strict=False)
 
 

@@ -5,6 +5,7 @@ from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import numba
 import numpy as np
 from pytensor.graph import Constant
 
@@ -65,23 +66,18 @@ class RewardSupport:
 
     def check(self, rows: np.ndarray) -> None:
         """Refuse the first row whose reward is impossible."""
-        arms, rewards = rows[:, ARM].astype(np.intp), rows[:, REWARD]
+        lower, upper = self.lower, self.upper
         if self._per_context:
             ends = self._per_context(*self._contexts.layout.split(rows[:, CONTEXT]))
-            shape = (len(rows), len(self._arms))
-            lower, upper = (np.broadcast_to(e, shape)[np.arange(len(rows)), arms] for e in ends)
-        else:
-            lower, upper = self.lower[arms], self.upper[arms]
-        least, most = self._closed(lower, upper)
-        is_fine = (least <= rewards) & (rewards <= most)
-        if self.is_discrete:
-            is_fine &= np.floor(rewards) == rewards
-        if not is_fine.all():
-            row = int(is_fine.argmin())
+            lower, upper = (np.broadcast_to(e, (len(rows), len(self._arms))) for e in ends)
+        lower, upper = np.atleast_2d(lower, upper)
+        row = _first_impossible(rows, *self._closed(lower, upper), self.is_discrete)
+        if row < len(rows):
+            where = min(row, len(lower) - 1), int(rows[row, ARM])
             raise DataError(
-                f"The reward {rewards[row]:.15g} is impossible for arm "
-                f"{self._arms.labels[arms[row]]!r}: this {self.family} likelihood needs "
-                f"{self._describe(lower[row], upper[row])}.",
+                f"The reward {rows[row, REWARD]:.15g} is impossible for arm "
+                f"{self._arms.labels[where[1]]!r}: this {self.family} likelihood needs "
+                f"{self._describe(lower[where], upper[where])}.",
                 row=row,
             )
 
@@ -110,6 +106,20 @@ class RewardSupport:
             limits = [f"from {lower:g} to {upper:g}"]
         kind = "a whole number" if self.is_discrete else "a finite number"
         return f"{kind} {' and '.join(limits) or f'of size under {LARGEST_REWARD:g}'}"
+
+
+@numba.njit(cache=True)
+def _first_impossible(
+    rows: np.ndarray, least: np.ndarray, most: np.ndarray, is_discrete: bool
+) -> int:
+    """The limits are shaped (row, arm), or (1, arm) where they hold for every row."""
+    for i in range(len(rows)):
+        where, reward = (min(i, len(least) - 1), int(rows[i, ARM])), rows[i, REWARD]
+        if not least[where] <= reward <= most[where] or (
+            is_discrete and np.floor(reward) != reward
+        ):
+            return i
+    return len(rows)
 
 
 def _as_number(reward: Any) -> float:

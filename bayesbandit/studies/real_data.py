@@ -39,7 +39,9 @@ def world_from_table(
     """
     log = read_log(table, [arm, experiment, reward, *([trials] if trials else [])], n_text=2)
     try:
-        means = numbers(log.cells[reward], log.has_decimal_commas, is_whole=bool(trials))
+        means = numbers(log.cells[reward], log.has_decimal_commas, is_whole=bool(trials)).astype(
+            float
+        )
         if trials:
             with np.errstate(all="ignore"):
                 means = means / numbers(log.cells[trials], log.has_decimal_commas, is_whole=True)

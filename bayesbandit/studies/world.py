@@ -86,7 +86,7 @@ class World:
         model, truths = self.model, self.truths(replications)
         likelihood, n_arms = model.derive(Likelihood), len(model.arms)
         generators = [generator(self.seed, "rewards", replication) for replication in replications]
-        length = int(np.clip(10_000 // (n_arms + model.layout.size // 10), 8, 1000))
+        length = int(np.clip(12_000 // (n_arms + model.layout.size // 10), 8, 1000))
         for start in range(0, horizon, length):
             n = min(length, horizon - start)
             part = contexts[:, start : start + n]

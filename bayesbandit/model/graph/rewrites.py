@@ -42,6 +42,19 @@ def _share_branches(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None
     return None
 
 
+@node_rewriter([pt.switch])
+def _indicator(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """A choice between 0 and 1 is a cast, which has no branch to mispredict: a Bernoulli draw."""
+    condition, *branches = node.inputs
+    values = [getattr(branch, "unique_value", None) for branch in branches]
+    [output] = node.outputs
+    if condition.dtype != "bool" or condition.type.shape != output.type.shape:
+        return None
+    if values not in ([0, 1], [1, 0]):
+        return None
+    return [(condition if values[0] else ~condition).astype(output.dtype)]
+
+
 @node_rewriter([Blockwise])
 def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """Index by a batched index in one step. PyTensor would loop over the batch."""
@@ -93,7 +106,17 @@ def _outer_matmul(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return None
 
 
-switch_rewrites = EquilibriumGraphRewriter([_share_branches], max_use_ratio=10)
+@node_rewriter([Blockwise])
+def _sum_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Compiled code would call BLAS once for each row's tiny inner product."""
+    if not isinstance(node.op.core_op, Dot) or not all(node.outputs[0].type.broadcastable[-2:]):
+        return None
+    left, right = node.inputs
+    return [(left[..., 0, :] * right[..., 0]).sum(axis=-1)[..., None, None]]
+
+
+export_rewrites = EquilibriumGraphRewriter([_gather, _sum_products], max_use_ratio=10)
+switch_rewrites = EquilibriumGraphRewriter([_share_branches, _indicator], max_use_ratio=10)
 batch_rewrites = EquilibriumGraphRewriter(
     [_gather, _outer_matmul, local_blockwise_inc_subtensor], max_use_ratio=10
 )
