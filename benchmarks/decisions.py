@@ -9,6 +9,7 @@ from scipy import stats
 import bayesbandit as bb
 from bayesbandit.theory import calibration, compare_models, prior_conflict
 
+BUDGET = 200_000
 PRIORS = {
     "true": (0, 1),
     "N(0, 0.1²)": (0, 0.1),
@@ -56,12 +57,13 @@ def history_verdicts():
 
 def stop(bandit, rates, tolerance, rng):
     """The loss of the arm that the rule settles on, and the visitors that it took."""
-    for batches in range(1, 201):
+    for _ in range(BUDGET // 1000):
         n = rng.multinomial(1000, bandit.traffic_split())
         bandit.update_from({"arm": range(4), "reward": rng.binomial(n, rates), "n": n}, trials="n")
-        if (loss := bandit.summary()["expected_loss"]).min() < tolerance:
-            return rates.max() - rates[loss.idxmin()], 1000 * batches
-    raise RuntimeError("The rule did not stop.")
+        summary = bandit.summary()
+        if summary["expected_loss"].min() < tolerance:
+            break
+    return rates.max() - rates[summary["expected_loss"].idxmin()], summary["pulls"].sum()
 
 
 def stopping():
@@ -83,6 +85,7 @@ def stopping():
                     "wrong arm": np.mean(loss > 0),
                     "loss over 0.005": np.mean(loss > 0.005),
                     "median visitors": np.median(visitors),
+                    "out of budget": np.mean(visitors == BUDGET),
                 }
             )
     show("Stopping on expected loss, 500 experiments each", rows)

@@ -14,6 +14,7 @@ import xarray as xr
 from bayesbandit import models as catalogue
 from bayesbandit.arguments import whole_number
 from bayesbandit.bandit import Bandit
+from bayesbandit.cli.findings import Findings
 from bayesbandit.cli.loading import context_columns, load_model, load_policy, settings
 from bayesbandit.cli.output import as_json, as_text
 from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
@@ -24,7 +25,6 @@ from bayesbandit.model.bandit_model import data_among, read_model
 from bayesbandit.policies import MinimumShare, Policy
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import generator
-from bayesbandit.reporting.findings import Findings
 from bayesbandit.rows import CONTEXT
 from bayesbandit.studies import simulate
 from bayesbandit.studies.simulation import MAX_HORIZON
@@ -229,7 +229,7 @@ def _play(
 
 def _report(findings: Findings, arguments: Namespace) -> str:
     if arguments.report:
-        from bayesbandit.reporting.page import render_page
+        from bayesbandit.cli.page import render_page
 
         page = render_page(findings)
         with replacing(arguments.report) as draft:

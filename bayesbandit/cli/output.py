@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from bayesbandit.cli import printable
-from bayesbandit.reporting.findings import Findings, number
+from bayesbandit.cli.findings import Findings, number
 
 _IN_MODEL_ORDER = 12
 

@@ -22,6 +22,9 @@ from bayesbandit.model.prior import Prior
 from bayesbandit.model.terms import ArmSlices
 
 
+_GAMMAS = (pm.Gamma, pm.InverseGamma, pm.Exponential)
+
+
 @dataclass(frozen=True)
 class ArmMatch:
     """Independent arms, each with a conjugate prior.
@@ -65,13 +68,13 @@ def recognise(model: BanditModel) -> ArmMatch | GaussianMatch | str:
 
 
 def _match_beta(model: BanditModel) -> ArmMatch:
-    [rv] = _per_arm_latents(model, 1)
+    [rv] = _per_arm_latents(model, [(pm.Beta, pm.Uniform)])
     if isinstance(rv.owner.op, pm.Beta):
         prior = _hyperparameters(model, rv)
-    elif isinstance(rv.owner.op, pm.Uniform) and np.all(_constants(model, rv) == [0, 1]):
+    elif np.all(_constants(model, rv) == [0, 1]):
         prior = np.ones((len(model.arms), 2))
     else:
-        raise NotConjugateError(f"the prior of {rv.name!r} is {family_name(rv)}, not Beta")
+        raise NotConjugateError(f"the prior of {rv.name!r} is Uniform, but not from 0 to 1")
     local, [own] = _arm_slices(model)
     *trials, p = _picked(model, local, model.reward)
     if p is not own or depends_on(trials, [own]):
@@ -80,7 +83,7 @@ def _match_beta(model: BanditModel) -> ArmMatch:
 
 
 def _match_gamma(model: BanditModel) -> ArmMatch:
-    [rv] = _per_arm_latents(model, 1)
+    [rv] = _per_arm_latents(model, [_GAMMAS])
     prior, power = _gamma_prior(model, rv)
     local, [own] = _arm_slices(model)
     [parameter] = _picked(model, local, model.reward)
@@ -91,9 +94,7 @@ def _match_gamma(model: BanditModel) -> ArmMatch:
 
 
 def _match_dirichlet(model: BanditModel) -> ArmMatch:
-    [rv] = _per_arm_latents(model, 1, ndim=2)
-    if not isinstance(rv.owner.op, pm.Dirichlet):
-        raise NotConjugateError(f"the prior of {rv.name!r} is {family_name(rv)}, not Dirichlet")
+    [rv] = _per_arm_latents(model, [(pm.Dirichlet,)], ndim=2)
     if model.plain(parameters_of(model.reward)) != model.parameters:
         raise NotConjugateError(f"the category probabilities are not {rv.name!r} itself")
     prior = _hyperparameters(model, rv)[..., 0]
@@ -109,7 +110,7 @@ def _match_normal(model: BanditModel) -> ArmMatch | GaussianMatch:
             f"the prior of {others[0].name!r} is {family_name(others[0])}, not Normal"
         )
 
-    spread_rv, mean_rv = _per_arm_latents(model, 2)
+    spread_rv, mean_rv = _per_arm_latents(model, [_GAMMAS, (pm.Normal,)])
     gamma, power = _gamma_prior(model, spread_rv)
     local, [spread, mean] = _arm_slices(model)
     centre, prior_sigma = _picked(model, local, mean_rv)
@@ -142,11 +143,18 @@ _MATCHERS: list[tuple[tuple[type, ...], Callable[[BanditModel], ArmMatch | Gauss
 ]
 
 
-def _per_arm_latents(model: BanditModel, count: int, ndim: int = 1) -> Sequence[Variable]:
-    if len(model.latents) != count:
+def _per_arm_latents(
+    model: BanditModel, families: Sequence[tuple[type, ...]], ndim: int = 1
+) -> Sequence[Variable]:
+    """The model's variables, if each is of its families and has one value for each arm."""
+    if len(model.latents) != len(families):
         names = ", ".join(repr(rv.name) for rv in model.latents) or "no variable"
         raise NotConjugateError(f"no conjugate family has a joint prior on {names}")
-    for rv in model.latents:
+    for rv, allowed in zip(model.latents, families, strict=True):
+        if not isinstance(rv.owner.op, allowed):
+            raise NotConjugateError(
+                f"the prior of {rv.name!r} is {family_name(rv)}, not {allowed[0].__name__}"
+            )
         if rv.ndim != ndim or static_shape(rv)[0] != len(model.arms):
             raise NotConjugateError(f"{rv.name!r} is not one parameter per arm")
     return model.latents
@@ -186,8 +194,6 @@ def _gamma_prior(model: BanditModel, rv: Variable) -> tuple[np.ndarray, float]:
     op = rv.owner.op
     if isinstance(op, pm.InverseGamma):
         return _hyperparameters(model, rv), -1.0
-    if not isinstance(op, pm.Gamma | pm.Exponential):
-        raise NotConjugateError(f"the prior of {rv.name!r} is {family_name(rv)}, not Gamma")
     numbers = _hyperparameters(model, rv)
     shape = numbers[:, 0] if isinstance(op, pm.Gamma) else np.ones(len(numbers))
     return np.column_stack([shape, 1 / numbers[:, -1]]), 1.0

@@ -1,1 +1,1 @@
-"""What users read: summaries, DataTrees, diagnostics, plots and HTML."""
+"""What users read: summaries, DataTrees and diagnostics."""

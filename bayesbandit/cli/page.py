@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit import __version__, plots
-from bayesbandit.reporting.findings import Findings, number
+from bayesbandit.cli.findings import Findings, number
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222;
