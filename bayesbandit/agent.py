@@ -28,6 +28,11 @@ class Agent:
         cls, model: BanditModel, policy: Policy, inference: str = "auto", discount: float = 1.0
     ) -> "Agent":
         discount = number_in("discount", discount, "(0, 1]")
+        if not model.latents:
+            raise ModelError(
+                "The model has no unknown parameter, so there is nothing to learn. Give its "
+                "parameters priors. A model with fixed ones can be a study's world."
+            )
         if discount < 1 and model.support.depends_on_parameters:
             raise ModelError(
                 "discount cannot be used where the possible rewards depend on the parameters: what "

@@ -157,3 +157,14 @@ def test_a_reward_that_earlier_data_rule_out():
     with pytest.raises(bb.DataError, match="reward 3 for arm 'A' is impossible"):
         bandit.update("A", 3.0)
     assert [bandit.choose() for _ in range(50)] == [twin.choose() for _ in range(50)]
+
+
+def test_a_model_with_nothing_to_learn_is_refused():
+    with pytest.raises(bb.ModelError, match="no unknown parameter"):
+        bb.Bandit(build(lambda: pm.Bernoulli("reward", [0.1, 0.2, 0.3], **ARM)))
+
+
+def test_a_discount_is_refused_where_data_rule_parameters_out():
+    model = build(lambda: pm.Uniform("reward", 0, pm.LogNormal("top", **ARM), **ARM))
+    with pytest.raises(bb.ModelError, match="discount=1"):
+        bb.Bandit(model, discount=0.9)

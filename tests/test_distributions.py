@@ -6,9 +6,11 @@ import pytensor.tensor as pt
 import pytest
 from helpers import ARM, assert_mean, build, draws_of, log_of
 from pytensor.compile.ops import wrap_py
-from scipy import special, stats
+from scipy import sparse, special, stats
 
 import bayesbandit as bb
+from bayesbandit.model.bandit_model import read_model
+from bayesbandit.model.fingerprint import fingerprint
 
 N = 200_000
 
@@ -196,6 +198,17 @@ def draw_constrained(rng):
     return draws[draws[:, 0] > draws[:, 2]]
 
 
+def draw_spatial(rng, precision):
+    return rng.multivariate_normal(np.zeros(3), np.linalg.inv(precision), N)
+
+
+def draw_sticks(rng):
+    first, second = rng.beta(1, 2, (2, N))
+    return np.column_stack([first, (1 - first) * second, (1 - first) * (1 - second)])
+
+
+LINKS = np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
+DEGREES = np.diag(LINKS.sum(axis=0))
 OFFSETS = np.array([1.6, 0.8, 0])
 # Each has the arms' means in PyMC, and draws of them made without it.
 PRIORS = {
@@ -231,6 +244,28 @@ PRIORS = {
         ),
         lambda rng: (normals(rng) * np.abs(rng.normal(size=(N, 1))) ** [0, 1, 1]).cumsum(axis=1),
     ),
+    "CAR": (
+        lambda: pm.CAR("mean", OFFSETS, LINKS, 0.8, pm.Gamma("tau", 4, 2), **ARM),
+        lambda rng: (
+            OFFSETS + draw_spatial(rng, DEGREES - 0.8 * LINKS) / rng.gamma(4, 0.5, (N, 1)) ** 0.5
+        ),
+    ),
+    "sparse CAR": (
+        lambda: pm.CAR("mean", np.zeros(3), sparse.csr_matrix(LINKS), 0.8, 2.0, **ARM),
+        lambda rng: draw_spatial(rng, 2 * (DEGREES - 0.8 * LINKS)),
+    ),
+    "ICAR": (
+        lambda: pm.ICAR("mean", LINKS, zero_sum_stdev=0.01, **ARM),
+        lambda rng: draw_spatial(rng, DEGREES - LINKS + 1 / 0.03**2),
+    ),
+    "interpolated": (
+        lambda: pm.Interpolated("mean", np.array([-1.0, 0.5, 3]), np.array([0.0, 1, 0]), **ARM),
+        lambda rng: rng.triangular(-1, 0.5, 3, (N, 3)),
+    ),
+    "stick-breaking": (
+        lambda: 4 * pm.StickBreakingWeights("share", 2, 2, **ARM),
+        lambda rng: 4 * draw_sticks(rng),
+    ),
     "which arm is special": (
         lambda: 2.0 * pt.eq(pm.Categorical("special", [0.2, 0.3, 0.5]), np.arange(3)),
         lambda rng: 2 * np.eye(3)[rng.choice(3, N, p=[0.2, 0.3, 0.5])],
@@ -253,6 +288,24 @@ def test_prior(name):
     log_weights = stats.norm.logpdf([0.5, 1.0, 1.4, 0.8], means[:, [0, 1, 1, 2]]).sum(axis=1)
     assert_matches(bandit, means, log_weights)
     assert_mean(draws_of(bandit.posterior(), "expected_reward", "prior"), means.mean(axis=0), 1500)
+
+
+@pytest.mark.parametrize("name", PRIORS)
+def test_a_prior_written_again_is_the_same_model(name):
+    first, second = (
+        read_model(build(lambda: pm.Normal("reward", PRIORS[name][0](), 1, **ARM))) for _ in "ab"
+    )
+    assert fingerprint(first) == fingerprint(second)
+
+
+def test_a_gaussian_process_exports_quietly():
+    def body():
+        process = pm.gp.Latent(cov_func=pm.gp.cov.ExpQuad(1, ls=1.0))
+        pm.Bernoulli("reward", logit_p=process.prior("f", np.arange(3.0)[:, None], **ARM), **ARM)
+
+    bandit = bb.Bandit(build(body))
+    bandit.update("A", 1)
+    assert [rv.name for rv in bandit.to_pymc().observed_RVs] == ["reward"]
 
 
 @pytest.mark.parametrize("name", bb.models.__all__)

@@ -21,7 +21,6 @@ from bayesbandit.model.linear_gaussian import GaussianMatch, match_gaussian
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.terms import ArmSlices
 
-
 _GAMMAS = (pm.Gamma, pm.InverseGamma, pm.Exponential)
 
 

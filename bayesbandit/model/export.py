@@ -13,6 +13,7 @@ from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.model.graph.rewrites import export_rewrites
 from bayesbandit.model.graph.simplify import depends_on
 from bayesbandit.model.likelihood import Likelihood
+from bayesbandit.model.snapshot import copying
 from bayesbandit.rows import ARM, CONTEXT, COUNT, REWARD, merged
 
 OBSERVATION = "observation"
@@ -76,7 +77,8 @@ def observed_model(model: BanditModel, rows: np.ndarray) -> pm.Model:
 def _prior_only(model: BanditModel) -> pm.Model:
     """A copy without the reward, the contexts and whatever depends on a context."""
     source = model.source
-    graph, copies = fgraph_from_model(source)
+    with copying():
+        graph, copies = fgraph_from_model(source)
     per_round = [model.reward, *(source[name] for name in model.contexts.names)]
     for variable in source.named_vars.values():
         if depends_on([variable], per_round):

@@ -33,7 +33,7 @@ _FURTHEST = 700.0
 def can_draw(rv: Variable) -> bool:
     op = rv.owner.op
     random = getattr(op._random_fn, "__qualname__", "") if isinstance(op, CustomDistRV) else ""
-    return not random.startswith(default_not_implemented.__name__)
+    return not (isinstance(op, pm.ICAR) or random.startswith(default_not_implemented.__name__))
 
 
 class Prior:

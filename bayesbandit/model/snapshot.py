@@ -1,6 +1,8 @@
 """Take a private copy of a model, with its data fixed and a density for every free variable."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import pymc as pm
 import pytensor.tensor as pt
@@ -15,13 +17,20 @@ from bayesbandit.model.families import has_atoms
 from bayesbandit.model.graph.simplify import static_shape
 
 
+@contextmanager
+def copying() -> Iterator[None]:
+    """PyMC warns against using GP objects on a copy of their model, which we never do."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected variables likely created by GP objects")
+        yield
+
+
 def snapshot(model: pm.Model) -> pm.Model:
     # PyMC cannot copy a model with initial values, and we have no use for them.
     stripped = object.__new__(type(model))
     vars(stripped).update(vars(model))
     stripped.rvs_to_initial_values = dict.fromkeys(model.rvs_to_initial_values)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected variables likely created by GP objects")
+    with copying():
         frozen = freeze_dims_and_data(stripped)
         order = list(model.named_vars)
         for variables in (frozen.free_RVs, frozen.deterministics):

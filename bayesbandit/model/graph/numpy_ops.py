@@ -16,7 +16,7 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph import Apply, Constant, Op
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc, AllocDiag, Join, MakeVector, Split
+from pytensor.tensor.basic import Alloc, AllocDiag, AllocEmpty, Join, MakeVector, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
@@ -176,7 +176,8 @@ def _(op: CAReduce, node: Apply) -> Function:
     if type(op.scalar_op) not in (ps.Add, ps.Mul, ps.AND, ps.OR):
         return _performed(node)
     ufunc = getattr(np, op.scalar_op.nfunc_spec[0])
-    return partial(ufunc.reduce, axis=op.axis, dtype=node.outputs[0].dtype)
+    axis = op.axis if node.inputs[0].ndim else None
+    return partial(ufunc.reduce, axis=axis, dtype=node.outputs[0].dtype)
 
 
 @_convert.register(Subtensor)
@@ -202,6 +203,12 @@ def _(op: Shape_i, node: Apply) -> Function:
 @_convert.register
 def _(op: Alloc, node: Apply) -> Function:
     return lambda value, *shape: np.broadcast_to(value, shape)
+
+
+@_convert.register
+def _(op: AllocEmpty, node: Apply) -> Function:
+    # Stray memory, folded into a constant, would make a model differ from itself.
+    return lambda *shape: np.zeros(shape, op.dtype)
 
 
 @_convert.register
