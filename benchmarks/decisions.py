@@ -9,7 +9,7 @@ from scipy import stats
 import bayesbandit as bb
 from bayesbandit.theory import calibration, compare_models, prior_conflict
 
-BUDGET = 200_000
+BATCH, BUDGET = 2000, 200_000
 PRIORS = {
     "true": (0, 1),
     "N(0, 0.1²)": (0, 0.1),
@@ -57,8 +57,8 @@ def history_verdicts():
 
 def stop(bandit, rates, tolerance, rng):
     """The loss of the arm that the rule settles on, and the visitors that it took."""
-    for _ in range(BUDGET // 1000):
-        n = rng.multinomial(1000, bandit.traffic_split())
+    for _ in range(BUDGET // BATCH):
+        n = rng.multinomial(BATCH, bandit.traffic_split())
         bandit.update_from({"arm": range(4), "reward": rng.binomial(n, rates), "n": n}, trials="n")
         summary = bandit.summary()
         if summary["expected_loss"].min() < tolerance:

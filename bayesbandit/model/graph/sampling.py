@@ -138,7 +138,7 @@ class Sampler:
         }
         for row in range(n):
             # A loop draws from a copy of its generator, so each needs a new one.
-            known = constants | {
+            known: dict[Variable, Any] = constants | {
                 g: np.random.default_rng(rng.integers(2**63)) for g in self._generators
             }
             known |= {v: np.asarray(a[row]) for v, a in zip(self._inputs, inputs, strict=True)}
