@@ -32,6 +32,7 @@ def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(MODEL_FILE)
     (tmp_path / "totals.csv").write_text("version,clicks,views\n007,1,1\n7,0,0\n")
+    (tmp_path / "summed.csv").write_text("arm,reward\nA,1\nB,2\nGrand Total,3\n")
     log = pd.DataFrame({"arm": LABELS * 10, "reward": [1, 0, 0] * 10, "age": range(30)})
     log.to_csv(tmp_path / "log.csv", index=False)
 
@@ -121,6 +122,7 @@ def test_open_bandit_known_answer(report, data_folder):
         ("run beta_bernoulli --world gaussian --no-progress", "cannot hold"),
         ("advise gaussian absent.csv", "no file absent.csv"),
         ("advise gaussian totals.csv", "no column 'arm'"),
+        ("advise gaussian summed.csv", "Row 4 of summed.csv: 'Grand Total' looks like"),
         ("advise logistic log.csv", "--context"),
         ("advise gaussian log.csv --report log.csv", "file of its own"),
     ],
@@ -131,6 +133,12 @@ def test_a_mistake_gets_one_line(capsys, words, cause):
     assert not printed.out
     assert cause in printed.err
     assert printed.err.count("\n") == 1
+
+
+def test_a_no_break_space_makes_no_second_arm(report, tmp_path):
+    (tmp_path / "pasted.csv").write_text("arm,reward\nA b,1\nA\xa0b,1\nC,0\n", "utf-8")
+    arms = report("advise beta_bernoulli pasted.csv")["arms"]
+    assert {arm["arm"]: arm["pulls"] for arm in arms} == {"A b": 2, "C": 1}
 
 
 def test_the_page_keeps_labels_as_text(report, tmp_path):

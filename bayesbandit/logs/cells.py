@@ -14,6 +14,10 @@ from bayesbandit.model.arms import Arms, listing
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_TOTAL = re.compile(
+    r"((grand |sub)?totals?|total (général|general|geral)|totale|totaal|sum|summe|gesamt\w*):?",
+    re.I,
+)
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -70,7 +74,7 @@ def arm_positions(cells: pd.Series, arms: Arms) -> np.ndarray:
     positions = np.empty(len(distinct), dtype=np.min_scalar_type(len(arms)))
     for code, cell in enumerate(distinct):
         if isinstance(cell, str):
-            forms = [cell, cell.strip(), re.sub(r"(?<=\d)\.0+$", "", cell.strip())]
+            forms = [cell, cell.strip(), _tidy(cell), re.sub(r"(?<=\d)\.0+$", "", cell.strip())]
             position = next((arms.by_text[form] for form in forms if form in arms.by_text), None)
         else:
             position = exact.get(cell, by_number.get(cell))
@@ -81,12 +85,18 @@ def arm_positions(cells: pd.Series, arms: Arms) -> np.ndarray:
 
 
 def label_texts(cells: pd.Series) -> np.ndarray:
+    """Labels that no model has named yet, so that a row of sums could pass for one."""
     _refuse_empty(cells)
     codes, distinct = _factorize(cells)
-    texts = [
-        str(int(c) if isinstance(c, float) and c.is_integer() else c).strip() for c in distinct
-    ]
+    texts = [_tidy(str(int(c) if isinstance(c, float) and c.is_integer() else c)) for c in distinct]
+    for code, text in enumerate(texts):
+        if _TOTAL.fullmatch(text) and np.count_nonzero(codes == code) == 1:
+            raise _at(codes, code, f"{text!r} looks like a row of sums. Remove it, or rename it.")
     return np.array(texts, dtype=object)[codes]
+
+
+def _tidy(label: str) -> str:
+    return label.replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def ordered_labels(texts: np.ndarray | pd.Series) -> list[str]:
