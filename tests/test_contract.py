@@ -31,6 +31,7 @@ REFUSED = {
     "no mean": lambda: pm.Cauchy("reward", mean(), 1, **ARM),
     "too heavy": lambda: pm.StudentT("reward", nu=pm.Gamma("nu", 2, 0.1), mu=mean(), **ARM),
     "censored": lambda: pm.Censored("reward", pm.Normal.dist(mean()), 0, None, **ARM),
+    "an angle": lambda: pm.VonMises("reward", mean(), 1, **ARM),
     "a category": lambda: pm.OrderedLogistic("reward", mean(), np.array([0.0, 1]), **ARM),
     "one value per arm": lambda: (gaussian(), pm.Deterministic("expected_reward", pm.Data("c", 1))),
     "context=\\['x'\\]": with_data,

@@ -284,6 +284,7 @@ def test_prior(name):
     write, draw = PRIORS[name]
     bandit = bb.Bandit(build(lambda: pm.Normal("reward", write(), 1, **ARM)), random_seed=0)
     bandit.update_from(log_of(A=[0.5], B=[1.0, 1.4], C=[0.8]))
+    assert "reward ~ Normal" in repr(bandit)
     means = draw(np.random.default_rng(0))
     log_weights = stats.norm.logpdf([0.5, 1.0, 1.4, 0.8], means[:, [0, 1, 1, 2]]).sum(axis=1)
     assert_matches(bandit, means, log_weights)

@@ -59,6 +59,8 @@ class RewardMean:
             x, density = parameters_of(rv)[:2]
             moments = (2 * x[:-1] + x[1:]) * density[:-1] + (x[:-1] + 2 * x[1:]) * density[1:]
             return (pt.diff(x) * moments).sum() / 6
+        if isinstance(op, pm.VonMises):
+            raise NoMeanError("is an angle, so its mean depends on where the circle is cut")
         if isinstance(op, CensoredRV):
             raise NoMeanError("is censored, so its value could be the mean before or after that")
 

@@ -18,7 +18,7 @@ from pytensor.tensor.type_other import NoneTypeT
 
 from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.model.families import family_name, parameters_of, untruncated
-from bayesbandit.model.graph.simplify import scalar_op_of
+from bayesbandit.model.graph.simplify import dense, scalar_op_of
 
 _INFIX = {ps.Add: "+", ps.Sub: "-", ps.Mul: "*", ps.TrueDiv: "/", ps.Pow: "**", Dot: "@"}
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "**": 3}
@@ -94,7 +94,7 @@ class _Printer:
         if not self._parents(variable):
             [folded] = self._model.plain([variable])
             if isinstance(folded, Constant):
-                return _numbers(np.asarray(folded.data))
+                return _numbers(np.asarray(dense(folded).data))
         if variable.owner is None or depth > _DEEPEST:
             return self._opaque(variable)
         op, inputs = variable.owner.op, variable.owner.inputs

@@ -105,9 +105,9 @@ def _in_basic_operations(node: Apply, inputs: list[Variable]) -> list[Variable] 
     """The outputs of an operation that cannot take a batch, from ones that can."""
     op = node.op
     if needs_bulk_draw(op):
-        return bulk_draw(op, static_shape(node.outputs[1]), *map(_dense, inputs))
+        return bulk_draw(op, static_shape(node.outputs[1]), *map(dense, inputs))
     if isinstance(op, sparse.math.Dot | sparse.math.StructuredDot):
-        return [pt.dot(*map(_dense, inputs))]
+        return [pt.dot(*map(dense, inputs))]
     if isinstance(op, SplineWrapper) and _is_interpolated_density(op.spline):
         [x], knots, heights = inputs, op.spline.get_knots(), op.spline.get_coeffs()
         start, height, slope = on_piece(
@@ -122,7 +122,7 @@ def _is_interpolated_density(spline: UnivariateSpline) -> bool:
     return len(spline.get_coeffs()) == len(spline.get_knots()) and spline.ext == 1
 
 
-def _dense(variable: Variable) -> Variable:
+def dense(variable: Variable) -> Variable:
     is_sparse = isinstance(variable, sparse.variable.SparseConstant)
     return pt.constant(variable.data.toarray()) if is_sparse else variable
 
