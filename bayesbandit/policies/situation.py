@@ -195,17 +195,17 @@ class PreciseSituation(Situation):
 def _argmax(scores: np.ndarray, available: np.ndarray, arms: np.ndarray) -> int:
     outcome = _SETTLED
     for r in range(len(scores)):
-        top, n_top = -np.inf, 0
+        # Two passes, because which arm leads is a branch that no processor can predict.
+        top, n_top, position = -np.inf, 0, 0
         for arm in range(len(available)):
-            if not available[arm]:
-                continue
-            score = scores[r, arm]
-            if score > top:
-                top, n_top, arms[r] = score, 1, arm
-            elif score == top:
-                n_top, arms[r] = n_top + 1, arm
-            elif np.isnan(score):
-                return _UNDEFINED
+            if available[arm]:
+                if np.isnan(scores[r, arm]):
+                    return _UNDEFINED
+                top = max(top, scores[r, arm])
+        for arm in range(len(available)):
+            is_top = available[arm] & (scores[r, arm] == top)
+            n_top, position = n_top + is_top, position + is_top * arm
+        arms[r] = position
         if n_top > 1:
             outcome = _TIED
     return outcome

@@ -97,9 +97,9 @@ class _Play:
         )
         score = _Score(n, len(self._to_world), schedule, bool(world.model.contexts))
         waiting: deque[np.ndarray] = deque()
-        everyone = np.arange(n)
+        first_cells = np.arange(n) * len(self._to_world)
         for stretch in world.stretches(self._replications, schedule.horizon, world_contexts):
-            played = np.empty(stretch.rewards.shape[:2], dtype=np.intp)
+            played = np.empty(stretch.rewards.shape[:2], dtype=np.intp, order="F")
             for step in range(played.shape[1]):
                 t = stretch.start + step
                 if t % schedule.batch == 0 and (ready := len(waiting) - schedule.delay) > 0:
@@ -112,7 +112,7 @@ class _Play:
                     )
                 row = np.empty((n, 1, CONTEXT.start + contexts.shape[2]))
                 row[:, 0, ARM], row[:, 0, COUNT], row[:, 0, CONTEXT] = arms, 1.0, contexts[:, t]
-                row[:, 0, REWARD] = stretch.rewards[everyone, step, played[:, step]]
+                row[:, 0, REWARD] = stretch.rewards[:, step].take(first_cells + played[:, step])
                 if not self._is_contained:
                     self._trial.agent.model.support.check(row[:, 0])
                 waiting.append(row)

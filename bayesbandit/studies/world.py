@@ -90,7 +90,8 @@ class World:
         for start in range(0, horizon, length):
             n = min(length, horizon - start)
             part = contexts[:, start : start + n]
-            rewards = np.empty((len(truths), n, n_arms))
+            # Play reads one round of every replication, so those lie together in memory.
+            rewards = np.empty((n, len(truths), n_arms)).swapaxes(0, 1)
             for own, rng, truth, context in zip(rewards, generators, truths, part, strict=True):
                 own[:] = likelihood.draw(rng, truth[None], context, n)
             if model.contexts:
