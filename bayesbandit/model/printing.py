@@ -18,7 +18,8 @@ from pytensor.tensor.type_other import NoneTypeT
 
 from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.model.families import family_name, parameters_of, untruncated
-from bayesbandit.model.graph.simplify import dense, scalar_op_of
+from bayesbandit.model.graph.batchable import dense
+from bayesbandit.model.graph.simplify import scalar_op_of
 
 _INFIX = {ps.Add: "+", ps.Sub: "-", ps.Mul: "*", ps.TrueDiv: "/", ps.Pow: "**", Dot: "@"}
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "**": 3}

@@ -10,11 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import SplineWrapper
 from pymc.distributions.multivariate import StickBreakingWeightsRV
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import constant_fold
-from pytensor import sparse
 from pytensor.compile import ViewOp
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.rewriting import inline_ofg_node
@@ -27,9 +25,8 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
-from scipy.interpolate import UnivariateSpline
 
-from bayesbandit.model.graph.bulk_draws import bulk_draw, needs_bulk_draw, on_piece
+from bayesbandit.model.graph.batchable import batchable
 from bayesbandit.model.graph.numpy_ops import numpy_function
 from bayesbandit.model.graph.rejection import RejectionRV, is_drawn_by_rejection
 
@@ -65,7 +62,7 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
     op = node.op
     if is_drawn_by_rejection(op):
         return RejectionRV(op.base_rv_op).make_node(*inputs).outputs[::-1]
-    if (rewritten := _in_basic_operations(node, inputs)) is not None:
+    if (rewritten := batchable(op, lambda: static_shape(node.outputs[-1]), *inputs)) is not None:
         return simplify(rewritten, {v: v for v in inputs if not isinstance(v, Constant)})
     if isinstance(op, OpFromGraph):
         stand_ins = [variable.type() for variable in node.inputs]
@@ -99,32 +96,6 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
     elif isinstance(op, HasInnerGraph):
         inputs = [_typed_like(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
     return _folded(op.make_node(*inputs))
-
-
-def _in_basic_operations(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
-    """The outputs of an operation that cannot take a batch, from ones that can."""
-    op = node.op
-    if needs_bulk_draw(op):
-        return bulk_draw(op, static_shape(node.outputs[1]), *map(dense, inputs))
-    if isinstance(op, sparse.math.Dot | sparse.math.StructuredDot):
-        return [pt.dot(*map(dense, inputs))]
-    if isinstance(op, SplineWrapper) and _is_interpolated_density(op.spline):
-        [x], knots, heights = inputs, op.spline.get_knots(), op.spline.get_coeffs()
-        start, height, slope = on_piece(
-            x, knots, [knots, heights, np.diff(heights) / np.diff(knots)]
-        )
-        return [pt.switch((x < knots[0]) | (x > knots[-1]), 0.0, height + slope * (x - start))]
-    return None
-
-
-def _is_interpolated_density(spline: UnivariateSpline) -> bool:
-    """Straight between its knots, and zero beyond them."""
-    return len(spline.get_coeffs()) == len(spline.get_knots()) and spline.ext == 1
-
-
-def dense(variable: Variable) -> Variable:
-    is_sparse = isinstance(variable, sparse.variable.SparseConstant)
-    return pt.constant(variable.data.toarray()) if is_sparse else variable
 
 
 def _folded(node: Apply) -> list[Variable]:
