@@ -372,3 +372,10 @@ def test_near_miss_goes_to_mcmc(name):
     assert bb.Bandit(model, bb.Uniform()).inference == "mcmc"
     with pytest.raises(bb.ModelError, match="not conjugate: "):
         bb.Bandit(model, inference="conjugate")
+
+
+def test_beta_draws_have_the_beta_distribution():
+    alpha, beta = np.array([[0.4, 1, 1, 1.3, 3, 40], [2, 1, 60, 2.5, 900, 35]])
+    bandit = bb.Bandit(bb.models.beta_bernoulli(6, alpha, beta), random_seed=0)
+    levels = stats.beta.cdf(draws_of(bandit.posterior(draws=100_000), "p"), alpha, beta)
+    assert stats.kstest(levels, "uniform").pvalue.min() > 0.001 / len(alpha)

@@ -255,8 +255,8 @@ PRIORS = {
         lambda rng: draw_spatial(rng, 2 * (DEGREES - 0.8 * LINKS)),
     ),
     "ICAR": (
-        lambda: pm.ICAR("mean", LINKS, zero_sum_stdev=0.01, **ARM),
-        lambda rng: draw_spatial(rng, DEGREES - LINKS + 1 / 0.03**2),
+        lambda: pm.ICAR("mean", LINKS, **ARM),
+        lambda rng: draw_spatial(rng, DEGREES - LINKS + 1 / 0.003**2),
     ),
     "interpolated": (
         lambda: pm.Interpolated("mean", np.array([-1.0, 0.5, 3]), np.array([0.0, 1, 0]), **ARM),
@@ -288,7 +288,10 @@ def test_prior(name):
     means = draw(np.random.default_rng(0))
     log_weights = stats.norm.logpdf([0.5, 1.0, 1.4, 0.8], means[:, [0, 1, 1, 2]]).sum(axis=1)
     assert_matches(bandit, means, log_weights)
-    assert_mean(draws_of(bandit.posterior(), "expected_reward", "prior"), means.mean(axis=0), 1500)
+    prior = draws_of(bandit.posterior(), "expected_reward", "prior")
+    assert_mean(prior, means.mean(axis=0), 1500)
+    own, expected = prior - means.mean(axis=0), np.cov(means.T)
+    assert_mean(own[:, :, None] * own[:, None], expected, 1500)
 
 
 @pytest.mark.parametrize("name", PRIORS)
