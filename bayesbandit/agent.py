@@ -8,8 +8,8 @@ from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.paths import Path
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.policies.base import Policy, check_policy
+from bayesbandit.problem.reading.model_graph import BanditModel
 
 
 @dataclass(frozen=True)

@@ -11,29 +11,29 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from bayesbandit import storage
+from bayesbandit import saving as storage
 from bayesbandit.agent import Agent
+from bayesbandit.analysis.datatree import build_tree
+from bayesbandit.analysis.description import describe
+from bayesbandit.analysis.diagnosis import Diagnosis, diagnose
+from bayesbandit.analysis.html import bandit_html
+from bayesbandit.analysis.summary import summarize_arms
+from bayesbandit.analysis.trajectory import replay
 from bayesbandit.arguments import whole_number
 from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
-from bayesbandit.history import History
 from bayesbandit.inference.estimate import Estimate
-from bayesbandit.logs.rows import rows_from
-from bayesbandit.model.bandit_model import read_model
-from bayesbandit.model.contexts import Context
-from bayesbandit.model.export import observed_model
+from bayesbandit.log.record import History
+from bayesbandit.log.tables import rows_from
 from bayesbandit.policies import Policy, Situation, Thompson
+from bayesbandit.problem.contexts import Context
+from bayesbandit.problem.export.observed import observed_model
+from bayesbandit.problem.reading.model_graph import read_model
+from bayesbandit.problem.rows import merged
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
-from bayesbandit.reporting.datatree import build_tree
-from bayesbandit.reporting.description import describe
-from bayesbandit.reporting.diagnosis import Diagnosis, diagnose
-from bayesbandit.reporting.html import bandit_html
-from bayesbandit.reporting.summary import summarize_arms
-from bayesbandit.reporting.trajectory import replay
-from bayesbandit.rows import merged
 from bayesbandit.theory.entropy import entropy_of
 
 if TYPE_CHECKING:
-    from bayesbandit.logs.reading import Table
+    from bayesbandit.log.reading import Table
 
 _MOST_REPEATS = 10**15
 

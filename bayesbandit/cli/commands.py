@@ -19,13 +19,13 @@ from bayesbandit.cli.loading import context_columns, load_model, load_policy, se
 from bayesbandit.cli.output import as_json, as_text
 from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
 from bayesbandit.files import check_destination, replacing
-from bayesbandit.logs.cells import label_texts, ordered_labels
-from bayesbandit.logs.reading import read_log
-from bayesbandit.model.bandit_model import data_among, read_model
+from bayesbandit.log.cells import label_texts, ordered_labels
+from bayesbandit.log.reading import read_log
 from bayesbandit.policies import MinimumShare, Policy
+from bayesbandit.problem.reading.model_graph import data_among, read_model
+from bayesbandit.problem.rows import CONTEXT
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import generator
-from bayesbandit.rows import CONTEXT
 from bayesbandit.studies import simulate
 from bayesbandit.studies.simulation import MAX_HORIZON
 from bayesbandit.studies.world import ContextSource, World, draw_contexts

@@ -7,9 +7,9 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from bayesbandit.analysis.diagnosis import Diagnosis
 from bayesbandit.bandit import Bandit
-from bayesbandit.model.contexts import Context
-from bayesbandit.reporting.diagnosis import Diagnosis
+from bayesbandit.problem.contexts import Context
 from bayesbandit.studies import summarize
 from bayesbandit.theory import regret_bounds
 

@@ -14,11 +14,11 @@ from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.mcmc.fitting import FreshChain
 from bayesbandit.inference.paths import Path
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.density import Density
-from bayesbandit.model.prior import Prior
+from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import no_rows
 from bayesbandit.randomness import derived_seed
-from bayesbandit.rows import no_rows
 
 N_CHAINS = 4
 TOLERANCE = 0.004

@@ -13,9 +13,9 @@ from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
 from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaPosterior
 from bayesbandit.inference.mcmc.particles import ParticlePosterior
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.conjugacy import recognise
-from bayesbandit.model.linear_gaussian import GaussianMatch
+from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
+from bayesbandit.problem.conjugacy.matching import recognise
+from bayesbandit.problem.reading.model_graph import BanditModel
 
 _FAMILIES: dict[str, Callable[..., Posterior]] = {
     "Beta": BetaPosterior,

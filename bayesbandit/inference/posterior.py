@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.model.bandit_model import BanditModel
+from bayesbandit.problem.reading.model_graph import BanditModel
 
 
 class Posterior(ABC):

@@ -8,9 +8,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from bayesbandit.bandit import Bandit
-from bayesbandit.model.contexts import Context
 from bayesbandit.plots.studies import study_entropy
 from bayesbandit.plots.style import COLOURS, GREY, legend, panels, quiet_arviz, text
+from bayesbandit.problem.contexts import Context
 
 
 def allocation(source: Bandit | xr.Dataset) -> Figure:

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.policies.situation import Situation
+from bayesbandit.problem.reading.model_graph import BanditModel
 
 
 class Policy(ABC):

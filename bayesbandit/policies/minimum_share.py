@@ -7,9 +7,9 @@ import numpy as np
 
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
-from bayesbandit.model.bandit_model import BanditModel
 from bayesbandit.policies.base import Policy, check_policy, propensities
 from bayesbandit.policies.situation import Situation
+from bayesbandit.problem.reading.model_graph import BanditModel
 
 
 @dataclass(frozen=True)

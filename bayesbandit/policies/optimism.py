@@ -9,11 +9,11 @@ import numpy as np
 
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.scales import Scales, read_scales
-from bayesbandit.model.value_map import value_map
 from bayesbandit.policies.base import IndexPolicy, Policy
 from bayesbandit.policies.situation import Situation
+from bayesbandit.problem.distributions.scales import Scales, read_scales
+from bayesbandit.problem.distributions.value_map import value_map
+from bayesbandit.problem.reading.model_graph import BanditModel
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from bayesbandit import policies
 from bayesbandit.errors import DataError
-from bayesbandit.model.arms import Arms
 from bayesbandit.policies import MinimumShare, Policy
+from bayesbandit.problem.arms import Arms
 
 BUILT_IN: dict[str, Any] = {
     name: kind

@@ -10,10 +10,10 @@ from scipy import special
 from bayesbandit.inference.estimate import Estimate, best_shares, undefined_value
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.contexts import NO_CONTEXT
-from bayesbandit.model.value_map import value_map
-from bayesbandit.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.contexts import NO_CONTEXT
+from bayesbandit.problem.distributions.value_map import value_map
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, COUNT, REWARD
 
 N_SAMPLES = 512
 _SETTLED, _TIED, _UNDEFINED = range(3)

@@ -15,8 +15,8 @@ import numpy as np
 from bayesbandit import __version__
 from bayesbandit.errors import DataError
 from bayesbandit.files import replacing
-from bayesbandit.model.fingerprint import fingerprint, world_fingerprint
 from bayesbandit.policies import Policy
+from bayesbandit.problem.reading.fingerprint import fingerprint, world_fingerprint
 from bayesbandit.studies.trial import Trial
 
 _MANIFEST = "study.json"

@@ -6,8 +6,8 @@ import pymc as pm
 
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.errors import DataError
-from bayesbandit.logs.cells import label_texts, numbers, ordered_labels
-from bayesbandit.logs.reading import Table, read_log
+from bayesbandit.log.cells import label_texts, numbers, ordered_labels
+from bayesbandit.log.reading import Table, read_log
 
 
 def world_from_table(

@@ -7,13 +7,13 @@ from scipy import special
 
 from bayesbandit.agent import Agent
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.likelihood import Likelihood
-from bayesbandit.model.prior import can_draw
-from bayesbandit.model.value_map import value_map
 from bayesbandit.policies.base import propensities
 from bayesbandit.policies.ids import regret_and_information
 from bayesbandit.policies.situation import N_SAMPLES, Situation, Tally
+from bayesbandit.problem.distributions.value_map import value_map
+from bayesbandit.problem.likelihood import Likelihood
+from bayesbandit.problem.prior import can_draw
+from bayesbandit.problem.reading.model_graph import BanditModel
 from bayesbandit.theory.bounds import predictive_variance
 
 OVER_TIME = (

@@ -14,12 +14,12 @@ from bayesbandit.agent import Agent
 from bayesbandit.arguments import whole_number
 from bayesbandit.bandit import Bandit
 from bayesbandit.errors import DataError, ModelError
-from bayesbandit.model.arms import listing
-from bayesbandit.model.bandit_model import data_among, read_model
 from bayesbandit.policies import Thompson
+from bayesbandit.problem.arms import listing
+from bayesbandit.problem.reading.model_graph import data_among, read_model
+from bayesbandit.problem.rows import no_rows
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import RandomSeed, generator, root_seed
-from bayesbandit.rows import no_rows
 from bayesbandit.studies.checkpoints import Checkpoint
 from bayesbandit.studies.execution import as_executor, play_all
 from bayesbandit.studies.recording import OVER_TIME

@@ -8,8 +8,8 @@ import numpy as np
 from bayesbandit.agent import Agent
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.policies.situation import Situation, Tally
+from bayesbandit.problem.rows import ARM, CONTEXT, COUNT, REWARD
 from bayesbandit.randomness import generator
-from bayesbandit.rows import ARM, CONTEXT, COUNT, REWARD
 from bayesbandit.studies.recording import Recorder
 from bayesbandit.studies.world import World
 

@@ -9,9 +9,9 @@ import xarray as xr
 
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.estimate import Estimate, undefined_value
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.likelihood import Likelihood
-from bayesbandit.model.prior import Prior
+from bayesbandit.problem.likelihood import Likelihood
+from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.reading.model_graph import BanditModel
 from bayesbandit.randomness import derived_seed, generator
 
 type ContextSource = Callable[[np.random.Generator, int], Mapping[str, Any]] | Mapping[str, Any]

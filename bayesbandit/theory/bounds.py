@@ -15,16 +15,16 @@ from bayesbandit.agent import Agent
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.errors import UndeclaredContextError
 from bayesbandit.inference.estimate import Estimate
-from bayesbandit.model.bandit_model import BanditModel, data_among, read_model
-from bayesbandit.model.conjugacy import recognise
-from bayesbandit.model.contexts import NO_CONTEXT
-from bayesbandit.model.density import Density
-from bayesbandit.model.fingerprint import same_model
-from bayesbandit.model.linear_gaussian import GaussianMatch
-from bayesbandit.model.scales import read_scales
-from bayesbandit.model.traits import fixed_parameters, is_fixed, linear_dimension
-from bayesbandit.model.value_map import ValueMap, value_map
 from bayesbandit.policies import HoeffdingUCB, Thompson
+from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
+from bayesbandit.problem.conjugacy.matching import recognise
+from bayesbandit.problem.contexts import NO_CONTEXT
+from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.distributions.scales import read_scales
+from bayesbandit.problem.distributions.traits import fixed_parameters, is_fixed, linear_dimension
+from bayesbandit.problem.distributions.value_map import ValueMap, value_map
+from bayesbandit.problem.reading.fingerprint import same_model
+from bayesbandit.problem.reading.model_graph import BanditModel, data_among, read_model
 from bayesbandit.theory.entropy import prior_best
 
 # Where the first pulls' gaps have no limit, they are taken at this quantile of the prior.

@@ -12,8 +12,8 @@ from scipy import special, stats
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.estimate import Estimate
-from bayesbandit.model.bandit_model import data_among
-from bayesbandit.model.traits import reward_measure
+from bayesbandit.problem.distributions.traits import reward_measure
+from bayesbandit.problem.reading.model_graph import data_among
 from bayesbandit.randomness import generator
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from cachetools import LRUCache
 from scipy import special
 
 from bayesbandit.inference.estimate import Estimate
-from bayesbandit.model.bandit_model import BanditModel, read_model
-from bayesbandit.model.contexts import Context
+from bayesbandit.problem.contexts import Context
+from bayesbandit.problem.reading.model_graph import BanditModel, read_model
 
 _TOLERANCE = 0.002
 # The entropy of n draws is low by about (K - 1) / 2n.

@@ -11,13 +11,13 @@ from scipy import special, stats
 from scipy.linalg import block_diag
 
 from bayesbandit.arguments import number_in
-from bayesbandit.model.bandit_model import BanditModel, read_model
-from bayesbandit.model.conjugacy import ArmMatch, recognise
-from bayesbandit.model.families import family_name
-from bayesbandit.model.fingerprint import distribution_of, same_likelihood, same_model
-from bayesbandit.model.linear_gaussian import GaussianMatch
-from bayesbandit.model.prior import Prior
-from bayesbandit.model.traits import fixed_parameters
+from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
+from bayesbandit.problem.conjugacy.matching import ArmMatch, recognise
+from bayesbandit.problem.distributions.families import family_name
+from bayesbandit.problem.distributions.traits import fixed_parameters
+from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.reading.fingerprint import distribution_of, same_likelihood, same_model
+from bayesbandit.problem.reading.model_graph import BanditModel, read_model
 from bayesbandit.theory.bounds import regret_bounds
 
 type Parameters = Sequence[np.ndarray] | np.ndarray

@@ -9,12 +9,12 @@ import numpy as np
 
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.conjugacy import ArmMatch
-from bayesbandit.model.likelihood import Likelihood
-from bayesbandit.model.value_map import value_map
+from bayesbandit.problem.conjugacy.matching import ArmMatch
+from bayesbandit.problem.distributions.value_map import value_map
+from bayesbandit.problem.likelihood import Likelihood
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, COUNT, REWARD
 from bayesbandit.randomness import Stream
-from bayesbandit.rows import ARM, COUNT, REWARD
 
 
 class ConjugatePosterior(Posterior):

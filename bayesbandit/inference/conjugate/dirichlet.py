@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.inference.conjugate.base import ConjugatePosterior
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.conjugacy import ArmMatch
-from bayesbandit.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.conjugacy.matching import ArmMatch
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, COUNT, REWARD
 
 
 class DirichletPosterior(ConjugatePosterior):

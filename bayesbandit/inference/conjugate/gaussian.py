@@ -12,9 +12,9 @@ from scipy import special
 
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.linear_gaussian import GaussianMatch
-from bayesbandit.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, COUNT, REWARD
 
 _NUMBERS_AT_ONCE = 1_000_000
 _REASSOCIATE = {"reassoc", "contract"}

@@ -9,9 +9,9 @@ from scipy import special, stats
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.conjugacy import ArmMatch
-from bayesbandit.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.conjugacy.matching import ArmMatch
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, COUNT, REWARD
 
 
 class NormalInverseGammaPosterior(ConjugatePosterior):

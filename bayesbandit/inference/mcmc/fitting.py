@@ -6,8 +6,8 @@ from bayesbandit.errors import DataError, InferenceError, ModelError
 from bayesbandit.inference.chains import Chain, Draws
 from bayesbandit.inference.mcmc.rejuvenation import THOROUGH, diverges
 from bayesbandit.inference.mcmc.tempering import CollapseError, Run, UnreachableError
-from bayesbandit.model.density import Density
-from bayesbandit.rows import ARM, REWARD
+from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.rows import ARM, REWARD
 
 _GROWTH = 4
 _MOST_PARTICLES = 16_384

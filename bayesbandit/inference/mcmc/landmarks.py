@@ -11,8 +11,8 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bayesbandit.inference.mcmc.geometry import robust_spread
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.density import Density
+from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.reading.model_graph import BanditModel
 
 N_SCOUTS = 32
 _LANDMARKS = 256

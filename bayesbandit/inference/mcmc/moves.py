@@ -8,7 +8,7 @@ import numpy as np
 from bayesbandit.inference.mcmc import kernel_density
 from bayesbandit.inference.mcmc.geometry import Geometry
 from bayesbandit.inference.mcmc.landmarks import Landmarks
-from bayesbandit.model.density import Density
+from bayesbandit.problem.density.blocks import Density
 
 DIVERGENT_ENERGY = 1000.0
 SHORTEST_STEP = 1 / 32

@@ -8,9 +8,9 @@ import numpy as np
 from bayesbandit.inference.mcmc.fitting import draw_reference, rows_by_block
 from bayesbandit.inference.mcmc.population import Population
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.model.bandit_model import BanditModel
-from bayesbandit.model.density import Density
-from bayesbandit.rows import ARM, merged, no_rows
+from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, merged, no_rows
 
 _LEAST_PARTICLES, _MOST_PARTICLES = 256, 1024
 # Up to this many distinct rows, a population is moved after a fixed number of rounds. Beyond it

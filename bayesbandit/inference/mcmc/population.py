@@ -21,8 +21,8 @@ from bayesbandit.inference.mcmc.tempering import (
     Run,
     UnreachableError,
 )
-from bayesbandit.model.density import Density, Target
-from bayesbandit.rows import COUNT, merged, scaled
+from bayesbandit.problem.density.blocks import Density, Target
+from bayesbandit.problem.rows import COUNT, merged, scaled
 
 LEAST_EFFECTIVE = 128
 _SCOUTS_LEAD = log(10)

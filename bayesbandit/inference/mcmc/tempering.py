@@ -15,8 +15,8 @@ from bayesbandit.errors import InferenceError
 from bayesbandit.inference.mcmc.landmarks import landmarks
 from bayesbandit.inference.mcmc.moves import Cloud, LogDensity
 from bayesbandit.inference.mcmc.rejuvenation import FORGOTTEN, HALF_FORGOTTEN, Tuning, rejuvenate
-from bayesbandit.model.density import Density, Target
-from bayesbandit.rows import COUNT, merged, scaled
+from bayesbandit.problem.density.blocks import Density, Target
+from bayesbandit.problem.rows import COUNT, merged, scaled
 
 _LEAST_SURVIVING = 0.25
 _MOST_LEVELS = 400

@@ -1,0 +1,164 @@
+"""Whether the posterior can be trusted."""
+
+from dataclasses import dataclass
+from math import log, sqrt
+
+import numpy as np
+import xarray as xr
+
+from bayesbandit.agent import Agent
+from bayesbandit.analysis.html import diagnosis_html
+from bayesbandit.inference.estimate import Estimate
+from bayesbandit.inference.posterior import Posterior
+from bayesbandit.randomness import generator
+
+_LARGEST_R_HAT = 1.01
+_LEAST_ESS = 400
+_FALSE_ALARM = 1e-4
+# The live posterior is worth at least this many independent draws.
+_LIVE_DRAWS = {"conjugate": 1000, "mcmc": 100}
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """A report on a posterior. Print it, or read its fields.
+
+    Attributes
+    ----------
+    r_hat, ess_bulk, ess_tail : float
+        ArviZ's diagnostics, at their worst over the variables.
+    divergences : int
+        Draws at which the posterior is too sharp even for the shortest Hamiltonian steps.
+    live_distance : float or None
+        The largest Kolmogorov-Smirnov distance, over the parameters, between the posterior that
+        choices are drawn from and a fresh fit. Chance stays below ``live_limit``.
+    log_evidence : float
+        The log marginal likelihood of the history, with standard error ``log_evidence_error``.
+    prior_entropy, entropy : float or None
+        H(P₀) and what is left of it. A contextual model needs a context for these.
+    """
+
+    inference: str
+    r_hat: float
+    ess_bulk: float
+    ess_tail: float
+    divergences: int
+    live_distance: float | None
+    live_limit: float
+    log_evidence: float
+    log_evidence_error: float
+    prior_entropy: float | None
+    entropy: float | None
+
+    @property
+    def problems(self) -> list[str]:
+        found = {
+            "Independent chains disagree (R-hat).": self.r_hat > _LARGEST_R_HAT,
+            "The effective sample size is low.": min(self.ess_bulk, self.ess_tail) < _LEAST_ESS,
+            "Some draws diverge. Reparametrise the model.": self.divergences > 0,
+            "The live posterior differs from a fresh fit. Rebuild it with with_model.": (
+                (self.live_distance or 0.0) > self.live_limit
+            ),
+        }
+        return [problem for problem, is_found in found.items() if is_found]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def verdict(self) -> str:
+        return " ".join(self.problems) or "No problems found."
+
+    @property
+    def facts(self) -> dict[str, str]:
+        facts = {
+            "Inference": self.inference,
+            "R-hat": f"{self.r_hat:.3f} (should be at most {_LARGEST_R_HAT})",
+            "ESS": f"{self.ess_bulk:,.0f} bulk, {self.ess_tail:,.0f} tail "
+            f"(should be at least {_LEAST_ESS})",
+            "Divergences": f"{self.divergences}",
+        }
+        if self.live_distance is not None:
+            facts["Live vs fresh fit"] = (
+                f"distance {self.live_distance:.3f} (should be at most {self.live_limit:.3f})"
+            )
+        error = f" ± {self.log_evidence_error:.2f}" if self.log_evidence_error else ""
+        facts["Log evidence"] = f"{self.log_evidence:,.2f}{error}"
+        if self.entropy is not None:
+            facts["H(P₀)"] = f"{self.prior_entropy:.3f} nats; now {self.entropy:.3f}"
+        return facts
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [self.verdict, *(f"  {name:<19}{text}" for name, text in self.facts.items())]
+        )
+
+    def _repr_html_(self) -> str:
+        return diagnosis_html(self.verdict, self.ok, self.facts)
+
+
+def diagnose(
+    agent: Agent, estimate: Estimate, live: Posterior | None, tree: xr.DataTree
+) -> Diagnosis:
+    r_hat, ess_bulk, ess_tail = _convergence(tree["posterior"].to_dataset())
+    size = max(agent.model.layout.size, 1)
+    facts = tree["bandit"]
+    return Diagnosis(
+        agent.path.name,
+        r_hat,
+        ess_bulk,
+        ess_tail,
+        int(tree["sample_stats"]["diverging"].sum()),
+        None
+        if live is None
+        else _distance(
+            live.peek(generator(estimate.seed, "live"), 2000)[0], _fresh_draws(agent, estimate)
+        ),
+        sqrt(log(2 * size / _FALSE_ALARM) / (2 * _LIVE_DRAWS[agent.path.name])),
+        *estimate.log_evidence(),
+        float(facts["prior_entropy"]) if "entropy" in facts else None,
+        float(facts["entropy"]) if "entropy" in facts else None,
+    )
+
+
+def _convergence(posterior: xr.Dataset) -> tuple[float, float, float]:
+    import arviz as az  # It takes a second to import, which choosing should not wait for.
+
+    draws = np.concatenate(
+        [v.values.reshape(*v.shape[:2], -1) for v in posterior.values()], axis=2, dtype=float
+    )
+    # What is constant, or varies only by rounding, has nothing to converge to.
+    varying = draws[..., ~np.isclose(draws, draws[0, 0], rtol=1e-13, atol=0).all(axis=(0, 1))]
+    n_draws = draws.shape[0] * draws.shape[1]
+    with np.errstate(all="ignore"):
+        data = xr.Dataset({"all": (("chain", "draw", "element"), varying)})
+        results = (
+            [az.rhat(data), az.ess(data, method="bulk"), az.ess(data, method="tail")]
+            if varying.size
+            else []
+        )
+    r_hat, bulk, tail = [result["all"].values for result in results] or [np.empty(0)] * 3
+    return float(np.nanmax([1.0, *r_hat])), *(
+        float(np.nanmin([n_draws, *ess])) for ess in (bulk, tail)
+    )  # type: ignore[return-value]
+
+
+def _fresh_draws(agent: Agent, estimate: Estimate) -> np.ndarray:
+    if estimate.exact is None:
+        return estimate.pool
+    rebuilt = agent.path.start(1, generator(estimate.seed, "fresh"))
+    if len(estimate.rows):
+        rebuilt.update(estimate.rows[None])
+    return rebuilt.draw_parameters(4000)[0]
+
+
+def _distance(live: np.ndarray, fresh: np.ndarray) -> float:
+    largest = 0.0
+    for own, other in zip(np.sort(live.T), np.sort(fresh.T), strict=True):
+        if not np.isclose(other[0], other[-1], rtol=1e-13, atol=0):
+            gaps = own.searchsorted(other, "right") / len(own) - other.searchsorted(
+                other, "right"
+            ) / len(other)
+            largest = max(largest, float(np.abs(gaps).max()))
+    return largest

@@ -1,0 +1,1 @@
+"""Proofs that a model has a closed-form posterior."""

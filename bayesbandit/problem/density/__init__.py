@@ -1,0 +1,1 @@
+"""The log posterior and its gradient, for samplers."""

@@ -1,0 +1,289 @@
+"""The log posterior and its gradient, over a population of particles.
+
+A *block* is the shared variables with the local variables of some arms: all of them, or just one
+where arms share nothing. Its particles are the columns of an array whose rows are the shared
+coordinates and then the local ones, shaped (local coordinate, arm). With particles along the last
+axis, NumPy's inner loops are long.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Variable
+
+from bayesbandit.problem.density.standardised import StandardisedPrior
+from bayesbandit.problem.density.terms import Terms
+from bayesbandit.problem.distributions.families import is_discrete
+from bayesbandit.problem.graph.program import Batch, Program, compile_batched, compile_gradient
+from bayesbandit.problem.graph.simplify import simplify
+from bayesbandit.problem.graph.violation import violation
+from bayesbandit.problem.layout import Layout
+from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, CONTEXT, COUNT, REWARD
+
+# Temporaries of this many numbers stay in the processor's cache.
+_CHUNK = 16_000
+
+
+class Density:
+    """The compiled terms of a model. Each is compiled when it is first needed."""
+
+    def __init__(self, model: BanditModel, standardised: StandardisedPrior | None = None) -> None:
+        self.model = model
+        self.prior = model.derive(Prior)
+        self._terms = terms = Terms(model, standardised or self.prior)
+        local = terms.local
+        self.shared = Layout({v.name: v.type.shape for v in terms.shared})
+        self.local = Layout({v.name: part.type.shape for v, part in local.slices.items()})
+        self.arms_are_independent = self.shared.size == 0 and self.local.size > 0
+        n_arms = len(model.arms)
+        arms = np.arange(n_arms)
+        self.blocks = list(arms[:, None]) if self.arms_are_independent else [arms]
+        self.block_size = self.shared.size + self.local.size * len(self.blocks[0])
+
+        positions = self.prior.layout.positions()
+        parts = [positions[variable.name].ravel() for variable in terms.shared]
+        parts += [
+            np.moveaxis(positions[v.name], axis, -1).ravel() for v, axis in local.axes.items()
+        ]
+        self._from_free = np.concatenate([np.zeros(0, dtype=int), *parts])
+        self._to_free = np.argsort(self._from_free)
+        discrete = [
+            np.full(s, is_discrete(model.source[n])) for n, s in self.prior.layout.shapes.items()
+        ]
+        self.is_discrete = self.to_blocks(self.prior.layout.join(discrete, (1,)))[0, :, 0] > 0
+
+    def log_likelihood(self, particles: np.ndarray, block: int, row: np.ndarray) -> np.ndarray:
+        """What ``Target`` gives for a table of one row, but faster: it runs every round."""
+        arm = int(row[0, ARM])
+        own = particles[
+            self.shared.size + (0 if self.arms_are_independent else arm) :: len(self.blocks[block])
+        ]
+        [logp] = self.log_density[2](
+            *self.shared.split(particles[: self.shared.size].T[None]),
+            *self.local.split(own.T[None]),
+            np.array(((arm,),)),
+            row[:, REWARD, None],
+            row[:, COUNT, None],
+            *self.model.contexts.layout.split(row[:, None, CONTEXT]),
+        )
+        logp = logp.ravel() if row[0, COUNT] == 1 else logp.ravel() * row[0, COUNT]
+        return logp if len(logp) == particles.shape[1] else logp.repeat(particles.shape[1])
+
+    def to_blocks(self, free: np.ndarray) -> np.ndarray:
+        """From (particle, free coordinate) to (block, coordinate, particle)."""
+        shape = (self.block_size, len(self.blocks), len(free))
+        return np.ascontiguousarray(free.T[self._from_free].reshape(shape).swapaxes(0, 1))
+
+    def to_free(self, blocks: np.ndarray) -> np.ndarray:
+        return blocks.swapaxes(0, 1).reshape(-1, blocks.shape[-1])[self._to_free].T
+
+    def parameters(self, blocks: np.ndarray) -> np.ndarray:
+        """The model's parameters at each particle, shaped (particle, parameter)."""
+        parts = self._constrain(*self.prior.layout.split(self.to_free(blocks)))
+        return self.model.layout.join(parts, blocks.shape[-1:])
+
+    def values(self, blocks: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+        """The arms' values, shaped (particle, arm), each particle in its own context."""
+        free = self.prior.layout.split(self.to_free(blocks))
+        [values] = self._values(*free, *self.model.contexts.layout.split(contexts))
+        shape = (blocks.shape[-1], len(self.model.arms))
+        return values if values.shape == shape else np.broadcast_to(values, shape)
+
+    @cached_property
+    def _values(self) -> Program:
+        inputs: dict[Variable, Batch] = dict.fromkeys(
+            [*self.prior.free, *self.model.contexts.inputs], (None,)
+        )
+        return compile_batched(inputs, simplify([self.model.value], self.prior.constrained))
+
+    @cached_property
+    def standardised(self) -> "Density | None":
+        """The same density in non-centred coordinates, where a shared scale makes them differ."""
+        if not self.shared.size or not (prior := self.model.derive(StandardisedPrior)).differs:
+            return None
+        return Density(self.model, prior)
+
+    def standardise(self, particles: np.ndarray) -> np.ndarray:
+        assert self.standardised is not None
+        free = self.model.derive(StandardisedPrior).standardise(self.to_free(particles[None]))
+        return self.standardised.to_blocks(free)[0]
+
+    def centre(self, particles: np.ndarray) -> np.ndarray:
+        assert self.standardised is not None
+        free = self.model.derive(StandardisedPrior).centre(
+            self.standardised.to_free(particles[None])
+        )
+        return self.to_blocks(free)[0]
+
+    @cached_property
+    def _constrain(self) -> Program:
+        inputs: dict[Variable, Batch] = dict.fromkeys(self.prior.free, (None,))
+        return compile_batched(inputs, list(self.prior.constrained.values()))
+
+    def _compile(self, shared: Variable, arm: Variable, row: Variable, gradient: bool) -> list[Any]:
+        """Compile three graphs, each batched as (row or arm, particle)."""
+        terms, model = self._terms, self.model
+        coordinates: dict[Variable, Batch] = dict.fromkeys(terms.shared, (1, None))
+        shared_inputs = coordinates | {terms.bridge_weight: ()}
+        local_batch = (1, None) if self.arms_are_independent else (None, None)
+        coordinates |= dict.fromkeys(terms.local.slices.values(), local_batch)
+        arm_inputs = coordinates | {model.arm: (None, 1), terms.bridge_weight: ()}
+        count = terms.reward.type("count")
+        columns = [model.arm, terms.reward, count, *model.contexts.inputs]
+        row_inputs = coordinates | dict.fromkeys(columns, (None, 1))
+        jobs = [
+            (shared_inputs, shared),
+            (arm_inputs, arm),
+            (row_inputs, row * count if gradient else row),
+        ]
+        if not gradient:
+            return [compile_batched(inputs, [graph]) for inputs, graph in jobs]
+        return [
+            compile_gradient(inputs, graph, wrt)
+            if (wrt := [v for v in inputs if v in coordinates])
+            else _nothing
+            for inputs, graph in jobs
+        ]
+
+    @cached_property
+    def log_density(self) -> list[Program]:
+        terms = self._terms
+        return self._compile(terms.shared_prior, terms.arm_prior, terms.likelihood, gradient=False)
+
+    @cached_property
+    def gradient(self) -> list[Program] | None:
+        terms = self._terms
+        programs = self._compile(
+            terms.shared_prior, terms.arm_prior, terms.likelihood, gradient=True
+        )
+        return None if None in programs or self.is_discrete.all() else programs
+
+    @cached_property
+    def violation(self) -> list[Program]:
+        graphs = self._terms.shared_prior, self._terms.arm_prior, self._terms.likelihood
+        shared, arm, row = map(violation, graphs)
+        return self._compile(shared, arm, row, gradient=False)
+
+
+def _nothing(*inputs: Any) -> list[np.ndarray]:
+    return []
+
+
+class Target:
+    """One block's log density: reference + ``bridge`` × bridge + the likelihood of ``rows``.
+
+    Terms are shaped (1 + arm, particle), the shared one first. ``rows`` are in order of arm.
+    """
+
+    is_separable = True
+
+    def __init__(self, density: Density, block: int, rows: np.ndarray, bridge: float = 1.0) -> None:
+        self.density = density
+        self._arms = density.blocks[block][:, None]
+        self._bridge = np.array(bridge, dtype=float)
+        self._rows = rows
+        self._row_arms = rows[:, ARM].astype(np.int64)
+        self._row_slots = self._row_arms - self._arms[0, 0]
+
+    def standardised(self) -> "Target | None":
+        density = self.density.standardised
+        return Target(density, 0, self._rows, float(self._bridge)) if density else None
+
+    def terms(self, particles: np.ndarray) -> np.ndarray:
+        terms = self._evaluate(self.density.log_density, particles, self._rows[:, COUNT])
+        terms[~(terms < np.inf)] = -np.inf
+        return terms
+
+    def violation(self, particles: np.ndarray) -> np.ndarray:
+        distances = self._evaluate(self.density.violation, particles, np.ones(len(self._rows)))
+        return np.nan_to_num(distances.sum(axis=0), nan=np.inf, posinf=np.inf)
+
+    def log_likelihood(self, particles: np.ndarray) -> np.ndarray:
+        """The likelihood's part alone, summed over rows. It may hold NaN."""
+        total = np.zeros(particles.shape[1])
+        for chunk, inputs in self._chunks(*self._views(particles)):
+            [logp] = self.density.log_density[2](*inputs)
+            total += _weighted_sum(self._rows[chunk, COUNT], logp)
+        return total
+
+    def gradient(self, particles: np.ndarray) -> np.ndarray:
+        """Zero where it is not finite: any force field keeps Hamiltonian moves exact."""
+        assert self.density.gradient is not None
+        shared_program, arm_program, row_program = self.density.gradient
+        gradient = np.zeros_like(particles)
+        (shared, local), (shared_slope, local_slope) = self._views(particles), self._views(gradient)
+        slopes = shared_program(*shared, self._bridge)
+        for total, slope in zip(shared_slope, slopes, strict=True):
+            total += slope
+        if local:
+            slopes = arm_program(*shared, *local, self._arms, self._bridge)
+            for total, slope in zip(shared_slope + local_slope, slopes, strict=True):
+                total += slope
+        for chunk, inputs in self._chunks(shared, local):
+            slopes = row_program(*inputs)
+            for total, slope in zip(shared_slope, slopes, strict=False):
+                total += slope
+            for total, slope in zip(local_slope, slopes[len(shared) :], strict=True):
+                self._add_by_arm(total, slope, chunk)
+        gradient[~np.isfinite(gradient)] = 0.0
+        return gradient
+
+    def _evaluate(
+        self, programs: list[Program], particles: np.ndarray, counts: np.ndarray
+    ) -> np.ndarray:
+        shared, local = self._views(particles)
+        terms = np.zeros((1 + len(self._arms), particles.shape[1]))
+        if shared or not self._arms[0, 0]:
+            terms[:1] = programs[0](*shared, self._bridge)[0]
+        if local:
+            terms[1:] = programs[1](*shared, *local, self._arms, self._bridge)[0]
+        for chunk, inputs in self._chunks(shared, local):
+            [values] = programs[2](*inputs)
+            if len(self._arms) == 1 or not local:
+                terms[1] += _weighted_sum(counts[chunk], values)
+            else:
+                self._add_by_arm(terms[1:], values * counts[chunk, None], chunk)
+        return terms
+
+    def _views(self, particles: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The shared variables, batched as (1, particle), and the local, as (arm, particle)."""
+        shared, local = self.density.shared, self.density.local
+        by_arm = particles[shared.size :].reshape(local.size, len(self._arms), particles.shape[1])
+        self._chunk_rows = max(_CHUNK // particles.shape[1], 4)
+        return shared.split(particles[: shared.size].T[None]), local.split(
+            by_arm.transpose(1, 2, 0)
+        )
+
+    def _chunks(
+        self, shared: list[np.ndarray], local: list[np.ndarray]
+    ) -> Iterator[tuple[slice, list[np.ndarray]]]:
+        contexts = self.density.model.contexts.layout
+        for start in range(0, len(self._rows), self._chunk_rows):
+            chunk = slice(start, start + self._chunk_rows)
+            rows = self._rows[chunk, None]
+            own = local if len(self._arms) == 1 else [v[self._row_slots[chunk]] for v in local]
+            columns = [self._row_arms[chunk, None], rows[..., REWARD], rows[..., COUNT]]
+            yield chunk, shared + own + columns + contexts.split(rows[..., CONTEXT])
+
+    def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, chunk: slice) -> None:
+        if len(self._arms) == 1:
+            totals += values
+            return
+        slots = self._row_slots[chunk]
+        ends = [*(np.flatnonzero(slots[1:] != slots[:-1]) + 1).tolist(), len(slots)]
+        if values.shape[:1] != slots.shape:
+            values = np.broadcast_to(values, slots.shape + totals.shape[1:])
+        for start, end in zip([0, *ends], ends, strict=False):
+            totals[slots[start]] += (
+                values[start] if end == start + 1 else values[start:end].sum(axis=0)
+            )
+
+
+def _weighted_sum(counts: np.ndarray, values: np.ndarray) -> np.ndarray:
+    if values.shape[:1] == counts.shape:
+        return counts @ values
+    return counts.sum() * values.ravel()

@@ -1,0 +1,1 @@
+"""What a model's distributions imply: supports, means and scales."""

@@ -1,0 +1,46 @@
+"""Facts about a model that regret theory turns on."""
+
+import numpy as np
+from pytensor.graph import Constant, Variable
+from pytensor.tensor.random.op import RandomVariable
+
+from bayesbandit.problem.distributions.families import family_name, has_atoms, parameters_of
+from bayesbandit.problem.graph.algebra import is_affine
+from bayesbandit.problem.graph.simplify import depends_on, static_shape
+from bayesbandit.problem.reading.model_graph import BanditModel
+
+
+def is_fixed(model: BanditModel) -> bool:
+    """Whether θ* is one point, as after ``pm.do``."""
+    return not depends_on([model.value, *model.plain([model.reward])], model.parameters)
+
+
+def linear_dimension(model: BanditModel) -> int:
+    """The number of parameters that the values are affine in, if that is less than the arms."""
+    used = [p for p in model.parameters if depends_on([model.value], [p])]
+    size = sum(int(np.prod(parameter.type.shape)) for parameter in used)
+    return min(size, len(model.arms)) if is_affine(model.value, used) else len(model.arms)
+
+
+def fixed_parameters(model: BanditModel, rv: Variable) -> list[np.ndarray] | None:
+    """A distribution's parameters, if they are all known numbers."""
+    if not isinstance(rv.owner.op, RandomVariable):
+        return None
+    parameters = model.plain(parameters_of(rv))
+    if not all(isinstance(parameter, Constant) for parameter in parameters):
+        return None
+    arrays = [parameter.data.astype(float) for parameter in parameters]
+    return (
+        arrays if rv.owner.op.ndim_supp else [np.broadcast_to(a, static_shape(rv)) for a in arrays]
+    )
+
+
+def reward_measure(model: BanditModel) -> str:
+    """What the likelihood is a density with respect to. Evidence compares only within one kind."""
+    if model.support.is_discrete:
+        return "discrete"
+    return (
+        f"{family_name(model.reward)} with point masses"
+        if has_atoms(model.reward)
+        else "continuous"
+    )

@@ -1,0 +1,1 @@
+"""A problem given back: as a PyMC model, as formulas and as named draws."""

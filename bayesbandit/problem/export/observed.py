@@ -1,0 +1,136 @@
+"""Rebuild an ordinary PyMC model, with the history as observed data."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.model.fgraph import fgraph_from_model, model_from_fgraph
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.replace import graph_replace, vectorize_graph
+
+from bayesbandit.problem.graph.rewrites import export_rewrites
+from bayesbandit.problem.graph.simplify import depends_on
+from bayesbandit.problem.likelihood import Likelihood
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.snapshot import copying
+from bayesbandit.problem.rows import ARM, CONTEXT, COUNT, REWARD, merged
+
+OBSERVATION = "observation"
+_MOST_EXPANDED = 200_000
+
+
+def observations(rows: np.ndarray) -> np.ndarray:
+    """A row for each round. Where there are too many, or they are discounted, rows keep counts."""
+    counts = rows[:, COUNT]
+    if np.all(counts == 1):
+        return rows
+    if counts.sum() > _MOST_EXPANDED or np.any(counts % 1):
+        return merged(rows)
+    rows = np.repeat(rows, counts.astype(np.intp), axis=0)
+    rows[:, COUNT] = 1
+    return rows
+
+
+def observed_model(model: BanditModel, rows: np.ndarray) -> pm.Model:
+    rows = observations(rows)
+    with _prior_only(model) as result:
+        parameters = {own: result[own.name].astype("float64") for own in model.parameters}
+        if "expected_reward" not in result.named_vars and not depends_on(
+            [model.value], model.contexts.inputs
+        ):
+            pm.Deterministic(
+                "expected_reward", _batched([model.value], {}, parameters)[0], dims="arm"
+            )
+        if not len(rows):
+            return result
+
+        result.add_coord(OBSERVATION, np.arange(len(rows)))
+        columns = [
+            rows[:, ARM].astype(np.int64),
+            *model.contexts.layout.split(rows[:, CONTEXT].copy()),
+        ]
+        data = dict(
+            zip([model.arm, *model.contexts.inputs], map(pt.constant, columns), strict=True)
+        )
+        rewards = rows[:, REWARD].astype(model.reward.dtype)
+        likelihood, rv = model.derive(Likelihood), model.reward_of_arm()
+        if np.any(rows[:, COUNT] != 1):
+            data[likelihood.reward] = pt.constant(rows[:, REWARD].copy())
+            [logp] = _batched([likelihood.graph], data, parameters)
+            pm.Potential("reward", rows[:, COUNT].copy() * logp, dims=OBSERVATION)
+        elif rv is not None:
+            op = rv.owner.op
+            arguments = _batched(op.dist_params(rv.owner), data, parameters)
+            _, batched = op(
+                *arguments,
+                size=len(rows),
+                rng=pt.random.shared_rng(seed=None),
+                return_next_rng=True,
+            )
+            result.register_rv(batched, "reward", observed=rewards, dims=(OBSERVATION,))
+        else:
+            _observe_compound(model, rows, rewards, data, list(parameters.values()))
+    return result
+
+
+def _prior_only(model: BanditModel) -> pm.Model:
+    """A copy without the reward, the contexts and whatever depends on a context."""
+    source = model.source
+    with copying():
+        graph, copies = fgraph_from_model(source)
+    per_round = [model.reward, *(source[name] for name in model.contexts.names)]
+    for variable in source.named_vars.values():
+        if depends_on([variable], per_round):
+            graph.remove_output(graph.outputs.index(copies[variable]))
+    return model_from_fgraph(graph, mutate_fgraph=True)
+
+
+def _batched(
+    graphs: list[Variable], data: dict[Variable, Variable], parameters: dict[Variable, Variable]
+) -> list[Variable]:
+    """Graphs of one round, over all rounds and in terms of the new model's variables."""
+    batched = FunctionGraph(outputs=vectorize_graph(graphs, data), copy_inputs=False)
+    export_rewrites.rewrite(batched)
+    return graph_replace(batched.outputs, parameters, strict=False)
+
+
+def _observe_compound(
+    model: BanditModel,
+    rows: np.ndarray,
+    rewards: np.ndarray,
+    data: dict[Variable, Variable],
+    variables: list[Variable],
+) -> None:
+    """Mixtures, truncations and the like cannot be indexed by arm, so they become a CustomDist."""
+    likelihood = model.derive(Likelihood)
+    arms, contexts = rows[:, ARM].astype(np.int64), rows[:, CONTEXT].copy()
+
+    def logp(value: Variable, flat: Variable) -> Variable:
+        layout, flat = model.layout, flat.ravel()
+        parameters = {
+            own: pt.specify_shape(
+                flat[layout.slices[own.name]].reshape(own.type.shape), own.type.shape
+            )
+            for own in model.parameters
+        }
+        return _batched(
+            [likelihood.graph], data | {likelihood.reward: value.astype("float64")}, parameters
+        )[0]
+
+    def random(flat: np.ndarray, rng: np.random.Generator, size: Any) -> np.ndarray:
+        return likelihood.draw(rng, flat.reshape(1, -1), contexts, len(arms))[
+            np.arange(len(arms)), arms
+        ]
+
+    flat = pt.concatenate([variable.ravel() for variable in variables])
+    pm.CustomDist(
+        "reward",
+        flat,
+        logp=logp,
+        random=random,
+        signature="(p)->()",
+        dtype=model.reward.dtype,
+        observed=rewards,
+        dims=OBSERVATION,
+    )

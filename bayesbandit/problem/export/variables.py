@@ -1,0 +1,33 @@
+"""The model's named variables, at given draws."""
+
+import numpy as np
+
+from bayesbandit.problem.distributions.families import is_discrete
+from bayesbandit.problem.graph.simplify import depends_on, static_shape
+from bayesbandit.problem.reading.model_graph import BanditModel
+
+
+def named_draws(
+    model: BanditModel, parameters: np.ndarray, context: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """Latent variables, Deterministics and ``expected_reward``, for draws shaped (chain, draw, ·).
+
+    With no context, those that need one are left out.
+    """
+    draws = model.layout.named(parameters)
+    draws |= {rv.name: draws[rv.name].astype(np.int64) for rv in model.latents if is_discrete(rv)}
+    deterministics = [v for v in model.source.deterministics if v.name != "expected_reward"]
+    graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
+    has_value = context is not None or not depends_on([model.value], model.contexts.inputs)
+    if context is None:
+        graphs = {
+            name: g for name, g in graphs.items() if not depends_on([g], model.contexts.inputs)
+        }
+        context = np.zeros((1, model.contexts.layout.size))
+    if graphs:
+        results = model.evaluate(model.compile(list(graphs.values())), parameters, context)
+        for (name, graph), result in zip(graphs.items(), results, strict=True):
+            draws[name] = np.broadcast_to(result, parameters.shape[:2] + static_shape(graph))
+    if has_value:
+        draws["expected_reward"] = model.values(parameters, context)
+    return {name: np.array(array) for name, array in draws.items()}

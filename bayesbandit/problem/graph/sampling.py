@@ -1,0 +1,151 @@
+"""Draw from graphs with random variables, a batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Constant, Variable, ancestors
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+from scipy import stats
+
+from bayesbandit.problem.graph.intervals import TINY, Intervals, drop_settled_switches
+from bayesbandit.problem.graph.numpy_ops import numpy_function
+from bayesbandit.problem.graph.program import Program, compile_batched
+from bayesbandit.problem.graph.simplify import simplify, static_shape
+
+_SCIPY_QUANTILES = {
+    "poisson": stats.poisson,
+    "binomial": stats.binom,
+    "negative_binomial": stats.nbinom,
+}
+
+
+class _ByQuantileRV(RandomVariable):
+    """For the counts whose quantile function SciPy has and PyMC lacks."""
+
+    def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
+        *parameters, size = arguments
+        shape = np.broadcast_shapes(size or (), *map(np.shape, parameters))
+        return _SCIPY_QUANTILES[self.name].ppf(rng.uniform(1e-300, 1, shape), *parameters)
+
+
+class _LevelRV(RandomVariable):
+    """Standard uniform. The parameter is unused: it is there to be given a batch."""
+
+    def rng_fn(self, rng: np.random.Generator, unused: Any, size: Any) -> np.ndarray:
+        return rng.random(size)
+
+
+_level = _LevelRV("level", signature="()->()", dtype="float64")
+
+
+class Sampler:
+    """Draws plain-form ``outputs`` once for each row of the ``inputs``.
+
+    With ``by_quantile``, variables are drawn through their quantile functions where PyMC has one.
+    The same seed then gives nearby draws for nearby parameters.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], by_quantile: bool = False
+    ) -> None:
+        self._shapes = [static_shape(output) for output in outputs]
+        if by_quantile:
+            outputs = self._through_quantiles(outputs)
+        self._inputs, self._outputs = list(inputs), list(outputs)
+        self._generators = [
+            v for v in ancestors(outputs) if isinstance(v.type, RandomType) and v.owner is None
+        ]
+        random_nodes = [
+            node
+            for node in toposort(outputs)
+            if any(isinstance(v.type, RandomType) for v in node.inputs)
+        ]
+        self._program: Program | None = None
+        if all(isinstance(n.op, RandomVariable) and n.op.ndims_params for n in random_nodes):
+            self._compile()
+
+    def __call__(self, rng: np.random.Generator, n: int, *inputs: np.ndarray) -> list[np.ndarray]:
+        if self._program is None:
+            return self._one_at_a_time(rng, n, inputs)
+        draws = self._program(np.zeros(n), *[rng] * len(self._generators), *inputs)
+        return [
+            draw if draw.shape == (n, *shape) else np.broadcast_to(draw, (n, *shape))
+            for draw, shape in zip(draws, self._shapes, strict=True)
+        ]
+
+    def _through_quantiles(self, outputs: Sequence[Variable]) -> list[Variable]:
+        replaced: dict[Variable, Variable] = {}
+        for node in toposort(outputs):
+            # A Normal is drawn as a shifted and scaled standard one, which is as good and faster.
+            if not isinstance(node.op, RandomVariable) or isinstance(node.op, pm.Normal):
+                continue
+            if node.op.name in _SCIPY_QUANTILES:
+                op = _ByQuantileRV(node.op.name, signature=node.op.signature, dtype=node.op.dtype)
+                replaced.update(
+                    zip(
+                        node.outputs,
+                        op.make_node(*simplify(node.inputs, replaced)).outputs,
+                        strict=True,
+                    )
+                )
+                continue
+            rng, _, *parameters = node.inputs
+            rv = node.default_output()
+            stand_ins = [p if isinstance(p, Constant) else p.type() for p in parameters]
+            next_rng, level = _level.make_node(rng, static_shape(rv), 0.0).outputs
+            try:
+                template = node.op.make_node(rng, node.inputs[1], *stand_ins).default_output()
+                quantile = pm.icdf(template, level, warn_rvs=False).astype(rv.dtype)
+            except NotImplementedError:
+                continue
+            [quantile] = drop_settled_switches(
+                simplify([quantile], {level: level}), Intervals({level: (TINY, 1 - 1e-16)})
+            )
+            given = dict(zip(stand_ins, simplify(parameters, replaced), strict=True))
+            replaced[rv], replaced[node.outputs[0]] = simplify(
+                [quantile, next_rng], replaced | given
+            )
+        return simplify(outputs, replaced)
+
+    def _compile(self) -> None:
+        # A variable with constant parameters would be drawn once for the whole batch.
+        zero = pt.dscalar("zero")
+        replaced = {generator: generator.type() for generator in self._generators}
+        generators = list(replaced.values())
+        for node in toposort(self._outputs):
+            if isinstance(node.op, RandomVariable):
+                rng, size, first, *others = simplify(node.inputs, replaced)
+                tied = node.op.make_node(rng, size, first + zero.astype(first.dtype), *others)
+                replaced.update(zip(node.outputs, tied.outputs, strict=True))
+        batches = (
+            {zero: (None,)} | dict.fromkeys(generators, ()) | dict.fromkeys(self._inputs, (None,))
+        )
+        self._program = compile_batched(batches, simplify(self._outputs, replaced))
+
+    def _one_at_a_time(
+        self, rng: np.random.Generator, n: int, inputs: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """For graphs that loop over random draws, which PyTensor cannot vectorise."""
+        steps = [(node, numpy_function(node)) for node in toposort(self._outputs)]
+        draws = [np.empty((n, *shape)) for shape in self._shapes]
+        constants: dict[Variable, Any] = {
+            v: v.data for v in ancestors(self._outputs) if isinstance(v, Constant)
+        }
+        for row in range(n):
+            # A loop draws from a copy of its generator, so each needs a new one.
+            known: dict[Variable, Any] = constants | {
+                g: np.random.default_rng(rng.integers(2**63)) for g in self._generators
+            }
+            known |= {v: np.asarray(a[row]) for v, a in zip(self._inputs, inputs, strict=True)}
+            for node, function in steps:
+                with np.errstate(all="ignore"):
+                    result = function(*(known[variable] for variable in node.inputs))
+                known.update(zip(node.outputs, result if node.nout > 1 else [result], strict=True))
+            for draw, output in zip(draws, self._outputs, strict=True):
+                draw[row] = known[output]
+        return draws

@@ -1,0 +1,68 @@
+"""One round's likelihood as a function of the model's own parameters: to score and to simulate."""
+
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from bayesbandit.errors import ModelError
+from bayesbandit.problem.density.terms import ArmSlices, log_likelihood
+from bayesbandit.problem.graph.program import Batch, Program, compile_batched
+from bayesbandit.problem.graph.sampling import Sampler
+from bayesbandit.problem.prior import can_draw
+from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import ARM, CONTEXT, REWARD
+
+_NUMBERS_AT_ONCE = 200_000
+
+
+class Likelihood:
+    def __init__(self, model: BanditModel) -> None:
+        self._model = model
+        self.reward = pt.dscalar("reward")
+
+    @cached_property
+    def graph(self) -> Variable:
+        """The log probability of ``reward`` from the model's ``arm``."""
+        return log_likelihood(self._model, self.reward, ArmSlices(self._model, []), {})
+
+    def pointwise(self, parameters: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The log probability of one round of each row, shaped (draw, row)."""
+        model = self._model
+        result = np.empty((len(parameters), len(rows)))
+        step = max(_NUMBERS_AT_ONCE // len(parameters), 1)
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step, None]
+            columns = [part[..., ARM].astype(np.int64), part[..., REWARD]]
+            columns += model.contexts.layout.split(part[..., CONTEXT])
+            result.T[start : start + step] = self._program(
+                *model.layout.split(parameters[None]), *columns
+            )[0]
+        return result
+
+    def draw(
+        self, rng: np.random.Generator, parameters: np.ndarray, contexts: np.ndarray, n: int
+    ) -> np.ndarray:
+        """Every arm's reward in ``n`` rounds. Each input has a row per round, or one for all."""
+        model = self._model
+        parameters, contexts = (np.broadcast_to(a, (n, a.shape[1])) for a in (parameters, contexts))
+        return self._sampler(
+            rng, n, *model.layout.split(parameters), *model.contexts.layout.split(contexts)
+        )[0]
+
+    @cached_property
+    def _program(self) -> Program:
+        model = self._model
+        inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
+        inputs |= dict.fromkeys([model.arm, self.reward, *model.contexts.inputs], (None, 1))
+        return compile_batched(inputs, [self.graph])
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        model = self._model
+        if not can_draw(model.reward):
+            raise ModelError("The reward cannot be drawn. Give its CustomDist a dist= or random=.")
+        return Sampler(
+            model.inputs, model.plain([model.reward.astype("float64")]), by_quantile=True
+        )

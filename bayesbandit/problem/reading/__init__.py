@@ -1,0 +1,1 @@
+"""From a PyMC model to checked graphs of one round."""

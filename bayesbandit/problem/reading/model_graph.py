@@ -1,0 +1,266 @@
+"""A PyMC model, read as one round of a bandit."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
+from pytensor.graph import Variable, ancestors
+from pytensor.graph.replace import graph_replace
+from pytensor.tensor.random.op import RandomVariable
+
+from bayesbandit.errors import ModelError
+from bayesbandit.problem.arms import Arms
+from bayesbandit.problem.contexts import Contexts
+from bayesbandit.problem.distributions.families import (
+    family_name,
+    is_discrete,
+    parameters_of,
+    support_of,
+)
+from bayesbandit.problem.distributions.means import NoMeanError, RewardMean
+from bayesbandit.problem.distributions.support import RewardSupport
+from bayesbandit.problem.graph.intervals import Intervals
+from bayesbandit.problem.graph.picking import Picker
+from bayesbandit.problem.graph.program import Program, compile_batched
+from bayesbandit.problem.graph.simplify import simplify, static_shape
+from bayesbandit.problem.layout import Layout
+from bayesbandit.problem.reading import contract
+from bayesbandit.problem.reading.pickling import dump_model, load_model
+from bayesbandit.problem.reading.snapshot import snapshot
+
+_DRAWS_AT_ONCE = 2048
+
+_already_read: weakref.WeakKeyDictionary[pm.Model, dict[Any, tuple[Any, "BanditModel"]]]
+_already_read = weakref.WeakKeyDictionary()
+
+
+def read_model(
+    model: pm.Model, context: Iterable[str] | None = None, *, is_world: bool = False
+) -> "BanditModel":
+    """Read a model, or reuse the last reading if the model has not changed since."""
+    contract.check_outline(model)
+    if context is not None:
+        context = (context,) if isinstance(context, str) else tuple(dict.fromkeys(context))
+    version = _version(model)
+    readings = _already_read.setdefault(model, {})
+    if (context, is_world) not in readings or readings[context, is_world][0] != version:
+        readings[context, is_world] = (
+            version,
+            BanditModel(_snapshot_or_refuse(model), context, is_world),
+        )
+    return readings[context, is_world][1]
+
+
+def data_among(names: Iterable[str], model: object) -> list[str]:
+    """The contexts on offer that this model has a use for."""
+    return [name for name in names if name in getattr(model, "named_vars", ())]
+
+
+def _version(model: pm.Model) -> list[Any]:
+    variables = [*model.named_vars.values(), *model.rvs_to_values.values()]
+    numbers = [
+        np.asarray(v.get_value(borrow=True) if isinstance(v, SharedVariable) else v.data)
+        for v in ancestors(variables)
+        if isinstance(v, pt.TensorConstant | pt.sharedvar.TensorSharedVariable)
+    ]
+    return [variables, repr(model.coords), [(a.shape, hash(a.tobytes())) for a in numbers]]
+
+
+class BanditModel:
+    """A checked, private copy of a model, with its graphs in terms of plain inputs.
+
+    Attributes
+    ----------
+    source : pymc.Model
+        The copy.
+    parameters : list of Variable
+        An input for each of ``latents``, the variables that are drawn once. ``layout`` places
+        them in a flat vector.
+    value, reward_mean : Variable
+        Each arm's value, and its mean reward if it has one, given parameters and context.
+    """
+
+    def __init__(self, source: pm.Model, context: Sequence[str] | None, is_world: bool) -> None:
+        self.arms = Arms(source.coords["arm"])
+        self.source = source
+        self.declared_context, self._is_world = context, is_world
+        contract.check_graph(source, context, is_world)
+        self.reward = source["reward"]
+        self.latents = [rv for rv in source.free_RVs if rv is not self.reward]
+        self.layout = Layout({rv.name: static_shape(rv) for rv in self.latents})
+        if self.layout.size > contract.MAX_PARAMETERS:
+            raise ModelError(
+                f"The model has {self.layout.size:,} parameters; the limit is "
+                f"{contract.MAX_PARAMETERS:,}. Use fewer arms or features."
+            )
+        self.parameters = [pt.tensor(name, shape=s) for name, s in self.layout.shapes.items()]
+        self.contexts = Contexts(source, context or ())
+        self.arm = pt.lscalar("arm")
+        self._derived: dict[Any, Any] = {}
+
+        originals = [*self.latents, *(source[name] for name in self.contexts.names)]
+        self._stand_ins = {
+            v: pt.constant(v.get_value())
+            for v in ancestors([*source.named_vars.values(), *source.rvs_to_values.values()])
+            if isinstance(v, pt.sharedvar.TensorSharedVariable)
+        }
+        for original, stand_in in zip(originals, self.inputs, strict=True):
+            self._stand_ins[original] = (
+                stand_in.astype("int64") if is_discrete(original) else stand_in
+            )
+
+        self._check_reward_parameters()
+        self.bounds = self._parameter_bounds()
+        self.reward_mean, self.value = self._read_value()
+        self.support = RewardSupport(self)
+        if self.contexts:
+            graphs = [self.value, *self.plain([self.reward])]
+            self.contexts.guard_indices(graphs, self.parameters)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BanditModel":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (dump_model(self.source), self.declared_context, self._is_world)
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return [*self.parameters, *self.contexts.inputs]
+
+    def derive[T](self, analysis: Callable[["BanditModel"], T]) -> T:
+        """The result of ``analysis(self)``, worked out once for everyone who shares the model."""
+        if analysis not in self._derived:
+            self._derived[analysis] = analysis(self)
+        return self._derived[analysis]
+
+    def plain(
+        self, graphs: Iterable[Variable], replacements: Mapping[Variable, Variable] | None = None
+    ) -> list[Variable]:
+        """Graphs of the model in plain form, as functions of ``inputs``."""
+        return simplify(list(graphs), self._stand_ins | dict(replacements or {}))
+
+    def drawn_afresh(self, rv: Variable) -> Variable:
+        """A latent variable's own distribution, where ``plain`` would put its input."""
+        return rv.owner.clone().outputs[rv.index]
+
+    def reward_with_inputs(self) -> Variable:
+        """The reward's distribution, still as PyMC knows it, with inputs for its parents."""
+        typed = {old: new.astype(old.dtype) for old, new in self._stand_ins.items()}
+        return graph_replace(self.reward, typed, strict=False)
+
+    def reward_of_arm(self, pick: Callable[[Variable], Variable] | None = None) -> Variable | None:
+        """The reward of ``arm`` alone, or None for a distribution that is built from others."""
+        op = self.reward.owner.op
+        if not isinstance(op, RandomVariable):
+            return None
+        pick = pick or (lambda variable: Picker(self.arm, {})(variable, 0))
+        picked = simplify([pick(variable) for variable in self.plain(parameters_of(self.reward))])
+        return op.make_node(self.reward.owner.inputs[0], None, *picked).default_output()
+
+    def compile(self, outputs: Sequence[Variable]) -> Program:
+        """A function of parameters batched as (replication, draw), and a context for each."""
+        batches = dict.fromkeys(self.parameters, (None, None))
+        return compile_batched(batches | dict.fromkeys(self.contexts.inputs, (None, 1)), outputs)
+
+    def evaluate(
+        self, program: Program, parameters: np.ndarray, contexts: np.ndarray
+    ) -> list[np.ndarray]:
+        if len(contexts) != len(parameters):
+            contexts = np.broadcast_to(contexts, (len(parameters), contexts.shape[1]))
+        return program(
+            *self.layout.split(parameters), *self.contexts.layout.split(contexts[:, None])
+        )
+
+    def values(self, parameters: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+        """Each arm's value, shaped (replication, draw, arm)."""
+        if parameters.shape[1] > _DRAWS_AT_ONCE:
+            parts = np.array_split(parameters, parameters.shape[1] // _DRAWS_AT_ONCE + 1, axis=1)
+            return np.concatenate([self.values(part, contexts) for part in parts], axis=1)
+        [values] = self.evaluate(self._value_program, parameters, contexts)
+        shape = (*parameters.shape[:2], len(self.arms.labels))
+        return values if values.shape == shape else np.broadcast_to(values, shape)
+
+    @cached_property
+    def _value_program(self) -> Program:
+        return self.compile([self.value])
+
+    def _parameter_bounds(self) -> Intervals:
+        known: dict[Variable, tuple[float, float]] = {}
+        for rv, parameter in zip(self.latents, self.parameters, strict=True):
+            lower, upper = self.plain(support_of(rv))
+            bounds = Intervals(known)
+            known[parameter] = bounds[lower][0], bounds[upper][1]
+        return Intervals(known)
+
+    def _check_reward_parameters(self) -> None:
+        op = self.reward.owner.op
+        if not isinstance(op, RandomVariable):
+            return
+        for parameter in self.plain(parameters_of(self.reward)):
+            if (length := static_shape(parameter)[0]) not in (1, len(self.arms)):
+                raise ModelError(
+                    f"A parameter of 'reward' has {length} values for {len(self.arms)} arms. "
+                    "Give the per-arm variables dims='arm'."
+                )
+            if any(
+                v.owner and isinstance(v.owner.op, RandomVariable) for v in ancestors([parameter])
+            ):
+                raise ModelError(
+                    "'reward' depends on a random draw that is not part of the model. Replace the "
+                    ".dist() call by a named variable, or use a mixture likelihood."
+                )
+
+    def _read_value(self) -> tuple[Variable | None, Variable]:
+        mean, problem = None, None
+        try:
+            found = RewardMean(self.reward)
+            if not all(map(self._exceeds_one, self.plain(found.tail_indices))):
+                raise NoMeanError(
+                    f"is {family_name(self.reward)} with tails that can be too heavy for a mean"
+                )
+            [mean] = self.plain([found.graph.astype("float64")])
+            if found.is_ambiguous:
+                problem = "is a category, whose number need not be its worth"
+        except NoMeanError as error:
+            problem = str(error)
+
+        if "expected_reward" in self.source.named_vars:
+            return mean, self.plain([self.source["expected_reward"].astype("float64")])[0]
+        if problem:
+            raise ModelError(
+                f"The reward {problem}. Say what an arm is worth with "
+                "pm.Deterministic('expected_reward', ..., dims='arm')."
+            )
+        return mean, mean
+
+    def _exceeds_one(self, variable: Variable) -> bool:
+        low, high = self.bounds[variable]
+        if low != 1:
+            return low > 1
+        # A continuous parameter, as in 1 + Exponential, reaches its bound with probability zero.
+        reached = set(ancestors([variable]))
+        inputs = [
+            v for v, rv in zip(self.parameters, self.latents, strict=True) if not is_discrete(rv)
+        ]
+        is_smooth = not any(v.dtype != "float64" for v in reached if v.owner)
+        return high > 1 and is_smooth and not reached.isdisjoint(inputs)
+
+
+@lru_cache(maxsize=32)
+def _unpickled(dumped: bytes, context: tuple[str, ...] | None, is_world: bool) -> BanditModel:
+    return BanditModel(load_model(dumped), context, is_world)
+
+
+def _snapshot_or_refuse(model: pm.Model) -> pm.Model:
+    try:
+        return snapshot(model)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise ModelError(
+            "The shapes in the model do not fit together. Check that each variable broadcasts to "
+            f"its dims. PyMC says: {str(error).splitlines()[0] if str(error) else repr(error)}"
+        ) from error
