@@ -6,43 +6,54 @@ import numpy as np
 
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.paths import Path
+from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.policies.base import Policy, check_policy
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.problem import Problem
 
 
 @dataclass(frozen=True)
 class Agent:
-    """``policy`` and ``inference`` are as given; ``rule`` and ``path`` are as they apply."""
+    """``policy`` and ``inference`` are as given; ``rule`` and ``engine`` are as they apply."""
 
-    model: BanditModel
+    problem: Problem
     policy: Policy
     inference: str
     discount: float
     rule: Policy
-    path: Path
+    engine: type[Posterior]
 
     @classmethod
     def create(
-        cls, model: BanditModel, policy: Policy, inference: str = "auto", discount: float = 1.0
+        cls, problem: Problem, policy: Policy, inference: str = "auto", discount: float = 1.0
     ) -> "Agent":
         discount = number_in("discount", discount, "(0, 1]")
-        if not model.latents:
+        if not problem.layout.size:
             raise ModelError(
                 "The model has no unknown parameter, so there is nothing to learn. Give its "
                 "parameters priors. A model with fixed ones can be a study's world."
             )
-        if discount < 1 and model.support.depends_on_parameters:
+        if discount < 1 and problem.support.depends_on_parameters:
             raise ModelError(
                 "discount cannot be used where the possible rewards depend on the parameters: what "
                 "an old reward has ruled out would never come back. Use discount=1."
             )
-        rule = check_policy(policy).for_model(model)
-        return cls(model, policy, inference, discount, rule, Path.choose(model, inference))
+        rule = check_policy(policy).for_model(problem)
+        return cls(problem, policy, inference, discount, rule, choose_engine(problem, inference))
+
+    @classmethod
+    def carried_over(
+        cls, problem: Problem, policy: Policy, inference: str, discount: float
+    ) -> "Agent":
+        """From settings that were made for another problem, which may have suited more engines."""
+        is_demand = inference != "conjugate"
+        return cls.create(problem, policy, inference if is_demand else "auto", discount)
+
+    @property
+    def runs_sampler(self) -> bool:
+        return self.rule.uses_posterior and not self.engine.is_exact
 
     def start(self, replications: int, rng: np.random.Generator) -> Posterior | None:
-        """The posterior to keep up to date, or None if that would be MCMC that nobody reads."""
-        if self.path.name == "mcmc" and not self.rule.uses_posterior:
-            return None
-        return self.path.start(replications, rng)
+        """The posterior to keep up to date, or None if that would be sampling that nobody reads."""
+        is_kept = self.engine.is_exact or self.rule.uses_posterior
+        return self.engine(self.problem, replications, rng) if is_kept else None

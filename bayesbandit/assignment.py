@@ -3,56 +3,103 @@
 import numpy as np
 import pandas as pd
 
-from bayesbandit.agent import Agent
-from bayesbandit.inference.estimate import Estimate
+from bayesbandit.inference.marginals import Marginals
+from bayesbandit.inference.posterior import Belief, best_shares
 from bayesbandit.policies.base import propensities
-from bayesbandit.policies.situation import PreciseSituation, Tally
+from bayesbandit.policies.situation import Situation
 from bayesbandit.randomness import generator
+from bayesbandit.view import View
 
 MAX_ASSIGNMENTS = 100_000_000
+# The draws behind each context of a table, for a standard error of 0.011, and behind a lone one.
+_TABLE_DRAWS, _LONE_DRAWS = 2048, 16_384
+# A random policy is asked up to this often, in case it draws one number for all replications.
+_MOST_CALLS = 256
+_NUMBERS_AT_ONCE = 1_000_000
+
+
+class _Resampled(Belief):
+    """A look's draws, dealt out to ``copies`` replications of each of some contexts."""
+
+    def __init__(self, view: View, distinct: np.ndarray, is_table: bool) -> None:
+        self.problem, self._view, self._distinct = view.problem, view, distinct
+        self._is_table, self._values = is_table, np.empty(0)
+        self.rng = generator(view.seed, "split")
+        self.n_drawn = 0
+
+    def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
+        values, self.n_drawn = self._pool(), self.n_drawn + n
+        own = np.arange(len(values)).repeat(len(contexts) // len(values))[:, None]
+        return values[own, self.rng.integers(values.shape[1], size=(len(contexts), n))]
+
+    def prob_best(self, contexts: np.ndarray, available: np.ndarray | None) -> np.ndarray:
+        if self._is_table:
+            chances = best_shares(self._pool(), available).mean(axis=1)
+        else:
+            chances = self._view.look.prob_best(self._distinct, available)[0][None]
+        return chances.repeat(len(contexts) // len(chances), axis=0)
+
+    def marginals(self, contexts: np.ndarray) -> Marginals | None:
+        return self._view.look.marginals(contexts)
+
+    def _pool(self) -> np.ndarray:
+        """Shaped (distinct context, draw, arm)."""
+        if not self._values.size:
+            pool = self._view.look.pool
+            if self._is_table:
+                pool = pool[np.linspace(0, len(pool) - 1, _TABLE_DRAWS).astype(int)]
+            pools = np.broadcast_to(pool, (len(self._distinct), *pool.shape))
+            self._values = self.problem.values(pools, self._distinct)
+        return self._values
 
 
 def traffic_split(
-    agent: Agent,
-    estimate: Estimate,
-    tally: Tally,
-    contexts: np.ndarray,
-    available: np.ndarray | None = None,
+    view: View, contexts: np.ndarray, available: np.ndarray | None = None
 ) -> np.ndarray:
     """The policy's probabilities, shaped (context, arm). Like any look, it changes nothing."""
-    situation = PreciseSituation(estimate, tally, generator(estimate.seed, "split"))
-    if len(contexts) == 1:
-        return propensities(agent.rule, situation.set(contexts, available)).mean(
-            axis=0, keepdims=True
-        )
-    n_arms = len(agent.model.arms)
-    split = np.empty((len(contexts), n_arms))
-    step = max(200 // n_arms, 2)
-    for start in range(0, len(contexts), step):
-        part = propensities(agent.rule, situation.set(contexts[start : start + step], available))
-        split[start : start + step] = part if start + 1 < len(contexts) else part.mean(axis=0)
-    return split
+    step = max(_NUMBERS_AT_ONCE // (_TABLE_DRAWS * len(view.problem.arms)), 1)
+    parts = [
+        _averaged(view, contexts[start : start + step], available, len(contexts) > 1)
+        for start in range(0, len(contexts), step)
+    ]
+    return np.concatenate([np.empty((0, len(view.problem.arms))), *parts])
+
+
+def _averaged(
+    view: View, contexts: np.ndarray, available: np.ndarray | None, is_table: bool
+) -> np.ndarray:
+    """What repeated choices would do: a policy that draws is averaged over its randomness."""
+    belief = _Resampled(view, contexts, is_table)
+
+    def ask(copies: int) -> np.ndarray:
+        repeated = contexts.repeat(copies, axis=0)
+        tally = view.log.tally().repeated(len(repeated))
+        now = Situation(view.problem, belief, lambda: tally, belief.rng).set(repeated, available)
+        chances = np.broadcast_to(propensities(view.agent.rule, now), tally.pulls.shape)
+        return chances.reshape(len(contexts), copies, -1).mean(axis=1)
+
+    before = belief.rng.bit_generator.state
+    first = ask(1)
+    if belief.rng.bit_generator.state == before:
+        return first
+    n_copies = -(-(_TABLE_DRAWS if is_table else _LONE_DRAWS) // max(belief.n_drawn, 1))
+    n_calls = min(n_copies, _MOST_CALLS) if is_table else _MOST_CALLS
+    return np.mean([ask(-(-n_copies // n_calls)) for _ in range(n_calls)], axis=0)
 
 
 def assignments(
-    agent: Agent,
-    estimate: Estimate,
-    tally: Tally,
-    n: int,
-    contexts: np.ndarray,
-    available: np.ndarray | None,
-    rng: np.random.Generator,
+    view: View, n: int, contexts: np.ndarray, available: np.ndarray | None, rng: np.random.Generator
 ) -> pd.DataFrame:
     if len(contexts) == 1:
-        [split] = traffic_split(agent, estimate, tally, contexts, available)
+        [split] = traffic_split(view, contexts, available)
         # The same law as n separate draws, several times faster.
         arms = np.repeat(np.arange(len(split)), rng.multinomial(n, split))
         rng.shuffle(arms)
         chances = split[arms]
     else:
         distinct, which = np.unique(contexts, axis=0, return_inverse=True)
-        splits = traffic_split(agent, estimate, tally, distinct, available)[which]
+        splits = traffic_split(view, distinct, available)[which]
         ends = splits.cumsum(axis=1)
         arms = (rng.random((n, 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
         chances = splits[np.arange(n), arms]
-    return pd.DataFrame({"arm": agent.model.arms.index[arms], "propensity": chances}, copy=False)
+    return pd.DataFrame({"arm": view.problem.arms.index[arms], "propensity": chances}, copy=False)

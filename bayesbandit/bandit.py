@@ -1,6 +1,5 @@
 """The live loop: choose an arm, hear its reward, and look at what has been learned."""
 
-import copy
 import os
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -21,16 +20,17 @@ from bayesbandit.analysis.summary import summarize_arms
 from bayesbandit.analysis.trajectory import replay
 from bayesbandit.arguments import whole_number
 from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
-from bayesbandit.inference.estimate import Estimate
-from bayesbandit.log.record import History
+from bayesbandit.log.labelled import from_dataset, to_dataset
+from bayesbandit.log.record import Log
 from bayesbandit.log.tables import rows_from
 from bayesbandit.policies import Policy, Situation, Thompson
 from bayesbandit.problem.contexts import Context
 from bayesbandit.problem.export.observed import observed_model
-from bayesbandit.problem.reading.model_graph import read_model
-from bayesbandit.problem.rows import merged
+from bayesbandit.problem.problem import read_model
+from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
 from bayesbandit.theory.entropy import entropy_of
+from bayesbandit.view import View
 
 if TYPE_CHECKING:
     from bayesbandit.log.reading import Table
@@ -74,30 +74,31 @@ class Bandit:
         random_seed: RandomSeed = None,
     ) -> None:
         agent = Agent.create(read_model(model, context), policy, inference, discount)
-        self._start(agent, History(agent.model, agent.discount), root_seed(random_seed))
+        self._start(agent, Log(agent.problem, agent.discount), root_seed(random_seed))
 
     def _start(
-        self, agent: Agent, history: History, seed: int, resume: storage.Resume | None = None
+        self, agent: Agent, log: Log, seed: int, resume: storage.Resume | None = None
     ) -> None:
-        self._agent, self._model, self._history, self._seed = agent, agent.model, history, seed
-        self._rng = generator(seed, "live", history.end[1])
+        self._agent, self._problem, self._log, self._seed = agent, agent.problem, log, seed
+        self._rng = generator(seed, "live", log.end[1])
         self._posterior = agent.start(1, self._rng)
-        is_resumed = resume is not None and resume.apply(self._posterior, self._rng)
-        if self._posterior is not None and not is_resumed and len(rows := history.weighted()):
-            self._posterior.update(rows[None])
-        self._situation = Situation(agent.model, self._posterior, history.tally, self._rng)
-        self._looked: tuple[tuple[int, int], Estimate] | None = None
+        rows = log.weighted()
+        is_resumed = resume is not None and resume.apply(self._posterior, rows, self._rng)
+        if self._posterior is not None and not is_resumed:
+            self._posterior.observe(rows[None])
+        self._situation = Situation(agent.problem, self._posterior, log.tally, self._rng)
+        self._view: View | None = None
         self._lock = threading.RLock()
 
     @property
     def arms(self) -> list[Hashable]:
         """The arms' labels."""
-        return list(self._model.arms.labels)
+        return list(self._problem.arms.labels)
 
     @property
     def inference(self) -> str:
         """How the posterior is computed: "conjugate" or "mcmc"."""
-        return self._agent.path.name
+        return self._agent.engine.inference
 
     @property
     def policy(self) -> Policy:
@@ -107,17 +108,17 @@ class Bandit:
     def history(self) -> pd.DataFrame:
         """Every update so far, in order: arm, reward, repeats, period and the context's columns."""
         with self._lock:
-            return self._history.to_frame()
+            return self._log.to_frame()
 
     def choose(
         self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
     ) -> Any:
         """The label of the arm to play next, from among ``available`` if that is given."""
-        model = self._model
-        contexts = model.contexts.one(context)
-        mask = None if available is None else model.arms.mask(available)
+        problem = self._problem
+        contexts = problem.contexts.one(context)
+        mask = None if available is None else problem.arms.mask(available)
         with self._lock:
-            return model.arms.labels[
+            return problem.arms.labels[
                 self._agent.rule.choose(self._situation.set(contexts, mask))[0]
             ]
 
@@ -129,36 +130,31 @@ class Bandit:
         ``context`` is one context for all, or a table of ``n``.
         """
         n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
-        contexts = self._model.contexts.table(context, n)
-        mask = None if available is None else self._model.arms.mask(available)
+        contexts = self._problem.contexts.table(context, n)
+        mask = None if available is None else self._problem.arms.mask(available)
         with self._lock:
-            return assignments(
-                self._agent, self._estimate(), self._history.tally(), n, contexts, mask, self._rng
-            )
+            return assignments(self.view(), n, contexts, mask, self._rng)
 
     def traffic_split(
         self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
     ) -> xr.DataArray:
         """The probability with which ``assign`` would now give each arm."""
-        contexts = self._model.contexts.one(context)
-        mask = None if available is None else self._model.arms.mask(available)
-        with self._lock:
-            [split] = traffic_split(
-                self._agent, self._estimate(), self._history.tally(), contexts, mask
-            )
-        return xr.DataArray(split, {"arm": self._model.arms.index}, "arm", name="traffic_split")
+        contexts = self._problem.contexts.one(context)
+        mask = None if available is None else self._problem.arms.mask(available)
+        [split] = traffic_split(self.view(), contexts, mask)
+        return xr.DataArray(split, {"arm": self._problem.arms.index}, "arm", name="traffic_split")
 
     def update(
         self, arm: Hashable, reward: float, context: Context | None = None, *, repeats: int = 1
     ) -> None:
         """Observe a reward from an arm, or ``repeats`` identical rounds."""
-        model = self._model
-        position, contexts = model.arms.position(arm), model.contexts.one(context)
-        reward = model.support.check_one(position, reward, contexts)
+        problem = self._problem
+        position, contexts = problem.arms.position(arm), problem.contexts.one(context)
+        reward = problem.support.check_one(position, reward, contexts)
         if type(repeats) is not int or repeats != 1:
             repeats = whole_number("repeats", repeats, 0, _MOST_REPEATS)
         with self._lock:
-            rows = self._history.stage_one(position, reward, repeats, contexts)
+            rows = self._log.stage_one(position, reward, repeats, contexts)
             self._absorb(rows if repeats else rows[:, :0])
 
     def update_from(
@@ -183,32 +179,32 @@ class Bandit:
         context : dict, optional
             The columns of each context, as in ``{"x": ["age", "income"]}``.
         """
-        rows = rows_from(table, self._model, arm=arm, reward=reward, trials=trials, context=context)
+        rows = rows_from(
+            table, self._problem, arm=arm, reward=reward, trials=trials, context=context
+        )
         with self._lock:
-            self._absorb(self._history.stage(rows))
+            self._absorb(self._log.stage(rows))
 
-    def _absorb(self, rows: np.ndarray) -> None:
-        history, posterior = self._history, self._posterior
-        end, snapshot = history.end, posterior and posterior.snapshot()
+    def _absorb(self, rows: Rows) -> None:
+        log, posterior = self._log, self._posterior
+        end, snapshot = log.end, posterior and posterior.snapshot()
         try:
             if posterior is not None:
-                if history.discount < 1:
-                    posterior.fade(history.discount)
-                if rows.size:
-                    posterior.update(rows)
-            history.end = end[0] + rows.shape[1], end[1] + 1
+                posterior.observe(rows, log.discount)
+            log.end = end[0] + rows.arm.size, end[1] + 1
         except BaseException:
-            history.end = end
+            log.end = end
             if posterior is not None:
                 posterior.restore(snapshot)
             raise
 
     def prob_best(self, context: Context | None = None) -> xr.DataArray:
         """The posterior probability that each arm is the best, with ties split evenly."""
-        contexts = self._model.contexts.one(context)
-        with self._lock:
-            probabilities, _ = self._estimate().prob_best(contexts)
-        return xr.DataArray(probabilities, {"arm": self._model.arms.index}, "arm", name="prob_best")
+        contexts = self._problem.contexts.one(context)
+        probabilities, _ = self.view().look.prob_best(contexts)
+        return xr.DataArray(
+            probabilities, {"arm": self._problem.arms.index}, "arm", name="prob_best"
+        )
 
     def entropy(self, context: Context | None = None) -> float:
         """The entropy of ``prob_best`` in nats: what is left of H(P₀)."""
@@ -219,9 +215,8 @@ class Bandit:
 
         The expected loss is what is lost per round, on average, by settling on that arm now.
         """
-        contexts = self._model.contexts.one(context)
-        with self._lock:
-            return summarize_arms(self._estimate(), self._history.pulls(), contexts)
+        contexts = self._problem.contexts.one(context)
+        return summarize_arms(self.view(), contexts)
 
     def posterior(
         self, context: Context | None = None, *, draws: int = 1000, chains: int = 4
@@ -231,68 +226,56 @@ class Bandit:
         Given no context, a contextual model leaves out whatever depends on one.
         """
         draws, chains = whole_number("draws", draws), whole_number("chains", chains)
-        with self._lock:
-            return build_tree(
-                self._agent, self._estimate(), self._history, self._optional(context), draws, chains
-            )
+        return build_tree(self.view(), self._optional(context), draws, chains)
 
     def diagnose(self, context: Context | None = None) -> Diagnosis:
         """Check the sampler. The report's ``ok`` is True when nothing is wrong."""
-        with self._lock:
-            return diagnose(self._agent, self._estimate(), self._posterior, self.posterior(context))
+        view = self.view()
+        return diagnose(view, build_tree(view, self._optional(context), 1000, 4))
 
     def trajectory(
         self, context: Context | None = None, *, points: int = 50, beliefs: bool = True
     ) -> xr.Dataset:
         """``pulls`` over ``t``, and with ``beliefs`` a rough ``prob_best`` and ``entropy``."""
-        contexts = self._model.contexts.one(context) if beliefs else None
-        with self._lock:
-            return replay(
-                self._agent,
-                self._history,
-                contexts,
-                whole_number("points", points),
-                generator(self._seed, "replay"),
-            )
+        contexts = self._problem.contexts.one(context) if beliefs else None
+        return replay(self.view(), contexts, whole_number("points", points))
 
     def to_pymc(self) -> pm.Model:
         """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like."""
-        with self._lock:
-            return observed_model(self._model, self._history.weighted())
+        return observed_model(self._problem, self.view().log.weighted())
 
     def with_model(self, model: pm.Model, *, context: Sequence[str] | None = None) -> "Bandit":
         """A new bandit with the same history and settings under another model.
 
         The model may add arms. It has this one's contexts, unless ``context`` names others.
         """
-        names = self._model.declared_context if context is None else context
+        names = self._problem.declared_context if context is None else context
         old = self._agent
-        inference = "mcmc" if old.inference == "mcmc" else "auto"
-        agent = Agent.create(read_model(model, names), old.policy, inference, old.discount)
-        with self._lock:
-            history = History.from_dataset(self._history.to_dataset(), agent.model, agent.discount)
-        return _restored(agent, history, derived_seed(self._seed, "with_model"))
+        problem = read_model(model, names)
+        agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
+        log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
+        return _restored(agent, log, derived_seed(self._seed, "with_model"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history, settings and random state to one netCDF file, atomically."""
         with self._lock:
-            storage.write(path, self._agent, self._history, self._posterior, self._seed, self._rng)
+            storage.write(path, self._agent, self._log, self._posterior, self._seed, self._rng)
 
-    def _estimate(self) -> Estimate:
-        end = self._history.end
-        if self._looked is None or self._looked[0] != end:
-            history = self._history
-            exact = self._posterior if self.inference == "conjugate" else None
-            seed = derived_seed(self._seed, "look", *end)
-            self._looked = (
-                end,
-                Estimate(self._model, exact, lambda: merged(history.weighted()), seed),
-            )
-        return self._looked[1]
+    def view(self) -> View:
+        """What the bandit knows now, frozen. Every report is worked out from this."""
+        with self._lock:
+            log, posterior = self._log, self._posterior
+            if self._view is None or self._view.log.end != log.end:
+                seed = derived_seed(self._seed, "look", *log.end)
+                live = posterior and posterior.fork(generator(seed, "fork"))
+                self._view = View(self._agent, log.copy(), seed, live)
+            return self._view
 
     def _optional(self, context: Context | None) -> np.ndarray | None:
         return (
-            None if context is None and self._model.contexts else self._model.contexts.one(context)
+            None
+            if context is None and self._problem.contexts
+            else self._problem.contexts.one(context)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -301,10 +284,10 @@ class Bandit:
             resume = storage.Resume(
                 self._rng.bit_generator.state, {n: a.copy() for n, a in arrays.items()}
             )
-            return _restored, (self._agent, copy.deepcopy(self._history), self._seed, resume)
+            return _restored, (self._agent, self._log.copy(), self._seed, resume)
 
     def __repr__(self) -> str:
-        facts = describe(self._agent, self._history)
+        facts = describe(self.view())
         lines = [
             f"{name if i == 0 else '':<12}{line}"
             for name, text in facts.items()
@@ -313,14 +296,12 @@ class Bandit:
         return "\n  ".join(["Bandit", *lines])
 
     def _repr_html_(self) -> str:
-        return bandit_html(describe(self._agent, self._history))
+        return bandit_html(describe(self.view()))
 
 
-def _restored(
-    agent: Agent, history: History, seed: int, resume: storage.Resume | None = None
-) -> Bandit:
+def _restored(agent: Agent, log: Log, seed: int, resume: storage.Resume | None = None) -> Bandit:
     bandit = object.__new__(Bandit)
-    bandit._start(agent, history, seed, resume)
+    bandit._start(agent, log, seed, resume)
     return bandit
 
 
@@ -339,5 +320,5 @@ def load(
     """
     saved = storage.read(path)
     agent = saved.agent(read_model(model, saved.context if context is None else context), policy)
-    history = History.from_dataset(saved.history, agent.model, agent.discount)
-    return _restored(agent, history, saved.seed, saved.resume(agent))
+    log = from_dataset(saved.history, agent.problem, agent.discount)
+    return _restored(agent, log, saved.seed, saved.resume(agent))

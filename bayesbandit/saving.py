@@ -18,15 +18,17 @@ from bayesbandit.agent import Agent
 from bayesbandit.errors import DataError
 from bayesbandit.files import replacing
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.log.record import History
+from bayesbandit.log.labelled import to_dataset
+from bayesbandit.log.record import Log
 from bayesbandit.policies import Policy
 from bayesbandit.policies.serialization import policy_from_data, policy_to_data
+from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.reading.fingerprint import fingerprint
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.rows import Rows
 
 FORMAT = "bayesbandit"
 FORMAT_VERSION = 1
-SAMPLER_VERSION = 1
+SAMPLER_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -36,24 +38,26 @@ class Resume:
     random_state: Mapping[str, Any]
     arrays: Mapping[str, np.ndarray]
 
-    def apply(self, posterior: Posterior | None, rng: np.random.Generator) -> bool:
+    def apply(self, posterior: Posterior | None, rows: Rows, rng: np.random.Generator) -> bool:
         rng.bit_generator.state = self.random_state
-        return posterior is not None and bool(self.arrays) and posterior.set_state(self.arrays)
+        return (
+            posterior is not None and bool(self.arrays) and posterior.set_state(self.arrays, rows)
+        )
 
 
 def write(
     path: str | os.PathLike[str],
     agent: Agent,
-    history: History,
+    log: Log,
     posterior: Posterior | None,
     seed: int,
     rng: np.random.Generator,
 ) -> None:
-    root = history.to_dataset().assign_attrs(
+    root = to_dataset(log).assign_attrs(
         format=FORMAT,
         format_version=FORMAT_VERSION,
         policy=json.dumps(policy_to_data(agent.policy)),
-        context=json.dumps(agent.model.declared_context),
+        context=json.dumps(agent.problem.declared_context),
         inference=agent.inference,
         discount=agent.discount,
         seed=str(seed),
@@ -84,11 +88,9 @@ class Saved:
     seed: int
     random_state: dict[str, Any]
 
-    def agent(self, model: BanditModel, policy: Policy | None) -> Agent:
-        policy = policy_from_data(self.policy, model.arms) if policy is None else policy
-        return Agent.create(
-            model, policy, "mcmc" if self.inference == "mcmc" else "auto", self.discount
-        )
+    def agent(self, problem: Problem, policy: Policy | None) -> Agent:
+        policy = policy_from_data(self.policy, problem.arms) if policy is None else policy
+        return Agent.carried_over(problem, policy, self.inference, self.discount)
 
     def resume(self, agent: Agent) -> Resume:
         is_usable = self.sampler.attrs.get("made_by") == _maker(agent)
@@ -154,4 +156,4 @@ def _check_history(history: xr.Dataset) -> None:
 
 
 def _maker(agent: Agent) -> str:
-    return f"{SAMPLER_VERSION} {agent.path.name} {agent.model.derive(fingerprint)}"
+    return f"{SAMPLER_VERSION} {agent.engine.inference} {fingerprint(agent.problem)}"

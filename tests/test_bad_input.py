@@ -22,7 +22,7 @@ def make(request):
 
     yield make
     for bandit, twin in pairs:
-        shapes = bandit._model.contexts.layout.shapes
+        shapes = bandit.view().problem.contexts.layout.shapes
         context = {name: np.ones(shape) for name, shape in shapes.items()} or None
         assert bandit.history.empty
         assert [bandit.choose(context) for _ in range(30)] == [

@@ -148,7 +148,7 @@ def test_an_interrupted_update_changes_nothing(inference, failure):
             if "bayesbandit" not in frame.f_globals.get("__name__", ""):
                 return None
             # From here on the update is complete.
-            if event == "line" and bandit._history.end == (1, 1) and (lines := lines - 1) < 0:
+            if event == "line" and bandit._log.end == (1, 1) and (lines := lines - 1) < 0:
                 raise failure
             return trace
 
@@ -162,7 +162,7 @@ def test_an_interrupted_update_changes_nothing(inference, failure):
         each.update("A", 0.5)
     copy.deepcopy(twin).update_from(log)
     lines, failures, tracer = 1, 0, sys.gettrace()
-    while bandit._history.end == (1, 1):
+    while bandit._log.end == (1, 1):
         sys.settrace(fail_after(lines))
         try:
             bandit.update_from(log)
@@ -236,4 +236,4 @@ def test_a_long_run_compiles_nothing_and_keeps_only_its_history(inference, monke
     play(bandit, 10_000)
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert kept < bandit._history._rows.nbytes + bandit._history._periods.nbytes + 500_000
+    assert kept < sum(column.nbytes for column in bandit._log._columns.values()) + 500_000

@@ -1,26 +1,28 @@
 """Every assumption that a bandit makes, in words."""
 
-from bayesbandit.agent import Agent
-from bayesbandit.log.record import History
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.export.printing import formulas
-from bayesbandit.problem.rows import COUNT
+from bayesbandit.view import View
 
 
-def describe(agent: Agent, history: History) -> dict[str, list[str]]:
-    model = agent.model
-    prior, likelihood, value = model.derive(formulas)
+def describe(view: View) -> dict[str, list[str]]:
+    agent, problem = view.agent, view.problem
+    if agent.inference != "auto" and not agent.engine.is_exact:
+        reason = "as requested"
+    else:
+        reason = getattr(problem.conjugacy, "description", str(problem.conjugacy))
+    prior, likelihood, value = formulas(problem.graph)
     facts = {
-        "Arms": [listing(model.arms.labels, most=10)],
+        "Arms": [listing(problem.arms.labels, most=10)],
         "Prior": [*prior, "(drawn once)"],
         "Likelihood": [likelihood, "(drawn each round)"],
         "Value": [value],
         "Context": [
-            f"{name}, of shape {shape}" for name, shape in model.contexts.layout.shapes.items()
+            f"{name}, of shape {shape}" for name, shape in problem.contexts.layout.shapes.items()
         ],
         "Policy": [repr(agent.rule)],
-        "Inference": [f"{agent.path.name}: {agent.path.reason}"],
+        "Inference": [f"{agent.engine.inference}: {reason}"],
         "Discount": [f"{agent.discount:g} per update"] if agent.discount < 1 else [],
-        "Rounds": [f"{history.rows[:, COUNT].sum():,.0f}"],
+        "Rounds": [f"{view.log.pulls().sum():,}"],
     }
     return {name: lines for name, lines in facts.items() if lines}

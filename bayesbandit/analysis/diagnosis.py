@@ -6,17 +6,17 @@ from math import log, sqrt
 import numpy as np
 import xarray as xr
 
-from bayesbandit.agent import Agent
 from bayesbandit.analysis.html import diagnosis_html
-from bayesbandit.inference.estimate import Estimate
-from bayesbandit.inference.posterior import Posterior
 from bayesbandit.randomness import generator
+from bayesbandit.view import View
 
 _LARGEST_R_HAT = 1.01
 _LEAST_ESS = 400
 _FALSE_ALARM = 1e-4
 # The live posterior is worth at least this many independent draws.
-_LIVE_DRAWS = {"conjugate": 1000, "mcmc": 100}
+_EXACT_DRAWS, _SAMPLED_DRAWS = 1000, 100
+# Rounding stays far below this share of a log likelihood's changes.
+_LARGEST_MISMATCH = 0.01
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +32,9 @@ class Diagnosis:
     live_distance : float or None
         The largest Kolmogorov-Smirnov distance, over the parameters, between the posterior that
         choices are drawn from and a fresh fit. Chance stays below ``live_limit``.
+    likelihood_mismatch : float
+        How far the likelihood in the posterior is from that of the history, as a share of the
+        latter. It is 0 under Bayes' rule, and 1 if every reward has counted twice.
     log_evidence : float
         The log marginal likelihood of the history, with standard error ``log_evidence_error``.
     prior_entropy, entropy : float or None
@@ -45,6 +48,7 @@ class Diagnosis:
     divergences: int
     live_distance: float | None
     live_limit: float
+    likelihood_mismatch: float
     log_evidence: float
     log_evidence_error: float
     prior_entropy: float | None
@@ -58,6 +62,9 @@ class Diagnosis:
             "Some draws diverge. Reparametrise the model.": self.divergences > 0,
             "The live posterior differs from a fresh fit. Rebuild it with with_model.": (
                 (self.live_distance or 0.0) > self.live_limit
+            ),
+            "The posterior does not follow from the history. Rebuild it with with_model.": (
+                self.likelihood_mismatch > _LARGEST_MISMATCH
             ),
         }
         return [problem for problem, is_found in found.items() if is_found]
@@ -98,28 +105,38 @@ class Diagnosis:
         return diagnosis_html(self.verdict, self.ok, self.facts)
 
 
-def diagnose(
-    agent: Agent, estimate: Estimate, live: Posterior | None, tree: xr.DataTree
-) -> Diagnosis:
-    r_hat, ess_bulk, ess_tail = _convergence(tree["posterior"].to_dataset())
-    size = max(agent.model.layout.size, 1)
-    facts = tree["bandit"]
+def diagnose(view: View, tree: xr.DataTree) -> Diagnosis:
+    engine, facts, refit = view.agent.engine, tree["bandit"], view.refit
+    distance = None
+    if view.live is not None:
+        live = view.live.fork(generator(view.seed, "live")).draw_parameters(2000)[0]
+        distance = _distance(live, refit.parameters)
+    worth = _EXACT_DRAWS if engine.is_exact else _SAMPLED_DRAWS
     return Diagnosis(
-        agent.path.name,
-        r_hat,
-        ess_bulk,
-        ess_tail,
+        engine.inference,
+        *_convergence(tree["posterior"].to_dataset()),
         int(tree["sample_stats"]["diverging"].sum()),
-        None
-        if live is None
-        else _distance(
-            live.peek(generator(estimate.seed, "live"), 2000)[0], _fresh_draws(agent, estimate)
-        ),
-        sqrt(log(2 * size / _FALSE_ALARM) / (2 * _LIVE_DRAWS[agent.path.name])),
-        *estimate.log_evidence(),
+        distance,
+        sqrt(log(2 * view.problem.layout.size / _FALSE_ALARM) / (2 * worth)),
+        _likelihood_mismatch(view),
+        refit.log_evidence,
+        refit.log_evidence_error,
         float(facts["prior_entropy"]) if "entropy" in facts else None,
         float(facts["entropy"]) if "entropy" in facts else None,
     )
+
+
+@np.errstate(all="ignore")
+def _likelihood_mismatch(view: View) -> float:
+    """A refit shares the engine's faults. The model's own density, on the log, does not."""
+    points, absorbed = view.posterior.absorbed_likelihood()
+    logged = view.problem.likelihood.pointwise(points, view.rows) @ view.rows.weight
+    is_finite = np.isfinite(absorbed + logged)
+    if is_finite.sum() < 2:
+        return 0.0
+    absorbed, logged = absorbed[is_finite], logged[is_finite]
+    rounding = 1e-4 + 1e-9 * np.abs(logged).max()
+    return float(np.ptp(absorbed - logged) / (np.ptp(logged) + rounding))
 
 
 def _convergence(posterior: xr.Dataset) -> tuple[float, float, float]:
@@ -142,15 +159,6 @@ def _convergence(posterior: xr.Dataset) -> tuple[float, float, float]:
     return float(np.nanmax([1.0, *r_hat])), *(
         float(np.nanmin([n_draws, *ess])) for ess in (bulk, tail)
     )  # type: ignore[return-value]
-
-
-def _fresh_draws(agent: Agent, estimate: Estimate) -> np.ndarray:
-    if estimate.exact is None:
-        return estimate.pool
-    rebuilt = agent.path.start(1, generator(estimate.seed, "fresh"))
-    if len(estimate.rows):
-        rebuilt.update(estimate.rows[None])
-    return rebuilt.draw_parameters(4000)[0]
 
 
 def _distance(live: np.ndarray, fresh: np.ndarray) -> float:

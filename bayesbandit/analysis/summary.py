@@ -3,35 +3,36 @@
 import numpy as np
 import pandas as pd
 
-from bayesbandit.inference.estimate import Estimate
+from bayesbandit.view import View
 
 INTERVAL = {"eti89_lb": 0.055, "eti89_ub": 0.945}
 
 
 @np.errstate(all="ignore")
-def summarize_arms(estimate: Estimate, pulls: np.ndarray, context: np.ndarray) -> pd.DataFrame:
+def summarize_arms(view: View, context: np.ndarray) -> pd.DataFrame:
     """A mean is infinite where that is known, and NaN where draws are too wild to give one."""
-    model, values = estimate.model, estimate.values(context)
+    problem, look, pulls = view.problem, view.look, view.log.pulls()
+    values = look.values(context)
     losses = values.max(axis=1, keepdims=True) - values
     expected_loss = losses.mean(axis=0)
     levels = np.array(list(INTERVAL.values()))
-    if (marginals := estimate.marginals(context)) is not None:
+    if (marginals := look.marginals(context)) is not None:
         mean, ends = marginals.mean()[0], marginals.quantile(levels[:, None, None])[:, 0]
         is_endless = ~(mean < np.inf)
         expected_loss[(is_endless.sum() > is_endless) | ~(mean > -np.inf)] = np.inf
     else:
         mean, ends = values.mean(axis=0), np.quantile(values, levels, axis=0)
-        if not np.isfinite(model.bounds[model.value]).all():
+        if not np.isfinite(problem.value_bounds).all():
             mean[_too_heavy(values)] = np.nan
             if np.isnan(mean).any():
                 expected_loss[_too_heavy(losses)] = np.nan
     columns = {"pulls": pulls, "mean": mean, **dict(zip(INTERVAL, ends, strict=True))}
-    columns |= {"prob_best": estimate.prob_best(context)[0], "expected_loss": expected_loss}
-    return pd.DataFrame(columns, index=model.arms.index)
+    columns |= {"prob_best": look.prob_best(context)[0], "expected_loss": expected_loss}
+    return pd.DataFrame(columns, index=problem.arms.index)
 
 
 def _too_heavy(draws: np.ndarray) -> np.ndarray:
-    """Whether each column's tail is about as heavy as 1/x, or heavier, by Hill's estimate.
+    """Whether each column's tail is about as heavy as 1/x, or heavier, by Hill's look.
 
     The far tail must agree with the near one, since a small distant mode fools either alone.
     """

@@ -22,8 +22,7 @@ from bayesbandit.files import check_destination, replacing
 from bayesbandit.log.cells import label_texts, ordered_labels
 from bayesbandit.log.reading import read_log
 from bayesbandit.policies import MinimumShare, Policy
-from bayesbandit.problem.reading.model_graph import data_among, read_model
-from bayesbandit.problem.rows import CONTEXT
+from bayesbandit.problem.problem import data_among, read_model
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import generator
 from bayesbandit.studies import simulate
@@ -75,7 +74,7 @@ def run(arguments: Namespace) -> str:
     bandit = next(iter(bandits.values()))
     truth = World(read_model(world, data_among(names, world), is_world=True), source, seed)
     regret, values = _play(bandit, truth, horizon, not arguments.no_progress)
-    context = _as_context(bandit, bandit._history.rows[-1, CONTEXT])
+    context = _as_context(bandit, bandit.view().log["contexts"][-1])
     findings = Findings.of(
         bandit,
         model,
@@ -120,7 +119,7 @@ def advise(arguments: Namespace) -> str:
     context, note = None, ""
     if columns:
         # The nearest real row, since an average of indices or of categories need not be a context.
-        seen = bandit._history.rows[:, CONTEXT]
+        seen = bandit.view().log["contexts"]
         if not len(seen):
             raise DataError(f"{log.file} has no trials.")
         distances = (((seen - seen.mean(axis=0)) / seen.std(axis=0).clip(1e-300)) ** 2).sum(axis=1)
@@ -167,7 +166,7 @@ def _bandit(
 
 
 def _as_context(bandit: Bandit, flat: np.ndarray) -> dict[str, np.ndarray] | None:
-    return bandit._model.contexts.layout.named(flat.copy()) or None
+    return bandit.view().problem.contexts.layout.named(flat.copy()) or None
 
 
 def _study(
@@ -203,18 +202,21 @@ def _play(
     bandit: Bandit, world: World, horizon: int, is_shown: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The cumulative regret of one live run, and the arms' true values in its last round."""
-    labels, once = bandit._model.arms.by_text, range(1)
-    if set(labels) != set(world.model.arms.by_text):
+    labels, once = bandit.view().problem.arms.by_text, range(1)
+    if set(labels) != set(world.problem.arms.by_text):
         raise ModelError("The model and the world must have the same arms.")
-    order = [world.model.arms.by_text[label] for label in labels]
-    world_contexts, [contexts] = world.context_tables(once, horizon, world.model, bandit._model)
+    order = [world.problem.arms.by_text[label] for label in labels]
+    world_contexts, [contexts] = world.context_tables(
+        once, horizon, world.problem, bandit.view().problem
+    )
     gaps: list[float] = []
+    layout = bandit.view().problem.contexts.layout
     with progress_bar("Playing", horizon, is_shown) as advance:
         for stretch in world.stretches(once, horizon, world_contexts):
             for values, rewards in zip(
                 stretch.values[0][:, order], stretch.rewards[0][:, order], strict=True
             ):
-                context = _as_context(bandit, contexts[len(gaps)])
+                context = layout.named(contexts[len(gaps)]) or None
                 position = labels[str(arm := bandit.choose(context))]
                 try:
                     bandit.update(arm, rewards[position], context)

@@ -1,29 +1,105 @@
-"""What the rest of the library asks of a posterior."""
+"""The one posterior behind choices, assignments, looks and studies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from bayesbandit.errors import ModelError
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
+
+N_SAMPLES = 512
+"""The draws behind a summary that a policy needs every round."""
 
 
-class Posterior(ABC):
-    """The posteriors of several independent replications of one bandit. A live bandit has one.
+@dataclass(frozen=True)
+class Draws:
+    """A batch of draws from one chain.
 
-    Every array has a leading replication axis. A table of ``contexts`` may have a single row,
-    which then holds for all.
+    Attributes
+    ----------
+    parameters : ndarray
+        Shaped (draw, parameter).
+    stats : dict
+        The sampler's statistics, with a value for each draw.
+    redundancy : float
+        By how much shared ancestry inflates the variance of an average, less one.
     """
 
-    def __init__(self, model: BanditModel, replications: int) -> None:
-        self.model = model
-        self.replications = replications
+    parameters: np.ndarray
+    stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    redundancy: float = 0.0
+
+
+class Refit(NamedTuple):
+    """A fit from the prior: draws shaped (draw, parameter), and the log marginal likelihood."""
+
+    parameters: np.ndarray
+    log_evidence: float
+    log_evidence_error: float
+
+
+class Belief(ABC):
+    """What a policy reads. Arrays have a leading axis of replications.
+
+    A table of ``contexts`` has a row for each replication, or one that holds for all.
+    """
+
+    problem: Problem
 
     @abstractmethod
-    def update(self, rows: np.ndarray) -> None:
-        """Absorb observations, shaped (replication, row, column)."""
+    def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
+        """Joint draws of the arms' values, shaped (replication, draw, arm)."""
+
+    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
+        """One such draw, shaped (replication, arm)."""
+        return self.sample_values(contexts, 1)[:, 0]
+
+    def prob_best(self, contexts: np.ndarray, available: np.ndarray | None) -> np.ndarray:
+        return best_shares(self.sample_values(contexts, N_SAMPLES), available).mean(axis=1)
+
+    def marginals(self, contexts: np.ndarray) -> Marginals | None:
+        """The exact distribution of each arm's value, where it is known."""
+        return None
+
+
+class Posterior(Belief):
+    """The posteriors of independent replications of one bandit. A live bandit has one.
+
+    An engine is a subclass, listed in ``engines.ENGINES``.
+
+    Attributes
+    ----------
+    inference : str
+        The word for it in ``Bandit(inference=...)``.
+    is_exact : bool
+        Exact posteriors give independent draws, and cost too little to be worth skipping.
+    """
+
+    inference: ClassVar[str]
+    is_exact: ClassVar[bool]
+
+    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
+        self.problem, self.replications = problem, replications
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return True
+
+    def observe(self, rows: Rows, discount: float = 1.0) -> None:
+        """Begin a period: discount the past, and absorb rows shaped (replication, row)."""
+        if discount < 1:
+            self.fade(discount)
+        if rows.arm.size:
+            self.update(rows)
+
+    @abstractmethod
+    def update(self, rows: Rows) -> None:
+        """Absorb rows shaped (replication, row). Their arrays may be reused after the call."""
 
     @abstractmethod
     def fade(self, factor: float) -> None:
@@ -33,17 +109,28 @@ class Posterior(ABC):
     def draw_parameters(self, n: int) -> np.ndarray:
         """Joint draws to act on, shaped (replication, draw, parameter)."""
 
+    def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
+        return self.problem.values(self.draw_parameters(n), contexts)
+
     @abstractmethod
-    def peek(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        """As ``draw_parameters``, but with no effect on later draws."""
+    def fork(self, rng: np.random.Generator) -> Self:
+        """The same posterior with its own randomness. Using either leaves the other as it was."""
 
-    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
-        """One joint draw of every arm's value, shaped (replication, arm)."""
-        return self.model.values(self.draw_parameters(1), contexts)[:, 0]
+    @abstractmethod
+    def chain(self, seed: int) -> Iterator[Draws]:
+        """Endless batches of draws for a look at one replication. It changes nothing.
 
-    def marginals(self, contexts: np.ndarray) -> Marginals | None:
-        """The exact distribution of each arm's value, where it is known."""
-        return None
+        Draw ``i`` of one batch may be correlated with draw ``i`` of the next, and with no other.
+        """
+
+    @abstractmethod
+    def refit(self, rows: Rows, seed: int) -> Refit:
+        """Start again from the prior with these merged rows, as a check. It changes nothing."""
+
+    @abstractmethod
+    def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
+        """A few points, shaped (point, parameter), and at each the log likelihood that the first
+        replication has taken in, up to a constant. A check compares it with the log's."""
 
     @abstractmethod
     def snapshot(self) -> Any:
@@ -57,5 +144,40 @@ class Posterior(ABC):
         """Numeric arrays from which ``set_state`` continues exactly, given the generator."""
 
     @abstractmethod
-    def set_state(self, state: Mapping[str, np.ndarray]) -> bool:
-        """False, with nothing changed, if the state turns out to be another model's."""
+    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
+        """Take over a state that was made from ``rows``, perhaps under quite another problem.
+
+        False, with nothing changed, unless it is shown to be this problem's posterior.
+        """
+
+
+def best_shares(values: np.ndarray, available: np.ndarray | None = None) -> np.ndarray:
+    """One for the best arm along the last axis, split evenly among ties."""
+    if available is not None:
+        values = np.where(available, values, -np.inf)
+    is_best = values == values.max(axis=-1, keepdims=True)
+    if available is not None:
+        is_best &= available
+    n_best = is_best.sum(axis=-1, keepdims=True)
+    if not n_best.all():
+        raise undefined_value()
+    return is_best / n_best
+
+
+def undefined_value() -> ModelError:
+    return ModelError(
+        "An arm's value is NaN for some parameters that the model allows. Check "
+        "'expected_reward' and the parameters of 'reward', and narrow the priors if need be."
+    )
+
+
+def batch_size(problem: Problem) -> int:
+    """How many independent draws to make at once: about half a million numbers."""
+    return int(np.clip(500_000 // (problem.layout.size + len(problem.arms)), 100, 20_000))
+
+
+def prior_chain(problem: Problem, seed: int) -> Iterator[Draws]:
+    """Independent draws of a prior that can be drawn from directly."""
+    rng = np.random.default_rng(seed)
+    while True:
+        yield Draws(problem.prior.draw_parameters(rng, batch_size(problem)))

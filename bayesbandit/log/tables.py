@@ -9,8 +9,8 @@ from bayesbandit.log.cells import arm_positions, numbers
 from bayesbandit.log.reading import Log, Table, read_log
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.contexts import Contexts
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, CONTEXT, COUNT, REWARD
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
 
 type ContextColumns = Mapping[str, str | Sequence[str]]
 
@@ -19,16 +19,16 @@ _MOST_TRIALS = 1e15
 
 def rows_from(
     table: Table,
-    model: BanditModel,
+    problem: Problem,
     *,
     arm: str,
     reward: str,
     trials: str | None,
     context: ContextColumns | None,
-) -> np.ndarray:
-    if trials is not None and model.support.family != "Bernoulli":
+) -> Rows:
+    if trials is not None and problem.support.family != "Bernoulli":
         raise DataError(
-            f"trials is for totals of Bernoulli rewards, and these are {model.support.family}. "
+            f"trials is for totals of Bernoulli rewards, and these are {problem.support.family}. "
             "Give one row per round."
         )
     outcome = [arm, reward] if trials is None else [arm, reward, trials]
@@ -36,34 +36,34 @@ def rows_from(
         raise DataError(
             f"The arm, reward and trials need different columns, not {listing(outcome)}."
         )
-    features = _context_columns(model.contexts, context)
+    features = _context_columns(problem.contexts, context)
     log = read_log(table, [*outcome, *features])
     try:
-        return _checked_rows(log, model, outcome, features)
+        return _checked_rows(log, problem, outcome, features)
     except DataError as error:
         raise log.locate(error) from None
 
 
-def _checked_rows(
-    log: Log, model: BanditModel, outcome: list[str], features: list[Hashable]
-) -> np.ndarray:
+def _checked_rows(log: Log, problem: Problem, outcome: list[str], features: list[Hashable]) -> Rows:
     cells, commas = log.cells, log.has_decimal_commas
-    rows = np.empty((len(cells), CONTEXT.start + len(features)))
-    if not len(rows):
-        return rows
-    rows[:, ARM] = arm_positions(cells[outcome[0]], model.arms)
-    rows[:, REWARD] = numbers(cells[outcome[1]], commas, model.support.is_discrete)
-    rows[:, COUNT] = 1.0
-    for position, column in enumerate(features, start=CONTEXT.start):
-        rows[:, position] = numbers(cells[column], commas)
-    model.contexts.check(rows[:, CONTEXT])
+    if not len(cells):
+        return Rows.empty(len(features))
+    rows = Rows(
+        arm_positions(cells[outcome[0]], problem.arms).astype(np.int64),
+        numbers(cells[outcome[1]], commas, problem.support.is_discrete).astype(float)[:, None],
+        np.empty((len(cells), len(features))),
+        np.ones(len(cells)),
+    )
+    for position, column in enumerate(features):
+        rows.contexts[:, position] = numbers(cells[column], commas)
+    problem.contexts.check(rows.contexts)
     if len(outcome) == 3:
         trials = numbers(cells[outcome[2]], commas, is_whole=True).astype(float)
         return _from_totals(rows, trials, *outcome[1:])
     try:
-        model.support.check(rows)
+        problem.support.check(rows)
     except DataError as error:
-        if model.support.family == "Bernoulli" and rows[error.row, REWARD] > 1:
+        if problem.support.family == "Bernoulli" and rows.reward[error.row] > 1:
             raise DataError(
                 f"{error.problem} For totals, name the column of trials.", error.row
             ) from None
@@ -71,10 +71,8 @@ def _checked_rows(
     return rows
 
 
-def _from_totals(
-    rows: np.ndarray, trials: np.ndarray, reward_name: str, trials_name: str
-) -> np.ndarray:
-    successes = rows[:, REWARD]
+def _from_totals(rows: Rows, trials: np.ndarray, reward_name: str, trials_name: str) -> Rows:
+    successes = rows.reward
     is_whole = (np.floor(successes) == successes) & (np.floor(trials) == trials)
     is_fine = is_whole & (successes >= 0) & (successes <= trials) & (trials <= _MOST_TRIALS)
     if not is_fine.all():
@@ -84,10 +82,10 @@ def _from_totals(
             "impossible. Both must be whole numbers, with no more successes than trials.",
             row=row,
         )
-    both = np.repeat(rows, 2, axis=0)
-    both[:, REWARD] = np.tile([1.0, 0.0], len(rows))
-    both[:, COUNT] = np.column_stack([successes, trials - successes]).ravel()
-    return both[both[:, COUNT] > 0]
+    both = rows[np.arange(len(rows)).repeat(2)]
+    both.outcomes[:, 0] = np.tile([1.0, 0.0], len(rows))
+    both.weight[:] = np.column_stack([successes, trials - successes]).ravel()
+    return both[both.weight > 0]
 
 
 def _context_columns(contexts: Contexts, given: ContextColumns | None) -> list[Hashable]:

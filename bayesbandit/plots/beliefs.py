@@ -77,7 +77,7 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
 @quiet_arviz()
 def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     """Each arm's value under the prior and the posterior: median, and 50% and 89% intervals."""
-    bandit._model.contexts.one(context)
+    bandit.view().problem.contexts.one(context)
     tree = bandit.posterior(context)
     groups = {
         name: tree[name]

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from bayesbandit.policies.situation import Situation
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.problem import Problem
 
 
 class Policy(ABC):
@@ -27,7 +27,7 @@ class Policy(ABC):
         """The position of one arm per replication. Override this only if there is a faster way."""
         return now.pick(propensities(self, now))
 
-    def for_model(self, model: BanditModel) -> "Policy":
+    def for_model(self, problem: Problem) -> "Policy":
         """The policy with its settings read from a model. Raises if it does not suit the model."""
         return self
 

@@ -9,7 +9,7 @@ from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
 from bayesbandit.policies.base import Policy, check_policy, propensities
 from bayesbandit.policies.situation import Situation
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,19 @@ class MinimumShare(Policy):
     def uses_posterior(self) -> bool:
         return self.policy.uses_posterior
 
-    def for_model(self, model: BanditModel) -> Policy:
+    def for_model(self, problem: Problem) -> Policy:
         share = (
             self.share
             if isinstance(self.share, Mapping)
-            else dict.fromkeys(model.arms.labels, self.share)
+            else dict.fromkeys(problem.arms.labels, self.share)
         )
         for arm in share:
-            model.arms.position(arm)
+            problem.arms.position(arm)
         if (total := sum(share.values())) > 1 + 1e-9:
             raise ModelError(
                 f"The minimum shares of the arms add up to {total:g}. Lower them to at most 1."
             )
-        return replace(self, policy=self.policy.for_model(model), share=dict(share))
+        return replace(self, policy=self.policy.for_model(problem), share=dict(share))
 
     def probabilities(self, now: Situation) -> np.ndarray:
         assert isinstance(self.share, Mapping)

@@ -11,9 +11,8 @@ from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
 from bayesbandit.policies.base import IndexPolicy, Policy
 from bayesbandit.policies.situation import Situation
-from bayesbandit.problem.distributions.scales import Scales, read_scales
-from bayesbandit.problem.distributions.value_map import value_map
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.distributions.scales import Scales
+from bayesbandit.problem.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -47,19 +46,19 @@ class CountingUCB(IndexPolicy):
         limits = self._limit(now.averages, np.where(is_seen, now.pulls, 1.0), now.t, side)
         return np.where(is_seen, limits, side * np.inf)
 
-    def _scales(self, model: BanditModel) -> Scales:
+    def _scales(self, problem: Problem) -> Scales:
         name = type(self).__name__
-        if model.contexts:
+        if problem.contexts:
             raise ModelError(
                 f"{name} averages each arm's rewards, and so cannot use a context. "
                 "Use BayesUCB or Thompson."
             )
-        if model.derive(value_map) is None:
+        if problem.value_map is None:
             raise ModelError(
                 f"{name} averages rewards, but this expected_reward is not a known multiple "
                 "of the mean reward plus a constant. Use BayesUCB or Thompson."
             )
-        return model.derive(read_scales)
+        return problem.scales
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,12 @@ class _SubGaussianUCB(CountingUCB):
         if self.sigma is not None:
             number_in("sigma", self.sigma, "(0, inf)")
 
-    def for_model(self, model: BanditModel) -> Policy:
-        sigma = self._scales(model).sigma
+    def for_model(self, problem: Problem) -> Policy:
+        sigma = self._scales(problem).sigma
         if self.sigma is None and not isfinite(sigma):
             raise ModelError(
-                f"The noise scale of these {model.support.family} rewards cannot be read from the "
-                f"model. Give it, as in {type(self).__name__}(sigma=1.0), or use BayesUCB."
+                f"The noise scale of these {problem.support.family} rewards cannot be read from "
+                f"the model. Give it, as in {type(self).__name__}(sigma=1.0), or use BayesUCB."
             )
         return replace(self, sigma=self.sigma or sigma)
 
@@ -117,11 +116,11 @@ class _BoundedUCB(CountingUCB):
 
     _range: tuple[float, float] = field(default=(0.0, 1.0), repr=False, kw_only=True)
 
-    def for_model(self, model: BanditModel) -> Policy:
-        low, high = self._scales(model).rewards
+    def for_model(self, problem: Problem) -> Policy:
+        low, high = self._scales(problem).rewards
         if not isfinite(high - low):
             raise ModelError(
-                f"{type(self).__name__} needs bounded rewards, and these {model.support.family} "
+                f"{type(self).__name__} needs bounded rewards, and these {problem.support.family} "
                 "rewards are unbounded. Use UCB, BayesUCB or Thompson."
             )
         return self if 0 <= low <= high <= 1 else replace(self, _range=(low, high))

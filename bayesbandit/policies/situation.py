@@ -1,43 +1,17 @@
 """What a policy sees when it chooses."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numba
 import numpy as np
 from scipy import special
 
-from bayesbandit.inference.estimate import Estimate, best_shares, undefined_value
-from bayesbandit.inference.marginals import Marginals
-from bayesbandit.inference.posterior import Posterior
+from bayesbandit.inference.posterior import N_SAMPLES, Belief, best_shares, undefined_value
+from bayesbandit.log.tally import Tally
 from bayesbandit.problem.contexts import NO_CONTEXT
-from bayesbandit.problem.distributions.value_map import value_map
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.problem import Problem
 
-N_SAMPLES = 512
 _SETTLED, _TIED, _UNDEFINED = range(3)
-
-
-class Tally(NamedTuple):
-    """Each arm's discounted pulls and summed rewards, and the plain number of observations."""
-
-    pulls: np.ndarray
-    totals: np.ndarray
-    observations: float
-
-    @classmethod
-    def empty(cls, replications: int, n_arms: int) -> "Tally":
-        return cls(np.zeros((replications, n_arms)), np.zeros((replications, n_arms)), 0.0)
-
-    def extended(
-        self, rows: np.ndarray, periods: np.ndarray, n_periods: int, discount: float
-    ) -> "Tally":
-        """With more rows, of one replication or of each. ``periods`` count from now."""
-        rows = rows if rows.ndim == 3 else rows[None]
-        pulls, totals = self.pulls.copy(), self.totals.copy()
-        added = _tally(pulls, totals, rows, periods, n_periods, discount)
-        return Tally(pulls, totals, self.observations + added)
 
 
 class Situation:
@@ -53,28 +27,29 @@ class Situation:
 
     def __init__(
         self,
-        model: BanditModel,
-        posterior: Posterior | None,
+        problem: Problem,
+        belief: Belief | None,
         tally: Callable[[], Tally],
         rng: np.random.Generator,
     ) -> None:
-        self._model, self._tracked, self._tally, self.rng = model, posterior, tally, rng
-        self._everything = self.available = np.ones(len(model.arms), dtype=bool)
+        self._problem, self._tracked, self._tally, self.rng = problem, belief, tally, rng
+        self._everything = self.available = np.ones(len(problem.arms), dtype=bool)
         self._contexts = NO_CONTEXT
+        self._mask: np.ndarray | None = None
 
     def set(self, contexts: np.ndarray, available: np.ndarray | None = None) -> "Situation":
-        self._contexts = contexts
+        self._contexts, self._mask = contexts, available
         self.available = self._everything if available is None else available
         return self
 
     @property
     def arms(self) -> tuple[object, ...]:
-        return self._model.arms.labels
+        return self._problem.arms.labels
 
     @property
     def context(self) -> dict[str, np.ndarray]:
         """Each context, with a leading axis of replications."""
-        return self._model.contexts.layout.named(self._contexts)
+        return self._problem.contexts.layout.named(self._contexts)
 
     @property
     def t(self) -> float:
@@ -88,7 +63,7 @@ class Situation:
     @property
     def averages(self) -> np.ndarray:
         """Each arm's average reward, in the units of its value. Unpulled arms count as 0."""
-        mapping = self._model.derive(value_map)
+        mapping = self._problem.value_map
         if mapping is None:
             raise ValueError("Rewards cannot be averaged: the value is not affine in their mean.")
         pulls, totals, _ = self._tally()
@@ -96,15 +71,15 @@ class Situation:
 
     def draw(self) -> np.ndarray:
         """One joint posterior draw of the arms' values."""
-        return self._posterior.draw_values(self._contexts)
+        return self._belief.draw_values(self._contexts)
 
     def sample(self, n: int = N_SAMPLES) -> np.ndarray:
         """Joint posterior draws of the arms' values, shaped (replication, draw, arm)."""
-        return self._model.values(self._posterior.draw_parameters(n), self._contexts)
+        return self._belief.sample_values(self._contexts, n)
 
     def mean(self) -> np.ndarray:
         """The posterior mean of each arm's value."""
-        marginals = self._marginals()
+        marginals = self._belief.marginals(self._contexts)
         if marginals is None:
             return self.sample().mean(axis=1)
         means = marginals.mean()
@@ -113,7 +88,7 @@ class Situation:
 
     def quantile(self, level: float) -> np.ndarray:
         """A posterior quantile of each arm's value."""
-        if (marginals := self._marginals()) is not None:
+        if (marginals := self._belief.marginals(self._contexts)) is not None:
             return marginals.quantile(level)
         values, furthest = self.sample(2 * N_SAMPLES), 0.99
         if level <= furthest:
@@ -122,15 +97,15 @@ class Situation:
         near, far = np.quantile(values, [0.8, furthest], axis=1, method="nearest")
         z_near, z_far, z = special.ndtri([0.8, furthest, level])
         extended = far + (far - near) * (z - z_far) / (z_far - z_near)
-        return np.minimum(extended, self._model.bounds[self._model.value][1])
+        return np.minimum(extended, self._problem.value_bounds[1])
 
     def prob_best(self) -> np.ndarray:
         """The probability that each available arm is the best of them."""
-        return self.split(self.sample()).mean(axis=1)
+        return self._belief.prob_best(self._contexts, self._mask)
 
     def split(self, scores: np.ndarray) -> np.ndarray:
         """Probability one, shared among the available arms with the highest score."""
-        return best_shares(scores, None if self.available is self._everything else self.available)
+        return best_shares(scores, self._mask)
 
     def best(self, scores: np.ndarray) -> np.ndarray:
         """The position of the available arm with the highest score. Ties are broken at random."""
@@ -146,49 +121,12 @@ class Situation:
         return (self.rng.random((len(self.pulls), 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
 
     @property
-    def _posterior(self) -> Posterior:
+    def _belief(self) -> Belief:
         if self._tracked is None:
             raise TypeError(
                 "This policy reads the posterior, so it must set uses_posterior = True."
             )
         return self._tracked
-
-    def _marginals(self) -> Marginals | None:
-        return self._posterior.marginals(self._contexts)
-
-
-class PreciseSituation(Situation):
-    """The situation from which propensities are worked out, built on an ``Estimate``.
-
-    Given a table, each context is a replication. Given one context, the replications are copies
-    of it with different draws, and their average is what repeated choices would do.
-    """
-
-    def __init__(self, estimate: Estimate, tally: Tally, rng: np.random.Generator) -> None:
-        super().__init__(estimate.model, None, lambda: tally, rng)
-        self._estimate = estimate
-        self._copies = int(np.clip(4000 // len(estimate.model.arms), 8, 256))
-
-    def draw(self) -> np.ndarray:
-        return self.sample(1)[:, 0]
-
-    def sample(self, n: int = N_SAMPLES) -> np.ndarray:
-        pool = self._estimate.pool
-        if len(self._contexts) == 1:
-            values = self._model.values(pool[None], self._contexts)[0]
-            return values[self.rng.integers(len(pool), size=(self._copies, n))]
-        parameters = pool[self.rng.integers(len(pool), size=n)]
-        return self._model.values(
-            np.broadcast_to(parameters, (len(self._contexts), *parameters.shape)), self._contexts
-        )
-
-    def _marginals(self) -> Marginals | None:
-        return self._estimate.marginals(self._contexts)
-
-    def prob_best(self) -> np.ndarray:
-        if len(self._contexts) > 1:
-            return self.split(self.sample(4 * N_SAMPLES)).mean(axis=1)
-        return self._estimate.prob_best(self._contexts, self.available)[0][None]
 
 
 @numba.njit(cache=True)
@@ -209,27 +147,3 @@ def _argmax(scores: np.ndarray, available: np.ndarray, arms: np.ndarray) -> int:
         if n_top > 1:
             outcome = _TIED
     return outcome
-
-
-@numba.njit(cache=True)
-def _tally(
-    pulls: np.ndarray,
-    totals: np.ndarray,
-    rows: np.ndarray,
-    periods: np.ndarray,
-    n_periods: int,
-    discount: float,
-) -> float:
-    i, added = 0, 0.0
-    for period in range(n_periods):
-        if discount < 1:
-            pulls *= discount
-            totals *= discount
-        while i < len(periods) and periods[i] == period:
-            for r in range(len(rows)):
-                arm, count = int(rows[r, i, ARM]), rows[r, i, COUNT]
-                pulls[r, arm] += count
-                totals[r, arm] += count * rows[r, i, REWARD]
-            added += rows[0, i, COUNT]
-            i += 1
-    return added

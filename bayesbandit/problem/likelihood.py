@@ -11,14 +11,14 @@ from bayesbandit.problem.density.terms import ArmSlices, log_likelihood
 from bayesbandit.problem.graph.program import Batch, Program, compile_batched
 from bayesbandit.problem.graph.sampling import Sampler
 from bayesbandit.problem.prior import can_draw
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, CONTEXT, REWARD
+from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.rows import Rows
 
 _NUMBERS_AT_ONCE = 200_000
 
 
 class Likelihood:
-    def __init__(self, model: BanditModel) -> None:
+    def __init__(self, model: ModelGraph) -> None:
         self._model = model
         self.reward = pt.dscalar("reward")
 
@@ -27,19 +27,23 @@ class Likelihood:
         """The log probability of ``reward`` from the model's ``arm``."""
         return log_likelihood(self._model, self.reward, ArmSlices(self._model, []), {})
 
-    def pointwise(self, parameters: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def pointwise(self, parameters: np.ndarray, rows: Rows) -> np.ndarray:
         """The log probability of one round of each row, shaped (draw, row)."""
         model = self._model
         result = np.empty((len(parameters), len(rows)))
         step = max(_NUMBERS_AT_ONCE // len(parameters), 1)
         for start in range(0, len(rows), step):
             part = rows[start : start + step, None]
-            columns = [part[..., ARM].astype(np.int64), part[..., REWARD]]
-            columns += model.contexts.layout.split(part[..., CONTEXT])
+            columns = [part.arm, part.reward]
+            columns += model.contexts.layout.split(part.contexts)
             result.T[start : start + step] = self._program(
                 *model.layout.split(parameters[None]), *columns
             )[0]
         return result
+
+    @property
+    def can_draw(self) -> bool:
+        return can_draw(self._model.reward)
 
     def draw(
         self, rng: np.random.Generator, parameters: np.ndarray, contexts: np.ndarray, n: int
@@ -61,7 +65,7 @@ class Likelihood:
     @cached_property
     def _sampler(self) -> Sampler:
         model = self._model
-        if not can_draw(model.reward):
+        if not self.can_draw:
             raise ModelError("The reward cannot be drawn. Give its CustomDist a dist= or random=.")
         return Sampler(
             model.inputs, model.plain([model.reward.astype("float64")]), by_quantile=True

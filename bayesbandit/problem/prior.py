@@ -22,7 +22,7 @@ from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.sampling import Sampler
 from bayesbandit.problem.graph.simplify import simplify, static_shape
 from bayesbandit.problem.layout import Layout
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _PILOT_DRAWS = 200
 _REFERENCE_NU = 4.0
@@ -43,7 +43,7 @@ class Prior:
     nearest integer to its input, so that one set of moves serves both kinds.
     """
 
-    def __init__(self, model: BanditModel) -> None:
+    def __init__(self, model: ModelGraph) -> None:
         self._model, source = model, model.source
         self._irregular = [rv for rv in model.latents if not self.is_regular(rv)]
         self._evidence = [*source.observed_RVs, *source.potentials]

@@ -1,37 +1,83 @@
-"""The table in which observations travel: a float array with a row per distinct round.
+"""Observations in the form that likelihoods and posteriors take."""
 
-Its columns are the arm's position, the reward, how many such rounds there were (fractional once
-discounted), and then the flattened context.
-"""
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-ARM, REWARD, COUNT = 0, 1, 2
-CONTEXT = slice(3, None)
 
+@dataclass(slots=True)
+class Rows:
+    """Named columns that are indexed together, as one array would be.
 
-def no_rows(context_size: int) -> np.ndarray:
-    return np.empty((0, CONTEXT.start + context_size))
+    The leading axes are (row,), or (replication, row) for a batch.
 
+    Attributes
+    ----------
+    arm : ndarray of int
+        Positions among the problem's arms.
+    outcomes, contexts : ndarray
+        Each has a last axis of its own, in the problem's order.
+    weight : ndarray
+        The power of a row's likelihood: its repeats in the log, times its discount.
+    """
 
-def scaled(rows: np.ndarray, factor: float | np.ndarray) -> np.ndarray:
-    """The same rows with their counts multiplied."""
-    rows = rows.copy()
-    rows[:, COUNT] *= factor
-    return rows
+    arm: np.ndarray
+    outcomes: np.ndarray
+    contexts: np.ndarray
+    weight: np.ndarray
 
+    @classmethod
+    def empty(cls, context_size: int, n_outcomes: int = 1) -> "Rows":
+        return cls(
+            np.empty(0, np.int64),
+            np.empty((0, n_outcomes)),
+            np.empty((0, context_size)),
+            np.empty(0),
+        )
 
-def merged(*tables: np.ndarray) -> np.ndarray:
-    """One table in order of arm, with identical rounds counted in one row."""
-    rows = np.concatenate(tables)
-    if len(rows) < 2:
-        return rows
-    # Any key that tells most contexts apart will do: neighbours are then compared in full.
-    context_key = rows[:, CONTEXT] @ np.sqrt(np.arange(2.0, rows.shape[1] - 1))
-    rows = rows[np.lexsort((context_key, rows[:, REWARD], rows[:, ARM]))]
-    differs = rows[1:] != rows[:-1]
-    differs[:, COUNT] = False
-    starts = np.flatnonzero(np.concatenate([[True], differs.any(axis=1)]))
-    distinct = rows[starts]
-    distinct[:, COUNT] = np.add.reduceat(rows[:, COUNT], starts)
-    return distinct
+    @classmethod
+    def concatenate(cls, parts: Iterable["Rows"], axis: int = 0) -> "Rows":
+        """A copy, even of one part."""
+        columns = zip(*(part.columns for part in parts), strict=True)
+        return cls(*(np.concatenate(column, axis) for column in columns))
+
+    @property
+    def columns(self) -> tuple[np.ndarray, ...]:
+        return self.arm, self.outcomes, self.contexts, self.weight
+
+    @property
+    def reward(self) -> np.ndarray:
+        """The outcome, where there is just one."""
+        return self.outcomes[..., 0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.arm.shape
+
+    def __len__(self) -> int:
+        return len(self.arm)
+
+    def __getitem__(self, index: Any) -> "Rows":
+        return Rows(self.arm[index], self.outcomes[index], self.contexts[index], self.weight[index])
+
+    def copy(self) -> "Rows":
+        return Rows(*(column.copy() for column in self.columns))
+
+    def with_weight(self, weight: np.ndarray) -> "Rows":
+        return Rows(self.arm, self.outcomes, self.contexts, weight)
+
+    def merged(self) -> "Rows":
+        """In order of arm, with identical rounds in one row that has their summed weight."""
+        if len(self) < 2:
+            return self.copy()
+        keys = [*self.outcomes.T, self.arm]
+        if self.contexts.size:
+            # Sorting each context as one string of bytes is exact, and far faster than by column.
+            packed = np.ascontiguousarray(self.contexts).view(f"V{self.contexts[0].nbytes}")
+            keys.insert(0, np.unique(packed[:, 0], return_inverse=True)[1])
+        order = np.lexsort(keys)
+        differs = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
+        starts = np.flatnonzero(np.concatenate([[True], differs]))
+        return self[order[starts]].with_weight(np.add.reduceat(self.weight[order], starts))

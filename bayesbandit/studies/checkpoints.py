@@ -75,15 +75,15 @@ class Checkpoint:
 def _identity(trial: Trial) -> list[Any]:
     """Functions cannot be compared, so contexts and black boxes are known by what they produce."""
     agent, world, first = trial.agent, trial.world, range(2)
-    contexts = world.context_tables(first, trial.schedule.horizon, world.model, agent.model)
+    contexts = world.context_tables(first, trial.schedule.horizon, world.problem, agent.problem)
     stretch = next(world.stretches(first, trial.schedule.horizon, contexts[0]))
     tables = world.contexts.values() if isinstance(world.contexts, Mapping) else []
-    arrays = [trial.known, *contexts, *tables, stretch.values, stretch.rewards]
+    arrays = [*trial.known.columns, *contexts, *tables, stretch.values, stretch.rewards]
     return [
         trial.label,
         trial.schedule,
-        [agent.model.derive(fingerprint), world.model.derive(world_fingerprint)],
-        [_settings(agent.rule), agent.path.name, agent.discount],
+        [fingerprint(agent.problem), world_fingerprint(world.problem)],
+        [_settings(agent.rule), agent.engine.inference, agent.discount],
         [
             hashlib.sha256(np.asarray(array, dtype=np.float32).tobytes()).hexdigest()
             for array in arrays

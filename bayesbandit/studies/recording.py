@@ -6,14 +6,12 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.agent import Agent
-from bayesbandit.inference.posterior import Posterior
+from bayesbandit.inference.posterior import N_SAMPLES, Posterior
+from bayesbandit.log.tally import Tally
 from bayesbandit.policies.base import propensities
 from bayesbandit.policies.ids import regret_and_information
-from bayesbandit.policies.situation import N_SAMPLES, Situation, Tally
-from bayesbandit.problem.distributions.value_map import value_map
-from bayesbandit.problem.likelihood import Likelihood
-from bayesbandit.problem.prior import can_draw
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.policies.situation import Situation
+from bayesbandit.problem.problem import Problem
 from bayesbandit.theory.bounds import predictive_variance
 
 OVER_TIME = (
@@ -21,23 +19,6 @@ OVER_TIME = (
     *("upper_minus_played", "best_minus_upper", "interval_width", "intervals_held"),
 )
 _NOISE_DRAWS = 64
-
-
-class _Onlooker(Situation):
-    """Sees what the agent sees, and leaves no trace. Within a round its sample stays the same."""
-
-    def set(self, contexts: np.ndarray, available: np.ndarray | None = None) -> "_Onlooker":
-        self._samples: dict[int, np.ndarray] = {}
-        super().set(contexts, available)
-        return self
-
-    def draw(self) -> np.ndarray:
-        return self.sample(1)[:, 0]
-
-    def sample(self, n: int = N_SAMPLES) -> np.ndarray:
-        if n not in self._samples:
-            self._samples[n] = self._model.values(self._posterior.peek(self.rng, n), self._contexts)
-        return self._samples[n]
 
 
 class Recorder:
@@ -52,7 +33,7 @@ class Recorder:
         rng: np.random.Generator,
     ) -> None:
         self._agent, self._posterior, self._rng = agent, posterior, rng
-        self._now = _Onlooker(agent.model, posterior, tally, rng)
+        self._tally, self._largest_variance = tally, predictive_variance(agent.problem)
         self._interval = getattr(agent.rule, "interval", None)
         self._columns = {int(t): column for column, t in enumerate(checkpoints)}
         n, n_arms = tally().pulls.shape
@@ -66,7 +47,7 @@ class Recorder:
 
     def note(self, t: int, contexts: np.ndarray, arms: np.ndarray, truth: np.ndarray) -> None:
         """Round ``t``, counted from 1, before its reward is seen."""
-        now, running = self._now.set(contexts), self._running
+        now, running = self._onlooker(contexts, self._rng), self._running
         if self._posterior:
             running["sampled_minus_true"] += now.draw().max(axis=1) - truth.max(axis=1)
         if self._interval and t > truth.shape[1]:
@@ -86,11 +67,12 @@ class Recorder:
         for name, values in running.items():
             self._results[name][:, column] = values
         if self._posterior:
-            values = now.sample()
+            seed = self._rng.integers(2**63)
+            values = self._onlooker(contexts, np.random.default_rng(seed)).sample()
             is_best = now.split(values)
             self._results["entropy"][:, column] = special.entr(is_best.mean(axis=1)).sum(axis=1)
             self._results["information_ratio"][:, column] = self._information_ratio(
-                values, is_best, contexts
+                values, is_best, contexts, seed
             )
             if column == len(self._columns) - 1:
                 below, tied = (
@@ -102,27 +84,39 @@ class Recorder:
     def results(self, arm_order: np.ndarray) -> dict[str, np.ndarray]:
         return self._results | {"rank": self._rank[:, arm_order]}
 
+    def _onlooker(self, contexts: np.ndarray, rng: np.random.Generator) -> Situation:
+        """Sees what the agent sees, and leaves no trace."""
+        fork = self._posterior and self._posterior.fork(rng)
+        return Situation(self._agent.problem, fork, self._tally, rng).set(contexts)
+
     def _information_ratio(
-        self, values: np.ndarray, is_best: np.ndarray, contexts: np.ndarray
+        self, values: np.ndarray, is_best: np.ndarray, contexts: np.ndarray, seed: np.integer
     ) -> np.ndarray | float:
         """Information is to second order: half the share of a reward's variance that A* sets."""
-        model = self._agent.model
-        if (mapping := model.derive(value_map)) is None or not can_draw(model.reward):
+        problem = self._agent.problem
+        if (mapping := problem.value_map) is None or not problem.likelihood.can_draw:
             return np.nan
         regret, explained = regret_and_information(values, is_best)
-        variance = values.var(axis=1) + mapping.scale**2 * self._noise_variance(model, contexts)
-        variance = np.minimum(variance, model.derive(predictive_variance))
-        chances = propensities(self._agent.rule, self._now)
+        variance = values.var(axis=1) + mapping.scale**2 * self._noise_variance(problem, contexts)
+        variance = np.minimum(variance, self._largest_variance)
+        # With the same seed, the policy sees the very draws that its ratio is judged on.
+        chances = propensities(
+            self._agent.rule, self._onlooker(contexts, np.random.default_rng(seed))
+        )
         cost, gain = (
             np.vecdot(chances, regret),
             np.vecdot(chances, explained / (2 * variance.clip(1e-300))),
         )
         return np.where(is_best.mean(axis=1).max(axis=1) < 1, cost**2 / gain.clip(1e-300), 0.0)
 
-    def _noise_variance(self, model: BanditModel, contexts: np.ndarray) -> np.ndarray:
+    def _noise_variance(self, problem: Problem, contexts: np.ndarray) -> np.ndarray:
         assert self._posterior is not None
-        parameters = self._posterior.peek(self._rng, _NOISE_DRAWS).reshape(-1, model.layout.size)
-        repeated, likelihood = contexts.repeat(_NOISE_DRAWS, axis=0), model.derive(Likelihood)
+        parameters = (
+            self._posterior.fork(self._rng)
+            .draw_parameters(_NOISE_DRAWS)
+            .reshape(-1, problem.layout.size)
+        )
+        repeated, likelihood = contexts.repeat(_NOISE_DRAWS, axis=0), problem.likelihood
         first, second = (
             likelihood.draw(self._rng, parameters, repeated, len(parameters)) for _ in range(2)
         )

@@ -14,10 +14,10 @@ from bayesbandit.agent import Agent
 from bayesbandit.arguments import whole_number
 from bayesbandit.bandit import Bandit
 from bayesbandit.errors import DataError, ModelError
+from bayesbandit.log.record import Log
 from bayesbandit.policies import Thompson
 from bayesbandit.problem.arms import listing
-from bayesbandit.problem.reading.model_graph import data_among, read_model
-from bayesbandit.problem.rows import no_rows
+from bayesbandit.problem.problem import data_among, read_model
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import RandomSeed, generator, root_seed
 from bayesbandit.studies.checkpoints import Checkpoint
@@ -88,11 +88,12 @@ def simulate(
     seed = root_seed(store.seed if store and random_seed is None else random_seed)
 
     trials, places = _plan(*sides, contexts, schedule, seed)
-    _check_size(runs * len(trials[0].world.model.arms) * 3)
+    _check_size(runs * len(trials[0].world.problem.arms) * 3)
     _check_size(
         schedule.horizon
         * max(
-            t.agent.model.contexts.layout.size + t.world.model.contexts.layout.size for t in trials
+            t.agent.problem.contexts.layout.size + t.world.problem.contexts.layout.size
+            for t in trials
         )
     )
     if store:
@@ -158,24 +159,24 @@ def _plan(
             world = World(read_model(model, data_among(names, model), is_world=True), source, seed)
         for entry, made in made_agents:
             with _naming(entry):
-                agent, known = _agent(made, None if source is None else names)
+                agent, log = _agent(made, None if source is None else names)
             label = f"{entry.label} in {world_entry.label}"
-            if set(agent.model.arms.by_text) != set(world.model.arms.by_text):
+            if set(agent.problem.arms.by_text) != set(world.problem.arms.by_text):
                 raise ModelError(
-                    f"For {label}: the agent has the arms {listing(agent.model.arms.labels)}, and "
-                    f"the world {listing(world.model.arms.labels)}. Give them the same labels."
+                    f"For {label}: the agent has the arms {listing(agent.problem.arms.labels)}, "
+                    f"and the world {listing(world.problem.arms.labels)}. Use the same labels."
                 )
-            if missing := [name for name in agent.model.contexts.names if name not in names]:
+            if missing := [name for name in agent.problem.contexts.names if name not in names]:
                 raise DataError(
                     f"For {label}: the context {listing(missing)} is missing. Give it in contexts=."
                 )
-            trials.append(Trial(label, agent, known, world, schedule))
+            trials.append(Trial(label, agent, log.weighted(), log.tally(), world, schedule))
             places.append(world_entry.index | entry.index)
     used = {
         name
         for t in trials
-        for model in (t.agent.model, t.world.model)
-        for name in model.contexts.names
+        for problem in (t.agent.problem, t.world.problem)
+        for name in problem.contexts.names
     }
     if contexts is not None and (unused := [name for name in names if name not in used]):
         raise DataError(
@@ -184,11 +185,12 @@ def _plan(
     return trials, places
 
 
-def _agent(made: Any, context_names: list[str] | None) -> tuple[Agent, np.ndarray]:
+def _agent(made: Any, context_names: list[str] | None) -> tuple[Agent, Log]:
     if isinstance(made, Bandit):
-        return made._agent, made._history.weighted().copy()
-    model = read_model(made, None if context_names is None else data_among(context_names, made))
-    return Agent.create(model, Thompson()), no_rows(model.contexts.layout.size)
+        view = made.view()
+        return view.agent, view.log
+    problem = read_model(made, None if context_names is None else data_among(context_names, made))
+    return Agent.create(problem, Thompson()), Log(problem, 1.0)
 
 
 class _Results:
@@ -206,12 +208,12 @@ class _Results:
             tuple(place.get(dim, slice(None)) for dim in self._grid) for place in places
         ]
         self._trials, self._replications = trials, replications
-        self._arms = trials[0].world.model.arms
+        self._arms = trials[0].world.problem.arms
         self._arrays: dict[str, np.ndarray] = {}
 
     def put(self, position: int, chunk: range, results: Mapping[str, np.ndarray]) -> None:
         order = [
-            self._trials[position].world.model.arms.by_text[label] for label in self._arms.by_text
+            self._trials[position].world.problem.arms.by_text[label] for label in self._arms.by_text
         ]
         for name, values in results.items():
             if name not in self._arrays:
@@ -226,7 +228,7 @@ class _Results:
         bounds = np.full((*self._shape, len(BOUNDS), len(t)), np.nan)
         for trial, place in zip(self._trials, self._places, strict=True):
             if (trial.schedule.batch, trial.schedule.delay, len(trial.known)) == (1, 0, 0):
-                bounds[place] = agent_bounds(trial.agent, trial.world.model, t)
+                bounds[place] = agent_bounds(trial.agent, trial.world.problem, t)
         variables = {
             name: ([*self._grid, "replication", *_last_dim(name)], a)
             for name, a in self._arrays.items()

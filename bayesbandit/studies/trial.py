@@ -7,8 +7,9 @@ import numpy as np
 
 from bayesbandit.agent import Agent
 from bayesbandit.errors import DataError, ModelError
-from bayesbandit.policies.situation import Situation, Tally
-from bayesbandit.problem.rows import ARM, CONTEXT, COUNT, REWARD
+from bayesbandit.log.tally import Tally
+from bayesbandit.policies.situation import Situation
+from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import generator
 from bayesbandit.studies.recording import Recorder
 from bayesbandit.studies.world import World
@@ -32,27 +33,32 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Trial:
-    """``known`` holds the rows that the agent has seen before the study starts."""
+    """``known`` and ``tally`` hold what the agent has seen before the study starts."""
 
     label: str
     agent: Agent
-    known: np.ndarray
+    known: Rows
+    tally: Tally
     world: World
     schedule: Schedule
 
     def chunks(self, replications: int) -> list[range]:
         """The replications that are played side by side. This depends on nothing but the trial."""
-        model, schedule = self.agent.model, self.schedule
-        columns = model.contexts.layout.size + self.world.model.contexts.layout.size
+        problem, schedule = self.agent.problem, self.schedule
+        columns = problem.contexts.layout.size + self.world.problem.contexts.layout.size
         waiting = min(schedule.batch + schedule.delay, schedule.horizon)
         size = (
             schedule.horizon * columns
             + 3 * waiting
-            + min(model.layout.size**2, 1000 * model.layout.size)
+            + min(problem.layout.size**2, 1000 * problem.layout.size)
         )
-        is_slow = self.agent.path.name == "mcmc" and self.agent.rule.uses_posterior
         most = max(
-            min(10 if is_slow else 250, _NUMBERS_AT_ONCE // size, 25_000 // len(model.arms)), 1
+            min(
+                10 if self.agent.runs_sampler else 250,
+                _NUMBERS_AT_ONCE // size,
+                25_000 // len(problem.arms),
+            ),
+            1,
         )
         return [
             range(start, min(start + most, replications)) for start in range(0, replications, most)
@@ -73,15 +79,15 @@ class _Play:
         self._trial, self._replications = trial, replications
         agent, world, n = trial.agent, trial.world, len(replications)
         self._to_world = np.array(
-            [world.model.arms.by_text[label] for label in agent.model.arms.by_text]
+            [world.problem.arms.by_text[label] for label in agent.problem.arms.by_text]
         )
-        self._is_contained = agent.model.support.contains(world.model.support, self._to_world)
+        self._is_contained = agent.problem.support.contains(world.problem.support, self._to_world)
         rng = generator(world.seed, "agent", replications.start)
         self._posterior = agent.start(n, rng)
-        self._counts = _Counts(n, len(self._to_world), agent.discount)
-        self._situation = Situation(agent.model, self._posterior, self._counts.tally, rng)
-        if len(trial.known):
-            self._observe(np.repeat(trial.known[None], n, axis=0))
+        self._counts = _Counts(trial.tally.repeated(n), agent.discount)
+        self._situation = Situation(agent.problem, self._posterior, self._counts.tally, rng)
+        if self._posterior is not None:
+            self._posterior.observe(trial.known[None][np.zeros(n, int)])
         self._recorder = None
         if trial.schedule.record:
             rng = generator(world.seed, "record", replications.start)
@@ -91,51 +97,49 @@ class _Play:
 
     def run(self) -> dict[str, np.ndarray]:
         world, schedule, n = self._trial.world, self._trial.schedule, len(self._replications)
-        models = world.model, self._trial.agent.model
+        problems = world.problem, self._trial.agent.problem
         world_contexts, contexts = world.context_tables(
-            self._replications, schedule.horizon, *models
+            self._replications, schedule.horizon, *problems
         )
-        score = _Score(n, len(self._to_world), schedule, bool(world.model.contexts))
-        waiting: deque[np.ndarray] = deque()
-        first_cells = np.arange(n) * len(self._to_world)
+        score = _Score(n, len(self._to_world), schedule, bool(world.problem.contexts))
+        waiting: deque[Rows] = deque()
+        first_cells, ones = np.arange(n) * len(self._to_world), np.ones((n, 1))
         for stretch in world.stretches(self._replications, schedule.horizon, world_contexts):
             played = np.empty(stretch.rewards.shape[:2], dtype=np.intp, order="F")
             for step in range(played.shape[1]):
                 t = stretch.start + step
                 if t % schedule.batch == 0 and (ready := len(waiting) - schedule.delay) > 0:
-                    self._observe(np.concatenate([waiting.popleft() for _ in range(ready)], axis=1))
+                    due = [waiting.popleft() for _ in range(ready)]
+                    self._observe(Rows.concatenate(due, axis=1) if due[1:] else due[0])
                 arms = self._trial.agent.rule.choose(self._situation.set(contexts[:, t]))
                 played[:, step] = self._to_world[arms]
                 if self._recorder:
                     self._recorder.note(
                         t + 1, contexts[:, t], arms, stretch.values[:, step, self._to_world]
                     )
-                row = np.empty((n, 1, CONTEXT.start + contexts.shape[2]))
-                row[:, 0, ARM], row[:, 0, COUNT], row[:, 0, CONTEXT] = arms, 1.0, contexts[:, t]
-                row[:, 0, REWARD] = stretch.rewards[:, step].take(first_cells + played[:, step])
+                rewards = stretch.rewards[:, step].take(first_cells + played[:, step])
+                row = Rows(arms[:, None], rewards[:, None, None], contexts[:, t : t + 1], ones)
                 if not self._is_contained:
-                    self._trial.agent.model.support.check(row[:, 0])
+                    self._trial.agent.problem.support.check(row[:, 0])
                 waiting.append(row)
             score.add(stretch.start, stretch.values, played)
         recorded = self._recorder.results(np.argsort(self._to_world)) if self._recorder else {}
         return score.results() | recorded
 
-    def _observe(self, rows: np.ndarray) -> None:
+    def _observe(self, rows: Rows) -> None:
         if self._posterior is not None:
-            if self._trial.agent.discount < 1:
-                self._posterior.fade(self._trial.agent.discount)
-            self._posterior.update(rows)
+            self._posterior.observe(rows, self._trial.agent.discount)
         self._counts.add(rows)
 
 
 class _Counts:
     """A tally that is brought up to date only now and then, or when a policy asks."""
 
-    def __init__(self, n: int, n_arms: int, discount: float) -> None:
-        self._tally, self._discount = Tally.empty(n, n_arms), discount
-        self._batches: list[np.ndarray] = []
+    def __init__(self, tally: Tally, discount: float) -> None:
+        self._tally, self._discount = tally, discount
+        self._batches: list[Rows] = []
 
-    def add(self, rows: np.ndarray) -> None:
+    def add(self, rows: Rows) -> None:
         self._batches.append(rows)
         if len(self._batches) >= 64:
             self.tally()
@@ -143,7 +147,7 @@ class _Counts:
     def tally(self) -> Tally:
         if batches := self._batches:
             periods = np.repeat(np.arange(len(batches)), [rows.shape[1] for rows in batches])
-            rows, self._batches = np.concatenate(batches, axis=1), []
+            rows, self._batches = Rows.concatenate(batches, axis=1), []
             self._tally = self._tally.extended(rows, periods, len(batches), self._discount)
         return self._tally
 

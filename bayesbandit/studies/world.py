@@ -8,10 +8,9 @@ import numpy as np
 import xarray as xr
 
 from bayesbandit.errors import DataError, ModelError
-from bayesbandit.inference.estimate import Estimate, undefined_value
-from bayesbandit.problem.likelihood import Likelihood
-from bayesbandit.problem.prior import Prior
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.inference.look import Look
+from bayesbandit.inference.posterior import undefined_value
+from bayesbandit.problem.problem import Problem
 from bayesbandit.randomness import derived_seed, generator
 
 type ContextSource = Callable[[np.random.Generator, int], Mapping[str, Any]] | Mapping[str, Any]
@@ -30,7 +29,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class World:
-    model: BanditModel
+    problem: Problem
     contexts: ContextSource | None
     seed: int
 
@@ -44,36 +43,37 @@ class World:
         return truths[replications.start % _TRUTHS_AT_ONCE :][: len(replications)]
 
     def _truth_block(self, block: int) -> np.ndarray:
-        prior = self.model.derive(Prior)
+        prior = self.problem.prior
         if prior.is_reference:
             return prior.draw_parameters(generator(self.seed, "truth", block), _TRUTHS_AT_ONCE)
-        estimate = Estimate.of_prior(self.model, derived_seed(self.seed, "truth", block))
-        return estimate.draws(0, 4 * _TRUTHS_AT_ONCE).parameters[::4]
+        look = Look.at_prior(self.problem, derived_seed(self.seed, "truth", block))
+        return look.draws(0, 4 * _TRUTHS_AT_ONCE).parameters[::4]
 
     def context_tables(
-        self, replications: range, horizon: int, *models: BanditModel
+        self, replications: range, horizon: int, *problems: Problem
     ) -> list[np.ndarray]:
         """The same contexts as each model sees them, shaped (replication, round, column)."""
         tables = [
-            np.empty((len(replications), horizon, model.contexts.layout.size)) for model in models
+            np.empty((len(replications), horizon, problem.contexts.layout.size))
+            for problem in problems
         ]
-        if any(model.contexts for model in models):
+        if any(problem.contexts for problem in problems):
             for position, replication in enumerate(replications):
                 drawn = draw_contexts(
                     self.contexts, generator(self.seed, "contexts", replication), horizon
                 )
-                for model, table in zip(models, tables, strict=True):
-                    if model.contexts:
+                for problem, table in zip(problems, tables, strict=True):
+                    if problem.contexts:
                         own = {
-                            name: self._labelled(name, drawn[name], model)
-                            for name in model.contexts.names
+                            name: self._labelled(name, drawn[name], problem)
+                            for name in problem.contexts.names
                         }
-                        table[position] = model.contexts.table(own, horizon)
+                        table[position] = problem.contexts.table(own, horizon)
         return tables
 
-    def _labelled(self, name: str, values: Any, model: BanditModel) -> Any:
+    def _labelled(self, name: str, values: Any, problem: Problem) -> Any:
         """A plain array follows the world's coordinates, which an agent may order differently."""
-        coords, theirs = self.model.contexts.coords.get(name), model.contexts.coords[name]
+        coords, theirs = self.problem.contexts.coords.get(name), problem.contexts.coords[name]
         if hasattr(values, "dims") or hasattr(values, "axes") or not coords or coords == theirs:
             return values
         labels = {dim: list(given) for dim, given in coords.items() if given is not None}
@@ -83,10 +83,10 @@ class World:
         self, replications: range, horizon: int, contexts: np.ndarray
     ) -> Iterator[Stretch]:
         """Every arm's value and reward in every round, a stretch at a time to bound memory."""
-        model, truths = self.model, self.truths(replications)
-        likelihood, n_arms = model.derive(Likelihood), len(model.arms)
+        problem, truths = self.problem, self.truths(replications)
+        likelihood, n_arms = problem.likelihood, len(problem.arms)
         generators = [generator(self.seed, "rewards", replication) for replication in replications]
-        length = int(np.clip(12_000 // (n_arms + model.layout.size // 10), 8, 1000))
+        length = int(np.clip(12_000 // (n_arms + problem.layout.size // 10), 8, 1000))
         for start in range(0, horizon, length):
             n = min(length, horizon - start)
             part = contexts[:, start : start + n]
@@ -94,13 +94,13 @@ class World:
             rewards = np.empty((n, len(truths), n_arms)).swapaxes(0, 1)
             for own, rng, truth, context in zip(rewards, generators, truths, part, strict=True):
                 own[:] = likelihood.draw(rng, truth[None], context, n)
-            if model.contexts:
+            if problem.contexts:
                 repeated = (np.broadcast_to(truth, (n, 1, len(truth))) for truth in truths)
                 values = np.stack(
-                    [model.values(*pair)[:, 0] for pair in zip(repeated, part, strict=True)]
+                    [problem.values(*pair)[:, 0] for pair in zip(repeated, part, strict=True)]
                 )
             else:
-                values = model.values(truths[:, None], part[:, 0])
+                values = problem.values(truths[:, None], part[:, 0])
             if np.isnan(values).any():
                 raise undefined_value()
             if not (np.isfinite(values).all() and np.isfinite(rewards).all()):

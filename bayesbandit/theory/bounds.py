@@ -14,17 +14,14 @@ from scipy import special
 from bayesbandit.agent import Agent
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.errors import UndeclaredContextError
-from bayesbandit.inference.estimate import Estimate
+from bayesbandit.inference.look import Look
 from bayesbandit.policies import HoeffdingUCB, Thompson
 from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
-from bayesbandit.problem.conjugacy.matching import recognise
 from bayesbandit.problem.contexts import NO_CONTEXT
-from bayesbandit.problem.density.blocks import Density
-from bayesbandit.problem.distributions.scales import read_scales
 from bayesbandit.problem.distributions.traits import fixed_parameters, is_fixed, linear_dimension
-from bayesbandit.problem.distributions.value_map import ValueMap, value_map
+from bayesbandit.problem.distributions.value_map import ValueMap
+from bayesbandit.problem.problem import Problem, data_among, read_model
 from bayesbandit.problem.reading.fingerprint import same_model
-from bayesbandit.problem.reading.model_graph import BanditModel, data_among, read_model
 from bayesbandit.theory.entropy import prior_best
 
 # Where the first pulls' gaps have no limit, they are taken at this quantile of the prior.
@@ -43,18 +40,16 @@ def _require(condition: object, reason: str) -> None:
 class _Setting:
     """An agent's model in a world. Each property raises ``_UnmetError`` if it does not exist."""
 
-    def __init__(
-        self, model: BanditModel, world: BanditModel, sigma: float | None, delta: float
-    ) -> None:
-        self.model, self.world, self.delta, self._sigma = model, world, delta, sigma
+    def __init__(self, problem: Problem, world: Problem, sigma: float | None, delta: float) -> None:
+        self.problem, self.world, self.delta, self._sigma = problem, world, delta, sigma
         self.n_arms = len(world.arms)
-        self.scales = world.derive(read_scales)
+        self.scales = world.scales
         self.failure = pi**2 / 3 * self.n_arms * delta**2
 
     @property
     def mapping(self) -> ValueMap:
-        _require(not (self.model.contexts or self.world.contexts), "the model has a context")
-        mapping = self.world.derive(value_map)
+        _require(not (self.problem.contexts or self.world.contexts), "the model has a context")
+        mapping = self.world.value_map
         _require(mapping is not None, "the value is not a known affine function of a mean reward")
         assert mapping is not None
         return mapping
@@ -80,19 +75,20 @@ class _Setting:
     @cached_property
     def gaps(self) -> np.ndarray:
         """Shaped (draw of the world's prior, arm)."""
-        values = self.world.values(Estimate.of_prior(self.world).pool[None], NO_CONTEXT)[0]
+        values = self.world.values(Look.at_prior(self.world).pool[None], NO_CONTEXT)[0]
         return values.max(axis=1, keepdims=True) - values
 
     @property
     def fixed_gaps(self) -> np.ndarray:
         _ = self.mapping
-        _require(is_fixed(self.world), "it needs a fixed θ*: give world=pm.do(model, {...})")
+        _require(is_fixed(self.world.graph), "it needs a fixed θ*: give world=pm.do(model, {...})")
         return self.gaps[0]
 
     def require_true_prior(self) -> None:
         _ = self.mapping
         _require(
-            same_model(self.model, self.world), "the world is not drawn from the model's own prior"
+            same_model(self.problem, self.world),
+            "the world is not drawn from the model's own prior",
         )
 
     def require_unit_rewards(self) -> None:
@@ -104,15 +100,15 @@ class _Setting:
 
     @property
     def entropy(self) -> float:
-        return prior_best(self.model, NO_CONTEXT).entropy
+        return prior_best(self.problem, NO_CONTEXT).entropy
 
     @property
     def predictive_variance(self) -> float:
         """s²: the least known limit on a reward's predictive scale, under every posterior."""
-        model, scale = self.model, self.mapping.scale
+        problem, scale = self.problem, self.mapping.scale
         low, high = self.scales.rewards
         variances = [(high - low) ** 2 / 4]
-        match = model.derive(recognise)
+        match = problem.conjugacy
         if isinstance(match, GaussianMatch):
             noise, design = match.known.fixed[:, 0], match.known.fixed[:, 2:]
             variances.append(np.max(scale**2 * (np.sum(design**2, axis=1) + noise**2)))
@@ -133,7 +129,7 @@ class _Setting:
 
 def _entropy(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
-    information_ratio = 2 * linear_dimension(s.model) * s.predictive_variance
+    information_ratio = 2 * linear_dimension(s.problem.graph) * s.predictive_variance
     return np.sqrt(information_ratio * s.entropy * t)
 
 
@@ -144,12 +140,14 @@ def _entropy_simple(s: _Setting, t: np.ndarray) -> np.ndarray:
 
 def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     widths = 8 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
-    _require(_same_values(s.model, s.world), "the agent values rewards differently from the world")
+    _require(
+        _same_values(s.problem, s.world), "the agent values rewards differently from the world"
+    )
     _require(
         s.failure + _GAP_RISK < 1, "with this many arms it may fail with probability 1: lower delta"
     )
     low, high = s.scales.values
-    if isfinite(high - low) and not is_fixed(s.world):
+    if isfinite(high - low) and not is_fixed(s.world.graph):
         return widths + (s.n_arms - 1) * (high - low)
     return widths + np.quantile(s.gaps.sum(axis=1), 1 - _GAP_RISK)
 
@@ -167,13 +165,13 @@ def _prior_free(s: _Setting, t: np.ndarray) -> np.ndarray:
 
 def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
     gaps, family = s.fixed_gaps, s.world.support.family
-    parameters = fixed_parameters(s.world, s.world.reward)
+    parameters = fixed_parameters(s.world.graph, s.world.graph.reward)
     _require(
         family in _DIVERGENCES and parameters, f"the divergence of {family} rewards is not known"
     )
-    _require(s.model.support.family == family, "the model's likelihood is not the world's")
-    if not is_fixed(s.model):
-        density = s.model.derive(Density)
+    _require(s.problem.support.family == family, "the model's likelihood is not the world's")
+    if not is_fixed(s.problem.graph):
+        density = s.problem.density
         _require(
             density.arms_are_independent and density.block_size == 1,
             "arms are not independent, with one parameter each",
@@ -215,11 +213,11 @@ _DIVERGENCES: dict[str, Callable[[np.ndarray, np.ndarray, list[np.ndarray]], np.
 }
 
 
-def _same_values(model: BanditModel, world: BanditModel) -> bool:
-    own, other = model.derive(value_map), world.derive(value_map)
-    if own is None or other is None or set(model.arms.by_text) != set(world.arms.by_text):
+def _same_values(problem: Problem, world: Problem) -> bool:
+    own, other = problem.value_map, world.value_map
+    if own is None or other is None or set(problem.arms.by_text) != set(world.arms.by_text):
         return False
-    order = [model.arms.by_text[label] for label in world.arms.by_text]
+    order = [problem.arms.by_text[label] for label in world.arms.by_text]
     return bool(np.allclose(np.array(own)[:, order], other, rtol=1e-9, atol=0))
 
 
@@ -292,13 +290,13 @@ def regret_bounds(
     """
     horizon, delta = whole_number("horizon", horizon), number_in("delta", delta, "(0, 1)")
     sigma = None if sigma is None else number_in("sigma", sigma, "(0, inf)")
-    problem = ""
+    doubt = ""
     reading = read_model(model, context or (), is_world=True)
-    if not is_fixed(reading):
+    if not is_fixed(reading.graph):
         try:
             reading = read_model(model, context)
         except UndeclaredContextError:
-            problem = "a pm.Data may be a context; if all are fixed, say so with context=[]"
+            doubt = "a pm.Data may be a context; if all are fixed, say so with context=[]"
     truth = (
         reading
         if world is None
@@ -311,7 +309,7 @@ def regret_bounds(
     rows = {}
     for name, bound in BOUNDS.items():
         try:
-            _require(not problem, problem)
+            _require(not doubt, doubt)
             value, reason = float(bound.formula(setting, np.array([float(horizon)]))[0]), ""
         except _UnmetError as error:
             value, reason = np.nan, str(error)
@@ -329,10 +327,10 @@ def regret_bounds(
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("bound")
 
 
-def predictive_variance(model: BanditModel) -> float:
+def predictive_variance(problem: Problem) -> float:
     """A limit on the variance of a reward under any posterior, or infinity."""
     try:
-        return _Setting(model, model, None, 0.05).predictive_variance
+        return _Setting(problem, problem, None, 0.05).predictive_variance
     except _UnmetError:
         return np.inf
 
@@ -341,7 +339,7 @@ def _confidence(s: _Setting) -> float:
     return 1 - s.failure - (0 if isfinite(s.scales.values[1] - s.scales.values[0]) else _GAP_RISK)
 
 
-def agent_bounds(agent: Agent, world: BanditModel, t: np.ndarray) -> np.ndarray:
+def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
     """The bounds on this agent in this world, shaped (bound, t); NaN where none covers it.
 
     Feedback is taken to be immediate. The rate and the order are left out, as they limit nothing.
@@ -350,7 +348,7 @@ def agent_bounds(agent: Agent, world: BanditModel, t: np.ndarray) -> np.ndarray:
     if agent.discount < 1 or type(rule) not in (Thompson, HoeffdingUCB):
         return result
     setting = _Setting(
-        agent.model, world, getattr(rule, "sigma", None), getattr(rule, "delta", 0.05)
+        agent.problem, world, getattr(rule, "sigma", None), getattr(rule, "delta", 0.05)
     )
     if isinstance(rule, HoeffdingUCB) and not isfinite(setting.scales.sigma):
         return result

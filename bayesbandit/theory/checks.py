@@ -11,9 +11,9 @@ from scipy import special, stats
 
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.estimate import Estimate
+from bayesbandit.inference.look import Look
 from bayesbandit.problem.distributions.traits import reward_measure
-from bayesbandit.problem.reading.model_graph import data_among
+from bayesbandit.problem.problem import data_among
 from bayesbandit.randomness import generator
 
 if TYPE_CHECKING:
@@ -69,10 +69,9 @@ def prior_conflict(bandit: "Bandit", alpha: float = 0.05) -> pd.Series:
     averages over draws, which makes the test conservative.
     """
     alpha = number_in("alpha", alpha, "(0, 1)")
-    with bandit._lock:
-        estimate = bandit._estimate()
-        posterior = estimate.pool
-    prior, rng = Estimate.of_prior(estimate.model).pool, generator(estimate.seed, "conflict")
+    view = bandit.view()
+    posterior = view.look.pool
+    prior, rng = Look.at_prior(view.problem).pool, generator(view.seed, "conflict")
     half = len(prior) // 2
     null, seen = (
         _traits(_normal_scores(draws, prior[:half], rng)) for draws in (prior[half:], posterior)
@@ -117,19 +116,19 @@ def compare_models(bandit: "Bandit", models: Mapping[str, pm.Model]) -> pd.DataF
     """
     if not models:
         raise ValueError("Give at least one model, as in {'wide': model}.")
-    declared = bandit._model.contexts.names
+    declared = bandit.view().problem.contexts.names
     candidates = {
-        name: bandit.with_model(model, context=data_among(declared, model))
+        name: bandit.with_model(model, context=data_among(declared, model)).view()
         for name, model in models.items()
     }
-    measures = {name: reward_measure(candidate._model) for name, candidate in candidates.items()}
+    measures = {
+        name: reward_measure(candidate.problem.graph) for name, candidate in candidates.items()
+    }
     if len(set(measures.values())) > 1:
         raise ModelError(
             f"Probabilities and densities cannot be compared, and the rewards are {measures}."
         )
-    evidence = {
-        name: candidate._estimate().log_evidence() for name, candidate in candidates.items()
-    }
+    evidence = {name: candidate.refit[1:] for name, candidate in candidates.items()}
     table = pd.DataFrame.from_dict(
         evidence, orient="index", columns=["log_evidence", "se"]
     ).rename_axis("model")

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
 from cachetools import LRUCache
 from scipy import special
 
-from bayesbandit.inference.estimate import Estimate
+from bayesbandit.inference.look import Look
 from bayesbandit.problem.contexts import Context
-from bayesbandit.problem.reading.model_graph import BanditModel, read_model
+from bayesbandit.problem.problem import Problem, read_model
 
 _TOLERANCE = 0.002
 # The entropy of n draws is low by about (K - 1) / 2n.
@@ -23,6 +24,9 @@ class PriorBest(NamedTuple):
     probabilities: np.ndarray
     entropy: float
     error: float
+
+
+_remembered: WeakKeyDictionary[Problem, LRUCache[bytes, PriorBest]] = WeakKeyDictionary()
 
 
 def entropy_of(probabilities: np.ndarray) -> float:
@@ -42,11 +46,11 @@ def prior_entropy(model: pm.Model, context: Context | None = None) -> float:
     return prior_best(reading, reading.contexts.one(context)).entropy
 
 
-def prior_best(model: BanditModel, context: np.ndarray) -> PriorBest:
-    known = model.derive(_remembered)
+def prior_best(problem: Problem, context: np.ndarray) -> PriorBest:
+    known = _remembered.setdefault(problem, LRUCache(maxsize=64))
     if (key := context.tobytes()) not in known:
-        estimate = Estimate.of_prior(model)
-        p, error = estimate.prob_best(context, None, _TOLERANCE, _DRAWS_PER_ARM * len(model.arms))
+        look = Look.at_prior(problem)
+        p, error = look.prob_best(context, None, _TOLERANCE, _DRAWS_PER_ARM * len(problem.arms))
         entropy = min(entropy_of(p), float(np.log(len(p))))
         # The delta method, with the number of draws that the error in P(best) implies.
         variance = max(p[p > 0] @ np.log(p[p > 0]) ** 2 - entropy**2, 0.0)
@@ -54,7 +58,3 @@ def prior_best(model: BanditModel, context: np.ndarray) -> PriorBest:
             p, entropy, error and error * float(np.sqrt(variance / np.max(p * (1 - p))))
         )
     return known[key]
-
-
-def _remembered(model: BanditModel) -> LRUCache[bytes, PriorBest]:
-    return LRUCache(maxsize=64)

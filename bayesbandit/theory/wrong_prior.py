@@ -12,12 +12,11 @@ from scipy.linalg import block_diag
 
 from bayesbandit.arguments import number_in
 from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
-from bayesbandit.problem.conjugacy.matching import ArmMatch, recognise
+from bayesbandit.problem.conjugacy.matching import ArmMatch
 from bayesbandit.problem.distributions.families import family_name
 from bayesbandit.problem.distributions.traits import fixed_parameters
-from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.problem import Problem, read_model
 from bayesbandit.problem.reading.fingerprint import distribution_of, same_likelihood, same_model
-from bayesbandit.problem.reading.model_graph import BanditModel, read_model
 from bayesbandit.theory.bounds import regret_bounds
 
 type Parameters = Sequence[np.ndarray] | np.ndarray
@@ -79,16 +78,16 @@ def wrong_prior_bound(
     )
 
 
-def _log_ratio(true: BanditModel, assumed: BanditModel) -> float:
+def _log_ratio(true: Problem, assumed: Problem) -> float:
     if same_model(true, assumed):
         return 0.0
     if not same_likelihood(true, assumed):
         raise NotImplementedError(
             "the models differ in their likelihood, arms or parameters, not only their prior"
         )
-    if not all(model.derive(Prior).is_reference for model in (true, assumed)):
+    if not all(model.prior.is_reference for model in (true, assumed)):
         raise NotImplementedError("a prior has a normalising constant that is not known exactly")
-    own, other = true.derive(recognise), assumed.derive(recognise)
+    own, other = true.conjugacy, assumed.conjugacy
     if isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch):
         if own.factor.shape == other.factor.shape:
             return sum(map(_gaussian, own.centre, own.factor, other.centre, other.factor))
@@ -97,11 +96,11 @@ def _log_ratio(true: BanditModel, assumed: BanditModel) -> float:
         return float(np.sum(_CONJUGATE[own.family](own.prior.T, other.prior.T)))
 
     total = 0.0
-    for first, second in zip(true.latents, assumed.latents, strict=True):
-        if distribution_of(true, first) == distribution_of(assumed, second):
+    for first, second in zip(true.graph.latents, assumed.graph.latents, strict=True):
+        if distribution_of(true.graph, first) == distribution_of(assumed.graph, second):
             continue
         families = family_name(first), family_name(second)
-        parameters = fixed_parameters(true, first), fixed_parameters(assumed, second)
+        parameters = fixed_parameters(true.graph, first), fixed_parameters(assumed.graph, second)
         if families not in _PAIRS or parameters[0] is None or parameters[1] is None:
             raise NotImplementedError(
                 f"no closed form for {first.name!r}, {families[0]} against {families[1]}, "

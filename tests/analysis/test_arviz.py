@@ -6,10 +6,11 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-from helpers import ARM, both_paths, build, log_of
+from helpers import ARM, assert_mean, both_paths, build, draws_of, log_of
 from scipy import special, stats
 
 import bayesbandit as bb
+from bayesbandit.problem.rows import Rows
 
 
 def tied():
@@ -45,8 +46,7 @@ def test_prior_entropy(name):
     assert bb.prior_entropy(model) == pytest.approx(expected, abs=0.01)
     if name != "many arms":
         tree = bb.Bandit(model, random_seed=0).posterior()
-        reported = az.summary(tree, group="prior", round_to=4).loc["prior_entropy", "mean"]
-        assert reported == pytest.approx(expected, abs=0.01)
+        assert_mean(draws_of(tree, "prior_entropy", "prior"), expected, 2000)
 
 
 def test_prior_entropy_depends_on_the_context():
@@ -115,7 +115,10 @@ def test_diagnose_sees_a_live_posterior_gone_astray(inference):
     bandit = bb.Bandit(bb.models.gaussian(2), inference=inference, random_seed=0)
     bandit.update(0, 1.0)
     assert bandit.diagnose().ok
-    bandit._posterior.update(np.array([[[0, 3.0, 1]]]))
+    bandit._posterior.update(
+        Rows(np.array([0]), np.array([[3.0]]), np.empty((1, 0)), np.ones(1))[None]
+    )
+    bandit._view = None
     assert "differs from a fresh fit" in repr(bandit.diagnose())
     assert not bandit.diagnose().ok
 

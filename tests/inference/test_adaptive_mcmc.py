@@ -24,7 +24,7 @@ def live_run(model, horizon, seed):
     """A bandit after playing in a world drawn from its prior, and that world's parameters."""
     source = vars(model).get("contexts")
     bandit = bb.Bandit(model, context=source and ["x"], random_seed=seed)
-    world = World(bandit._model, source, seed)
+    world = World(bandit.view().problem, source, seed)
     [contexts] = world.context_tables(range(1), horizon, world.model)
     rewards = np.concatenate([s.rewards[0] for s in world.stretches(range(1), horizon, contexts)])
     for x, row in zip(contexts[0], rewards, strict=True):
@@ -55,7 +55,9 @@ def calibration_p_value(model, replications):
     """Whether the ranks of θ* in the live posterior are uniform, for every parameter."""
     runs = [live_run(model, 100, seed) for seed in range(replications)]
     rng = np.random.default_rng(0)
-    below = np.array([(b._posterior.peek(rng, 200)[0] < truth).sum(axis=0) for b, truth in runs])
+    below = np.array(
+        [(b._posterior.fork(rng).draw_parameters(200)[0] < truth).sum(axis=0) for b, truth in runs]
+    )
     ranks = rng.uniform(below, below + 1) / 201
     each = stats.kstest(ranks, "uniform").pvalue
     spread = stats.ttest_1samp((special.ndtri(ranks) ** 2).mean(axis=1), 1).pvalue

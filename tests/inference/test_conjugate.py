@@ -153,8 +153,8 @@ def test_family_matches_hand_values_and_mcmc(name):
     np.testing.assert_allclose(frequencies(exact, 4000), exact.prob_best(), atol=0.036)
     if name != "Categorical":
         assert exact.summary().loc["A", "mean"] == pytest.approx(family.value)
-    assert sampled._estimate().log_evidence()[0] == pytest.approx(
-        exact._estimate().log_evidence()[0], abs=0.2
+    assert sampled.view().refit.log_evidence == pytest.approx(
+        exact.view().refit.log_evidence, abs=0.2
     )
 
 
@@ -232,7 +232,7 @@ def test_linear_gaussian_matches_conditioning(name, inference):
     )
     evidence = stats.multivariate_normal(mean[seen], predictive).logpdf(rewards)
     tolerance = 1e-9 if inference == "conjugate" else 0.2
-    assert bandit._estimate().log_evidence()[0] == pytest.approx(evidence, abs=tolerance)
+    assert bandit.view().refit.log_evidence == pytest.approx(evidence, abs=tolerance)
 
 
 @pytest.mark.parametrize("inference", both_paths)

@@ -26,7 +26,7 @@ def path(tmp_path):
 def play(bandit, steps):
     arms = []
     for step in steps:
-        context = {"x": np.cos([step, 2 * step])} if bandit._model.contexts else None
+        context = {"x": np.cos([step, 2 * step])} if bandit.view().problem.contexts else None
         arms.append(bandit.choose(context))
         bandit.update(arms[-1], float(step % 3 == 0), context)
     return arms

@@ -9,8 +9,8 @@ from pytensor.compile.ops import wrap_py
 from scipy import sparse, special, stats
 
 import bayesbandit as bb
+from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.reading.fingerprint import fingerprint
-from bayesbandit.problem.reading.model_graph import read_model
 
 N = 200_000
 

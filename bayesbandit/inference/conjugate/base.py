@@ -1,33 +1,46 @@
 """What the conjugate families have in common."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import numba
 import numpy as np
 
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.inference.posterior import Posterior
-from bayesbandit.problem.conjugacy.matching import ArmMatch
-from bayesbandit.problem.distributions.value_map import value_map
-from bayesbandit.problem.likelihood import Likelihood
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, COUNT, REWARD
+from bayesbandit.inference.posterior import Draws, Posterior, Refit, batch_size
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import Stream
+
+# The same rows, summed in another order, differ by less than this.
+_ROUNDING = 1e-9
+# Near enough to the centre for any posterior, and far enough for a wrong likelihood to show.
+_TILTS = (0.0, -0.1, 0.1)
+_REFIT_DRAWS = 4000
 
 
 class ConjugatePosterior(Posterior):
     """A posterior held in one array, ``state``, shaped (replication, block, ...)."""
 
-    def __init__(
-        self, model: BanditModel, prior: np.ndarray, replications: int, rng: np.random.Generator
-    ) -> None:
-        super().__init__(model, replications)
-        self.prior = prior
-        self.state = np.repeat(prior[None], replications, axis=0)
+    inference, is_exact = "conjugate", True
+    family: ClassVar[str]
+
+    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
+        super().__init__(problem, replications, rng)
+        self.match: Any = problem.conjugacy
+        self.prior = self._prior_state()
+        self.state = np.repeat(self.prior[None], replications, axis=0)
         self._stream = Stream(rng)
-        self._values_are_parameters = [model.value] == model.parameters
+        self._values_are_parameters = [problem.graph.value] == problem.graph.parameters
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return getattr(problem.conjugacy, "family", None) == cls.family
+
+    def _prior_state(self) -> np.ndarray:
+        return self.match.prior
 
     @abstractmethod
     def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
@@ -37,8 +50,12 @@ class ConjugatePosterior(Posterior):
     def _mean_rewards(self, contexts: np.ndarray) -> Marginals | None: ...
 
     @abstractmethod
-    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
-        """Parameters near the centre of the first replication, and that log ratio there."""
+    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+        """A point of the first replication, ``tilt`` from its centre, and that log ratio there."""
+
+    def _is_close(self, state: np.ndarray) -> bool:
+        """Whether another state stands for this same posterior, rounding aside."""
+        return np.allclose(state, self.state, rtol=_ROUNDING, atol=0)
 
     def draw_parameters(self, n: int) -> np.ndarray:
         return self._draw(self._stream.boxed, n)
@@ -47,25 +64,42 @@ class ConjugatePosterior(Posterior):
         parameters = self._draw(self._stream.boxed, 1)
         if self._values_are_parameters:
             return parameters[:, 0]
-        return self.model.values(parameters, contexts)[:, 0]
+        return self.problem.values(parameters, contexts)[:, 0]
 
     def marginals(self, contexts: np.ndarray) -> Marginals | None:
-        mapping = self.model.derive(value_map)
+        mapping = self.problem.value_map
         means = mapping and self._mean_rewards(contexts)
         return means.transformed(*mapping) if mapping and means else None
 
     def fade(self, factor: float) -> None:
         self.state = self.prior + factor * (self.state - self.prior)
 
-    def peek(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        return self._draw(Stream(rng).boxed, n)
+    def fork(self, rng: np.random.Generator) -> Self:
+        twin = copy.copy(self)
+        twin.state, twin._stream = self.state.copy(), Stream(rng)
+        return twin
 
-    def log_evidence(self, rows: np.ndarray) -> float:
-        """The log marginal likelihood of ``rows``, which are all that the posterior has seen."""
+    def chain(self, seed: int) -> Iterator[Draws]:
+        stream = Stream(np.random.default_rng(seed))
+        while True:
+            yield Draws(self._draw(stream.boxed, batch_size(self.problem))[0])
+
+    def refit(self, rows: Rows, seed: int) -> Refit:
+        fresh = self._rebuilt(rows, seed)
         # Bayes' rule, solved for its denominator, holds at any one point.
-        parameters, log_ratio = self._log_prior_over_posterior()
-        pointwise = self.model.derive(Likelihood).pointwise(parameters[None], rows)
-        return float(pointwise[0] @ rows[:, COUNT] + log_ratio)
+        point, log_ratio = fresh._log_posterior_over_prior(0.0)
+        log_likelihood = self.problem.likelihood.pointwise(point[None], rows)[0] @ rows.weight
+        evidence = float(log_likelihood - log_ratio) if len(rows) else 0.0
+        return Refit(fresh.draw_parameters(_REFIT_DRAWS)[0], evidence, 0.0)
+
+    def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
+        points, log_ratios = zip(*map(self._log_posterior_over_prior, _TILTS), strict=True)
+        return np.array(points), np.array(log_ratios)
+
+    def _rebuilt(self, rows: Rows, seed: int = 0) -> Self:
+        fresh = type(self)(self.problem, 1, np.random.default_rng(seed))
+        fresh.observe(rows[None])
+        return fresh
 
     def snapshot(self) -> np.ndarray:
         return self.state.copy()
@@ -76,29 +110,30 @@ class ConjugatePosterior(Posterior):
     def get_state(self) -> dict[str, np.ndarray]:
         return {"state": self.state}
 
-    def set_state(self, state: Mapping[str, np.ndarray]) -> bool:
-        self.state = np.array(state["state"], dtype=float).reshape(self.state.shape)
-        return True
+    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
+        # The stored state adds only the last bits, on which the same choices depend.
+        stored = np.array(state.get("state", ()), dtype=float)
+        if is_ours := stored.shape == self.state.shape and self._rebuilt(rows)._is_close(stored):
+            self.state = stored
+        return is_ours
 
 
 class AdditivePosterior(ConjugatePosterior):
     """Two hyperparameters per arm, to which each round adds.
 
-    ``increments[likelihood]`` has a row for each, of weights on (1, y, c, c·y), where y is the
+    ``increments[likelihood]`` has a row for each, of coefficients on (1, y, c, c·y), where y is the
     reward and c the likelihood's known number.
     """
 
     increments: Mapping[str, list[list[int]]]
 
-    def __init__(
-        self, model: BanditModel, match: ArmMatch, replications: int, rng: np.random.Generator
-    ) -> None:
-        super().__init__(model, match.prior, replications, rng)
-        self.match = match
-        self._weights = np.array(self.increments[match.likelihood], dtype=float)
+    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
+        super().__init__(problem, replications, rng)
+        self._steps = np.array(self.increments[self.match.likelihood], dtype=float)
 
-    def update(self, rows: np.ndarray) -> None:
-        _add(self.state, rows, self.match.known.for_rows(rows), self._weights)
+    def update(self, rows: Rows) -> None:
+        known = self.match.known.for_rows(rows)
+        _add(self.state, rows.arm, rows.outcomes, rows.weight, known, self._steps)
 
 
 @numba.njit(cache=True)
@@ -108,11 +143,18 @@ def known_for(known: np.ndarray, replication: int, row: int, arm: int) -> np.nda
 
 
 @numba.njit(cache=True)
-def _add(state: np.ndarray, rows: np.ndarray, known: np.ndarray, weights: np.ndarray) -> None:
-    for r in range(rows.shape[0]):
-        for i in range(rows.shape[1]):
-            arm, y = int(rows[r, i, ARM]), rows[r, i, REWARD]
+def _add(
+    state: np.ndarray,
+    arms: np.ndarray,
+    outcomes: np.ndarray,
+    weights: np.ndarray,
+    known: np.ndarray,
+    steps: np.ndarray,
+) -> None:
+    for r in range(arms.shape[0]):
+        for i in range(arms.shape[1]):
+            arm, y = arms[r, i], outcomes[r, i, 0]
             c = known_for(known, r, i, arm)[0]
             for j in range(2):
-                step = weights[j, 0] + weights[j, 1] * y + c * (weights[j, 2] + weights[j, 3] * y)
-                state[r, arm, j] += rows[r, i, COUNT] * step
+                step = steps[j, 0] + steps[j, 1] * y + c * (steps[j, 2] + steps[j, 3] * y)
+                state[r, arm, j] += weights[r, i] * step

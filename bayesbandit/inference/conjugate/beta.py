@@ -13,6 +13,7 @@ from bayesbandit.inference.marginals import Marginals
 class BetaPosterior(AdditivePosterior):
     """The state is (α, β): the prior's, plus successes and failures."""
 
+    family = "Beta"
     increments = {  # noqa: RUF012
         "Bernoulli": [[0, 1, 0, 0], [1, -1, 0, 0]],
         "Binomial": [[0, 1, 0, 0], [0, -1, 1, 0]],
@@ -35,11 +36,10 @@ class BetaPosterior(AdditivePosterior):
         shift = -trials if self.match.likelihood == "NegativeBinomial" else 0.0
         return Marginals(functions, shapes, reciprocal_mean, trials, shift, is_reciprocal=True)
 
-    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
-        p = self.state[0, :, 0] / self.state[0].sum(axis=1)
-        return p, np.sum(
-            stats.beta.logpdf(p, *self.prior.T) - stats.beta.logpdf(p, *self.state[0].T)
-        )
+    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+        p = special.expit(np.log(self.state[0, :, 0] / self.state[0, :, 1]) + tilt)
+        prior, posterior = (stats.beta.logpdf(p, *s.T) for s in (self.prior, self.state[0]))
+        return p, np.sum(posterior - prior)
 
 
 def _cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -7,21 +7,16 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.inference.conjugate.base import ConjugatePosterior
-from bayesbandit.problem.conjugacy.matching import ArmMatch
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.rows import Rows
 
 
 class DirichletPosterior(ConjugatePosterior):
     """The state is the prior's concentration plus the count of each category."""
 
-    def __init__(
-        self, model: BanditModel, match: ArmMatch, replications: int, rng: np.random.Generator
-    ) -> None:
-        super().__init__(model, match.prior, replications, rng)
+    family = "Dirichlet"
 
-    def update(self, rows: np.ndarray) -> None:
-        _count(self.state, rows)
+    def update(self, rows: Rows) -> None:
+        _count(self.state, rows.arm, rows.outcomes, rows.weight)
 
     def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         return _draw(self.state, boxed_rng, n).reshape(self.replications, n, -1)
@@ -29,9 +24,9 @@ class DirichletPosterior(ConjugatePosterior):
     def _mean_rewards(self, contexts: np.ndarray) -> None:
         return None
 
-    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
-        p = self.state[0] / self.state[0].sum(axis=1, keepdims=True)
-        return p.ravel(), _logpdf(p, self.prior) - _logpdf(p, self.state[0])
+    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+        p = special.softmax(np.log(self.state[0]) + np.linspace(0, tilt, self.state.shape[2]), 1)
+        return p.ravel(), _logpdf(p, self.state[0]) - _logpdf(p, self.prior)
 
 
 def _logpdf(p: np.ndarray, concentration: np.ndarray) -> float:
@@ -40,9 +35,9 @@ def _logpdf(p: np.ndarray, concentration: np.ndarray) -> float:
 
 
 @numba.njit(cache=True)
-def _count(state: np.ndarray, rows: np.ndarray) -> None:
-    for r, i in np.ndindex(rows.shape[:2]):
-        state[r, int(rows[r, i, ARM]), int(rows[r, i, REWARD])] += rows[r, i, COUNT]
+def _count(state: np.ndarray, arms: np.ndarray, outcomes: np.ndarray, weights: np.ndarray) -> None:
+    for r, i in np.ndindex(arms.shape):
+        state[r, arms[r, i], int(outcomes[r, i, 0])] += weights[r, i]
 
 
 @numba.njit(cache=True)

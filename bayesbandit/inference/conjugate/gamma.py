@@ -16,6 +16,7 @@ SMALLEST_DRAW = 1e-300
 class GammaPosterior(AdditivePosterior):
     """The state is (shape, rate): the prior's, plus events and exposure."""
 
+    family = "Gamma"
     increments = {  # noqa: RUF012
         "Poisson": [[0, 1, 0, 0], [0, 0, 1, 0]],
         "Exponential": [[1, 0, 0, 0], [0, 0, 0, 1]],
@@ -35,10 +36,10 @@ class GammaPosterior(AdditivePosterior):
         reciprocal_mean = 1 / (shape - 1).clip(0)
         return Marginals(functions, (shape,), reciprocal_mean, rate / exposure, is_reciprocal=True)
 
-    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
-        rate = self.state[0, :, 0] / self.state[0, :, 1]
+    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+        rate = np.exp(tilt) * self.state[0, :, 0] / self.state[0, :, 1]
         prior, posterior = (gamma_logpdf(rate, *state.T) for state in (self.prior, self.state[0]))
-        return rate**self.match.power, np.sum(prior - posterior)
+        return rate**self.match.power, np.sum(posterior - prior)
 
 
 def gamma_logpdf(x: np.ndarray, shape: np.ndarray, rate: np.ndarray) -> np.ndarray:

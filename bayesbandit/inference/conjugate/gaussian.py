@@ -12,36 +12,34 @@ from scipy import special
 
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.rows import Rows
 
 _NUMBERS_AT_ONCE = 1_000_000
+_NEGLIGIBLE_DEVIATIONS = 1e-6
 _REASSOCIATE = {"reassoc", "contract"}
 
 
 class GaussianPosterior(ConjugatePosterior):
     """A block's state has the rows of S, and then m."""
 
-    def __init__(
-        self, model: BanditModel, match: GaussianMatch, replications: int, rng: np.random.Generator
-    ) -> None:
-        n_blocks, size = match.positions.shape
-        super().__init__(
-            model, np.tile(np.eye(size + 1, size), (n_blocks, 1, 1)), replications, rng
-        )
-        self.match = match
-        self._rows_at_once = max(_NUMBERS_AT_ONCE // (size * replications), 1)
+    family = "Gaussian"
 
-    def update(self, rows: np.ndarray) -> None:
-        if rows.shape[1] == 1:
-            _absorb(self.state, rows, self.match.known.for_rows(rows))
+    def _prior_state(self) -> np.ndarray:
+        n_blocks, size = self.match.positions.shape
+        return np.tile(np.eye(size + 1, size), (n_blocks, 1, 1))
+
+    def update(self, rows: Rows) -> None:
+        if rows.arm.shape[1] == 1:
+            self._absorb(rows)
             return
-        if self.replications == 1 and not self.model.contexts:
+        if self.replications == 1 and not self.problem.contexts:
             rows = _averaged_by_arm(rows[0])[None]
-        for start in range(0, rows.shape[1], self._rows_at_once):
-            part = np.ascontiguousarray(rows[:, start : start + self._rows_at_once])
-            _absorb(self.state, part, self.match.known.for_rows(part))
+        step = max(_NUMBERS_AT_ONCE // (self.state.shape[-1] * self.replications), 1)
+        for start in range(0, rows.shape[1], step):
+            self._absorb(rows[:, start : start + step].copy())
+
+    def _absorb(self, rows: Rows) -> None:
+        _absorb(self.state, rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows))
 
     def fade(self, factor: float) -> None:
         # Along each principal axis the precision is 1 + (1/v - 1), and the second part fades.
@@ -73,32 +71,49 @@ class GaussianPosterior(ConjugatePosterior):
             are_independent=self.match.arms_are_independent,
         )
 
-    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
+    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         root, mean = self.state[0, :, :-1], self.state[0, :, -1]
-        parameters = np.empty(self.model.layout.size)
-        parameters[self.match.positions] = self.match.centre + np.matvec(self.match.factor, mean)
-        return parameters, np.linalg.slogdet(root).logabsdet.sum() - np.sum(mean**2) / 2
+        standard = np.full_like(mean, tilt)
+        point = mean + np.matvec(root, standard)
+        parameters = np.empty(self.problem.layout.size)
+        parameters[self.match.positions] = self.match.centre + np.matvec(self.match.factor, point)
+        log_volume = np.linalg.slogdet(root).logabsdet.sum()
+        return parameters, np.sum(point**2 - standard**2) / 2 - log_volume
+
+    def _is_close(self, state: np.ndarray) -> bool:
+        """Roots of one covariance differ by a rotation, so compare in standard deviations."""
+        root, gap = self.state[..., :-1, :], (state - self.state)[..., -1, :, None]
+        rotation = np.linalg.solve(root, state[..., :-1, :])
+        errors = rotation @ rotation.mT - np.eye(root.shape[-1]), np.linalg.solve(root, gap)
+        return all(np.abs(error).max() < _NEGLIGIBLE_DEVIATIONS for error in errors)
 
 
-def _averaged_by_arm(rows: np.ndarray) -> np.ndarray:
+def _averaged_by_arm(rows: Rows) -> Rows:
     """Without a context, an arm's rewards matter only through their number and mean."""
-    arms = rows[:, ARM].astype(np.intp)
-    counts = np.bincount(arms, rows[:, COUNT])
-    totals = np.bincount(arms, rows[:, COUNT] * rows[:, REWARD])
+    counts = np.bincount(rows.arm, rows.weight)
+    totals = np.bincount(rows.arm, rows.weight * rows.reward)
     seen = np.flatnonzero(counts)
-    return np.column_stack([seen, totals[seen] / counts[seen], counts[seen]])
+    return Rows(
+        seen, (totals[seen] / counts[seen])[:, None], np.empty((len(seen), 0)), counts[seen]
+    )
 
 
 @numba.njit(cache=True, fastmath=_REASSOCIATE)
-def _absorb(state: np.ndarray, rows: np.ndarray, known: np.ndarray) -> None:
+def _absorb(
+    state: np.ndarray,
+    arms: np.ndarray,
+    outcomes: np.ndarray,
+    weights: np.ndarray,
+    known: np.ndarray,
+) -> None:
     size = state.shape[3]
     projected = np.empty(size)
-    for r, i in np.ndindex(rows.shape[:2]):
-        arm = int(rows[r, i, ARM])
+    for r, i in np.ndindex(arms.shape):
+        arm = arms[r, i]
         numbers = known_for(known, r, i, arm)
         block = state[r, min(arm, state.shape[1] - 1)]
-        noise = numbers[0] ** 2 / rows[r, i, COUNT]
-        surprise = rows[r, i, REWARD] - numbers[1]
+        noise = numbers[0] ** 2 / weights[r, i]
+        surprise = outcomes[r, i, 0] - numbers[1]
         projected[:] = 0.0
         for j in range(size):
             weight = numbers[2 + j]

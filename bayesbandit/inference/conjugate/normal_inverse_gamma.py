@@ -9,9 +9,7 @@ from scipy import special, stats
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.problem.conjugacy.matching import ArmMatch
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, COUNT, REWARD
+from bayesbandit.problem.rows import Rows
 
 
 class NormalInverseGammaPosterior(ConjugatePosterior):
@@ -20,14 +18,15 @@ class NormalInverseGammaPosterior(ConjugatePosterior):
     Keeping deviations, not raw squares, stays accurate for rewards far from zero.
     """
 
-    def __init__(
-        self, model: BanditModel, match: ArmMatch, replications: int, rng: np.random.Generator
-    ) -> None:
-        super().__init__(model, np.zeros((len(model.arms), 4)), replications, rng)
-        self.match = match
+    family = "Normal-inverse-gamma"
 
-    def update(self, rows: np.ndarray) -> None:
-        _accumulate(self.state, rows, self.match.known.for_rows(rows))
+    def _prior_state(self) -> np.ndarray:
+        return np.zeros((len(self.problem.arms), 4))
+
+    def update(self, rows: Rows) -> None:
+        _accumulate(
+            self.state, rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows)
+        )
 
     def fade(self, factor: float) -> None:
         self.state = self.state * [factor, factor, 1.0, factor]
@@ -41,27 +40,34 @@ class NormalInverseGammaPosterior(ConjugatePosterior):
         expectation = np.where(2 * alpha > 1, 0.0, np.nan)
         return Marginals((special.stdtr, special.stdtrit), (2 * alpha,), expectation, scale, centre)
 
-    def _log_prior_over_posterior(self) -> tuple[np.ndarray, float]:
+    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         posterior = _combine(self.match.prior, self.state)[0]
-        mean, precision = posterior[:, 0], posterior[:, 2] / posterior[:, 3]
+        precision = np.exp(tilt) * posterior[:, 2] / posterior[:, 3]
+        mean = posterior[:, 0] + tilt / np.sqrt(precision)
 
         def logpdf(centre: np.ndarray, kappa: np.ndarray, *gamma: np.ndarray) -> float:
             normal = stats.norm.logpdf(mean, centre, (kappa * precision) ** -0.5)
             return float(np.sum(normal + gamma_logpdf(precision, *gamma)))
 
         parameters = np.concatenate([precision**self.match.power, mean])
-        return parameters, logpdf(*self.match.prior.T) - logpdf(*posterior.T)
+        return parameters, logpdf(*posterior.T) - logpdf(*self.match.prior.T)
 
 
 @numba.njit(cache=True)
-def _accumulate(state: np.ndarray, rows: np.ndarray, known: np.ndarray) -> None:
-    for r, i in np.ndindex(rows.shape[:2]):
-        arm = int(rows[r, i, ARM])
+def _accumulate(
+    state: np.ndarray,
+    arms: np.ndarray,
+    outcomes: np.ndarray,
+    weights: np.ndarray,
+    known: np.ndarray,
+) -> None:
+    for r, i in np.ndindex(arms.shape):
+        arm = arms[r, i]
         count, weight, mean, squares = state[r, arm]
-        added = rows[r, i, COUNT] / known_for(known, r, i, arm)[0] ** 2
-        gap = rows[r, i, REWARD] - mean
+        added = weights[r, i] / known_for(known, r, i, arm)[0] ** 2
+        gap = outcomes[r, i, 0] - mean
         share = added / (weight + added)
-        state[r, arm, 0] = count + rows[r, i, COUNT]
+        state[r, arm, 0] = count + weights[r, i]
         state[r, arm, 1] = weight + added
         state[r, arm, 2] = mean + share * gap
         state[r, arm, 3] = squares + weight * share * gap**2

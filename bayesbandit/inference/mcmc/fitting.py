@@ -3,11 +3,11 @@
 import numpy as np
 
 from bayesbandit.errors import DataError, InferenceError, ModelError
-from bayesbandit.inference.chains import Chain, Draws
 from bayesbandit.inference.mcmc.rejuvenation import THOROUGH, diverges
 from bayesbandit.inference.mcmc.tempering import CollapseError, Run, UnreachableError
+from bayesbandit.inference.posterior import Draws
 from bayesbandit.problem.density.blocks import Density
-from bayesbandit.problem.rows import ARM, REWARD
+from bayesbandit.problem.rows import Rows
 
 _GROWTH = 4
 _MOST_PARTICLES = 16_384
@@ -20,18 +20,19 @@ def draw_reference(density: Density, n: int, rng: np.random.Generator) -> np.nda
     return density.to_blocks(density.prior.draw_free(rng, n))
 
 
-def rows_by_block(density: Density, rows: np.ndarray) -> dict[int, np.ndarray]:
+def rows_by_block(density: Density, rows: Rows) -> dict[int, Rows]:
     """For rows in order of arm. Blocks with none are left out."""
     if not density.arms_are_independent:
         return {0: rows} if len(rows) else {}
-    arms, starts = np.unique(rows[:, ARM].astype(int), return_index=True)
-    return dict(zip(arms.tolist(), np.split(rows, starts[1:]), strict=False))
+    arms, starts = np.unique(rows.arm, return_index=True)
+    ends = [*starts[1:], len(rows)]
+    return {int(arm): rows[a:b] for arm, a, b in zip(arms, starts, ends, strict=False)}
 
 
 def fit(
     density: Density,
     block: int,
-    rows: np.ndarray,
+    rows: Rows,
     start: np.ndarray,
     least_effective: float,
     rng: np.random.Generator,
@@ -71,25 +72,25 @@ def more_draws(density: Density, block: int, n: int, rng: np.random.Generator) -
     return np.hstack(parts)
 
 
-def impossible(density: Density, rows: np.ndarray) -> ValueError:
+def impossible(density: Density, rows: Rows) -> ValueError:
     if not len(rows):
         return ModelError(
             "The prior has no point of positive density. Check its Potentials and data."
         )
     what = "These rewards are"
     if len(rows) == 1:
-        label = density.model.arms.labels[int(rows[0, ARM])]
-        what = f"The reward {rows[0, REWARD]:.15g} for arm {label!r} is"
+        label = density.model.arms.labels[int(rows.arm[0])]
+        what = f"The reward {rows.reward[0]:.15g} for arm {label!r} is"
     return DataError(
         f"{what} impossible under every value of the parameters that could be found, given the "
         "earlier data. Check the data, or widen the support of the likelihood or the priors."
     )
 
 
-class FreshChain(Chain):
+class FreshChain:
     """A population fitted from the prior. Each later batch is the same one, moved again."""
 
-    def __init__(self, density: Density, rows: np.ndarray, seed: int) -> None:
+    def __init__(self, density: Density, rows: Rows, seed: int) -> None:
         self._density, self._rng = density, np.random.default_rng(seed)
         by_block = rows_by_block(density, rows)
         # Half the particles are enough for tempering, which takes most of the time.
@@ -104,15 +105,13 @@ class FreshChain(Chain):
             for block in blocks
         }
         self.log_evidence = sum(run.log_evidence for run in self._runs.values())
-        self._batches: list[Draws] = []
+        self._has_begun = False
 
-    def __getitem__(self, batch: int) -> Draws:
-        while len(self._batches) <= batch:
-            self._batches.append(self._next())
-        return self._batches[batch]
+    def __iter__(self) -> "FreshChain":
+        return self
 
     @np.errstate(all="ignore")
-    def _next(self) -> Draws:
+    def __next__(self) -> Draws:
         n = self._blocks.shape[-1]
         if len(self._runs) < len(self._blocks):
             self._blocks = draw_reference(self._density, n, self._rng)
@@ -120,12 +119,13 @@ class FreshChain(Chain):
         for block, run in self._runs.items():
             if run.particles.shape[1] < n:
                 run.double()
-            run.refresh(least_sweeps=1 if self._batches else THOROUGH)
+            run.refresh(least_sweeps=1 if self._has_begun else THOROUGH)
             assert run.cloud is not None
             thinned = slice(None, None, run.particles.shape[1] // n)
             self._blocks[block] = run.particles[:, thinned]
             log_density += run.cloud.log_density[thinned]
             diverging |= diverges(run.cloud, run.tuning)[thinned]
             redundancy = max(redundancy, run.redundancy / thinned.step)
+        self._has_begun = True
         stats = {"lp": log_density, "diverging": diverging}
         return Draws(self._density.parameters(self._blocks), stats, redundancy)

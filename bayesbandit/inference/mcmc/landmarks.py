@@ -4,7 +4,7 @@ Jumps are aimed at them and scouts stand on them, so that mass which no particle
 still be found. Where they lie affects how well that works, and never what the sampler targets.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from scipy.spatial import KDTree
 
 from bayesbandit.inference.mcmc.geometry import robust_spread
 from bayesbandit.problem.density.blocks import Density
-from bayesbandit.problem.reading.model_graph import BanditModel
 
 N_SCOUTS = 32
 _LANDMARKS = 256
@@ -62,9 +61,10 @@ def _survey(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return widths, chances / chances[-1]
 
 
-def landmarks(model: BanditModel) -> list[Landmarks]:
+@lru_cache(maxsize=32)
+def landmarks(density: Density) -> list[Landmarks]:
     """The landmarks of each block."""
-    density, rng = model.derive(Density), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     n = int(np.clip(_SURVEY_NUMBERS // max(density.prior.layout.size, 1), 2 * _LANDMARKS, 20_000))
     survey = density.prior.draw_free(rng, n)
     points = survey[:_LANDMARKS].copy()

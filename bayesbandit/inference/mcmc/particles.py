@@ -1,21 +1,24 @@
 """The posterior of a model with no closed form: a population for each block."""
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 
-from bayesbandit.inference.mcmc.fitting import draw_reference, rows_by_block
+from bayesbandit.inference.mcmc.fitting import FreshChain, draw_reference, rows_by_block
 from bayesbandit.inference.mcmc.population import Population
-from bayesbandit.inference.posterior import Posterior
-from bayesbandit.problem.density.blocks import Density
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, merged, no_rows
+from bayesbandit.inference.posterior import Draws, Posterior, Refit, prior_chain
+from bayesbandit.problem.density.blocks import Target
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
+from bayesbandit.randomness import derived_seed
 
 _LEAST_PARTICLES, _MOST_PARTICLES = 256, 1024
 # Up to this many distinct rows, a population is moved after a fixed number of rounds. Beyond it
 # the interval grows with the cost of a move.
 _CHEAP_ROWS = 512
+_REFITS = 4
 
 
 class ParticlePosterior(Posterior):
@@ -25,12 +28,14 @@ class ParticlePosterior(Posterior):
     has particles. ``_clock`` counts updates, and draws beyond the first after each.
     """
 
-    def __init__(self, model: BanditModel, replications: int, rng: np.random.Generator) -> None:
-        super().__init__(model, replications)
+    inference, is_exact = "mcmc", False
+
+    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
+        super().__init__(problem, replications, rng)
         self._rng = rng
-        self._density = density = model.derive(Density)
+        self._density = density = problem.density
         n = int(np.clip(8 * density.block_size, _LEAST_PARTICLES, _MOST_PARTICLES))
-        empty = no_rows(model.contexts.layout.size)
+        empty = Rows.empty(problem.contexts.layout.size)
         self._populations = [
             Population.from_prior(density, block, draws, empty, rng)
             for _ in range(replications)
@@ -40,14 +45,15 @@ class ParticlePosterior(Posterior):
         self._moved_at = [self._clock] * len(self._populations)
         self._has_drawn = False
 
-    def update(self, rows: np.ndarray) -> None:
+    def update(self, rows: Rows) -> None:
         n_blocks = len(self._density.blocks)
         self._clock, self._has_drawn = (self._clock[0] + rows.shape[1], self._clock[1]), False
-        for replication, table in enumerate(rows):
+        for replication in range(len(rows)):
+            table = rows[replication]
             if len(table) == 1:
-                by_block = {int(table[0, ARM]) if n_blocks > 1 else 0: table.copy()}
+                by_block = {int(table.arm[0]) if n_blocks > 1 else 0: table.copy()}
             else:
-                by_block = rows_by_block(self._density, merged(table))
+                by_block = rows_by_block(self._density, table.merged())
             for block, own in by_block.items():
                 index = replication * n_blocks + block
                 self._put(index, self._populations[index].updated(own, self._rng))
@@ -60,10 +66,43 @@ class ParticlePosterior(Posterior):
 
     def draw_parameters(self, n: int) -> np.ndarray:
         self._wear(n)
-        return self.peek(self._rng, n)
+        return self._density.parameters(self._pick(self._rng, n)).reshape(self.replications, n, -1)
 
-    def peek(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        return self._density.parameters(self._pick(rng, n)).reshape(self.replications, n, -1)
+    def fork(self, rng: np.random.Generator) -> Self:
+        twin = copy.copy(self)
+        twin._rng, twin._populations = rng, self._populations.copy()
+        # It starts unworn, so that a few draws from it move nothing.
+        twin._moved_at, twin._has_drawn = [self._clock] * len(self._populations), False
+        return twin
+
+    def chain(self, seed: int) -> Iterator[Draws]:
+        rows = self._rows()
+        if self.problem.prior.is_reference and not len(rows):
+            return prior_chain(self.problem, seed)
+        return FreshChain(self._density, rows, seed)
+
+    def refit(self, rows: Rows, seed: int) -> Refit:
+        fits = [FreshChain(self._density, rows, derived_seed(seed, i)) for i in range(_REFITS)]
+        logs = np.array([fit.log_evidence for fit in fits], dtype=float)
+        return Refit(
+            np.concatenate([next(fit).parameters for fit in fits]),
+            float(np.logaddexp.reduce(logs) - np.log(_REFITS)),
+            float(logs.std(ddof=1) / np.sqrt(_REFITS)),
+        )
+
+    def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
+        blocks = self._populations[: len(self._density.blocks)]
+        points = np.array([p.points[:, : p.size : p.size // 4] for p in blocks])[..., :4]
+        total = sum(
+            Target(self._density, p.block, p.all_rows()).log_likelihood(own)
+            for p, own in zip(blocks, points, strict=True)
+        )
+        return self._density.parameters(points), np.asarray(total)
+
+    def _rows(self) -> Rows:
+        return Rows.concatenate(
+            p.all_rows() for p in self._populations[: len(self._density.blocks)]
+        )
 
     def draw_values(self, contexts: np.ndarray) -> np.ndarray:
         self._wear(1)
@@ -127,7 +166,7 @@ class ParticlePosterior(Posterior):
             state[f"{name}_lengths"] = np.array([len(own[name]) for own in arrays])
         return state
 
-    def set_state(self, state: Mapping[str, np.ndarray]) -> bool:
+    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
         names = [name for name in state if f"{name}_lengths" in state]
         parts = {
             name: np.split(state[name], state[f"{name}_lengths"].cumsum()[:-1]) for name in names

@@ -22,7 +22,7 @@ from bayesbandit.inference.mcmc.tempering import (
     UnreachableError,
 )
 from bayesbandit.problem.density.blocks import Density, Target
-from bayesbandit.problem.rows import COUNT, merged, scaled
+from bayesbandit.problem.rows import Rows
 
 LEAST_EFFECTIVE = 128
 _SCOUTS_LEAD = log(10)
@@ -49,8 +49,8 @@ class Population(NamedTuple):
     points: np.ndarray
     log_weights: np.ndarray
     cumulative_weights: np.ndarray
-    rows: np.ndarray
-    pending: tuple[np.ndarray, ...] = ()
+    rows: Rows
+    pending: tuple[Rows, ...] = ()
     tuning: Tuning = Tuning()
     redundancy: float = 0.0
     fitted: np.ndarray | None = None
@@ -61,7 +61,7 @@ class Population(NamedTuple):
         density: Density,
         block: int,
         draws: np.ndarray,
-        no_rows: np.ndarray,
+        no_rows: Rows,
         rng: np.random.Generator,
     ) -> "Population":
         return cls._from_run(
@@ -89,8 +89,11 @@ class Population(NamedTuple):
             "points": self.points.T,
             "log_weights": self.log_weights,
             "cumulative_weights": self.cumulative_weights,
-            "rows": self.rows,
-            "pending": np.concatenate([self.rows[:0], *self.pending]),
+            **{f"rows_{i}": column for i, column in enumerate(self.rows.columns)},
+            **{
+                f"pending_{i}": column
+                for i, column in enumerate(Rows.concatenate([self.rows[:0], *self.pending]).columns)
+            },
             "scalars": np.array([*self.tuning, self.redundancy]),
             "fitted": np.empty(0) if self.fitted is None else self.fitted,
             "check": self._check(),
@@ -108,30 +111,33 @@ class Population(NamedTuple):
             arrays["points"].T.copy(),
             arrays["log_weights"],
             arrays["cumulative_weights"],
-            arrays["rows"],
-            (arrays["pending"],),
+            Rows(*(arrays[f"rows_{i}"] for i in range(4))),
+            (Rows(*(arrays[f"pending_{i}"] for i in range(4))),),
             Tuning(*tuning),
             redundancy,
             arrays["fitted"] if len(arrays["fitted"]) else None,
         )
         return population if np.allclose(population._check(), arrays["check"], rtol=1e-9) else None
 
+    def all_rows(self) -> Rows:
+        return Rows.concatenate([self.rows, *self.pending]).merged()
+
     def _check(self) -> np.ndarray:
-        target = Target(self.density, self.block, merged(self.rows, *self.pending))
+        target = Target(self.density, self.block, self.all_rows())
         return target.terms(self.points[:, ::16].copy()).sum(axis=0)
 
     @property
     def size(self) -> int:
         return self.points.shape[1] - N_SCOUTS
 
-    def updated(self, rows: np.ndarray, rng: np.random.Generator) -> "Population":
+    def updated(self, rows: Rows, rng: np.random.Generator) -> "Population":
         """With these rows, in order of arm, observed."""
         if len(rows) == 1:
             gains = self.density.log_likelihood(self.points, self.block, rows)
         else:
             gains = Target(self.density, self.block, rows).log_likelihood(self.points)
         pending = (
-            self.pending if len(self.pending) < _MOST_PENDING else (np.concatenate(self.pending),)
+            self.pending if len(self.pending) < _MOST_PENDING else (Rows.concatenate(self.pending),)
         )
         reweighted = self._reweighted(
             self.log_weights + gains, self.rows, (*pending, rows), self.fitted, rng
@@ -140,9 +146,7 @@ class Population(NamedTuple):
 
     def faded(self, factor: float, rng: np.random.Generator) -> "Population":
         rows = (
-            merged(self.rows, *self.pending)
-            if self.fitted is None
-            else np.concatenate([self.rows, *self.pending])
+            self.all_rows() if self.fitted is None else Rows.concatenate([self.rows, *self.pending])
         )
         if not len(rows):
             return self
@@ -154,9 +158,9 @@ class Population(NamedTuple):
             )
             fitted[: self.size] -= fitted[: self.size].mean()
         log_weights = factor * (fitted + self.log_weights) - fitted
-        return self._reweighted(log_weights, scaled(rows, factor), (), fitted, rng) or (
-            self._tempered(scaled(merged(rows), factor - 1), rng)
-        )
+        return self._reweighted(
+            log_weights, rows.with_weight(factor * rows.weight), (), fitted, rng
+        ) or (self._tempered(rows.with_weight((factor - 1) * rows.weight).merged(), rng))
 
     def refreshed(self, rng: np.random.Generator, least_sweeps: int = 1) -> "Population":
         return self._after(lambda run: run.refresh(least_sweeps), self.rows[:0], rng)
@@ -164,8 +168,8 @@ class Population(NamedTuple):
     def _reweighted(
         self,
         log_weights: np.ndarray,
-        rows: np.ndarray,
-        pending: tuple[np.ndarray, ...],
+        rows: Rows,
+        pending: tuple[Rows, ...],
         fitted: np.ndarray | None,
         rng: np.random.Generator,
     ) -> "Population | None":
@@ -181,20 +185,20 @@ class Population(NamedTuple):
             return moved_on.refreshed(rng, THOROUGH)
         return moved_on if share >= 0.5 else moved_on.refreshed(rng)
 
-    def _tempered(self, rows: np.ndarray, rng: np.random.Generator) -> "Population":
+    def _tempered(self, rows: Rows, rng: np.random.Generator) -> "Population":
         return self._after(lambda run: run.add_rows(rows), rows, rng)
 
     def _after(
-        self, work: Callable[[Run], None], new_rows: np.ndarray, rng: np.random.Generator
+        self, work: Callable[[Run], None], new_rows: Rows, rng: np.random.Generator
     ) -> "Population":
         """Do the work on these particles. If they fall short, start again from the prior."""
         density, n = self.density, self.size
-        rows = merged(self.rows, *self.pending)
+        rows = self.all_rows()
         run = Run(
             density,
             self.block,
             self.points[:, :n],
-            rows[rows[:, COUNT] > 1e-12],
+            rows[rows.weight > 1e-12],
             rng,
             LEAST_EFFECTIVE,
         )
@@ -212,7 +216,14 @@ class Population(NamedTuple):
         except CollapseError:
             pass
         start = more_draws(density, self.block, n, rng)
-        run = fit(density, self.block, merged(rows, new_rows), start, LEAST_EFFECTIVE, rng)
+        run = fit(
+            density,
+            self.block,
+            Rows.concatenate([rows, new_rows]).merged(),
+            start,
+            LEAST_EFFECTIVE,
+            rng,
+        )
         return self._from_run(density, self.block, run)
 
 

@@ -16,7 +16,7 @@ from bayesbandit.inference.mcmc.landmarks import landmarks
 from bayesbandit.inference.mcmc.moves import Cloud, LogDensity
 from bayesbandit.inference.mcmc.rejuvenation import FORGOTTEN, HALF_FORGOTTEN, Tuning, rejuvenate
 from bayesbandit.problem.density.blocks import Density, Target
-from bayesbandit.problem.rows import COUNT, merged, scaled
+from bayesbandit.problem.rows import Rows
 
 _LEAST_SURVIVING = 0.25
 _MOST_LEVELS = 400
@@ -62,14 +62,14 @@ class Run:
         density: Density,
         block: int,
         particles: np.ndarray,
-        rows: np.ndarray,
+        rows: Rows,
         rng: np.random.Generator,
         least_effective: float,
     ) -> None:
         self._density, self._block, self._rng = density, block, rng
         self._least_effective = least_effective
         self.particles, self.rows = particles, rows
-        self.landmarks = density.model.derive(landmarks)[block]
+        self.landmarks = landmarks(density)[block]
         self.log_weights = np.zeros(particles.shape[1])
         self.tuning = Tuning()
         self.redundancy = 0.0
@@ -77,7 +77,7 @@ class Run:
         self.has_discovered = False
         self.cloud: Cloud | None = None
 
-    def fit(self, rows: np.ndarray) -> None:
+    def fit(self, rows: Rows) -> None:
         """From draws of the reference to the posterior."""
         if not self._density.prior.is_reference:
             self._add_bridge()
@@ -90,12 +90,12 @@ class Run:
             self.add_rows(rows[np.sort(order[start:end])])
             start, end = end, 2 * end
 
-    def add_rows(self, rows: np.ndarray) -> None:
+    def add_rows(self, rows: Rows) -> None:
         before, new = self.rows, self._target(rows)
 
-        def with_power(power: float) -> np.ndarray:
-            combined = merged(before, scaled(rows, power))
-            return combined[combined[:, COUNT] > _NEGLIGIBLE_COUNT]
+        def with_power(power: float) -> Rows:
+            combined = Rows.concatenate([before, rows.with_weight(power * rows.weight)]).merged()
+            return combined[combined.weight > _NEGLIGIBLE_COUNT]
 
         self._temper(lambda power: self._target(with_power(power)), new.log_likelihood, new)
         self.rows = with_power(1.0)
@@ -112,7 +112,7 @@ class Run:
         )
         self.redundancy = 2 * self.redundancy + 1
 
-    def _target(self, rows: np.ndarray, bridge: float = 1.0) -> Target:
+    def _target(self, rows: Rows, bridge: float = 1.0) -> Target:
         return Target(self._density, self._block, rows, bridge)
 
     def _add_bridge(self) -> None:

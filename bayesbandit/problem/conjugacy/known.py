@@ -10,8 +10,8 @@ from bayesbandit.errors import DataError
 from bayesbandit.problem.graph.program import compile_batched
 from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
 from bayesbandit.problem.layout import Layout
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, CONTEXT
+from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.rows import Rows
 
 
 class NotConjugateError(Exception):
@@ -25,7 +25,7 @@ class Known:
     """
 
     def __init__(
-        self, model: BanditModel, graphs: Sequence[Variable], positive: bool = False
+        self, model: ModelGraph, graphs: Sequence[Variable], positive: bool = False
     ) -> None:
         graphs = simplify([graph.astype("float64") for graph in graphs])
         self._contexts, self._n_arms, self._positive = model.contexts, len(model.arms), positive
@@ -44,11 +44,11 @@ class Known:
         assert self._table is not None
         return self._table[0, 0]
 
-    def for_rows(self, rows: np.ndarray) -> np.ndarray:
+    def for_rows(self, rows: Rows) -> np.ndarray:
         """Shaped (replication, row, arm, number), with length 1 where it does not vary."""
         if self._table is not None:
             return self._table
-        numbers = self._evaluate(rows[..., ARM].astype(np.int64), rows[..., CONTEXT])
+        numbers = self._evaluate(rows.arm, rows.contexts)
         if not _are_valid(numbers := numbers[:, :, None], self._positive):
             raise DataError(
                 "The likelihood has an invalid parameter for this arm and context, such as a "

@@ -18,7 +18,7 @@ from bayesbandit.problem.distributions.families import parameters_of
 from bayesbandit.problem.graph.algebra import is_affine
 from bayesbandit.problem.graph.program import compile_batched
 from bayesbandit.problem.graph.simplify import depends_on, simplify
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 LARGEST_BLOCK = 5000
 # A long step makes the rounding of a large centre harmless, and a power of two adds none.
@@ -41,6 +41,7 @@ class GaussianMatch:
     centre: np.ndarray
     factor: np.ndarray
     known: Known
+    family = "Gaussian"
 
     @property
     def arms_are_independent(self) -> bool:
@@ -52,7 +53,7 @@ class GaussianMatch:
         return f"linear-Gaussian with known noise, {arms}"
 
 
-def match_gaussian(model: BanditModel) -> GaussianMatch:
+def match_gaussian(model: ModelGraph) -> GaussianMatch:
     if not model.latents:
         raise NotConjugateError("the model has no parameters")
     noise = [parameter.type(parameter.name) for parameter in model.parameters]
@@ -108,7 +109,7 @@ def _deviation(rv: Variable, spread: np.ndarray, standard: Variable) -> Variable
 
 
 def _blocks(
-    model: BanditModel, noise: list[Variable], parameters: dict[Variable, Variable], mean: Variable
+    model: ModelGraph, noise: list[Variable], parameters: dict[Variable, Variable], mean: Variable
 ) -> tuple[ArmSlices, np.ndarray]:
     """Per-arm slices if every variable has them, and where each block lies in the flat vector."""
     local = ArmSlices(model, noise)

@@ -19,7 +19,7 @@ from bayesbandit.problem.distributions.families import family_name, parameters_o
 from bayesbandit.problem.graph.algebra import exponent
 from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
 from bayesbandit.problem.prior import Prior
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _GAMMAS = (pm.Gamma, pm.InverseGamma, pm.Exponential)
 
@@ -49,14 +49,14 @@ class ArmMatch:
         return f"{self.family} prior with {self.likelihood} rewards"
 
 
-def recognise(model: BanditModel) -> ArmMatch | GaussianMatch | str:
+def recognise(model: ModelGraph, prior: Prior) -> ArmMatch | GaussianMatch | str:
     """The conjugate structure of a model, or the reason why it has none."""
     source, op = model.source, model.reward.owner.op
     try:
         if source.potentials or source.observed_RVs:
             name = [*source.potentials, *source.observed_RVs][0].name
             raise NotConjugateError(f"{name!r} adds a term to the prior")
-        if not model.derive(Prior).is_reference:
+        if not prior.is_reference:
             raise NotConjugateError("a prior has a constraining transform or a custom density")
         for likelihoods, matcher in _MATCHERS:
             if isinstance(op, likelihoods):
@@ -66,7 +66,7 @@ def recognise(model: BanditModel) -> ArmMatch | GaussianMatch | str:
         return str(error)
 
 
-def _match_beta(model: BanditModel) -> ArmMatch:
+def _match_beta(model: ModelGraph) -> ArmMatch:
     [rv] = _per_arm_latents(model, [(pm.Beta, pm.Uniform)])
     if isinstance(rv.owner.op, pm.Beta):
         prior = _hyperparameters(model, rv)
@@ -81,7 +81,7 @@ def _match_beta(model: BanditModel) -> ArmMatch:
     return ArmMatch("Beta", family_name(model.reward), prior, Known(model, trials or [pt.ones(())]))
 
 
-def _match_gamma(model: BanditModel) -> ArmMatch:
+def _match_gamma(model: ModelGraph) -> ArmMatch:
     [rv] = _per_arm_latents(model, [_GAMMAS])
     prior, power = _gamma_prior(model, rv)
     local, [own] = _arm_slices(model)
@@ -92,7 +92,7 @@ def _match_gamma(model: BanditModel) -> ArmMatch:
     return ArmMatch("Gamma", family_name(model.reward), prior, Known(model, [exposure]), power)
 
 
-def _match_dirichlet(model: BanditModel) -> ArmMatch:
+def _match_dirichlet(model: ModelGraph) -> ArmMatch:
     [rv] = _per_arm_latents(model, [(pm.Dirichlet,)], ndim=2)
     if model.plain(parameters_of(model.reward)) != model.parameters:
         raise NotConjugateError(f"the category probabilities are not {rv.name!r} itself")
@@ -100,7 +100,7 @@ def _match_dirichlet(model: BanditModel) -> ArmMatch:
     return ArmMatch("Dirichlet", "Categorical", prior, Known(model, [pt.ones(())]))
 
 
-def _match_normal(model: BanditModel) -> ArmMatch | GaussianMatch:
+def _match_normal(model: ModelGraph) -> ArmMatch | GaussianMatch:
     others = [rv for rv in model.latents if not isinstance(rv.owner.op, pm.Normal | pm.MvNormal)]
     if not others:
         return match_gaussian(model)
@@ -134,7 +134,7 @@ def _match_normal(model: BanditModel) -> ArmMatch | GaussianMatch:
     return ArmMatch("Normal-inverse-gamma", "Normal", prior, known, power)
 
 
-_MATCHERS: list[tuple[tuple[type, ...], Callable[[BanditModel], ArmMatch | GaussianMatch]]] = [
+_MATCHERS: list[tuple[tuple[type, ...], Callable[[ModelGraph], ArmMatch | GaussianMatch]]] = [
     ((pm.Bernoulli, pm.Binomial, pm.Geometric, pm.NegativeBinomial), _match_beta),
     ((pm.Poisson, pm.Exponential), _match_gamma),
     ((pm.Categorical,), _match_dirichlet),
@@ -143,7 +143,7 @@ _MATCHERS: list[tuple[tuple[type, ...], Callable[[BanditModel], ArmMatch | Gauss
 
 
 def _per_arm_latents(
-    model: BanditModel, families: Sequence[tuple[type, ...]], ndim: int = 1
+    model: ModelGraph, families: Sequence[tuple[type, ...]], ndim: int = 1
 ) -> Sequence[Variable]:
     """The model's variables, if each is of its families and has one value for each arm."""
     if len(model.latents) != len(families):
@@ -159,12 +159,12 @@ def _per_arm_latents(
     return model.latents
 
 
-def _arm_slices(model: BanditModel) -> tuple[ArmSlices, list[Variable]]:
+def _arm_slices(model: ModelGraph) -> tuple[ArmSlices, list[Variable]]:
     local = ArmSlices(model, model.parameters)
     return local, list(local.slices.values())
 
 
-def _picked(model: BanditModel, local: ArmSlices, rv: Variable) -> list[Variable]:
+def _picked(model: ModelGraph, local: ArmSlices, rv: Variable) -> list[Variable]:
     """One arm's parameters of a distribution."""
     picked = [local.pick(parameter) for parameter in model.plain(parameters_of(rv))]
     if local.leaks(picked):
@@ -172,7 +172,7 @@ def _picked(model: BanditModel, local: ArmSlices, rv: Variable) -> list[Variable
     return picked
 
 
-def _constants(model: BanditModel, rv: Variable) -> np.ndarray:
+def _constants(model: ModelGraph, rv: Variable) -> np.ndarray:
     """The parameters of a prior, along a last axis."""
     parameters = model.plain(parameters_of(rv))
     if not all(isinstance(parameter, Constant) for parameter in parameters):
@@ -181,14 +181,14 @@ def _constants(model: BanditModel, rv: Variable) -> np.ndarray:
     return np.stack([np.broadcast_to(p.data, shape) for p in parameters], axis=-1).astype(float)
 
 
-def _hyperparameters(model: BanditModel, rv: Variable) -> np.ndarray:
+def _hyperparameters(model: ModelGraph, rv: Variable) -> np.ndarray:
     numbers = _constants(model, rv)
     if not np.all((numbers > 0) & (numbers < np.inf)):
         raise NotConjugateError(f"the prior of {rv.name!r} has invalid parameters")
     return numbers
 
 
-def _gamma_prior(model: BanditModel, rv: Variable) -> tuple[np.ndarray, float]:
+def _gamma_prior(model: ModelGraph, rv: Variable) -> tuple[np.ndarray, float]:
     """The shape and rate of a Gamma variable, and which power of it ``rv`` is."""
     op = rv.owner.op
     if isinstance(op, pm.InverseGamma):

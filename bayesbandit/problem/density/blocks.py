@@ -21,8 +21,8 @@ from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.graph.violation import violation
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.prior import Prior
-from bayesbandit.problem.reading.model_graph import BanditModel
-from bayesbandit.problem.rows import ARM, CONTEXT, COUNT, REWARD
+from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.rows import Rows
 
 # Temporaries of this many numbers stay in the processor's cache.
 _CHUNK = 16_000
@@ -31,9 +31,10 @@ _CHUNK = 16_000
 class Density:
     """The compiled terms of a model. Each is compiled when it is first needed."""
 
-    def __init__(self, model: BanditModel, standardised: StandardisedPrior | None = None) -> None:
-        self.model = model
-        self.prior = model.derive(Prior)
+    def __init__(
+        self, model: ModelGraph, prior: Prior, standardised: StandardisedPrior | None = None
+    ) -> None:
+        self.model, self.prior = model, prior
         self._terms = terms = Terms(model, standardised or self.prior)
         local = terms.local
         self.shared = Layout({v.name: v.type.shape for v in terms.shared})
@@ -56,9 +57,9 @@ class Density:
         ]
         self.is_discrete = self.to_blocks(self.prior.layout.join(discrete, (1,)))[0, :, 0] > 0
 
-    def log_likelihood(self, particles: np.ndarray, block: int, row: np.ndarray) -> np.ndarray:
+    def log_likelihood(self, particles: np.ndarray, block: int, row: Rows) -> np.ndarray:
         """What ``Target`` gives for a table of one row, but faster: it runs every round."""
-        arm = int(row[0, ARM])
+        arm = int(row.arm[0])
         own = particles[
             self.shared.size + (0 if self.arms_are_independent else arm) :: len(self.blocks[block])
         ]
@@ -66,11 +67,11 @@ class Density:
             *self.shared.split(particles[: self.shared.size].T[None]),
             *self.local.split(own.T[None]),
             np.array(((arm,),)),
-            row[:, REWARD, None],
-            row[:, COUNT, None],
-            *self.model.contexts.layout.split(row[:, None, CONTEXT]),
+            row.outcomes,
+            row.weight[:, None],
+            *self.model.contexts.layout.split(row.contexts[:, None]),
         )
-        logp = logp.ravel() if row[0, COUNT] == 1 else logp.ravel() * row[0, COUNT]
+        logp = logp.ravel() if row.weight[0] == 1 else logp.ravel() * row.weight[0]
         return logp if len(logp) == particles.shape[1] else logp.repeat(particles.shape[1])
 
     def to_blocks(self, free: np.ndarray) -> np.ndarray:
@@ -103,20 +104,22 @@ class Density:
     @cached_property
     def standardised(self) -> "Density | None":
         """The same density in non-centred coordinates, where a shared scale makes them differ."""
-        if not self.shared.size or not (prior := self.model.derive(StandardisedPrior)).differs:
+        if not self.shared.size or not self._non_centred.differs:
             return None
-        return Density(self.model, prior)
+        return Density(self.model, self.prior, self._non_centred)
+
+    @cached_property
+    def _non_centred(self) -> StandardisedPrior:
+        return StandardisedPrior(self.model, self.prior)
 
     def standardise(self, particles: np.ndarray) -> np.ndarray:
         assert self.standardised is not None
-        free = self.model.derive(StandardisedPrior).standardise(self.to_free(particles[None]))
+        free = self._non_centred.standardise(self.to_free(particles[None]))
         return self.standardised.to_blocks(free)[0]
 
     def centre(self, particles: np.ndarray) -> np.ndarray:
         assert self.standardised is not None
-        free = self.model.derive(StandardisedPrior).centre(
-            self.standardised.to_free(particles[None])
-        )
+        free = self._non_centred.centre(self.standardised.to_free(particles[None]))
         return self.to_blocks(free)[0]
 
     @cached_property
@@ -181,12 +184,12 @@ class Target:
 
     is_separable = True
 
-    def __init__(self, density: Density, block: int, rows: np.ndarray, bridge: float = 1.0) -> None:
+    def __init__(self, density: Density, block: int, rows: Rows, bridge: float = 1.0) -> None:
         self.density = density
         self._arms = density.blocks[block][:, None]
         self._bridge = np.array(bridge, dtype=float)
         self._rows = rows
-        self._row_arms = rows[:, ARM].astype(np.int64)
+        self._row_arms = rows.arm
         self._row_slots = self._row_arms - self._arms[0, 0]
 
     def standardised(self) -> "Target | None":
@@ -194,7 +197,7 @@ class Target:
         return Target(density, 0, self._rows, float(self._bridge)) if density else None
 
     def terms(self, particles: np.ndarray) -> np.ndarray:
-        terms = self._evaluate(self.density.log_density, particles, self._rows[:, COUNT])
+        terms = self._evaluate(self.density.log_density, particles, self._rows.weight)
         terms[~(terms < np.inf)] = -np.inf
         return terms
 
@@ -207,7 +210,7 @@ class Target:
         total = np.zeros(particles.shape[1])
         for chunk, inputs in self._chunks(*self._views(particles)):
             [logp] = self.density.log_density[2](*inputs)
-            total += _weighted_sum(self._rows[chunk, COUNT], logp)
+            total += _weighted_sum(self._rows.weight[chunk], logp)
         return total
 
     def gradient(self, particles: np.ndarray) -> np.ndarray:
@@ -266,8 +269,8 @@ class Target:
             chunk = slice(start, start + self._chunk_rows)
             rows = self._rows[chunk, None]
             own = local if len(self._arms) == 1 else [v[self._row_slots[chunk]] for v in local]
-            columns = [self._row_arms[chunk, None], rows[..., REWARD], rows[..., COUNT]]
-            yield chunk, shared + own + columns + contexts.split(rows[..., CONTEXT])
+            columns = [self._row_arms[chunk, None], rows.reward, rows.weight]
+            yield chunk, shared + own + columns + contexts.split(rows.contexts)
 
     def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, chunk: slice) -> None:
         if len(self._arms) == 1:

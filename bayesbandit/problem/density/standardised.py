@@ -19,7 +19,7 @@ from bayesbandit.problem.distributions.families import parameters_of
 from bayesbandit.problem.graph.program import compile_batched
 from bayesbandit.problem.graph.simplify import depends_on, simplify
 from bayesbandit.problem.prior import Prior
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 # Their last two parameters are the location and scale of the unconstrained variable.
 _LOCATION_SCALE = (pm.Normal, pm.LogNormal, pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic)
@@ -36,8 +36,7 @@ class _Change(NamedTuple):
 class StandardisedPrior:
     """A ``Prior``'s graphs, with ``free`` standing for the standardised variables."""
 
-    def __init__(self, model: BanditModel) -> None:
-        prior = model.derive(Prior)
+    def __init__(self, model: ModelGraph, prior: Prior) -> None:
         self.layout, self.free = prior.layout, prior.free
         centred: dict[Variable, Variable] = {}
         standard, log_jacobians = dict(zip(prior.free, prior.free, strict=True)), []

@@ -17,13 +17,13 @@ from bayesbandit.problem.graph.intervals import Intervals, drop_settled_switches
 from bayesbandit.problem.graph.picking import Picker
 from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
 from bayesbandit.problem.prior import Prior
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 
 class ArmSlices:
     """A guess at which inputs are local, with an input for one arm's slice of each."""
 
-    def __init__(self, model: BanditModel, inputs: Iterable[Variable]) -> None:
+    def __init__(self, model: ModelGraph, inputs: Iterable[Variable]) -> None:
         self._model = model
         self.axes: dict[Variable, int] = {}
         self.slices: dict[Variable, Variable] = {}
@@ -51,7 +51,7 @@ class ArmSlices:
 
 
 def log_likelihood(
-    model: BanditModel, reward: Variable, local: ArmSlices, parameters: dict[Variable, Variable]
+    model: ModelGraph, reward: Variable, local: ArmSlices, parameters: dict[Variable, Variable]
 ) -> Variable:
     """The log probability of ``reward`` from ``model.arm``, with graphs put for the parameters."""
     observed = reward.astype("int64") if is_discrete(model.reward) else reward
@@ -66,7 +66,7 @@ def log_likelihood(
 class Terms:
     """Scalar graphs of the prior's two parts and of one round's log likelihood."""
 
-    def __init__(self, model: BanditModel, prior: Prior | StandardisedPrior) -> None:
+    def __init__(self, model: ModelGraph, prior: Prior | StandardisedPrior) -> None:
         self._n_arms = len(model.arms)
         self.reward, self.bridge_weight = pt.dscalar("reward"), pt.dscalar("bridge_weight")
         self.local = local = ArmSlices(model, prior.free)

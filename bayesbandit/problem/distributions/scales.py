@@ -8,9 +8,9 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant
 
 from bayesbandit.problem.distributions.families import has_heavy_tails, parameters_of
-from bayesbandit.problem.distributions.value_map import value_map
+from bayesbandit.problem.distributions.value_map import ValueMap
 from bayesbandit.problem.graph.intervals import ANYTHING, Interval
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Scales:
     """Whether the rewards are known not to be sub-Gaussian at any scale."""
 
 
-def read_scales(model: BanditModel) -> Scales:
-    values, mapping = model.bounds[model.value], model.derive(value_map)
+def read_scales(model: ModelGraph, mapping: ValueMap | None) -> Scales:
+    values = model.bounds[model.value]
     if mapping is None:
         return Scales(ANYTHING, values, np.inf, False)
     scale, shift = mapping

@@ -18,10 +18,10 @@ from bayesbandit.problem.distributions.families import (
 )
 from bayesbandit.problem.graph.program import compile_batched
 from bayesbandit.problem.graph.simplify import depends_on
-from bayesbandit.problem.rows import ARM, CONTEXT, REWARD
+from bayesbandit.problem.rows import Rows
 
 if TYPE_CHECKING:
-    from bayesbandit.problem.reading.model_graph import BanditModel
+    from bayesbandit.problem.reading.model_graph import ModelGraph
 
 LARGEST_REWARD = 1e150
 """Beyond this a square overflows."""
@@ -30,7 +30,7 @@ LARGEST_REWARD = 1e150
 class RewardSupport:
     """The rewards that are possible under some value of the parameters."""
 
-    def __init__(self, model: "BanditModel") -> None:
+    def __init__(self, model: "ModelGraph") -> None:
         self._arms, self._contexts = model.arms, model.contexts
         self.family = family_name(model.reward)
         self.is_discrete = is_discrete(model.reward)
@@ -62,25 +62,27 @@ class RewardSupport:
         ):
             return float(reward)
         try:
-            self.check(np.array([[arm, min(reward, inf), 1.0, *context[0]]], dtype=float))
+            self.check(Rows(np.array([arm]), np.array([[float(reward)]]), context, np.ones(1)))
         except (DataError, OverflowError) as error:
             raise DataError(
                 getattr(error, "problem", f"The reward {reward} is too large.")
             ) from None
         return float(reward)
 
-    def check(self, rows: np.ndarray) -> None:
+    def check(self, rows: Rows) -> None:
         """Refuse the first row whose reward is impossible."""
         lower, upper = self.lower, self.upper
         if self._per_context:
-            ends = self._per_context(*self._contexts.layout.split(rows[:, CONTEXT]))
+            ends = self._per_context(*self._contexts.layout.split(rows.contexts))
             lower, upper = (np.broadcast_to(e, (len(rows), len(self._arms))) for e in ends)
         lower, upper = np.atleast_2d(lower, upper)
-        row = _first_impossible(rows, *self._closed(lower, upper), self.is_discrete)
+        row = _first_impossible(
+            rows.arm, rows.reward, *self._closed(lower, upper), self.is_discrete
+        )
         if row < len(rows):
-            where = min(row, len(lower) - 1), int(rows[row, ARM])
+            where = min(row, len(lower) - 1), int(rows.arm[row])
             raise DataError(
-                f"The reward {rows[row, REWARD]:.15g} is impossible for arm "
+                f"The reward {rows.reward[row]:.15g} is impossible for arm "
                 f"{self._arms.labels[where[1]]!r}: this {self.family} likelihood needs "
                 f"{self._describe(lower[where], upper[where])}.",
                 row=row,
@@ -115,16 +117,16 @@ class RewardSupport:
 
 @numba.njit(cache=True)
 def _first_impossible(
-    rows: np.ndarray, least: np.ndarray, most: np.ndarray, is_discrete: bool
+    arms: np.ndarray, rewards: np.ndarray, least: np.ndarray, most: np.ndarray, is_discrete: bool
 ) -> int:
     """The limits are shaped (row, arm), or (1, arm) where they hold for every row."""
-    for i in range(len(rows)):
-        where, reward = (min(i, len(least) - 1), int(rows[i, ARM])), rows[i, REWARD]
+    for i in range(len(arms)):
+        where, reward = (min(i, len(least) - 1), arms[i]), rewards[i]
         if not least[where] <= reward <= most[where] or (
             is_discrete and np.floor(reward) != reward
         ):
             return i
-    return len(rows)
+    return len(arms)
 
 
 def _as_number(reward: Any) -> float:

@@ -7,22 +7,22 @@ from pytensor.tensor.random.op import RandomVariable
 from bayesbandit.problem.distributions.families import family_name, has_atoms, parameters_of
 from bayesbandit.problem.graph.algebra import is_affine
 from bayesbandit.problem.graph.simplify import depends_on, static_shape
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 
-def is_fixed(model: BanditModel) -> bool:
+def is_fixed(model: ModelGraph) -> bool:
     """Whether θ* is one point, as after ``pm.do``."""
     return not depends_on([model.value, *model.plain([model.reward])], model.parameters)
 
 
-def linear_dimension(model: BanditModel) -> int:
+def linear_dimension(model: ModelGraph) -> int:
     """The number of parameters that the values are affine in, if that is less than the arms."""
     used = [p for p in model.parameters if depends_on([model.value], [p])]
     size = sum(int(np.prod(parameter.type.shape)) for parameter in used)
     return min(size, len(model.arms)) if is_affine(model.value, used) else len(model.arms)
 
 
-def fixed_parameters(model: BanditModel, rv: Variable) -> list[np.ndarray] | None:
+def fixed_parameters(model: ModelGraph, rv: Variable) -> list[np.ndarray] | None:
     """A distribution's parameters, if they are all known numbers."""
     if not isinstance(rv.owner.op, RandomVariable):
         return None
@@ -35,7 +35,7 @@ def fixed_parameters(model: BanditModel, rv: Variable) -> list[np.ndarray] | Non
     )
 
 
-def reward_measure(model: BanditModel) -> str:
+def reward_measure(model: ModelGraph) -> str:
     """What the likelihood is a density with respect to. Evidence compares only within one kind."""
     if model.support.is_discrete:
         return "discrete"

@@ -15,7 +15,7 @@ from bayesbandit.problem.contexts import NO_CONTEXT
 from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.simplify import depends_on
 from bayesbandit.problem.prior import Prior
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _PROBES = 256
 _ANALYTIC = (
@@ -43,7 +43,7 @@ class ValueMap(NamedTuple):
     shift: np.ndarray
 
 
-def value_map(model: BanditModel) -> ValueMap | None:
+def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
     n_arms, mean = len(model.arms), model.reward_mean
     if model.value is mean:
         return ValueMap(np.ones(n_arms), np.zeros(n_arms))
@@ -53,7 +53,7 @@ def value_map(model: BanditModel) -> ValueMap | None:
     # value could lie beyond every probe, so it may have none that the mean lacks.
     if _kinks(model.value, model) - _kinks(mean, model):
         return None
-    probes = model.derive(Prior).draw_parameters(np.random.default_rng(0), _PROBES)[None]
+    probes = prior.draw_parameters(np.random.default_rng(0), _PROBES)[None]
     outputs = model.evaluate(model.compile([mean, model.value]), probes, NO_CONTEXT)
     means, values = (np.broadcast_to(output, (1, _PROBES, n_arms))[0] for output in outputs)
     low, high = np.argsort(means, axis=0)[[_PROBES // 10, -_PROBES // 10]]
@@ -67,7 +67,7 @@ def value_map(model: BanditModel) -> ValueMap | None:
     return ValueMap(scale, np.where(np.abs(shift) < 1e-12 * size.min(axis=0), 0.0, shift))
 
 
-def _kinks(graph: Variable, model: BanditModel) -> Counter[type]:
+def _kinks(graph: Variable, model: ModelGraph) -> Counter[type]:
     nodes = [v.owner for v in ancestors([graph]) if v.owner and depends_on([v], model.parameters)]
     ops = [getattr(node.op, "scalar_op", getattr(node.op, "core_op", node.op)) for node in nodes]
     return Counter(type(op) for op in ops if not isinstance(op, _ANALYTIC))

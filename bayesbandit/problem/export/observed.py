@@ -11,29 +11,28 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from bayesbandit.problem.graph.rewrites import export_rewrites
 from bayesbandit.problem.graph.simplify import depends_on
-from bayesbandit.problem.likelihood import Likelihood
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.snapshot import copying
-from bayesbandit.problem.rows import ARM, CONTEXT, COUNT, REWARD, merged
+from bayesbandit.problem.rows import Rows
 
 OBSERVATION = "observation"
 _MOST_EXPANDED = 200_000
 
 
-def observations(rows: np.ndarray) -> np.ndarray:
+def observations(rows: Rows) -> Rows:
     """A row for each round. Where there are too many, or they are discounted, rows keep counts."""
-    counts = rows[:, COUNT]
+    counts = rows.weight
     if np.all(counts == 1):
         return rows
     if counts.sum() > _MOST_EXPANDED or np.any(counts % 1):
-        return merged(rows)
-    rows = np.repeat(rows, counts.astype(np.intp), axis=0)
-    rows[:, COUNT] = 1
-    return rows
+        return rows.merged()
+    rows = rows[np.repeat(np.arange(len(rows)), counts.astype(np.intp))]
+    return rows.with_weight(np.ones(len(rows)))
 
 
-def observed_model(model: BanditModel, rows: np.ndarray) -> pm.Model:
-    rows = observations(rows)
+def observed_model(problem: Problem, rows: Rows) -> pm.Model:
+    model, rows = problem.graph, observations(rows)
     with _prior_only(model) as result:
         parameters = {own: result[own.name].astype("float64") for own in model.parameters}
         if "expected_reward" not in result.named_vars and not depends_on(
@@ -47,18 +46,18 @@ def observed_model(model: BanditModel, rows: np.ndarray) -> pm.Model:
 
         result.add_coord(OBSERVATION, np.arange(len(rows)))
         columns = [
-            rows[:, ARM].astype(np.int64),
-            *model.contexts.layout.split(rows[:, CONTEXT].copy()),
+            rows.arm.copy(),
+            *model.contexts.layout.split(rows.contexts.copy()),
         ]
         data = dict(
             zip([model.arm, *model.contexts.inputs], map(pt.constant, columns), strict=True)
         )
-        rewards = rows[:, REWARD].astype(model.reward.dtype)
-        likelihood, rv = model.derive(Likelihood), model.reward_of_arm()
-        if np.any(rows[:, COUNT] != 1):
-            data[likelihood.reward] = pt.constant(rows[:, REWARD].copy())
+        rewards = rows.reward.astype(model.reward.dtype)
+        likelihood, rv = problem.likelihood, model.reward_of_arm()
+        if np.any(rows.weight != 1):
+            data[likelihood.reward] = pt.constant(rows.reward.copy())
             [logp] = _batched([likelihood.graph], data, parameters)
-            pm.Potential("reward", rows[:, COUNT].copy() * logp, dims=OBSERVATION)
+            pm.Potential("reward", rows.weight.copy() * logp, dims=OBSERVATION)
         elif rv is not None:
             op = rv.owner.op
             arguments = _batched(op.dist_params(rv.owner), data, parameters)
@@ -70,11 +69,11 @@ def observed_model(model: BanditModel, rows: np.ndarray) -> pm.Model:
             )
             result.register_rv(batched, "reward", observed=rewards, dims=(OBSERVATION,))
         else:
-            _observe_compound(model, rows, rewards, data, list(parameters.values()))
+            _observe_compound(problem, rows, rewards, data, list(parameters.values()))
     return result
 
 
-def _prior_only(model: BanditModel) -> pm.Model:
+def _prior_only(model: ModelGraph) -> pm.Model:
     """A copy without the reward, the contexts and whatever depends on a context."""
     source = model.source
     with copying():
@@ -96,15 +95,15 @@ def _batched(
 
 
 def _observe_compound(
-    model: BanditModel,
-    rows: np.ndarray,
+    problem: Problem,
+    rows: Rows,
     rewards: np.ndarray,
     data: dict[Variable, Variable],
     variables: list[Variable],
 ) -> None:
     """Mixtures, truncations and the like cannot be indexed by arm, so they become a CustomDist."""
-    likelihood = model.derive(Likelihood)
-    arms, contexts = rows[:, ARM].astype(np.int64), rows[:, CONTEXT].copy()
+    model, likelihood = problem.graph, problem.likelihood
+    arms, contexts = rows.arm, rows.contexts.copy()
 
     def logp(value: Variable, flat: Variable) -> Variable:
         layout, flat = model.layout, flat.ravel()

@@ -19,14 +19,14 @@ from pytensor.tensor.type_other import NoneTypeT
 from bayesbandit.problem.distributions.families import family_name, parameters_of, untruncated
 from bayesbandit.problem.graph.batchable import dense
 from bayesbandit.problem.graph.simplify import scalar_op_of
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _INFIX = {ps.Add: "+", ps.Sub: "-", ps.Mul: "*", ps.TrueDiv: "/", ps.Pow: "**", Dot: "@"}
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "**": 3}
 _LONGEST, _DEEPEST = 60, 12
 
 
-def formulas(model: BanditModel) -> tuple[list[str], str, str]:
+def formulas(model: ModelGraph) -> tuple[list[str], str, str]:
     """The lines of the prior, the likelihood, and what an arm is worth."""
     source, printer = model.source, _Printer(model)
     prior = [f"{rv.name} ~ {printer.distribution(rv)}{_order(model, rv)}" for rv in model.latents]
@@ -37,14 +37,14 @@ def formulas(model: BanditModel) -> tuple[list[str], str, str]:
     return [*prior, *derived.values()], f"reward ~ {printer.distribution(model.reward)}", value
 
 
-def _order(model: BanditModel, rv: Variable) -> str:
+def _order(model: ModelGraph, rv: Variable) -> str:
     transform = model.source.rvs_to_transforms[rv]
     parts = getattr(transform, "transform_list", [transform])
     return ", ordered" if any(isinstance(part, Ordered) for part in parts) else ""
 
 
 class _Printer:
-    def __init__(self, model: BanditModel) -> None:
+    def __init__(self, model: ModelGraph) -> None:
         self._model = model
         self._named = list(model.source.named_vars.values())
 

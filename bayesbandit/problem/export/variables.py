@@ -4,11 +4,11 @@ import numpy as np
 
 from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.simplify import depends_on, static_shape
-from bayesbandit.problem.reading.model_graph import BanditModel
+from bayesbandit.problem.reading.model_graph import ModelGraph
 
 
 def named_draws(
-    model: BanditModel, parameters: np.ndarray, context: np.ndarray | None
+    model: ModelGraph, parameters: np.ndarray, context: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     """Latent variables, Deterministics and ``expected_reward``, for draws shaped (chain, draw, ·).
 

@@ -1,14 +1,11 @@
-"""A PyMC model, read as one round of a bandit."""
+"""A PyMC model's graphs, checked and put in terms of plain inputs."""
 
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.compile import SharedVariable
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
@@ -30,48 +27,11 @@ from bayesbandit.problem.graph.program import Program, compile_batched
 from bayesbandit.problem.graph.simplify import simplify, static_shape
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.reading import contract
-from bayesbandit.problem.reading.pickling import dump_model, load_model
-from bayesbandit.problem.reading.snapshot import snapshot
 
 _DRAWS_AT_ONCE = 2048
 
-_already_read: weakref.WeakKeyDictionary[pm.Model, dict[Any, tuple[Any, "BanditModel"]]]
-_already_read = weakref.WeakKeyDictionary()
 
-
-def read_model(
-    model: pm.Model, context: Iterable[str] | None = None, *, is_world: bool = False
-) -> "BanditModel":
-    """Read a model, or reuse the last reading if the model has not changed since."""
-    contract.check_outline(model)
-    if context is not None:
-        context = (context,) if isinstance(context, str) else tuple(dict.fromkeys(context))
-    version = _version(model)
-    readings = _already_read.setdefault(model, {})
-    if (context, is_world) not in readings or readings[context, is_world][0] != version:
-        readings[context, is_world] = (
-            version,
-            BanditModel(_snapshot_or_refuse(model), context, is_world),
-        )
-    return readings[context, is_world][1]
-
-
-def data_among(names: Iterable[str], model: object) -> list[str]:
-    """The contexts on offer that this model has a use for."""
-    return [name for name in names if name in getattr(model, "named_vars", ())]
-
-
-def _version(model: pm.Model) -> list[Any]:
-    variables = [*model.named_vars.values(), *model.rvs_to_values.values()]
-    numbers = [
-        np.asarray(v.get_value(borrow=True) if isinstance(v, SharedVariable) else v.data)
-        for v in ancestors(variables)
-        if isinstance(v, pt.TensorConstant | pt.sharedvar.TensorSharedVariable)
-    ]
-    return [variables, repr(model.coords), [(a.shape, hash(a.tobytes())) for a in numbers]]
-
-
-class BanditModel:
+class ModelGraph:
     """A checked, private copy of a model, with its graphs in terms of plain inputs.
 
     Attributes
@@ -88,7 +48,6 @@ class BanditModel:
     def __init__(self, source: pm.Model, context: Sequence[str] | None, is_world: bool) -> None:
         self.arms = Arms(source.coords["arm"])
         self.source = source
-        self.declared_context, self._is_world = context, is_world
         contract.check_graph(source, context, is_world)
         self.reward = source["reward"]
         self.latents = [rv for rv in source.free_RVs if rv is not self.reward]
@@ -101,7 +60,6 @@ class BanditModel:
         self.parameters = [pt.tensor(name, shape=s) for name, s in self.layout.shapes.items()]
         self.contexts = Contexts(source, context or ())
         self.arm = pt.lscalar("arm")
-        self._derived: dict[Any, Any] = {}
 
         originals = [*self.latents, *(source[name] for name in self.contexts.names)]
         self._stand_ins = {
@@ -122,21 +80,9 @@ class BanditModel:
             graphs = [self.value, *self.plain([self.reward])]
             self.contexts.guard_indices(graphs, self.parameters)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "BanditModel":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (dump_model(self.source), self.declared_context, self._is_world)
-
     @property
     def inputs(self) -> list[Variable]:
         return [*self.parameters, *self.contexts.inputs]
-
-    def derive[T](self, analysis: Callable[["BanditModel"], T]) -> T:
-        """The result of ``analysis(self)``, worked out once for everyone who shares the model."""
-        if analysis not in self._derived:
-            self._derived[analysis] = analysis(self)
-        return self._derived[analysis]
 
     def plain(
         self, graphs: Iterable[Variable], replacements: Mapping[Variable, Variable] | None = None
@@ -249,18 +195,3 @@ class BanditModel:
         ]
         is_smooth = not any(v.dtype != "float64" for v in reached if v.owner)
         return high > 1 and is_smooth and not reached.isdisjoint(inputs)
-
-
-@lru_cache(maxsize=32)
-def _unpickled(dumped: bytes, context: tuple[str, ...] | None, is_world: bool) -> BanditModel:
-    return BanditModel(load_model(dumped), context, is_world)
-
-
-def _snapshot_or_refuse(model: pm.Model) -> pm.Model:
-    try:
-        return snapshot(model)
-    except (ValueError, TypeError, AssertionError) as error:
-        raise ModelError(
-            "The shapes in the model do not fit together. Check that each variable broadcasts to "
-            f"its dims. PyMC says: {str(error).splitlines()[0] if str(error) else repr(error)}"
-        ) from error

@@ -1,0 +1,31 @@
+"""The engines, and the choice among them."""
+
+from bayesbandit.errors import ModelError
+from bayesbandit.inference.conjugate.beta import BetaPosterior
+from bayesbandit.inference.conjugate.dirichlet import DirichletPosterior
+from bayesbandit.inference.conjugate.gamma import GammaPosterior
+from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
+from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaPosterior
+from bayesbandit.inference.mcmc.particles import ParticlePosterior
+from bayesbandit.inference.posterior import Posterior
+from bayesbandit.problem.problem import Problem
+
+ENGINES: list[type[Posterior]] = [
+    BetaPosterior,
+    GammaPosterior,
+    DirichletPosterior,
+    NormalInverseGammaPosterior,
+    GaussianPosterior,
+    ParticlePosterior,
+]
+"""In order of preference."""
+
+
+def choose_engine(problem: Problem, inference: str = "auto") -> type[Posterior]:
+    words = ["auto", *dict.fromkeys(engine.inference for engine in ENGINES)]
+    if inference not in words:
+        raise ValueError(f"inference must be one of {words}, not {inference!r}.")
+    for engine in ENGINES:
+        if inference in ("auto", engine.inference) and engine.suits(problem):
+            return engine
+    raise ModelError(f"The model is not {inference}: {problem.conjugacy}. Use inference='auto'.")

@@ -1,0 +1,145 @@
+"""Precise answers about a posterior. Asking is repeatable, and changes nothing."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import count, islice
+
+import numpy as np
+
+from bayesbandit.errors import InferenceError
+from bayesbandit.inference.engines import choose_engine
+from bayesbandit.inference.marginals import Marginals
+from bayesbandit.inference.posterior import Draws, Posterior, best_shares, prior_chain
+from bayesbandit.problem.problem import Problem
+from bayesbandit.randomness import derived_seed
+
+N_CHAINS = 4
+TOLERANCE = 0.004
+"""The standard error aimed at in each probability."""
+# Beyond this error, a P(best) is refused.
+_WORST_ERROR = 0.02
+# Fewer draws would misjudge their own error, and the tails of a value.
+_LEAST_DRAWS, _MOST_DRAWS = 4000, 200_000
+# A look keeps about this many numbers, and makes further draws again when they are needed.
+_MOST_KEPT = 20_000_000
+# Chains that differ by this many of their own standard errors have not mixed.
+_DISAGREEMENT = 3
+
+
+class Look:
+    """Independent chains of draws from one posterior, made as they are needed."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        chain: Callable[[int], Iterator[Draws]],
+        marginals: Callable[[np.ndarray], Marginals | None],
+        seed: int,
+    ) -> None:
+        self.problem, self._chain, self.marginals, self._seed = problem, chain, marginals, seed
+        self._begun: dict[int, tuple[list[Draws], Iterator[Draws]]] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def at(cls, posterior: Posterior, seed: int) -> "Look":
+        """The posterior must not be updated afterwards: give a fork of one that will be."""
+        return cls(posterior.problem, posterior.chain, posterior.marginals, seed)
+
+    @classmethod
+    def at_prior(cls, problem: Problem, seed: int = 0) -> "Look":
+        engine = choose_engine(problem)
+        if problem.prior.is_reference and not engine.is_exact:
+            # A world's likelihood need have no density, which a sampler would ask for.
+            return cls(problem, partial(prior_chain, problem), lambda contexts: None, seed)
+        return cls.at(engine(problem, 1, np.random.default_rng(seed)), seed)
+
+    @cached_property
+    def pool(self) -> np.ndarray:
+        """A few thousand draws of the parameters, from all chains."""
+        return np.concatenate([self.draws(chain, 2000).parameters for chain in range(N_CHAINS)])
+
+    def draws(self, chain: int, n: int) -> Draws:
+        """The first ``n`` draws of a chain, with each particle's side by side.
+
+        In that order, ArviZ sees whatever correlation the moves left.
+        """
+        first = next(self._batches(chain))
+        batches = list(islice(self._batches(chain), -(-n // len(first.parameters))))
+
+        def joined(arrays: list[np.ndarray]) -> np.ndarray:
+            shape = (len(arrays) * len(arrays[0]), *arrays[0].shape[1:])
+            return np.stack(arrays, axis=1).reshape(shape)[:n]
+
+        stats = {name: joined([batch.stats[name] for batch in batches]) for name in first.stats}
+        return Draws(joined([batch.parameters for batch in batches]), stats)
+
+    def prob_best(
+        self,
+        context: np.ndarray,
+        available: np.ndarray | None = None,
+        tolerance: float = TOLERANCE,
+        least_draws: int = 0,
+    ) -> tuple[np.ndarray, float]:
+        """Each arm's probability of being best, and the largest standard error among them."""
+        marginals = self.marginals(context)
+        mask = np.ones(len(self.problem.arms), dtype=bool) if available is None else available
+        if marginals is not None and (exact := marginals.prob_best(mask)) is not None:
+            return exact, 0.0
+        [(_, estimate, error)] = deque(self._refine(context, available, tolerance, least_draws), 1)
+        return estimate, error
+
+    def values(self, context: np.ndarray) -> np.ndarray:
+        """Joint draws of the arms' values, shaped (draw, arm): as many as ``prob_best`` needs."""
+        kept: list[np.ndarray] = []
+        for values, _, _ in self._refine(context, None, TOLERANCE, 0):
+            kept.append(values.reshape(-1, values.shape[-1]))
+            if len(kept) * len(kept[0]) >= _LEAST_DRAWS and len(kept) * values.size > _MOST_KEPT:
+                break
+        return np.concatenate(kept)
+
+    def _refine(
+        self, context: np.ndarray, available: np.ndarray | None, tolerance: float, least_draws: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+        """Add a batch from each chain at a time. Yields its values, then P(best) and its error."""
+        totals = np.zeros(1)
+        chains = zip(*map(self._batches, range(N_CHAINS)), strict=True)
+        for n_batches, batches in enumerate(chains, start=1):
+            values = self.problem.values(np.stack([batch.parameters for batch in batches]), context)
+            totals = totals + best_shares(values, available)
+            # Each particle is a Markov chain of its own, so their spread gives the error.
+            shares = totals / n_batches
+            n_particles = shares.shape[0] * shares.shape[1]
+            inflation = 1 + max(batch.redundancy for batch in batches)
+            within = np.sqrt(shares.var(axis=(0, 1)) * inflation / n_particles)
+            between = np.sqrt(shares.mean(axis=1).var(axis=0, ddof=1) / N_CHAINS)
+            error = float(np.where(between > _DISAGREEMENT * within, between, within).max())
+            yield values, shares.mean(axis=(0, 1)), error
+            n_draws = n_batches * n_particles
+            if n_draws >= max(least_draws, _LEAST_DRAWS) and (
+                error <= tolerance or n_draws >= _MOST_DRAWS
+            ):
+                break
+        if error > _WORST_ERROR:
+            raise InferenceError(
+                f"Independent chains disagree on P(best), by about {error:.2f}. The posterior has "
+                "modes that the sampler cannot weigh: reparametrise, or tighten the priors."
+            )
+
+    def _batches(self, chain: int) -> Iterator[Draws]:
+        seed = derived_seed(self._seed, chain)
+        for position in count():
+            with self._lock:
+                # It is put back only on success, since an interrupted iterator cannot go on.
+                kept, source = (
+                    self._begun.pop(chain) if chain in self._begun else ([], self._chain(seed))
+                )
+                while len(kept) <= position and (
+                    N_CHAINS * sum(batch.parameters.size for batch in kept) < _MOST_KEPT
+                ):
+                    kept.append(next(source))
+                self._begun[chain] = kept, source
+            if position >= len(kept):
+                yield from islice(self._chain(seed), position, None)
+            yield kept[position]

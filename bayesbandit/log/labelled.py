@@ -1,0 +1,91 @@
+"""A log by labels and names, free of any one problem's layout: to save, or to change models."""
+
+import numpy as np
+import xarray as xr
+
+from bayesbandit.errors import DataError
+from bayesbandit.log.record import OPTIONAL, Log
+from bayesbandit.problem.arms import listing
+from bayesbandit.problem.contexts import Contexts
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
+
+_CONTEXT_PREFIX = "context_"
+
+
+def to_dataset(log: Log) -> xr.Dataset:
+    problem = log.problem
+    columns = {
+        "arm_index": log["arm"].astype(np.int32),
+        **dict(zip(problem.outcomes, log["outcomes"].T, strict=True)),
+        "repeats": log["repeats"].astype(np.int64),
+        "period": log["period"],
+        **{name: log[name] for name in OPTIONAL if name in log},
+    }
+    dataset = xr.Dataset(
+        {name: ("row", values) for name, values in columns.items()},
+        {"arm": list(problem.arms.by_text)},
+        {"periods": log.end[1]},
+    )
+    named = problem.contexts.layout.named(log["contexts"])
+    for position, (name, values) in enumerate(named.items()):
+        variable = f"{_CONTEXT_PREFIX}{position}"
+        dims = [f"{variable}_axis_{axis}" for axis in range(values.ndim - 1)]
+        labels = zip(dims, problem.contexts.coords[name].values(), strict=False)
+        coords = {dim: list(map(str, given)) for dim, given in labels if given is not None}
+        dataset[variable] = xr.DataArray(values, coords, ["row", *dims], attrs={"name": name})
+    return dataset
+
+
+def from_dataset(dataset: xr.Dataset, problem: Problem, discount: float) -> Log:
+    """Check a log against a problem, which need not be the one that it was made under."""
+    labels, seen = dataset["arm"].values.tolist(), dataset["arm_index"].values
+    positions = np.array([problem.arms.by_text.get(label, -1) for label in labels])
+    if lost := [labels[i] for i in np.unique(seen) if positions[i] < 0]:
+        raise DataError(
+            f"The history has rewards for the arms {listing(lost)}, which the model lacks. "
+            "Keep them in the model, and leave them out of available= when choosing."
+        )
+    contexts = [_context(dataset, name, problem.contexts) for name in problem.contexts.names]
+    rows = Rows(
+        positions[seen],
+        np.column_stack([dataset[name].values for name in problem.outcomes]),
+        problem.contexts.layout.join(contexts, seen.shape),
+        dataset["repeats"].values.astype(float),
+    )
+    if len(rows):
+        problem.contexts.check(rows.contexts)
+        problem.support.check(rows)
+    log = Log(problem, discount)
+    others = {name: dataset[name].values for name in ("period", *OPTIONAL) if name in dataset}
+    log.stage(rows, others)
+    log.end = len(rows), int(dataset.attrs["periods"])
+    return log
+
+
+def stored_contexts(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
+    return {
+        v.attrs["name"]: v for key, v in dataset.items() if str(key).startswith(_CONTEXT_PREFIX)
+    }
+
+
+def _context(dataset: xr.Dataset, name: str, contexts: Contexts) -> np.ndarray:
+    shape = contexts.layout.shapes[name]
+    if not dataset.sizes["row"]:
+        return np.empty((0, *shape))
+    if (values := stored_contexts(dataset).get(name)) is None:
+        raise DataError(f"The model needs the context {name!r}, which the history did not record.")
+    for dim, wanted in zip(values.dims[1:], contexts.coords[name].values(), strict=False):
+        if wanted is not None and dim in values.coords:
+            labels = list(map(str, wanted))
+            if unknown := [label for label in labels if label not in values.indexes[dim]]:
+                raise DataError(
+                    f"The history has no values of the context {name!r} for {listing(unknown)}."
+                )
+            values = values.sel({dim: labels}) if len(labels) == values.sizes[dim] else values
+    if values.shape[1:] != shape:
+        raise DataError(
+            f"The context {name!r} has shape {values.shape[1:]} in the history, "
+            f"but {shape} in the model."
+        )
+    return values.values

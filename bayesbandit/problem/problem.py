@@ -1,0 +1,133 @@
+"""A PyMC model, read as a bandit problem. Other packages see a model only through this."""
+
+import weakref
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
+from pytensor.graph import ancestors
+
+from bayesbandit.errors import ModelError
+from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
+from bayesbandit.problem.conjugacy.matching import ArmMatch, recognise
+from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.distributions.scales import Scales, read_scales
+from bayesbandit.problem.distributions.value_map import ValueMap, value_map
+from bayesbandit.problem.likelihood import Likelihood
+from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.reading import contract
+from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.pickling import dump_model, load_model
+from bayesbandit.problem.reading.snapshot import snapshot
+
+
+class Problem:
+    """A prior, the likelihood of one row given its arm, the contexts, and each arm's value.
+
+    It never changes, so bandits share it. Each part is worked out when it is first needed.
+
+    Attributes
+    ----------
+    layout : Layout
+        Places the parameters, which are drawn once, in a flat vector.
+    values : function
+        From parameters shaped (replication, draw, parameter) and a context for each replication,
+        to the arms' values, shaped (replication, draw, arm).
+    """
+
+    def __init__(self, source: pm.Model, context: tuple[str, ...] | None, is_world: bool) -> None:
+        self.graph = graph = ModelGraph(source, context, is_world)
+        self.declared_context, self._is_world = context, is_world
+        self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
+        self.outcomes = [graph.reward.name]
+        self.support, self.values = graph.support, graph.values
+
+    @cached_property
+    def prior(self) -> Prior:
+        return Prior(self.graph)
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.graph)
+
+    @cached_property
+    def density(self) -> Density:
+        return Density(self.graph, self.prior)
+
+    @cached_property
+    def conjugacy(self) -> ArmMatch | GaussianMatch | str:
+        """The conjugate structure, or the reason why there is none."""
+        return recognise(self.graph, self.prior)
+
+    @cached_property
+    def value_map(self) -> ValueMap | None:
+        return value_map(self.graph, self.prior)
+
+    @cached_property
+    def scales(self) -> Scales:
+        return read_scales(self.graph, self.value_map)
+
+    @cached_property
+    def value_bounds(self) -> tuple[float, float]:
+        return self.graph.bounds[self.graph.value]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Problem":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (dump_model(self.graph.source), self.declared_context, self._is_world)
+
+
+_already_read: weakref.WeakKeyDictionary[pm.Model, dict[Any, tuple[Any, Problem]]]
+_already_read = weakref.WeakKeyDictionary()
+
+
+def read_model(
+    model: pm.Model, context: Iterable[str] | None = None, *, is_world: bool = False
+) -> Problem:
+    """Read a model, or reuse the last reading if the model has not changed since."""
+    contract.check_outline(model)
+    if context is not None:
+        context = (context,) if isinstance(context, str) else tuple(dict.fromkeys(context))
+    version = _version(model)
+    readings = _already_read.setdefault(model, {})
+    if (context, is_world) not in readings or readings[context, is_world][0] != version:
+        readings[context, is_world] = (
+            version,
+            Problem(_snapshot_or_refuse(model), context, is_world),
+        )
+    return readings[context, is_world][1]
+
+
+def data_among(names: Iterable[str], model: object) -> list[str]:
+    """The contexts on offer that this model has a use for."""
+    return [name for name in names if name in getattr(model, "named_vars", ())]
+
+
+def _version(model: pm.Model) -> list[Any]:
+    variables = [*model.named_vars.values(), *model.rvs_to_values.values()]
+    numbers = [
+        np.asarray(v.get_value(borrow=True) if isinstance(v, SharedVariable) else v.data)
+        for v in ancestors(variables)
+        if isinstance(v, pt.TensorConstant | pt.sharedvar.TensorSharedVariable)
+    ]
+    return [variables, repr(model.coords), [(a.shape, hash(a.tobytes())) for a in numbers]]
+
+
+@lru_cache(maxsize=32)
+def _unpickled(dumped: bytes, context: tuple[str, ...] | None, is_world: bool) -> Problem:
+    return Problem(load_model(dumped), context, is_world)
+
+
+def _snapshot_or_refuse(model: pm.Model) -> pm.Model:
+    try:
+        return snapshot(model)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise ModelError(
+            "The shapes in the model do not fit together. Check that each variable broadcasts to "
+            f"its dims. PyMC says: {str(error).splitlines()[0] if str(error) else repr(error)}"
+        ) from error
