@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-import numba
 import numpy as np
 from numba.typed import List
+
+from bayesbandit.compiling import kernel
 
 type RandomSeed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | None
 
@@ -45,7 +46,7 @@ class Stream:
         self.boxed = _box(rng)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _box(rng: np.random.Generator) -> Any:
     boxed = List()
     boxed.append(rng)

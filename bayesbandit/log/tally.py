@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from bayesbandit.compiling import kernel
 from bayesbandit.problem.rows import Rows
 
 
@@ -32,7 +32,7 @@ class Tally(NamedTuple):
         return Tally(pulls, totals, self.observations + added)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _add(
     pulls: np.ndarray,
     totals: np.ndarray,

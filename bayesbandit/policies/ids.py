@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from bayesbandit.compiling import kernel
 from bayesbandit.policies.base import Policy
 from bayesbandit.policies.situation import Situation
 
@@ -36,7 +36,7 @@ def regret_and_information(
     return regret.clip(0), (deviations**2 / wins.clip(1e-9)).sum(axis=1) / n
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _best_mixture(
     regret: np.ndarray, information: np.ndarray, order: np.ndarray, starts: np.ndarray
 ) -> np.ndarray:

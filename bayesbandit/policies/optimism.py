@@ -4,10 +4,10 @@ from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from math import isfinite, log
 
-import numba
 import numpy as np
 
 from bayesbandit.arguments import number_in
+from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.policies.base import IndexPolicy, Policy
 from bayesbandit.policies.situation import Situation
@@ -149,7 +149,7 @@ class KLUCB(_BoundedUCB):
         return _kl_upper(averages, budget) if side > 0 else 1 - _kl_upper(1 - averages, budget)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _kl_upper(averages: np.ndarray, budget: np.ndarray) -> np.ndarray:
     """Newton's method in u = -log(1 - q), where KL is convex, from a point above the root."""
     limits = np.ones_like(averages)

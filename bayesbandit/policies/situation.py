@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import numba
 import numpy as np
 from scipy import special
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.posterior import N_SAMPLES, Belief, best_shares, undefined_value
 from bayesbandit.log.tally import Tally
 from bayesbandit.problem.contexts import NO_CONTEXT
@@ -129,7 +129,7 @@ class Situation:
         return self._tracked
 
 
-@numba.njit(cache=True)
+@kernel()
 def _argmax(scores: np.ndarray, available: np.ndarray, arms: np.ndarray) -> int:
     outcome = _SETTLED
     for r in range(len(scores)):

@@ -5,9 +5,9 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-import numba
 import numpy as np
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Draws, Posterior, Refit, batch_size
 from bayesbandit.problem.problem import Problem
@@ -136,13 +136,13 @@ class AdditivePosterior(ConjugatePosterior):
         _add(self.state, rows.arm, rows.outcomes, rows.weight, known, self._steps)
 
 
-@numba.njit(cache=True)
+@kernel()
 def known_for(known: np.ndarray, replication: int, row: int, arm: int) -> np.ndarray:
     """One round's numbers, from the table that ``Known.for_rows`` gives."""
     return known[0, 0, arm] if known.shape[2] > 1 else known[replication, row, 0]
 
 
-@numba.njit(cache=True)
+@kernel()
 def _add(
     state: np.ndarray,
     arms: np.ndarray,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import special, stats
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.base import AdditivePosterior
 from bayesbandit.inference.marginals import Marginals
 
@@ -46,7 +46,7 @@ def _cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:
     return special.betainc(alpha, beta, x.clip(0, 1))
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
     rng = boxed_rng[0]
     draws = np.empty((len(state), n, state.shape[1]))
@@ -63,7 +63,7 @@ def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
     return draws
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _gamma(rng: np.random.Generator, shape: float) -> float:
     """Marsaglia and Tsang's method, for a shape of at least 1."""
     d = shape - 1 / 3

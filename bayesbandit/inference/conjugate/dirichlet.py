@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import special
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.base import ConjugatePosterior
 from bayesbandit.problem.rows import Rows
 
@@ -34,13 +34,13 @@ def _logpdf(p: np.ndarray, concentration: np.ndarray) -> float:
     return float(terms.sum() + special.gammaln(concentration.sum(axis=1)).sum())
 
 
-@numba.njit(cache=True)
+@kernel()
 def _count(state: np.ndarray, arms: np.ndarray, outcomes: np.ndarray, weights: np.ndarray) -> None:
     for r, i in np.ndindex(arms.shape):
         state[r, arms[r, i], int(outcomes[r, i, 0])] += weights[r, i]
 
 
-@numba.njit(cache=True)
+@kernel()
 def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
     rng = boxed_rng[0]
     draws = np.empty((len(state), n, *state.shape[1:]))

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import special, stats
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.base import AdditivePosterior
 from bayesbandit.inference.marginals import Marginals
 
@@ -50,7 +50,7 @@ def _cdf(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
     return special.gammainc(shape, x.clip(0))
 
 
-@numba.njit(cache=True)
+@kernel()
 def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
     rng = boxed_rng[0]
     draws = np.empty((len(state), n, state.shape[1]))

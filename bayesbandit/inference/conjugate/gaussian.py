@@ -6,10 +6,10 @@ factorisation to fail and the covariance stays positive however lopsided the dat
 
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import special
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.problem.rows import Rows
@@ -98,7 +98,7 @@ def _averaged_by_arm(rows: Rows) -> Rows:
     )
 
 
-@numba.njit(cache=True, fastmath=_REASSOCIATE)
+@kernel(fastmath=_REASSOCIATE)
 def _absorb(
     state: np.ndarray,
     arms: np.ndarray,
@@ -134,7 +134,7 @@ def _absorb(
                 block[j, k] -= shrink * gain * projected[k]
 
 
-@numba.njit(cache=True, fastmath=_REASSOCIATE)
+@kernel(fastmath=_REASSOCIATE)
 def _draw(
     state: np.ndarray,
     positions: np.ndarray,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import special, stats
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
 from bayesbandit.inference.marginals import Marginals
@@ -53,7 +53,7 @@ class NormalInverseGammaPosterior(ConjugatePosterior):
         return parameters, logpdf(*posterior.T) - logpdf(*self.match.prior.T)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _accumulate(
     state: np.ndarray,
     arms: np.ndarray,
@@ -73,7 +73,7 @@ def _accumulate(
         state[r, arm, 3] = squares + weight * share * gap**2
 
 
-@numba.njit(cache=True)
+@kernel()
 def _combine(prior: np.ndarray, state: np.ndarray) -> np.ndarray:
     """The posterior's (m, κ, α, β)."""
     posterior = np.empty_like(state)
@@ -88,7 +88,7 @@ def _combine(prior: np.ndarray, state: np.ndarray) -> np.ndarray:
     return posterior
 
 
-@numba.njit(cache=True)
+@kernel()
 def _draw(posterior: np.ndarray, power: float, boxed_rng: Any, n: int) -> np.ndarray:
     rng, n_arms = boxed_rng[0], posterior.shape[1]
     draws = np.empty((len(posterior), n, 2 * n_arms))

@@ -6,9 +6,9 @@ from its nearest neighbours, which suits modes of very different widths. The ker
 with two degrees of freedom: their tails reach far, and they need no exponential.
 """
 
-import numba
 import numpy as np
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.mcmc.landmarks import Kernels
 
 _CENTRES = 24
@@ -34,7 +34,7 @@ def propose(
     )
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _propose(
     points: np.ndarray,
     landmarks: np.ndarray,
@@ -79,7 +79,7 @@ def _propose(
     return proposal, log_ratio
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _place(candidates: np.ndarray, centres: np.ndarray, widths: np.ndarray) -> None:
     """Centre kernels on the first candidates, as wide as the gaps to their nearest neighbours."""
     size, n = candidates.shape
@@ -105,7 +105,7 @@ def _place(candidates: np.ndarray, centres: np.ndarray, widths: np.ndarray) -> N
                 widths[j, c] += abs(candidates[j, nearest] - candidates[j, c]) / _NEIGHBOURS
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract", "arcp"})
+@kernel(error_model="numpy", fastmath={"reassoc", "contract", "arcp"})
 def _density(points: np.ndarray, centres: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """The mixture's density, up to a constant."""
     size, n = points.shape

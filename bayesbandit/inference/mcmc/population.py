@@ -10,9 +10,9 @@ from collections.abc import Callable
 from math import log
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.mcmc.fitting import fit, impossible, more_draws
 from bayesbandit.inference.mcmc.landmarks import N_SCOUTS
 from bayesbandit.inference.mcmc.rejuvenation import THOROUGH, Tuning
@@ -227,7 +227,7 @@ class Population(NamedTuple):
         return self._from_run(density, self.block, run)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _weigh(log_weights: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
     """Fill in ``cumulative``. Returns the effective share, and the scouts' lead in log weight."""
     n = len(cumulative) + 1

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 from pytensor.graph import Variable
 
+from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
 from bayesbandit.problem.graph.program import compile_batched
 from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
@@ -71,7 +71,7 @@ class Known:
         return self._layout.join(parts, arms.shape)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _are_valid(numbers: np.ndarray, positive: bool) -> bool:
     least = numbers[..., 0].min()
     return bool(np.isfinite(numbers.sum()) and (least > 0 or (least == 0 and not positive)))

@@ -5,10 +5,10 @@ from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-import numba
 import numpy as np
 from pytensor.graph import Constant
 
+from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
 from bayesbandit.problem.distributions.families import (
     excludes_ends,
@@ -115,7 +115,7 @@ class RewardSupport:
         return f"{kind} {' and '.join(limits) or f'of size under {LARGEST_REWARD:g}'}"
 
 
-@numba.njit(cache=True)
+@kernel()
 def _first_impossible(
     arms: np.ndarray, rewards: np.ndarray, least: np.ndarray, most: np.ndarray, is_discrete: bool
 ) -> int:

@@ -11,7 +11,6 @@ from functools import partial, reduce, singledispatch
 from operator import itemgetter
 from typing import Any
 
-import numba
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph import Apply, Constant, Op
@@ -27,6 +26,8 @@ from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+
+from bayesbandit.compiling import kernel
 
 type Function = Callable[..., Any]
 
@@ -265,7 +266,7 @@ def _(op: Blockwise, node: Apply) -> Function:
     return _performed(node)
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
 def _cholesky(matrices: np.ndarray) -> np.ndarray:
     """In place. One that is not positive definite turns to NaN, where NumPy would fail them all."""
     for a in matrices:
