@@ -50,10 +50,13 @@ class Agent:
         return cls.create(problem, policy, inference if is_demand else "auto", discount)
 
     @property
+    def keeps_posterior(self) -> bool:
+        """False where that would be sampling that nobody reads."""
+        return self.engine.is_exact or self.rule.uses_posterior
+
+    @property
     def runs_sampler(self) -> bool:
         return self.rule.uses_posterior and not self.engine.is_exact
 
     def start(self, replications: int, rng: np.random.Generator) -> Posterior | None:
-        """The posterior to keep up to date, or None if that would be sampling that nobody reads."""
-        is_kept = self.engine.is_exact or self.rule.uses_posterior
-        return self.engine(self.problem, replications, rng) if is_kept else None
+        return self.engine(self.problem, replications, rng) if self.keeps_posterior else None

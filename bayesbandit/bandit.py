@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from bayesbandit import saving as storage
+from bayesbandit import saving
 from bayesbandit.agent import Agent
 from bayesbandit.analysis.datatree import build_tree
 from bayesbandit.analysis.description import describe
@@ -20,7 +21,9 @@ from bayesbandit.analysis.summary import summarize_arms
 from bayesbandit.analysis.trajectory import replay
 from bayesbandit.arguments import whole_number
 from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
+from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.labelled import from_dataset, to_dataset
+from bayesbandit.log.provenance import Provenance, digest_of
 from bayesbandit.log.record import Log
 from bayesbandit.log.tables import rows_from
 from bayesbandit.policies import Policy, Situation, Thompson
@@ -29,6 +32,7 @@ from bayesbandit.problem.export.observed import observed_model
 from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
+from bayesbandit.saving import Resume
 from bayesbandit.theory.entropy import entropy_of
 from bayesbandit.view import View
 
@@ -54,6 +58,8 @@ class Bandit:
         Each call of ``update`` or ``update_from`` raises the likelihood of all earlier data to
         this power.
     random_seed : int or numpy.random.Generator, optional
+        With one, every copy and load continues the same sequence of choices. Leave it out in a
+        live experiment, where each must choose independently.
 
     Examples
     --------
@@ -74,21 +80,35 @@ class Bandit:
         random_seed: RandomSeed = None,
     ) -> None:
         agent = Agent.create(read_model(model, context), policy, inference, discount)
-        self._start(agent, Log(agent.problem, agent.discount), root_seed(random_seed))
+        resume = Resume(root_seed(random_seed), random_seed is not None)
+        self._start(agent, Log(agent.problem, agent.discount), resume)
 
-    def _start(
-        self, agent: Agent, log: Log, seed: int, resume: storage.Resume | None = None
-    ) -> None:
-        self._agent, self._problem, self._log, self._seed = agent, agent.problem, log, seed
-        self._rng = generator(seed, "live", log.end[1])
-        self._posterior = agent.start(1, self._rng)
-        rows = log.weighted()
-        is_resumed = resume is not None and resume.apply(self._posterior, rows, self._rng)
-        if self._posterior is not None and not is_resumed:
-            self._posterior.observe(rows[None])
-        self._situation = Situation(agent.problem, self._posterior, log.tally, self._rng)
-        self._view: View | None = None
+    def _start(self, agent: Agent, log: Log, resume: Resume) -> None:
+        self._agent, self._problem, self._log = agent, agent.problem, log
+        self._seed, self._is_seeded = resume.seed, resume.is_seeded
+        self._rng = generator(resume.seed, "live", log.end[1])
+        self._posterior = posterior = agent.start(1, self._rng)
+        self._rng.bit_generator.state = resume.random_state or self._rng.bit_generator.state
+        self._part_ways()
+        self._settled: Posterior | None = None
+        if posterior is not None:
+            rows, caches = log.weighted(), resume.caches
+            if not (caches.get("sampler") and posterior.set_state(caches["sampler"], rows)):
+                posterior.observe(rows[None])
+            elif "settled" in caches:
+                self._settled = posterior.fork(self._rng)
+                self._settled.set_state(caches["settled"], rows)
+        self._situation = Situation(agent.problem, posterior, log.tally, self._rng)
+        self._runs_sampler = agent.runs_sampler
+        _alive.add(self)
+
+    def _part_ways(self) -> None:
+        """From the bandit that this one was copied, loaded or forked from."""
         self._lock = threading.RLock()
+        self._view: View | None = None
+        self._log.provenance = self._log.provenance.branched(len(self._log))
+        if not self._is_seeded:
+            self._rng.bit_generator.state = np.random.PCG64().state
 
     @property
     def arms(self) -> list[Hashable]:
@@ -118,6 +138,9 @@ class Bandit:
         contexts = problem.contexts.one(context)
         mask = None if available is None else problem.arms.mask(available)
         with self._lock:
+            if self._runs_sampler and self._settled is None and self._posterior is not None:
+                # Choices may move a sampler, and a look must not depend on when it was first taken.
+                self._settled = self._posterior.fork(self._rng)
             return problem.arms.labels[
                 self._agent.rule.choose(self._situation.set(contexts, mask))[0]
             ]
@@ -127,13 +150,15 @@ class Bandit:
     ) -> pd.DataFrame:
         """``n`` independent choices, each with the ``propensity`` with which its ``arm`` was drawn.
 
-        ``context`` is one context for all, or a table of ``n``.
+        ``context`` is one context for all, or a table of ``n``, whose pandas index is kept.
         """
         n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
         contexts = self._problem.contexts.table(context, n)
         mask = None if available is None else self._problem.arms.mask(available)
+        index = self._problem.contexts.row_labels(context)
         with self._lock:
-            return assignments(self.view(), n, contexts, mask, self._rng)
+            assigned = assignments(self.view(), n, contexts, mask, self._rng)
+        return assigned if index is None else assigned.set_axis(index)
 
     def traffic_split(
         self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
@@ -182,18 +207,23 @@ class Bandit:
         rows = rows_from(
             table, self._problem, arm=arm, reward=reward, trials=trials, context=context
         )
+        is_file = isinstance(table, str | os.PathLike) and len(rows) > 0
+        digest = digest_of(table) if is_file else None
         with self._lock:
-            self._absorb(self._log.stage(rows))
+            provenance = self._log.provenance.with_file(table, digest) if digest else None
+            self._absorb(self._log.stage(rows), provenance)
 
-    def _absorb(self, rows: Rows) -> None:
+    def _absorb(self, rows: Rows, provenance: Provenance | None = None) -> None:
         log, posterior = self._log, self._posterior
-        end, snapshot = log.end, posterior and posterior.snapshot()
+        end, before, settled = log.end, log.provenance, self._settled
+        snapshot = posterior and posterior.snapshot()
         try:
             if posterior is not None:
                 posterior.observe(rows, log.discount)
+            log.provenance, self._settled = provenance or before, None
             log.end = end[0] + rows.arm.size, end[1] + 1
         except BaseException:
-            log.end = end
+            log.end, log.provenance, self._settled = end, before, settled
             if posterior is not None:
                 posterior.restore(snapshot)
             raise
@@ -254,17 +284,23 @@ class Bandit:
         problem = read_model(model, names)
         agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
         log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
-        return _restored(agent, log, derived_seed(self._seed, "with_model"))
+        return _restored(
+            agent, log, Resume(derived_seed(self._seed, "with_model"), self._is_seeded)
+        )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the history, settings and random state to one netCDF file, atomically."""
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the history, settings and random state to one netCDF file, atomically.
+
+        Unless ``overwrite`` is set, nothing is lost: a save of this experiment with rows that this
+        bandit lacks raises ``DataError``, and any other file is kept beside it under a new name.
+        """
         with self._lock:
-            storage.write(path, self._agent, self._log, self._posterior, self._seed, self._rng)
+            saving.write(path, self._agent, self._log, self._resume(), overwrite)
 
     def view(self) -> View:
         """What the bandit knows now, frozen. Every report is worked out from this."""
         with self._lock:
-            log, posterior = self._log, self._posterior
+            log, posterior = self._log, self._settled or self._posterior
             if self._view is None or self._view.log.end != log.end:
                 seed = derived_seed(self._seed, "look", *log.end)
                 live = posterior and posterior.fork(generator(seed, "fork"))
@@ -278,13 +314,17 @@ class Bandit:
             else self._problem.contexts.one(context)
         )
 
+    def _resume(self) -> Resume:
+        caches = {
+            name: {key: array.copy() for key, array in posterior.get_state().items()}
+            for name, posterior in [("sampler", self._posterior), ("settled", self._settled)]
+            if posterior is not None
+        }
+        return Resume(self._seed, self._is_seeded, self._rng.bit_generator.state, caches)
+
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:
-            arrays = {} if self._posterior is None else self._posterior.get_state()
-            resume = storage.Resume(
-                self._rng.bit_generator.state, {n: a.copy() for n, a in arrays.items()}
-            )
-            return _restored, (self._agent, self._log.copy(), self._seed, resume)
+            return _restored, (self._agent, self._log.copy(), self._resume())
 
     def __repr__(self) -> str:
         facts = describe(self.view())
@@ -299,10 +339,20 @@ class Bandit:
         return bandit_html(describe(self.view()))
 
 
-def _restored(agent: Agent, log: Log, seed: int, resume: storage.Resume | None = None) -> Bandit:
+def _restored(agent: Agent, log: Log, resume: Resume) -> Bandit:
     bandit = object.__new__(Bandit)
-    bandit._start(agent, log, seed, resume)
+    Bandit._start(bandit, agent, log, resume)
     return bandit
+
+
+def _after_fork() -> None:
+    for bandit in list(_alive):
+        Bandit._part_ways(bandit)
+
+
+_alive: weakref.WeakSet[Bandit] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def load(
@@ -311,14 +361,16 @@ def load(
     *,
     policy: Policy | None = None,
     context: Sequence[str] | None = None,
+    random_seed: RandomSeed = None,
 ) -> Bandit:
     """Read a saved bandit. No code in the file is run, so the model must be given again.
 
-    With the model that it was saved under, the bandit continues exactly. With another, its
-    posterior is rebuilt from the history. ``policy`` is needed only for a policy of your own,
-    and ``context`` only for a model with other contexts.
+    A seeded bandit continues exactly, unless ``random_seed`` gives it a new seed, and an unseeded
+    one chooses independently in each load. Under another model, the posterior is rebuilt from the
+    history. ``policy`` is needed only for a policy of your own, and ``context`` only for a model
+    with other contexts.
     """
-    saved = storage.read(path)
-    agent = saved.agent(read_model(model, saved.context if context is None else context), policy)
-    log = from_dataset(saved.history, agent.problem, agent.discount)
-    return _restored(agent, log, saved.seed, saved.resume(agent))
+    agent, log, resume = saving.read(path, model, policy, context)
+    if random_seed is not None:
+        resume = Resume(root_seed(random_seed), True, None, resume.caches)
+    return _restored(agent, log, resume)

@@ -2,10 +2,12 @@
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+
+from filelock import FileLock
 
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
@@ -18,17 +20,40 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of ``path`` if all goes well."""
+def locked(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields the resolved path, which other writers wait for until the block ends."""
     target = check_destination(path)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    lock = target.with_name(f".{target.name}.lock")
+    with FileLock(lock):
+        try:
+            yield target
+        finally:
+            # A waiting writer notices that its lock file has gone, and makes another.
+            with suppress(OSError):
+                lock.unlink()
+
+
+def replace(target: Path, content: bytes | memoryview, keep_old: bool = False) -> Path | None:
+    """Write to a ``locked`` path. With ``keep_old``, returns where the old file was moved."""
+    # Every writer uses the same name, so the next one clears what a killed one left.
+    draft, kept = target.with_name(f".{target.name}.tmp"), None
     try:
-        draft.touch()
-        if target.exists():
-            shutil.copymode(target, draft)
-        yield draft
-        with draft.open("rb+") as file:
+        draft.unlink(missing_ok=True)
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(content)
+            file.flush()
             os.fsync(file.fileno())
+        if keep_old:
+            names = (target.with_stem(f"{target.stem}.{number}") for number in count(1))
+            kept = target.rename(next(name for name in names if not os.path.lexists(name)))
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+    return kept
+
+
+def write_whole(path: str | os.PathLike[str], content: bytes | memoryview) -> None:
+    with locked(path) as target:
+        replace(target, content)

@@ -18,16 +18,15 @@ from bayesbandit.cli.findings import Findings
 from bayesbandit.cli.loading import context_columns, load_model, load_policy, settings
 from bayesbandit.cli.output import as_json, as_text
 from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
-from bayesbandit.files import check_destination, replacing
+from bayesbandit.files import check_destination, write_whole
 from bayesbandit.log.cells import label_texts, ordered_labels
 from bayesbandit.log.reading import read_log
 from bayesbandit.policies import MinimumShare, Policy
-from bayesbandit.problem.problem import data_among, read_model
-from bayesbandit.progress import progress_bar
+from bayesbandit.problem.problem import data_among
 from bayesbandit.randomness import generator
-from bayesbandit.studies import simulate
+from bayesbandit.studies import play, simulate
 from bayesbandit.studies.simulation import MAX_HORIZON
-from bayesbandit.studies.world import ContextSource, World, draw_contexts
+from bayesbandit.studies.world import ContextSource, draw_contexts
 
 _DEFAULT_ARMS = 5
 
@@ -72,8 +71,15 @@ def run(arguments: Namespace) -> str:
         study = _study(bandits, world, source, seed, arguments)
 
     bandit = next(iter(bandits.values()))
-    truth = World(read_model(world, data_among(names, world), is_world=True), source, seed)
-    regret, values = _play(bandit, truth, horizon, not arguments.no_progress)
+    played = play(
+        bandit,
+        world,
+        horizon=horizon,
+        contexts=source,
+        random_seed=seed,
+        progressbar=not arguments.no_progress,
+    )
+    bandit.update_from(played.rounds)
     context = _as_context(bandit, bandit.view().log["contexts"][-1])
     findings = Findings.of(
         bandit,
@@ -81,8 +87,8 @@ def run(arguments: Namespace) -> str:
         context,
         seed,
         world=world,
-        regret=regret,
-        true_values=values,
+        regret=played.regret,
+        true_values=played.true_values,
         study=study,
         note="Values, P(best) and H(P₀) are for the last round's context." if context else "",
     )
@@ -193,47 +199,13 @@ def _study(
             progressbar=not arguments.no_progress,
         )
     if arguments.output:
-        with replacing(arguments.output) as draft:
-            study.to_netcdf(draft, engine="h5netcdf")
+        write_whole(arguments.output, study.to_netcdf(engine="h5netcdf"))
     return study
-
-
-def _play(
-    bandit: Bandit, world: World, horizon: int, is_shown: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The cumulative regret of one live run, and the arms' true values in its last round."""
-    labels, once = bandit.view().problem.arms.by_text, range(1)
-    if set(labels) != set(world.problem.arms.by_text):
-        raise ModelError("The model and the world must have the same arms.")
-    order = [world.problem.arms.by_text[label] for label in labels]
-    world_contexts, [contexts] = world.context_tables(
-        once, horizon, world.problem, bandit.view().problem
-    )
-    gaps: list[float] = []
-    layout = bandit.view().problem.contexts.layout
-    with progress_bar("Playing", horizon, is_shown) as advance:
-        for stretch in world.stretches(once, horizon, world_contexts):
-            for values, rewards in zip(
-                stretch.values[0][:, order], stretch.rewards[0][:, order], strict=True
-            ):
-                context = layout.named(contexts[len(gaps)]) or None
-                position = labels[str(arm := bandit.choose(context))]
-                try:
-                    bandit.update(arm, rewards[position], context)
-                except DataError as error:
-                    raise DataError(
-                        f"The world gave a reward that the model cannot hold. {error}"
-                    ) from None
-                gaps.append(values.max() - values[position])
-                advance(1)
-    return np.cumsum(gaps), values
 
 
 def _report(findings: Findings, arguments: Namespace) -> str:
     if arguments.report:
         from bayesbandit.cli.page import render_page
 
-        page = render_page(findings)
-        with replacing(arguments.report) as draft:
-            draft.write_text(page, encoding="utf-8")
+        write_whole(arguments.report, render_page(findings).encode())
     return as_json(findings) if arguments.json else as_text(findings)

@@ -30,7 +30,7 @@ class Findings:
     arms: pd.DataFrame
     diagnosis: Diagnosis
     bounds: pd.DataFrame
-    regret: np.ndarray | None
+    regret: float | None
     study: xr.Dataset | None
     note: str
     is_in_order: bool
@@ -45,7 +45,7 @@ class Findings:
         seed: int,
         *,
         world: pm.Model | None = None,
-        regret: np.ndarray | None = None,
+        regret: float | None = None,
         true_values: np.ndarray | None = None,
         study: xr.Dataset | None = None,
         note: str = "",
@@ -87,7 +87,7 @@ class Findings:
             if np.isfinite(loss)
             else ""
         )
-        regret = "" if self.regret is None else f" The regret was {number(self.regret[-1])}."
+        regret = "" if self.regret is None else f" The regret was {number(self.regret)}."
         return f"After {rounds:,} rounds, {finding}{cost}.{regret}"
 
     @property

@@ -53,7 +53,7 @@ def as_json(findings: Findings) -> str:
         "seed": findings.seed,
     }
     if findings.regret is not None:
-        report["regret"] = findings.regret[-1]
+        report["regret"] = findings.regret
     if findings.comparison is not None:
         report["study"] = findings.comparison.reset_index().to_dict("records")
     return json.dumps(_strict(report), indent=2, allow_nan=False, default=str)

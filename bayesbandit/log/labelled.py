@@ -1,12 +1,16 @@
 """A log by labels and names, free of any one problem's layout: to save, or to change models."""
 
+import json
+
 import numpy as np
 import xarray as xr
 
 from bayesbandit.errors import DataError
+from bayesbandit.log.provenance import Provenance
 from bayesbandit.log.record import OPTIONAL, Log
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.contexts import Contexts
+from bayesbandit.problem.indices import IndexLabels
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 
@@ -25,16 +29,35 @@ def to_dataset(log: Log) -> xr.Dataset:
     dataset = xr.Dataset(
         {name: ("row", values) for name, values in columns.items()},
         {"arm": list(problem.arms.by_text)},
-        {"periods": log.end[1]},
+        {"periods": log.end[1], "outcomes": json.dumps(problem.outcomes)},
     )
+    dataset = with_provenance(dataset, log.provenance)
     named = problem.contexts.layout.named(log["contexts"])
     for position, (name, values) in enumerate(named.items()):
         variable = f"{_CONTEXT_PREFIX}{position}"
         dims = [f"{variable}_axis_{axis}" for axis in range(values.ndim - 1)]
         labels = zip(dims, problem.contexts.coords[name].values(), strict=False)
         coords = {dim: list(map(str, given)) for dim, given in labels if given is not None}
-        dataset[variable] = xr.DataArray(values, coords, ["row", *dims], attrs={"name": name})
+        attrs = {"name": name, "indexes": json.dumps(problem.contexts.indexed[name])}
+        dataset[variable] = xr.DataArray(values, coords, ["row", *dims], attrs=attrs)
     return dataset
+
+
+def with_provenance(dataset: xr.Dataset, provenance: Provenance) -> xr.Dataset:
+    return dataset.assign(
+        writer_start=("writer", list(provenance.starts)),
+        writer_token=("writer", np.array(provenance.writers, "S")),
+        file_digest=("file", np.array(provenance.files, "S64")),
+    ).assign_attrs(experiment=provenance.experiment)
+
+
+def provenance_of(dataset: xr.Dataset) -> Provenance:
+    return Provenance(
+        dataset.attrs["experiment"],
+        tuple(dataset["writer_start"].values.tolist()),
+        tuple(dataset["writer_token"].values.astype(str).tolist()),
+        tuple(dataset["file_digest"].values.astype(str).tolist()),
+    )
 
 
 def from_dataset(dataset: xr.Dataset, problem: Problem, discount: float) -> Log:
@@ -58,8 +81,8 @@ def from_dataset(dataset: xr.Dataset, problem: Problem, discount: float) -> Log:
         problem.support.check(rows)
     log = Log(problem, discount)
     others = {name: dataset[name].values for name in ("period", *OPTIONAL) if name in dataset}
-    log.stage(rows, others)
-    log.end = len(rows), int(dataset.attrs["periods"])
+    log.stage(rows, others | ({"id": others["id"].astype(object)} if "id" in others else {}))
+    log.end, log.provenance = (len(rows), int(dataset.attrs["periods"])), provenance_of(dataset)
     return log
 
 
@@ -88,4 +111,5 @@ def _context(dataset: xr.Dataset, name: str, contexts: Contexts) -> np.ndarray:
             f"The context {name!r} has shape {values.shape[1:]} in the history, "
             f"but {shape} in the model."
         )
-    return values.values
+    theirs = IndexLabels(*json.loads(values.attrs["indexes"]))
+    return contexts.indexed[name].translate(name, values.values, theirs)

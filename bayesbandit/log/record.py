@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from bayesbandit.log.provenance import Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
@@ -30,7 +31,7 @@ class Log:
 
     def __init__(self, problem: Problem, discount: float) -> None:
         self.problem, self.discount = problem, discount
-        self.end = (0, 0)
+        self.end, self.provenance = (0, 0), Provenance()
         empty = Rows.empty(problem.contexts.layout.size, len(problem.outcomes))
         self._columns = _columns_of(empty) | {"period": np.empty(0, np.int64)}
         self._latest = Rows(*(np.empty((1, 1, *c.shape[1:]), c.dtype) for c in empty.columns))

@@ -7,6 +7,8 @@ import numpy as np
 from bayesbandit.compiling import kernel
 from bayesbandit.problem.rows import Rows
 
+_MOST_WAITING = 64
+
 
 class Tally(NamedTuple):
     """Discounted pulls and rewards, shaped (replication, arm), and the plain number of rounds."""
@@ -30,6 +32,26 @@ class Tally(NamedTuple):
             pulls, totals, rows.arm, rows.outcomes, rows.weight, periods, n_periods, discount
         )
         return Tally(pulls, totals, self.observations + added)
+
+
+class RunningTally:
+    """A tally that is brought up to date only now and then, or when a policy asks."""
+
+    def __init__(self, tally: Tally, discount: float) -> None:
+        self._tally, self._discount = tally, discount
+        self._batches: list[Rows] = []
+
+    def add(self, rows: Rows) -> None:
+        self._batches.append(rows)
+        if len(self._batches) >= _MOST_WAITING:
+            self.tally()
+
+    def tally(self) -> Tally:
+        if batches := self._batches:
+            periods = np.repeat(np.arange(len(batches)), [rows.shape[1] for rows in batches])
+            rows, self._batches = Rows.concatenate(batches, axis=1), []
+            self._tally = self._tally.extended(rows, periods, len(batches), self._discount)
+        return self._tally
 
 
 @kernel()

@@ -1,6 +1,6 @@
 """Check the contexts that users pass, and flatten them into rows of numbers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,13 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph import Variable
-from pytensor.graph.traversal import toposort
-from pytensor.tensor.basic import ScalarFromTensor
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from bayesbandit.errors import DataError
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.program import compile_batched
 from bayesbandit.problem.graph.simplify import depends_on, scalar_op_of, static_shape
+from bayesbandit.problem.indices import index_labels, indices_in
 from bayesbandit.problem.layout import Layout
 
 type Context = Mapping[str, Any]
@@ -36,6 +34,7 @@ class Contexts:
             name: {dim: model.coords.get(dim) for dim in model.named_vars_to_dims.get(name, ())}
             for name in names
         }
+        self.indexed = {name: index_labels(model, model[name]) for name in names}
         self._whole = {name for name in names if is_discrete(model[name])}
         self._indices: list[tuple[str, int, Any]] = []
 
@@ -55,13 +54,13 @@ class Contexts:
 
     def guard_indices(self, graphs: Sequence[Variable], parameters: Sequence[Variable]) -> None:
         """Find where contexts serve as indices, since NumPy would take -1 for the last."""
-        for index, length in _indices_in(graphs):
+        for index, table, axis in indices_in(graphs):
             used = [v.name for v in self.inputs if depends_on([index], [v])]
             if isinstance(scalar_op_of(index), ps.Cast) and index.owner.inputs[0] in self.inputs:
                 self._whole.update(used)
             if used and not depends_on([index], parameters):
                 program = compile_batched(dict.fromkeys(self.inputs, (None,)), [index])
-                self._indices.append((used[0], length, program))
+                self._indices.append((used[0], static_shape(table)[axis], program))
 
     def one(self, context: Context | None) -> np.ndarray:
         """One context as a table of one row."""
@@ -87,6 +86,21 @@ class Contexts:
     def table(self, context: Context | None, length: int) -> np.ndarray:
         """A table of contexts. One context gives one row, which stands for all."""
         return self._flatten(context, length)
+
+    def row_labels(self, context: Context | None) -> pd.Index | None:
+        """The index of the pandas objects that give a table of contexts, if there are any."""
+        indexes = [
+            value.index
+            for name, value in (context or {}).items()
+            if isinstance(value, pd.Series | pd.DataFrame)
+            and value.ndim > len(self.layout.shapes[name])
+        ]
+        if not all(index.equals(indexes[0]) for index in indexes):
+            raise DataError(
+                "The contexts have different indexes, so their rows cannot be paired. Take them "
+                "from one frame, or pass plain arrays."
+            )
+        return indexes[0] if indexes else None
 
     def check(self, table: np.ndarray, numbered: bool = True) -> np.ndarray:
         """Refuse the first row of a flat table that holds a value unfit for the model."""
@@ -178,14 +192,3 @@ def _refuse(name: str, values: np.ndarray, is_bad: np.ndarray, rule: str, number
         row, column = np.argwhere(is_bad)[0]
         problem = f"The context {name!r} holds {values[row, column]:g}, but {rule}."
         raise DataError(problem, row=int(row) if numbered else None)
-
-
-def _indices_in(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, int]]:
-    """Each integer index in the graphs, with the length of the axis that it selects from."""
-    for node in toposort(graphs):
-        if isinstance(node.op, Subtensor | AdvancedSubtensor):
-            indices = unflatten_index_variables(node.inputs[1:], node.op.idx_list)
-            for index, length in zip(indices, static_shape(node.inputs[0]), strict=False):
-                if isinstance(index, Variable) and index.dtype != "bool":
-                    is_wrapped = index.owner and isinstance(index.owner.op, ScalarFromTensor)
-                    yield index.owner.inputs[0] if is_wrapped else pt.as_tensor(index), length

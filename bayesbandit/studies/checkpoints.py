@@ -1,12 +1,11 @@
 """Keep a study's finished chunks in a folder, so that it can resume."""
 
 import hashlib
+import io
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 from zipfile import BadZipFile
 
@@ -14,12 +13,14 @@ import numpy as np
 
 from bayesbandit import __version__
 from bayesbandit.errors import DataError
-from bayesbandit.files import replacing
-from bayesbandit.policies import Policy
-from bayesbandit.problem.reading.fingerprint import fingerprint, world_fingerprint
+from bayesbandit.files import write_whole
+from bayesbandit.studies.recording import Round
 from bayesbandit.studies.trial import Trial
 
 _MANIFEST = "study.json"
+# Exact replications are played side by side, so several cost hardly more than one.
+_REPLAYED, _TRUTHS = 16, 250
+_INSPECT_EVERY = 10
 
 
 class Checkpoint:
@@ -44,8 +45,8 @@ class Checkpoint:
         """The seed that the study began with, for a study that was given none."""
         return int(self._manifest["seed"]) if self._manifest else None
 
-    def claim(self, trials: Sequence[Trial], replications: int, seed: int) -> None:
-        described = repr([__version__, replications, *map(_identity, trials)])
+    def claim(self, replays: Sequence[str], replications: int, seed: int) -> None:
+        described = repr([__version__, replications, *replays])
         manifest = {"seed": str(seed), "study": hashlib.sha256(described.encode()).hexdigest()}
         if self._manifest and self._manifest != manifest:
             raise DataError(
@@ -53,8 +54,7 @@ class Checkpoint:
                 "or release differ. Use another folder, or delete this one."
             )
         self._folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self._folder / _MANIFEST) as draft:
-            draft.write_text(json.dumps(manifest), encoding="utf-8")
+        write_whole(self._folder / _MANIFEST, json.dumps(manifest).encode())
 
     def load(self, trial: int, chunk: range) -> dict[str, np.ndarray] | None:
         """None for a chunk that is missing or damaged, and so must be played again."""
@@ -65,44 +65,41 @@ class Checkpoint:
             return None
 
     def save(self, trial: int, chunk: range, results: Mapping[str, Any]) -> None:
-        with replacing(self._path(trial, chunk)) as draft, draft.open("wb") as file:
-            np.savez(file, **results)
+        np.savez(content := io.BytesIO(), **results)
+        write_whole(self._path(trial, chunk), content.getbuffer())
 
     def _path(self, trial: int, chunk: range) -> Path:
         return self._folder / f"trial-{trial}-from-{chunk.start}.npz"
 
 
-def _identity(trial: Trial) -> list[Any]:
-    """Functions cannot be compared, so contexts and black boxes are known by what they produce."""
-    agent, world, first = trial.agent, trial.world, range(2)
-    contexts = world.context_tables(first, trial.schedule.horizon, world.problem, agent.problem)
-    stretch = next(world.stretches(first, trial.schedule.horizon, contexts[0]))
+def replay(trial: Trial) -> str:
+    """A digest of a few replications, played to the horizon.
+
+    Code cannot be compared, since it reads globals, closures and files. What it does can. Beliefs
+    and scores go in beside the choices, as they show changes too small to alter any choice here.
+    """
+    digest, agent, world = hashlib.sha256(), trial.agent, trial.world
+    replications = trial.chunks(1 if agent.runs_sampler else _REPLAYED)[0]
+    inspected = set(trial.schedule.checkpoints[::-_INSPECT_EVERY].tolist())
+
+    def note(this: Round) -> None:
+        digest.update(this.row.contexts.tobytes())
+        results = [this.row.arm, this.row.outcomes, this.truth]
+        if this.t in inspected:
+            now = this.seen_by(agent, np.random.default_rng(this.t))
+            results.append(getattr(agent.rule, "scores", agent.rule.probabilities)(now))
+            results += [now.draw()] if this.posterior else []
+        for result in results:
+            # Single precision hides most of the rounding in which machines differ.
+            digest.update(np.asarray(result, dtype=np.float32).tobytes())
+
+    with np.errstate(over="ignore"):
+        trial.watch(replications, note)
     tables = world.contexts.values() if isinstance(world.contexts, Mapping) else []
-    arrays = [*trial.known.columns, *contexts, *tables, stretch.values, stretch.rewards]
-    return [
-        trial.label,
-        trial.schedule,
-        [fingerprint(agent.problem), world_fingerprint(world.problem)],
-        [_settings(agent.rule), agent.engine.inference, agent.discount],
-        [
-            hashlib.sha256(np.asarray(array, dtype=np.float32).tobytes()).hexdigest()
-            for array in arrays
-        ],
-    ]
-
-
-def _settings(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if not isinstance(value, Policy):
-        return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-    methods = [m.__code__ for m in vars(type(value)).values() if isinstance(m, FunctionType)]
-    code = [
-        (m.co_code, m.co_names, [c for c in m.co_consts if isinstance(c, int | float)])
-        for m in methods
-    ]
-    return (
-        type(value).__qualname__,
-        code,
-        {name: _settings(own) for name, own in vars(value).items()},
-    )
+    for given in [*trial.known.columns, *trial.tally, *tables]:
+        digest.update(np.asarray(given, dtype=float).tobytes())
+    # A replay may miss what is rare under the world's prior.
+    digest.update(world.truths(range(_TRUTHS)).astype(np.float32).tobytes())
+    arms = [list(problem.arms.by_text) for problem in (agent.problem, world.problem)]
+    digest.update(repr([trial.label, trial.schedule, arms, agent.discount]).encode())
+    return digest.hexdigest()

@@ -1,18 +1,17 @@
-"""Play chunks of trials, here or on an executor."""
+"""Work on trials, here or on an executor."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, as_completed
 from functools import lru_cache
 from typing import Any
 
 import cloudpickle
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bayesbandit.studies.trial import Trial
 
-type Task = tuple[int, range]
-"""The position of a trial, and the replications to play."""
+type Task = tuple[int, *tuple[Any, ...]]
+"""The position of a trial, and any further arguments of the work."""
 
 
 def as_executor(executor: Any) -> Executor | None:
@@ -25,22 +24,22 @@ def as_executor(executor: Any) -> Executor | None:
     return executor
 
 
-def play_all(
-    trials: Sequence[Trial], tasks: Sequence[Task], executor: Executor | None
-) -> Generator[tuple[Task, dict[str, np.ndarray]]]:
-    """Yield each task with its results, in the order in which they finish."""
+def run_all[T](
+    work: Callable[..., T],
+    trials: Sequence[Trial],
+    tasks: Sequence[Task],
+    executor: Executor | None,
+) -> Generator[tuple[Task, T]]:
+    """Yield each task with its result, in the order in which they finish."""
     # More threads would only compete with the workers, and could change the order of sums.
     with threadpool_limits(1):
         if executor is None:
-            for position, chunk in tasks:
-                yield (position, chunk), trials[position].play(chunk)
+            for task in tasks:
+                yield task, work(trials[task[0]], *task[1:])
             return
         # cloudpickle also carries the lambdas and classes that are defined in a notebook.
         dumped = [cloudpickle.dumps(trial) for trial in trials]
-        futures = {
-            executor.submit(_play, dumped[position], chunk): (position, chunk)
-            for position, chunk in tasks
-        }
+        futures = {executor.submit(_run, work, dumped[task[0]], *task[1:]): task for task in tasks}
         try:
             for future in as_completed(futures):
                 yield futures.pop(future), future.result()
@@ -49,10 +48,10 @@ def play_all(
                 future.cancel()
 
 
-def _play(dumped: bytes, chunk: range) -> dict[str, np.ndarray]:
+def _run[T](work: Callable[..., T], dumped: bytes, *arguments: Any) -> T:
     trial = _loaded(dumped)
     with threadpool_limits(1):
-        return trial.play(chunk)
+        return work(trial, *arguments)
 
 
 @lru_cache(maxsize=8)

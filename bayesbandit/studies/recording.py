@@ -1,6 +1,7 @@
 """What an agent knew, round by round. Recording has its own generator, so it changes no choice."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -12,6 +13,7 @@ from bayesbandit.policies.base import propensities
 from bayesbandit.policies.ids import regret_and_information
 from bayesbandit.policies.situation import Situation
 from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
 from bayesbandit.theory.bounds import predictive_variance
 
 OVER_TIME = (
@@ -21,34 +23,43 @@ OVER_TIME = (
 _NOISE_DRAWS = 64
 
 
+class Round(NamedTuple):
+    """Round ``t``, counted from 1, of each replication. The agent has not yet heard of ``row``."""
+
+    t: int
+    row: Rows
+    truth: np.ndarray
+    posterior: Posterior | None
+    tally: Callable[[], Tally]
+
+    def seen_by(self, agent: Agent, rng: np.random.Generator) -> Situation:
+        """What the agent saw, on a fork, so that drawing from it leaves no trace."""
+        fork = self.posterior and self.posterior.fork(rng)
+        return Situation(agent.problem, fork, self.tally, rng).set(self.row.contexts)
+
+
 class Recorder:
     """A quantity that the agent does not have, such as an interval for Thompson, stays NaN."""
 
     def __init__(
-        self,
-        agent: Agent,
-        posterior: Posterior | None,
-        tally: Callable[[], Tally],
-        checkpoints: np.ndarray,
-        rng: np.random.Generator,
+        self, agent: Agent, n: int, checkpoints: np.ndarray, rng: np.random.Generator
     ) -> None:
-        self._agent, self._posterior, self._rng = agent, posterior, rng
-        self._tally, self._largest_variance = tally, predictive_variance(agent.problem)
+        self._agent, self._rng = agent, rng
+        self._largest_variance = predictive_variance(agent.problem)
         self._interval = getattr(agent.rule, "interval", None)
         self._columns = {int(t): column for column, t in enumerate(checkpoints)}
-        n, n_arms = tally().pulls.shape
         self._results = {name: np.full((n, len(checkpoints)), np.nan) for name in OVER_TIME}
-        self._rank = np.full((n, n_arms), np.nan)
-        self._running = {"sampled_minus_true": np.zeros(n)} if posterior else {}
+        self._rank = np.full((n, len(agent.problem.arms)), np.nan)
+        self._running = {"sampled_minus_true": np.zeros(n)} if agent.keeps_posterior else {}
         if self._interval:
             self._running |= {name: np.zeros(n) for name in OVER_TIME[3:6]} | {
                 "intervals_held": np.ones(n)
             }
 
-    def note(self, t: int, contexts: np.ndarray, arms: np.ndarray, truth: np.ndarray) -> None:
-        """Round ``t``, counted from 1, before its reward is seen."""
-        now, running = self._onlooker(contexts, self._rng), self._running
-        if self._posterior:
+    def note(self, this: Round) -> None:
+        t, arms, truth = this.t, this.row.arm, this.truth
+        now, running = this.seen_by(self._agent, self._rng), self._running
+        if this.posterior:
             running["sampled_minus_true"] += now.draw().max(axis=1) - truth.max(axis=1)
         if self._interval and t > truth.shape[1]:
             lower, upper = self._interval(now)
@@ -66,13 +77,13 @@ class Recorder:
             return
         for name, values in running.items():
             self._results[name][:, column] = values
-        if self._posterior:
+        if this.posterior:
             seed = self._rng.integers(2**63)
-            values = self._onlooker(contexts, np.random.default_rng(seed)).sample()
+            values = this.seen_by(self._agent, np.random.default_rng(seed)).sample()
             is_best = now.split(values)
             self._results["entropy"][:, column] = special.entr(is_best.mean(axis=1)).sum(axis=1)
             self._results["information_ratio"][:, column] = self._information_ratio(
-                values, is_best, contexts, seed
+                values, is_best, this, seed
             )
             if column == len(self._columns) - 1:
                 below, tied = (
@@ -84,24 +95,19 @@ class Recorder:
     def results(self, arm_order: np.ndarray) -> dict[str, np.ndarray]:
         return self._results | {"rank": self._rank[:, arm_order]}
 
-    def _onlooker(self, contexts: np.ndarray, rng: np.random.Generator) -> Situation:
-        """Sees what the agent sees, and leaves no trace."""
-        fork = self._posterior and self._posterior.fork(rng)
-        return Situation(self._agent.problem, fork, self._tally, rng).set(contexts)
-
     def _information_ratio(
-        self, values: np.ndarray, is_best: np.ndarray, contexts: np.ndarray, seed: np.integer
+        self, values: np.ndarray, is_best: np.ndarray, this: Round, seed: np.integer
     ) -> np.ndarray | float:
         """Information is to second order: half the share of a reward's variance that A* sets."""
         problem = self._agent.problem
         if (mapping := problem.value_map) is None or not problem.likelihood.can_draw:
             return np.nan
         regret, explained = regret_and_information(values, is_best)
-        variance = values.var(axis=1) + mapping.scale**2 * self._noise_variance(problem, contexts)
+        variance = values.var(axis=1) + mapping.scale**2 * self._noise_variance(problem, this)
         variance = np.minimum(variance, self._largest_variance)
         # With the same seed, the policy sees the very draws that its ratio is judged on.
         chances = propensities(
-            self._agent.rule, self._onlooker(contexts, np.random.default_rng(seed))
+            self._agent.rule, this.seen_by(self._agent, np.random.default_rng(seed))
         )
         cost, gain = (
             np.vecdot(chances, regret),
@@ -109,10 +115,11 @@ class Recorder:
         )
         return np.where(is_best.mean(axis=1).max(axis=1) < 1, cost**2 / gain.clip(1e-300), 0.0)
 
-    def _noise_variance(self, problem: Problem, contexts: np.ndarray) -> np.ndarray:
-        assert self._posterior is not None
+    def _noise_variance(self, problem: Problem, this: Round) -> np.ndarray:
+        assert this.posterior is not None
+        contexts = this.row.contexts
         parameters = (
-            self._posterior.fork(self._rng)
+            this.posterior.fork(self._rng)
             .draw_parameters(_NOISE_DRAWS)
             .reshape(-1, problem.layout.size)
         )

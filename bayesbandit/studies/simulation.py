@@ -1,31 +1,24 @@
 """A grid of agents by worlds, as a labelled Dataset."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from bayesbandit import __version__
-from bayesbandit.agent import Agent
 from bayesbandit.arguments import whole_number
-from bayesbandit.bandit import Bandit
-from bayesbandit.errors import DataError, ModelError
-from bayesbandit.log.record import Log
-from bayesbandit.policies import Thompson
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.problem import data_among, read_model
 from bayesbandit.progress import progress_bar
-from bayesbandit.randomness import RandomSeed, generator, root_seed
-from bayesbandit.studies.checkpoints import Checkpoint
-from bayesbandit.studies.execution import as_executor, play_all
+from bayesbandit.randomness import RandomSeed, root_seed
+from bayesbandit.studies.checkpoints import Checkpoint, replay
+from bayesbandit.studies.execution import Task, as_executor, run_all
+from bayesbandit.studies.planning import plan
 from bayesbandit.studies.recording import OVER_TIME
-from bayesbandit.studies.sweep import Entry, Side
+from bayesbandit.studies.sweep import Side
 from bayesbandit.studies.trial import Schedule, Trial
-from bayesbandit.studies.world import ContextSource, World, draw_contexts
+from bayesbandit.studies.world import ContextSource
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 
 MAX_HORIZON = 100_000_000
@@ -87,7 +80,7 @@ def simulate(
     store = None if checkpoint is None else Checkpoint(checkpoint)
     seed = root_seed(store.seed if store and random_seed is None else random_seed)
 
-    trials, places = _plan(*sides, contexts, schedule, seed)
+    trials, places = plan(*sides, contexts, schedule, seed)
     _check_size(runs * len(trials[0].world.problem.arms) * 3)
     _check_size(
         schedule.horizon
@@ -97,10 +90,11 @@ def simulate(
         )
     )
     if store:
-        store.claim(trials, replications, seed)
+        replays = sorted(run_all(replay, trials, [(i,) for i in range(len(trials))], executor))
+        store.claim([digest for _, digest in replays], replications, seed)
     study = _Results(sides, trials, places, replications)
     with progress_bar("Simulating", len(trials) * replications, progressbar) as advance:
-        tasks = []
+        tasks: list[Task] = []
         for position, trial in enumerate(trials):
             for chunk in trial.chunks(replications):
                 if store and (results := store.load(position, chunk)):
@@ -108,7 +102,7 @@ def simulate(
                     advance(len(chunk))
                 else:
                     tasks.append((position, chunk))
-        with closing(play_all(trials, tasks, executor)) as finished:
+        with closing(run_all(Trial.play, trials, tasks, executor)) as finished:
             for (position, chunk), results in finished:
                 if store:
                     store.save(position, chunk, results)
@@ -126,71 +120,6 @@ def _check_size(numbers: int) -> None:
             f"The study would hold {numbers:,} numbers at once; the limit is {MAX_NUMBERS:,}. "
             "Use fewer replications, agents, worlds or context rows, or run it in parts."
         )
-
-
-@contextmanager
-def _naming(entry: Entry) -> Iterator[None]:
-    try:
-        yield
-    except (ModelError, TypeError) as error:
-        raise type(error)(f"In {entry.label}: {error}") from None
-
-
-def _plan(
-    worlds: Side, agents: Side, contexts: ContextSource | None, schedule: Schedule, seed: int
-) -> tuple[list[Trial], list[dict[str, int]]]:
-    """A trial for each world and agent, and where in the grid it belongs."""
-    made_worlds, made_agents = (
-        [(entry, entry.make()) for entry in side.entries()] for side in (worlds, agents)
-    )
-    models = [made for _, made in made_worlds + made_agents if isinstance(made, pm.Model)]
-    default = next((model.contexts for model in models if "contexts" in vars(model)), None)
-    trials, places = [], []
-    for world_entry, model in made_worlds:
-        source = (
-            vars(model).get("contexts", default)
-            if contexts is None and isinstance(model, pm.Model)
-            else contexts
-        )
-        names = list(
-            draw_contexts(source, generator(seed, "names"), min(schedule.horizon, 1_000_000))
-        )
-        with _naming(world_entry):
-            world = World(read_model(model, data_among(names, model), is_world=True), source, seed)
-        for entry, made in made_agents:
-            with _naming(entry):
-                agent, log = _agent(made, None if source is None else names)
-            label = f"{entry.label} in {world_entry.label}"
-            if set(agent.problem.arms.by_text) != set(world.problem.arms.by_text):
-                raise ModelError(
-                    f"For {label}: the agent has the arms {listing(agent.problem.arms.labels)}, "
-                    f"and the world {listing(world.problem.arms.labels)}. Use the same labels."
-                )
-            if missing := [name for name in agent.problem.contexts.names if name not in names]:
-                raise DataError(
-                    f"For {label}: the context {listing(missing)} is missing. Give it in contexts=."
-                )
-            trials.append(Trial(label, agent, log.weighted(), log.tally(), world, schedule))
-            places.append(world_entry.index | entry.index)
-    used = {
-        name
-        for t in trials
-        for problem in (t.agent.problem, t.world.problem)
-        for name in problem.contexts.names
-    }
-    if contexts is not None and (unused := [name for name in names if name not in used]):
-        raise DataError(
-            f"No agent or world has a pm.Data named {listing(unused)}. Check contexts=."
-        )
-    return trials, places
-
-
-def _agent(made: Any, context_names: list[str] | None) -> tuple[Agent, Log]:
-    if isinstance(made, Bandit):
-        view = made.view()
-        return view.agent, view.log
-    problem = read_model(made, None if context_names is None else data_among(context_names, made))
-    return Agent.create(problem, Thompson()), Log(problem, 1.0)
 
 
 class _Results:

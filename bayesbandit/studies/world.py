@@ -73,6 +73,9 @@ class World:
 
     def _labelled(self, name: str, values: Any, problem: Problem) -> Any:
         """A plain array follows the world's coordinates, which an agent may order differently."""
+        if (indexed := self.problem.contexts.indexed.get(name)) and indexed.by_dim:
+            own = problem.contexts.indexed[name]
+            values = values if own == indexed else own.translate(name, np.asarray(values), indexed)
         coords, theirs = self.problem.contexts.coords.get(name), problem.contexts.coords[name]
         if hasattr(values, "dims") or hasattr(values, "axes") or not coords or coords == theirs:
             return values

@@ -119,7 +119,7 @@ def test_open_bandit_known_answer(report, data_folder):
         ("run gaussian --policy best", "Unknown policy"),
         ("run gaussian --set width=1", "width"),
         ("run gaussian --horizon 0", "--horizon"),
-        ("run beta_bernoulli --world gaussian --no-progress", "cannot hold"),
+        ("run beta_bernoulli --world gaussian --no-progress", "is impossible for arm"),
         ("advise gaussian absent.csv", "no file absent.csv"),
         ("advise gaussian totals.csv", "no column 'arm'"),
         ("advise gaussian summed.csv", "Row 4 of summed.csv: 'Grand Total' looks like"),

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -14,8 +13,6 @@ import xarray as xr
 from helpers import ARM, assert_mean, both_paths, build, draws_of, frequencies
 
 import bayesbandit as bb
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture
@@ -77,7 +74,7 @@ def test_xarray_opens_the_history(path):
     bandit.update("B", 0.25, repeats=3)
     bandit.save(path)
     with xr.open_dataset(path) as stored:
-        assert stored.attrs["format_version"] == 1
+        assert stored.attrs["format_version"] == 2
         assert stored["arm"][stored["arm_index"]].item() == "B"
         assert (stored["reward"].item(), stored["repeats"].item()) == (0.25, 3)
 
@@ -132,7 +129,7 @@ DAMAGE = {
     "text": (lambda p: p.write_text("arm,reward"), "not a whole netCDF"),
     "changed bytes": (flip_a_reward, "not a whole netCDF"),
     "foreign": (lambda p: xr.Dataset({"a": 1}).to_netcdf(p, engine="h5netcdf"), "not written by"),
-    "newer": (lambda p: edit(p, format_version=2), "version 2.*Upgrade"),
+    "newer": (lambda p: edit(p, format_version=3), "version 3.*Upgrade"),
     "unknown policy": (lambda p: edit(p, policy='{"name": "os.system"}'), "damaged"),
     "bad random state": (lambda p: edit(p, random_state="{}"), "damaged"),
 }
@@ -176,22 +173,3 @@ def test_a_kill_while_saving_leaves_a_whole_file(path):
                 time.sleep(0.001)
         finally:
             writer.kill()
-
-
-@pytest.mark.parametrize("inference", both_paths)
-def test_format_version_1_opens(inference):
-    model = bb.models.linear(["control", "007"], ["age", "income"])
-    bandit = bb.load(FIXTURES / f"format-1-{inference}.nc", model)
-    assert bandit.inference == inference
-    assert bandit.policy == bb.MinimumShare(bb.Thompson(), {"control": 0.1})
-    assert bandit.history.to_dict("list") == {
-        "arm": ["control", "007"],
-        "reward": [1.5, -0.5],
-        "repeats": [2, 1],
-        "period": [0, 1],
-        "age": [1.0, 0.0],
-        "income": [0.0, 1.0],
-    }
-    # Its discount of 0.5 leaves the first row a weight of 1.
-    assert_mean(draws_of(bandit.posterior(), "weights"), [[0.75, 0], [0, -0.25]], 2000)
-    assert bandit.diagnose().ok
