@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,9 +81,20 @@ class Bandit:
     ) -> None:
         agent = Agent.create(read_model(model, context), policy, inference, discount)
         resume = Resume(root_seed(random_seed), random_seed is not None)
-        self._start(agent, Log(agent.problem, agent.discount), resume)
+        self.__setstate__((agent, Log(agent.problem, agent.discount), resume))
 
-    def _start(self, agent: Agent, log: Log, resume: Resume) -> None:
+    def __getstate__(self) -> tuple[Agent, Log, Resume]:
+        with self._lock:
+            caches = {
+                name: {key: array.copy() for key, array in posterior.get_state().items()}
+                for name, posterior in [("sampler", self._posterior), ("settled", self._settled)]
+                if posterior is not None
+            }
+            resume = Resume(self._seed, self._is_seeded, self._rng.bit_generator.state, caches)
+            return self._agent, self._log.copy(), resume
+
+    def __setstate__(self, state: tuple[Agent, Log, Resume]) -> None:
+        agent, log, resume = state
         self._agent, self._problem, self._log = agent, agent.problem, log
         self._seed, self._is_seeded = resume.seed, resume.is_seeded
         self._rng = generator(resume.seed, "live", log.end[1])
@@ -100,7 +111,7 @@ class Bandit:
                 self._settled.set_state(caches["settled"], rows)
         self._situation = Situation(agent.problem, posterior, log.tally, self._rng)
         self._runs_sampler = agent.runs_sampler
-        _alive.add(self)
+        _fork_hooks.add(weakref.WeakMethod(self._part_ways, _fork_hooks.discard))
 
     def _part_ways(self) -> None:
         """From the bandit that this one was copied, loaded or forked from."""
@@ -295,7 +306,7 @@ class Bandit:
         bandit lacks raises ``DataError``, and any other file is kept beside it under a new name.
         """
         with self._lock:
-            saving.write(path, self._agent, self._log, self._resume(), overwrite)
+            saving.write(path, *self.__getstate__(), overwrite)
 
     def view(self) -> View:
         """What the bandit knows now, frozen. Every report is worked out from this."""
@@ -314,18 +325,6 @@ class Bandit:
             else self._problem.contexts.one(context)
         )
 
-    def _resume(self) -> Resume:
-        caches = {
-            name: {key: array.copy() for key, array in posterior.get_state().items()}
-            for name, posterior in [("sampler", self._posterior), ("settled", self._settled)]
-            if posterior is not None
-        }
-        return Resume(self._seed, self._is_seeded, self._rng.bit_generator.state, caches)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        with self._lock:
-            return _restored, (self._agent, self._log.copy(), self._resume())
-
     def __repr__(self) -> str:
         facts = describe(self.view())
         lines = [
@@ -341,16 +340,17 @@ class Bandit:
 
 def _restored(agent: Agent, log: Log, resume: Resume) -> Bandit:
     bandit = object.__new__(Bandit)
-    Bandit._start(bandit, agent, log, resume)
+    bandit.__setstate__((agent, log, resume))
     return bandit
 
 
 def _after_fork() -> None:
-    for bandit in list(_alive):
-        Bandit._part_ways(bandit)
+    for hook in list(_fork_hooks):
+        if part_ways := hook():
+            part_ways()
 
 
-_alive: weakref.WeakSet[Bandit] = weakref.WeakSet()
+_fork_hooks: set[weakref.WeakMethod[Callable[[], None]]] = set()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 

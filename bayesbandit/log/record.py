@@ -92,7 +92,7 @@ class Log:
 
     def copy(self) -> "Log":
         """It has no spare room, so its first new row moves it to memory of its own."""
-        twin = copy.copy(self)
+        twin: Log = copy.copy(self)
         twin._columns = {name: values[: len(self)] for name, values in self._columns.items()}
         twin._latest = self._latest.copy()
         return twin

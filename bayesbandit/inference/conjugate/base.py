@@ -75,7 +75,7 @@ class ConjugatePosterior(Posterior):
         self.state = self.prior + factor * (self.state - self.prior)
 
     def fork(self, rng: np.random.Generator) -> Self:
-        twin = copy.copy(self)
+        twin: Self = copy.copy(self)
         twin.state, twin._stream = self.state.copy(), Stream(rng)
         return twin
 
@@ -85,7 +85,7 @@ class ConjugatePosterior(Posterior):
             yield Draws(self._draw(stream.boxed, batch_size(self.problem))[0])
 
     def refit(self, rows: Rows, seed: int) -> Refit:
-        fresh = self._rebuilt(rows, seed)
+        fresh: Self = self._rebuilt(rows, seed)
         # Bayes' rule, solved for its denominator, holds at any one point.
         point, log_ratio = fresh._log_posterior_over_prior(0.0)
         log_likelihood = self.problem.likelihood.pointwise(point[None], rows)[0] @ rows.weight
@@ -113,7 +113,8 @@ class ConjugatePosterior(Posterior):
     def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
         # The stored state adds only the last bits, on which the same choices depend.
         stored = np.array(state.get("state", ()), dtype=float)
-        if is_ours := stored.shape == self.state.shape and self._rebuilt(rows)._is_close(stored):
+        rebuilt: Self = self._rebuilt(rows)
+        if is_ours := stored.shape == self.state.shape and rebuilt._is_close(stored):
             self.state = stored
         return is_ours
 
