@@ -291,7 +291,7 @@ def test_a_direction_that_is_never_seen_keeps_its_variance(inference):
 
 def test_independent_arms_keep_no_joint_covariance():
     bandit = bb.Bandit(bb.models.gaussian(20_000))
-    assert bandit._posterior.state.size == 2 * 20_000
+    assert bandit._posterior.state.size == 4 * 20_000
 
 
 def test_an_infinite_mean_is_reported_as_infinite():

@@ -1,32 +1,45 @@
-"""The linear-Gaussian posterior, in square-root form.
+"""The linear-Gaussian posterior, as a square-root information filter (Bierman 1977).
 
-Each block's ε has mean m and covariance S Sᵀ. Potter's update changes S directly, so there is no
-factorisation to fail and the covariance stays positive however lopsided the data are.
+Each block's ε has precision RᵀR with R upper triangular, and mean R⁻¹z. A row is absorbed by
+Givens rotations, as in a QR factorisation of the whole design. Those work on each column at its
+own scale, so the result does not depend on the units of a feature or the width of a prior. Only
+columns that nearly repeat earlier ones lose digits, and how many can be read off R.
 """
 
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from bayesbandit.compiling import kernel
+from bayesbandit.errors import ModelError
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.problem.rows import Rows
 
 _NUMBERS_AT_ONCE = 1_000_000
-_NEGLIGIBLE_DEVIATIONS = 1e-6
+# The same rows in another order give a state within these, absolute and relative.
+_NEGLIGIBLE_DEVIATIONS, _ROUNDING = 1e-6, 1e-10
+# Rounding moves the posterior by about 1e-16 deviations times a column's length over its pivot.
+_LARGEST_CANCELLATION = 1e11
+# From this size, BLAS solves faster than a plain loop even though it is called from Python.
+_LARGE_BLOCK = 64
 _REASSOCIATE = {"reassoc", "contract"}
 
 
 class GaussianPosterior(ConjugatePosterior):
-    """A block's state has the rows of S, and then m."""
+    """A block's state has the rows of [R z], and then the squared length of each column of R.
+
+    Its last corner is the largest loss of digits so far in taking an offset from an outcome.
+    """
 
     family = "Gaussian"
 
     def _prior_state(self) -> np.ndarray:
         n_blocks, size = self.match.positions.shape
-        return np.tile(np.eye(size + 1, size), (n_blocks, 1, 1))
+        state = np.tile(np.eye(size + 1), (n_blocks, 1, 1))
+        state[:, -1] = [*[1.0] * size, 0.0]
+        return state
 
     def update(self, rows: Rows) -> None:
         if rows.arm.shape[1] == 1:
@@ -42,50 +55,60 @@ class GaussianPosterior(ConjugatePosterior):
         _absorb(self.state, rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows))
 
     def fade(self, factor: float) -> None:
-        # Along each principal axis the precision is 1 + (1/v - 1), and the second part fades.
-        axes, deviations, _ = np.linalg.svd(self.state[..., :-1, :])
-        shrink = 1 / (factor + (1 - factor) * deviations**2)
-        mean = np.matvec(axes, factor * shrink * np.vecmat(self.state[..., -1, :], axes))
-        root = axes * (deviations * np.sqrt(shrink))[..., None, :]
-        self.state = np.concatenate([root, mean[..., None, :]], axis=-2)
+        _fade(self.state, factor)
 
     def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         match = self.match
+        if not _is_precise(self.state):
+            raise _imprecise()
         return _draw(self.state, match.positions, match.centre, match.factor, boxed_rng, n)
 
     def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
+        if not _is_precise(self.state):
+            raise _imprecise()
         known = self.match.known.for_arms(contexts)
-        design = known[..., 2:]
-        if self.match.arms_are_independent:
-            mean = np.vecdot(design, self.state[..., -1, :])
-            spread = np.vecmat(design, self.state[..., :-1, :])
-        else:
-            mean = np.matvec(design, self.state[:, 0, -1])
-            spread = design @ self.state[:, 0, :-1]
+        # A design d has mean (d R⁻¹) z and standard deviation |d R⁻¹|.
+        shape = (len(known), self.state.shape[1], -1, known.shape[-1] - 2)
+        spread = _over_root(known[..., 2:].reshape(shape), self.state)
+        mean = np.matvec(spread, self.state[..., :-1, -1]).reshape(self.replications, -1)
         return Marginals(
             (special.ndtr, special.ndtri),
             (),
             np.zeros_like(mean),
-            np.linalg.norm(spread, axis=-1),
+            np.linalg.norm(spread, axis=-1).reshape(mean.shape),
             known[..., 1] + mean,
             are_independent=self.match.arms_are_independent,
         )
 
     def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
-        root, mean = self.state[0, :, :-1], self.state[0, :, -1]
-        standard = np.full_like(mean, tilt)
-        point = mean + np.matvec(root, standard)
+        root, pulled = self.state[0, :, :-1, :-1], self.state[0, :, :-1, -1:]
+        point = np.linalg.solve(root, pulled + tilt)[..., 0]
         parameters = np.empty(self.problem.layout.size)
         parameters[self.match.positions] = self.match.centre + np.matvec(self.match.factor, point)
-        log_volume = np.linalg.slogdet(root).logabsdet.sum()
-        return parameters, np.sum(point**2 - standard**2) / 2 - log_volume
+        log_volume = np.log(np.diagonal(root, axis1=1, axis2=2)).sum()
+        return parameters, np.sum(point**2 - tilt**2) / 2 + log_volume
 
     def _is_close(self, state: np.ndarray) -> bool:
-        """Roots of one covariance differ by a rotation, so compare in standard deviations."""
-        root, gap = self.state[..., :-1, :], (state - self.state)[..., -1, :, None]
-        rotation = np.linalg.solve(root, state[..., :-1, :])
-        errors = rotation @ rotation.mT - np.eye(root.shape[-1]), np.linalg.solve(root, gap)
-        return all(np.abs(error).max() < _NEGLIGIBLE_DEVIATIONS for error in errors)
+        """Each column is compared at its own scale."""
+        lengths = 1 + np.linalg.norm(self.state[..., :-1, :], axis=-2, keepdims=True)
+        gaps = np.abs(state - self.state)[..., :-1, :]
+        return bool(np.all(gaps < _NEGLIGIBLE_DEVIATIONS + _ROUNDING * lengths))
+
+
+def _imprecise() -> ModelError:
+    return ModelError(
+        "The posterior cannot be held in double precision: features nearly repeat each other, or "
+        "a prior lies far from the rewards, on a scale over 1e11 times the noise. Centre and scale "
+        "the features or narrow the prior; with_model keeps the history."
+    )
+
+
+def _over_root(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """d R⁻¹ for designs shaped (replication or 1, block, design, ε)."""
+    spread = np.array(np.broadcast_to(designs, (len(state), *designs.shape[1:])), order="C")
+    if spread.shape[-1] < _LARGE_BLOCK:
+        return _substitute(spread, state)
+    return linalg.solve_triangular(state[..., :-1, :-1], spread.mT, "T", check_finite=False).mT
 
 
 def _averaged_by_arm(rows: Rows) -> Rows:
@@ -106,35 +129,81 @@ def _absorb(
     weights: np.ndarray,
     known: np.ndarray,
 ) -> None:
-    size = state.shape[3]
-    projected = np.empty(size)
+    size = state.shape[3] - 1
+    row = np.empty(size + 1)
     for r, i in np.ndindex(arms.shape):
-        arm = arms[r, i]
-        numbers = known_for(known, r, i, arm)
-        block = state[r, min(arm, state.shape[1] - 1)]
-        noise = numbers[0] ** 2 / weights[r, i]
-        surprise = outcomes[r, i, 0] - numbers[1]
-        projected[:] = 0.0
+        numbers = known_for(known, r, i, arms[r, i])
+        block = state[r, min(arms[r, i], state.shape[1] - 1)]
+        scale, outcome, offset = np.sqrt(weights[r, i]) / numbers[0], outcomes[r, i, 0], numbers[1]
         for j in range(size):
-            weight = numbers[2 + j]
-            if weight != 0:
-                surprise -= weight * block[size, j]
-                for k in range(size):
-                    projected[k] += weight * block[j, k]
-        variance = noise
-        for k in range(size):
-            variance += projected[k] ** 2
-        shrink = 1 / (variance + np.sqrt(noise * variance))
-        for j in range(size):
-            gain = 0.0
-            for k in range(size):
-                gain += block[j, k] * projected[k]
-            block[size, j] += gain * surprise / variance
-            for k in range(size):
-                block[j, k] -= shrink * gain * projected[k]
+            row[j] = scale * numbers[2 + j]
+            block[size, j] += row[j] ** 2
+        row[size] = scale * (outcome - offset)
+        block[size, size] = max(block[size, size], scale * (abs(offset) - 2 * abs(outcome)))
+        _rotate_in(block, row, 0)
 
 
-@kernel(fastmath=_REASSOCIATE)
+@kernel(fastmath=_REASSOCIATE, error_model="numpy")
+def _rotate_in(block: np.ndarray, row: np.ndarray, first: int) -> None:
+    """Add a row of [design outcome] that is zero before ``first``. The row is used up."""
+    for j in range(first, len(row) - 1):
+        if row[j] != 0:
+            pivot = np.sqrt(block[j, j] ** 2 + row[j] ** 2)
+            cosine, sine = block[j, j] / pivot, row[j] / pivot
+            block[j, j] = pivot
+            kept, rest = block[j, j + 1 :], row[j + 1 :]
+            for k in range(len(rest)):
+                kept[k], rest[k] = (
+                    cosine * kept[k] + sine * rest[k],
+                    cosine * rest[k] - sine * kept[k],
+                )
+
+
+@kernel()
+def _fade(state: np.ndarray, factor: float) -> None:
+    """Fade the whole precision, and then make the prior's part up again."""
+    size = state.shape[3] - 1
+    row = np.empty(size + 1)
+    for r, b in np.ndindex(state.shape[:2]):
+        block = state[r, b]
+        block[:size] *= np.sqrt(factor)
+        for j in range(size):
+            block[size, j] = factor * block[size, j] + (1 - factor)
+            row[:] = 0.0
+            row[j] = np.sqrt(1 - factor)
+            _rotate_in(block, row, j)
+
+
+@kernel()
+def _is_precise(state: np.ndarray) -> bool:
+    size = state.shape[3] - 1
+    for r, b in np.ndindex(state.shape[:2]):
+        for j in range(size):
+            if (
+                not np.sqrt(state[r, b, size, j])
+                < _LARGEST_CANCELLATION * state[r, b, j, j]
+                < np.inf
+            ):
+                return False
+        if state[r, b, size, size] > _LARGEST_CANCELLATION:
+            return False
+    return True
+
+
+@kernel(fastmath=_REASSOCIATE, error_model="numpy")
+def _substitute(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """In place, from d to d R⁻¹."""
+    size = designs.shape[3]
+    for r, b, a in np.ndindex(designs.shape[:3]):
+        design = designs[r, b, a]
+        for j in range(size):
+            design[j] /= state[r, b, j, j]
+            for k in range(j + 1, size):
+                design[k] -= design[j] * state[r, b, j, k]
+    return designs
+
+
+@kernel(fastmath=_REASSOCIATE, error_model="numpy")
 def _draw(
     state: np.ndarray,
     positions: np.ndarray,
@@ -145,15 +214,15 @@ def _draw(
 ) -> np.ndarray:
     rng, (n_blocks, size) = boxed_rng[0], positions.shape
     draws = np.empty((len(state), n, positions.size))
-    standard, noise = np.empty(size), np.empty(size)
+    noise = np.empty(size)
     for r, i, b in np.ndindex(len(state), n, n_blocks):
-        for k in range(size):
-            standard[k] = rng.standard_normal()
-        for j in range(size):
-            total = state[r, b, size, j]
-            for k in range(size):
-                total += state[r, b, j, k] * standard[k]
-            noise[j] = total
+        # ε = R⁻¹(z + standard normals), by back substitution.
+        for j in range(size - 1, -1, -1):
+            total = state[r, b, j, size] + rng.standard_normal()
+            later, known = state[r, b, j, j + 1 : size], noise[j + 1 :]
+            for k in range(len(known)):
+                total -= later[k] * known[k]
+            noise[j] = total / state[r, b, j, j]
         for j in range(size):
             total = 0.0
             for k in range(size):
