@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from bayesbandit.analysis.html import diagnosis_html
+from bayesbandit.problem.redrawing import better_redrawn
 from bayesbandit.randomness import generator
 from bayesbandit.view import View
 
@@ -39,6 +40,8 @@ class Diagnosis:
         The log marginal likelihood of the history, with standard error ``log_evidence_error``.
     prior_entropy, entropy : float or None
         H(P₀) and what is left of it. A contextual model needs a context for these.
+    better_redrawn : list of str
+        Discrete variables that the rewards behave as if each round drew anew.
     """
 
     inference: str
@@ -53,6 +56,7 @@ class Diagnosis:
     log_evidence_error: float
     prior_entropy: float | None
     entropy: float | None
+    better_redrawn: list[str]
 
     @property
     def problems(self) -> list[str]:
@@ -67,7 +71,11 @@ class Diagnosis:
                 self.likelihood_mismatch > _LARGEST_MISMATCH
             ),
         }
-        return [problem for problem, is_found in found.items() if is_found]
+        return [
+            f"{name!r} is drawn once, not each round, but the rewards vary as if it were drawn "
+            "anew. Fold it into the reward's distribution with pm.Mixture or a hurdle."
+            for name in self.better_redrawn
+        ] or [problem for problem, is_found in found.items() if is_found]
 
     @property
     def ok(self) -> bool:
@@ -123,6 +131,7 @@ def diagnose(view: View, tree: xr.DataTree) -> Diagnosis:
         refit.log_evidence_error,
         float(facts["prior_entropy"]) if "entropy" in facts else None,
         float(facts["entropy"]) if "entropy" in facts else None,
+        better_redrawn(view.problem, refit.parameters[0], view.rows),
     )
 
 

@@ -14,8 +14,8 @@ from pytensor.graph import Variable
 from bayesbandit.errors import DataError
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.distributions.families import is_discrete
+from bayesbandit.problem.graph.nodes import core_op, depends_on, static_shape
 from bayesbandit.problem.graph.program import compile_batched
-from bayesbandit.problem.graph.simplify import depends_on, scalar_op_of, static_shape
 from bayesbandit.problem.indices import index_labels, indices_in
 from bayesbandit.problem.layout import Layout
 
@@ -29,7 +29,10 @@ class Contexts:
 
     def __init__(self, model: pm.Model, names: Sequence[str]) -> None:
         self.layout = Layout({name: static_shape(model[name]) for name in names})
-        self.inputs = [pt.tensor(name, shape=shape) for name, shape in self.layout.shapes.items()]
+        self.inputs = [
+            pt.tensor(name, dtype="float64", shape=shape)
+            for name, shape in self.layout.shapes.items()
+        ]
         self.coords = {
             name: {dim: model.coords.get(dim) for dim in model.named_vars_to_dims.get(name, ())}
             for name in names
@@ -56,7 +59,7 @@ class Contexts:
         """Find where contexts serve as indices, since NumPy would take -1 for the last."""
         for index, table, axis in indices_in(graphs):
             used = [v.name for v in self.inputs if depends_on([index], [v])]
-            if isinstance(scalar_op_of(index), ps.Cast) and index.owner.inputs[0] in self.inputs:
+            if isinstance(core_op(index), ps.Cast) and index.owner.inputs[0] in self.inputs:
                 self._whole.update(used)
             if used and not depends_on([index], parameters):
                 program = compile_batched(dict.fromkeys(self.inputs, (None,)), [index])

@@ -17,7 +17,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_in
 
 from bayesbandit.errors import DataError
 from bayesbandit.problem.arms import listing
-from bayesbandit.problem.graph.simplify import depends_on, scalar_op_of, static_shape
+from bayesbandit.problem.graph.nodes import core_op, depends_on, static_shape
 
 
 class IndexLabels(NamedTuple):
@@ -90,7 +90,7 @@ def indices_in(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable,
 
 
 def _unwrapped(index: Variable) -> Variable:
-    while isinstance(scalar_op_of(index), ps.Cast) or (
+    while isinstance(core_op(index), ps.Cast) or (
         index.owner and isinstance(index.owner.op, DimShuffle | SpecifyShape | ViewOp)
     ):
         index = index.owner.inputs[0]

@@ -1,6 +1,6 @@
 """One round's likelihood as a function of the model's own parameters: to score and to simulate."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -8,10 +8,12 @@ from pytensor.graph import Variable
 
 from bayesbandit.errors import ModelError
 from bayesbandit.problem.density.terms import ArmSlices, log_likelihood
+from bayesbandit.problem.distributions.families import can_draw
 from bayesbandit.problem.graph.program import Batch, Program, compile_batched
 from bayesbandit.problem.graph.sampling import Sampler
-from bayesbandit.problem.prior import can_draw
+from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.verification import verify_draws, verify_likelihood
 from bayesbandit.problem.rows import Rows
 
 _NUMBERS_AT_ONCE = 200_000
@@ -29,6 +31,9 @@ class Likelihood:
 
     def pointwise(self, parameters: np.ndarray, rows: Rows) -> np.ndarray:
         """The log probability of one round of each row, shaped (draw, row)."""
+        return self._pointwise(self._program, parameters, rows)
+
+    def _pointwise(self, program: Program, parameters: np.ndarray, rows: Rows) -> np.ndarray:
         model = self._model
         result = np.empty((len(parameters), len(rows)))
         step = max(_NUMBERS_AT_ONCE // len(parameters), 1)
@@ -36,7 +41,7 @@ class Likelihood:
             part = rows[start : start + step, None]
             columns = [part.arm, part.reward]
             columns += model.contexts.layout.split(part.contexts)
-            result.T[start : start + step] = self._program(
+            result.T[start : start + step] = program(
                 *model.layout.split(parameters[None]), *columns
             )[0]
         return result
@@ -49,9 +54,19 @@ class Likelihood:
         self, rng: np.random.Generator, parameters: np.ndarray, contexts: np.ndarray, n: int
     ) -> np.ndarray:
         """Every arm's reward in ``n`` rounds. Each input has a row per round, or one for all."""
+        return self._draw(self._sampler, rng, parameters, contexts, n)
+
+    def _draw(
+        self,
+        sampler: Sampler,
+        rng: np.random.Generator,
+        parameters: np.ndarray,
+        contexts: np.ndarray,
+        n: int,
+    ) -> np.ndarray:
         model = self._model
         parameters, contexts = (np.broadcast_to(a, (n, a.shape[1])) for a in (parameters, contexts))
-        return self._sampler(
+        return sampler(
             rng, n, *model.layout.split(parameters), *model.contexts.layout.split(contexts)
         )[0]
 
@@ -60,13 +75,21 @@ class Likelihood:
         model = self._model
         inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
         inputs |= dict.fromkeys([model.arm, self.reward, *model.contexts.inputs], (None, 1))
-        return compile_batched(inputs, [self.graph])
+        with contract.blaming("The likelihood"):
+            program = compile_batched(inputs, [self.graph])
+            points = model.probes.parameters
+            verify_likelihood(
+                model, lambda i, rows: self._pointwise(program, points[i, None], rows)[0]
+            )
+        return program
 
     @cached_property
     def _sampler(self) -> Sampler:
         model = self._model
         if not self.can_draw:
             raise ModelError("The reward cannot be drawn. Give its CustomDist a dist= or random=.")
-        return Sampler(
-            model.inputs, model.plain([model.reward.astype("float64")]), by_quantile=True
-        )
+        with contract.blaming("The likelihood"):
+            outcomes = model.plain([model.reward.astype("float64")])
+            sampler = Sampler(model.inputs, outcomes, by_quantile=True)
+            verify_draws(model, partial(self._draw, sampler))
+        return sampler

@@ -10,30 +10,25 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomDistRV, default_not_implemented
 from pymc.distributions.distribution import support_point
-from pymc.distributions.transforms import _default_transform
 from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 
 from bayesbandit.errors import ModelError
-from bayesbandit.problem.distributions.families import is_discrete
+from bayesbandit.problem.distributions.families import can_draw, is_discrete
+from bayesbandit.problem.graph.nodes import static_shape
 from bayesbandit.problem.graph.sampling import Sampler
-from bayesbandit.problem.graph.simplify import simplify, static_shape
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
+from bayesbandit.problem.pymc_internals import default_transform
+from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _PILOT_DRAWS = 200
 _REFERENCE_NU = 4.0
 # Draws that underflowed to the end of their support are put back this far out.
 _FURTHEST = 700.0
-
-
-def can_draw(rv: Variable) -> bool:
-    op = rv.owner.op
-    random = getattr(op._random_fn, "__qualname__", "") if isinstance(op, CustomDistRV) else ""
-    return not (isinstance(op, pm.ICAR) or random.startswith(default_not_implemented.__name__))
 
 
 class Prior:
@@ -48,9 +43,13 @@ class Prior:
         self._irregular = [rv for rv in model.latents if not self.is_regular(rv)]
         self._evidence = [*source.observed_RVs, *source.potentials]
         self.is_reference = not (self._irregular or self._evidence)
-        self.layout = Layout({rv.name: static_shape(self._forward(rv, rv)) for rv in model.latents})
-        self.free = [pt.tensor(name, shape=shape) for name, shape in self.layout.shapes.items()]
-        self._values: dict[Variable, Variable] = {}
+        self.layout = Layout({rv.name: static_shape(self.forward(rv, rv)) for rv in model.latents})
+        self.free = [
+            pt.tensor(name, dtype="float64", shape=shape)
+            for name, shape in self.layout.shapes.items()
+        ]
+        self.values: dict[Variable, Variable] = {}
+        """What stands for each of PyMC's value variables."""
         self._in_range: dict[int, Variable] = {}
         for position, (rv, value) in enumerate(zip(model.latents, self.free, strict=True)):
             if is_discrete(rv):
@@ -59,21 +58,26 @@ class Prior:
                 value = pt.clip(nearest, *model.bounds[model.parameters[position]])
                 self._in_range[position] = pt.eq(value, nearest)
                 value = value.astype("int64")
-            self._values[source.rvs_to_values[rv]] = value
+            self.values[source.rvs_to_values[rv]] = value
 
     @cached_property
     def constrained(self) -> dict[Variable, Variable]:
         """Each of the model's ``parameters``, as a function of ``free``."""
         graphs = self._model.source.replace_rvs_by_values(self._model.latents)
-        graphs = self._model.plain([graph.astype("float64") for graph in graphs], self._values)
+        graphs = self._model.plain([graph.astype("float64") for graph in graphs], self.values)
         return dict(zip(self._model.parameters, graphs, strict=True))
+
+    @cached_property
+    def logps(self) -> dict[Variable, Variable]:
+        """PyMC's own term for each variable and Potential, in terms of its value variables."""
+        variables = [*self._model.latents, *self._evidence]
+        return dict(zip(variables, self._model.source.logp(variables, sum=False), strict=True))
 
     @cached_property
     def terms(self) -> tuple[list[Variable], list[Variable]]:
         """The terms of the log reference, one per latent variable, and those of the bridge."""
         model = self._model
-        terms = model.source.logp([*model.latents, *self._evidence], sum=False)
-        terms = model.plain([term.astype("float64") for term in terms], self._values)
+        terms = model.plain([logp.astype("float64") for logp in self.logps.values()], self.values)
         reference, bridge = terms[: len(model.latents)], terms[len(model.latents) :]
         for position, in_range in self._in_range.items():
             if in_range.ndim > reference[position].ndim:
@@ -104,7 +108,8 @@ class Prior:
 
     @cached_property
     def _parameter_sampler(self) -> Sampler:
-        return Sampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
+        with contract.blaming("The prior"):
+            return Sampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
 
     def _draw_graphs(self, stand_ins: dict[Variable, Variable]) -> tuple[list[Variable], ...]:
         """Random graphs of every latent variable, constrained and free."""
@@ -119,7 +124,7 @@ class Prior:
             else:
                 value = model.drawn_afresh(rv) if can_draw(rv) else support_point(rv)
                 [drawn[rv]] = model.plain([value], drawn)
-                free += model.plain([self._forward(rv, rv)], drawn)
+                free += model.plain([self.forward(rv, rv)], drawn)
         return list(drawn.values()), free
 
     @cached_property
@@ -148,13 +153,13 @@ class Prior:
         transform = self._model.source.rvs_to_transforms[rv]
         if transform is None:
             return can_draw(rv)
-        default = _default_transform(rv.owner.op, rv)
+        default = default_transform(rv.owner.op, rv)
         codes = [
             getattr(getattr(t, "args_fn", None), "__code__", None) for t in (transform, default)
         ]
         return can_draw(rv) and type(transform) is type(default) and codes[0] == codes[1]
 
-    def _forward(self, rv: Variable, value: Variable) -> Variable:
+    def forward(self, rv: Variable, value: Variable) -> Variable:
         transform = self._model.source.rvs_to_transforms[rv]
         return value if transform is None else transform.forward(value, *rv.owner.inputs)
 

@@ -11,12 +11,13 @@ import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.graph import ancestors
 
-from bayesbandit.errors import ModelError
 from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
 from bayesbandit.problem.conjugacy.matching import ArmMatch, recognise
 from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.density.verification import verified
 from bayesbandit.problem.distributions.scales import Scales, read_scales
 from bayesbandit.problem.distributions.value_map import ValueMap, value_map
+from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
 from bayesbandit.problem.likelihood import Likelihood
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading import contract
@@ -48,7 +49,8 @@ class Problem:
 
     @cached_property
     def prior(self) -> Prior:
-        return Prior(self.graph)
+        with contract.blaming("The prior"):
+            return Prior(self.graph)
 
     @cached_property
     def likelihood(self) -> Likelihood:
@@ -56,7 +58,8 @@ class Problem:
 
     @cached_property
     def density(self) -> Density:
-        return Density(self.graph, self.prior)
+        with contract.blaming("The model's density"):
+            return verified(Density(self.graph, self.prior))
 
     @cached_property
     def conjugacy(self) -> ArmMatch | GaussianMatch | str:
@@ -93,14 +96,12 @@ def read_model(
     contract.check_outline(model)
     if context is not None:
         context = (context,) if isinstance(context, str) else tuple(dict.fromkeys(context))
-    version = _version(model)
-    readings = _already_read.setdefault(model, {})
-    if (context, is_world) not in readings or readings[context, is_world][0] != version:
-        readings[context, is_world] = (
-            version,
-            Problem(_snapshot_or_refuse(model), context, is_world),
-        )
-    return readings[context, is_world][1]
+    version, key = _version(model), (context, is_world)
+    with PYTENSOR_LOCK, contract.blaming("The model"):
+        readings = _already_read.setdefault(model, {})
+        if key not in readings or readings[key][0] != version:
+            readings[key] = version, Problem(snapshot(model, context or ()), context, is_world)
+        return readings[key][1]
 
 
 def data_among(names: Iterable[str], model: object) -> list[str]:
@@ -121,13 +122,3 @@ def _version(model: pm.Model) -> list[Any]:
 @lru_cache(maxsize=32)
 def _unpickled(dumped: bytes, context: tuple[str, ...] | None, is_world: bool) -> Problem:
     return Problem(load_model(dumped), context, is_world)
-
-
-def _snapshot_or_refuse(model: pm.Model) -> pm.Model:
-    try:
-        return snapshot(model)
-    except (ValueError, TypeError, AssertionError) as error:
-        raise ModelError(
-            "The shapes in the model do not fit together. Check that each variable broadcasts to "
-            f"its dims. PyMC says: {str(error).splitlines()[0] if str(error) else repr(error)}"
-        ) from error

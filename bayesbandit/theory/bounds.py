@@ -21,7 +21,7 @@ from bayesbandit.problem.contexts import NO_CONTEXT
 from bayesbandit.problem.distributions.traits import fixed_parameters, is_fixed, linear_dimension
 from bayesbandit.problem.distributions.value_map import ValueMap
 from bayesbandit.problem.problem import Problem, data_among, read_model
-from bayesbandit.problem.reading.fingerprint import same_model
+from bayesbandit.problem.reading.identity import same_model
 from bayesbandit.theory.entropy import prior_best
 
 # Where the first pulls' gaps have no limit, they are taken at this quantile of the prior.

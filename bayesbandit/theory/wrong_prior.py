@@ -16,7 +16,7 @@ from bayesbandit.problem.conjugacy.matching import ArmMatch
 from bayesbandit.problem.distributions.families import family_name
 from bayesbandit.problem.distributions.traits import fixed_parameters
 from bayesbandit.problem.problem import Problem, read_model
-from bayesbandit.problem.reading.fingerprint import distribution_of, same_likelihood, same_model
+from bayesbandit.problem.reading.identity import distribution_of, same_likelihood, same_model
 from bayesbandit.theory.bounds import regret_bounds
 
 type Parameters = Sequence[np.ndarray] | np.ndarray

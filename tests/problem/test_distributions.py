@@ -10,7 +10,7 @@ from scipy import sparse, special, stats
 
 import bayesbandit as bb
 from bayesbandit.problem.problem import read_model
-from bayesbandit.problem.reading.fingerprint import fingerprint
+from bayesbandit.problem.reading.identity import same_model
 
 N = 200_000
 
@@ -299,7 +299,8 @@ def test_a_prior_written_again_is_the_same_model(name):
     first, second = (
         read_model(build(lambda: pm.Normal("reward", PRIORS[name][0](), 1, **ARM))) for _ in "ab"
     )
-    assert fingerprint(first) == fingerprint(second)
+    # Nothing shows that two Python functions are the same.
+    assert same_model(first, second) == (name != "a density alone")
 
 
 def test_a_gaussian_process_exports_quietly():

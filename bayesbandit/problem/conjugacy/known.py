@@ -7,8 +7,9 @@ from pytensor.graph import Variable
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.program import compile_batched
-from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.rows import Rows

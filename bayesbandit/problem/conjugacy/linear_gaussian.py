@@ -5,6 +5,7 @@ included. The reward's mean is then ``offset + design @ ε``, and the posterior 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -16,13 +17,17 @@ from bayesbandit.problem.conjugacy.known import Known, NotConjugateError
 from bayesbandit.problem.density.terms import ArmSlices
 from bayesbandit.problem.distributions.families import parameters_of
 from bayesbandit.problem.graph.algebra import is_affine
+from bayesbandit.problem.graph.nodes import depends_on
 from bayesbandit.problem.graph.program import compile_batched
-from bayesbandit.problem.graph.simplify import depends_on, simplify
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.probes import Points
 
 LARGEST_BLOCK = 5000
 # A long step makes the rounding of a large centre harmless, and a power of two adds none.
-_STEP = 2.0**40
+_STEP = 2.0**100
+# A covariance that is worked out in floating point is this far from positive definite, at most.
+_ROUNDING = 1e-8
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,15 @@ class GaussianMatch:
         Block ``b`` gives the parameters at ``positions[b]``, as ``centre[b] + factor[b] @ ε``.
     known : Known
         The noise's standard deviation, the offset, and the design within the arm's block.
+    roots : list of ndarray
+        Each variable's standard deviation given its parents, or a root of its covariance.
     """
 
     positions: np.ndarray
     centre: np.ndarray
     factor: np.ndarray
     known: Known
+    roots: list[np.ndarray]
     family = "Gaussian"
 
     @property
@@ -52,19 +60,39 @@ class GaussianMatch:
         arms = "independent arms" if self.arms_are_independent else "one joint posterior"
         return f"linear-Gaussian with known noise, {arms}"
 
+    def claims(
+        self, model: ModelGraph, known: np.ndarray
+    ) -> tuple[Points, dict[Variable, list[Any]]]:
+        """Draws of the prior, and each distribution's mean and spread at them."""
+        noise = np.random.default_rng(0).standard_normal((len(model.probes), model.layout.size))
+        by_block, draws = noise[:, self.positions], np.empty_like(noise)
+        draws[:, self.positions] = self.centre + np.matvec(self.factor, by_block)
+        mean = known[..., 1] + np.vecdot(known[..., 2:], by_block)
+        claims = {model.reward: [mean, known[..., 0]]}
+        parts = model.layout.split(draws), model.layout.split(noise)
+        for rv, root, draw, standard in zip(model.latents, self.roots, *parts, strict=True):
+            is_scalar = isinstance(rv.owner.op, pm.Normal)
+            deviation = root * standard if is_scalar else np.matvec(root, standard)
+            claims[rv] = [draw - deviation, root if is_scalar else root @ root.mT]
+        return model.probes.at(draws), claims
+
 
 def match_gaussian(model: ModelGraph) -> GaussianMatch:
     if not model.latents:
         raise NotConjugateError("the model has no parameters")
     noise = [parameter.type(parameter.name) for parameter in model.parameters]
     parameters: dict[Variable, Variable] = {}
+    roots = []
     for rv, parameter, standard in zip(model.latents, model.parameters, noise, strict=True):
         mean, spread = simplify(model.plain(parameters_of(rv)), parameters)
         if not isinstance(spread, Constant):
             raise NotConjugateError(f"the spread of {rv.name!r} is not known")
         if not is_affine(mean, noise):
             raise NotConjugateError(f"the mean of {rv.name!r} is not affine in the parameters")
-        [parameters[parameter]] = simplify([mean + _deviation(rv, spread.data, standard)])
+        roots.append(root := _root(rv, spread.data.astype(float)))
+        is_scalar = isinstance(rv.owner.op, pm.Normal)
+        deviation = root * standard if is_scalar else pt.matvec(root, standard)
+        [parameters[parameter]] = simplify([mean + deviation])
     mean, sigma = simplify(model.plain(parameters_of(model.reward)), parameters)
     if depends_on([sigma], noise):
         raise NotConjugateError("the reward's noise is not known")
@@ -87,25 +115,29 @@ def match_gaussian(model: ModelGraph) -> GaussianMatch:
     reached = model.layout.join(program(*model.layout.split(steps)), (1 + size,))[:, positions]
     factor = ((reached[1:] - reached[0]) / _STEP).transpose(1, 2, 0)
     positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
-    return GaussianMatch(positions, centre, factor, known)
+    return GaussianMatch(positions, centre, factor, known, roots)
 
 
-def _deviation(rv: Variable, spread: np.ndarray, standard: Variable) -> Variable:
-    spread = spread.astype(float)
+def _root(rv: Variable, spread: np.ndarray) -> np.ndarray:
     if isinstance(rv.owner.op, pm.Normal):
         if not np.all((spread > 0) & (spread < np.inf)):
             raise NotConjugateError(f"the prior of {rv.name!r} has no positive scale")
-        return spread * standard
+        return spread
     if not (np.isfinite(spread).all() and np.allclose(spread, spread.mT)):
         raise NotConjugateError(f"the covariance of {rv.name!r} is not symmetric")
     # Unlike a Cholesky factor, this root exists for the singular covariance of a smooth process.
     scales = np.sqrt(np.abs(np.diagonal(spread, axis1=-2, axis2=-1)))[..., None]
     units = np.where(scales > 0, scales, 1.0)
-    eigenvalues, vectors = np.linalg.eigh(spread / units / units.mT)
-    if eigenvalues.min() < -1e-8 * eigenvalues.max():
+    correlation = spread / units / units.mT
+    eigenvalues, vectors = np.linalg.eigh(correlation)
+    if eigenvalues.min() < -_ROUNDING * eigenvalues.max():
         raise NotConjugateError(f"the covariance of {rv.name!r} is not positive definite")
-    root = scales * (vectors * np.sqrt(eigenvalues.clip(0))[..., None, :]) @ vectors.mT
-    return pt.matvec(root, standard)
+    # A root would magnify the rounding in a zero, and tell apart elements that are the same.
+    rounding = 4 * np.finfo(float).eps
+    eigenvalues[eigenvalues < rounding * eigenvalues[..., -1:]] = 0.0
+    root = (vectors * np.sqrt(eigenvalues)[..., None, :]) @ vectors.mT
+    first_twin = (correlation >= 1 - rounding).argmax(axis=-1, keepdims=True)
+    return scales * np.take_along_axis(root, first_twin, axis=-2)
 
 
 def _blocks(

@@ -6,6 +6,7 @@ otherwise. A model that is declined goes to MCMC, with the reason.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -17,7 +18,8 @@ from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch, match_g
 from bayesbandit.problem.density.terms import ArmSlices
 from bayesbandit.problem.distributions.families import family_name, parameters_of
 from bayesbandit.problem.graph.algebra import exponent
-from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
@@ -60,10 +62,44 @@ def recognise(model: ModelGraph, prior: Prior) -> ArmMatch | GaussianMatch | str
             raise NotConjugateError("a prior has a constraining transform or a custom density")
         for likelihoods, matcher in _MATCHERS:
             if isinstance(op, likelihoods):
-                return matcher(model)
+                return _confirmed(model, matcher(model))
         raise NotConjugateError(f"no fast path covers {family_name(model.reward)} rewards")
     except NotConjugateError as error:
         return str(error)
+
+
+def _confirmed(model: ModelGraph, match: ArmMatch | GaussianMatch) -> ArmMatch | GaussianMatch:
+    """The match, if every distribution's parameters are PyMC's as it understands them."""
+    known = match.known.for_arms(model.probes.contexts)
+    with np.errstate(all="ignore"):
+        if isinstance(match, GaussianMatch):
+            given, claims = match.claims(model, known)
+        else:
+            given, claims = None, _claims(model, match, known[..., 0])
+    for rv, parameters in claims.items():
+        for graph, ours in zip(parameters_of(rv)[::-1], parameters[::-1], strict=False):
+            if case := model.probes.disagreement(graph, ours, given):
+                raise NotConjugateError(f"the exact form of {rv.name!r} has {case}")
+    return match
+
+
+def _claims(model: ModelGraph, match: ArmMatch, known: np.ndarray) -> dict[Variable, list[Any]]:
+    """The last parameters of each distribution, at the probes."""
+    rv, draws = model.latents[0], model.layout.split(model.probes.parameters)
+    if match.family == "Dirichlet":
+        return {rv: [match.prior], model.reward: draws}
+    if match.family == "Beta":
+        prior = list(match.prior.T) if isinstance(rv.owner.op, pm.Beta) else []
+        return {rv: prior, model.reward: [known, *draws]}
+    (*normal, shape, rate), gamma = match.prior.T, draws[0] ** match.power
+    claims = {rv: [shape, rate**-match.power]}
+    if match.family == "Gamma":
+        sign = 1 if match.likelihood == "Poisson" else -1
+        return claims | {model.reward: [(known * gamma) ** sign]}
+    return claims | {
+        model.latents[1]: [normal[0], (normal[1] * gamma) ** -0.5],
+        model.reward: [draws[1], known * gamma**-0.5],
+    }
 
 
 def _match_beta(model: ModelGraph) -> ArmMatch:

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import ZeroSumNormalRV, _LKJCholeskyCovRV
+from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.graph import Variable
 
 from bayesbandit.problem.distributions.families import parameters_of
+from bayesbandit.problem.graph.nodes import depends_on
 from bayesbandit.problem.graph.program import compile_batched
-from bayesbandit.problem.graph.simplify import depends_on, simplify
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.pymc_internals import LKJCholeskyCovRV
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 # Their last two parameters are the location and scale of the unconstrained variable.
@@ -79,7 +81,7 @@ def _change_for(rv: Variable) -> tuple[list[Variable], Callable[..., _Change]]:
         return parameters_of(rv), _correlate
     if isinstance(op, RandomWalkRV) and isinstance(rv.owner.inputs[1].owner.op, _LOCATION_SCALE):
         return [parameters_of(rv.owner.inputs[1])[-1].ravel()[0]], _scale_steps
-    return [], _scale_rows if isinstance(op, _LKJCholeskyCovRV) else _shift_and_scale
+    return [], _scale_rows if isinstance(op, LKJCholeskyCovRV) else _shift_and_scale
 
 
 def _shift_and_scale(free: Variable, location: Variable, scale: Variable) -> _Change:

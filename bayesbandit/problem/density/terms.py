@@ -14,8 +14,9 @@ from pytensor.graph import Variable, ancestors
 from bayesbandit.problem.density.standardised import StandardisedPrior
 from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.intervals import Intervals, drop_settled_switches
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.picking import Picker
-from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
@@ -35,7 +36,7 @@ class ArmSlices:
                 axis = next((a for a in fitting if dims[a : a + 1] == ("arm",)), fitting[0])
                 del shape[axis]
                 self.axes[variable] = axis
-                self.slices[variable] = pt.tensor(variable.name, shape=shape)
+                self.slices[variable] = pt.tensor(variable.name, dtype="float64", shape=shape)
 
     def pick(self, graph: Variable, axis: int = 0) -> Variable:
         slices = {(variable, self.axes[variable]): part for variable, part in self.slices.items()}
@@ -59,7 +60,7 @@ def log_likelihood(
     if rv is not None:
         return simplify([pm.logp(rv, observed, warn_rvs=False).sum()])[0]
     everywhere = pt.full(len(model.arms), observed)
-    logp = pm.logp(model.reward_with_inputs(), everywhere, warn_rvs=False)
+    logp = pm.logp(model.with_inputs(model.reward), everywhere, warn_rvs=False)
     return local.pick(simplify([logp], parameters)[0])
 
 

@@ -1,5 +1,6 @@
 """What we need to know of PyMC's distributions and PyMC does not say: supports and parts."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,24 +10,18 @@ from pymc.distributions.censored import CensoredRV
 from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import DiracDeltaRV
-from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.truncated import TruncatedRV
-from pytensor.graph import Variable
+from pytensor.graph import Constant, Op, Variable
 
-from bayesbandit.problem.graph.simplify import static_shape
+from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.graph.simplify import simplify
+from bayesbandit.problem.pymc_internals import AnyMixtureRV, lacks_random, print_name
 
 # Their densities are zero or infinite at the ends of the support.
 _OPEN = (pm.LogNormal, pm.Gamma, pm.InverseGamma, pm.Weibull, pm.Wald, pm.Rice, UnitContinuous)
 _LIGHT = (
-    *(
-        pm.Normal,
-        pm.TruncatedNormal,
-        pm.HalfNormal,
-        pm.SkewNormal,
-        pm.Rice,
-        pm.Uniform,
-        pm.Binomial,
-    ),
+    *(pm.Normal, pm.TruncatedNormal, pm.HalfNormal, pm.SkewNormal, pm.Rice),
+    *(pm.Uniform, pm.Binomial),
     *(UnitContinuous, DiracDeltaRV, CustomDistRV, CustomSymbolicDistRV),
 )
 
@@ -39,11 +34,43 @@ class Support(NamedTuple):
 
 
 def is_discrete(rv: Variable) -> bool:
-    return not rv.dtype.startswith("float")
+    """Whether every value is a whole number. PyMC gives some such variables a float dtype."""
+    if not rv.dtype.startswith("float"):
+        return True
+    op, inputs = (rv.owner.op, rv.owner.inputs) if rv.owner else (None, [])
+    if isinstance(op, TruncatedRV):
+        return is_discrete(untruncated(rv))
+    if isinstance(op, CensoredRV):
+        return is_discrete(inputs[0]) and all(map(_is_whole, inputs[1:]))
+    if isinstance(op, AnyMixtureRV):
+        counts = [part for part in inputs[2:] if not isinstance(part.owner.op, DiracDeltaRV)]
+        points = [part.owner.inputs[-1] for part in inputs[2:] if part not in counts]
+        return bool(counts) and all(map(is_discrete, counts)) and all(map(_is_whole, points))
+    return False
+
+
+def _is_whole(number: Variable) -> bool:
+    if not number.dtype.startswith("float"):
+        return True
+    [number] = simplify([number])
+    return isinstance(number, Constant) and bool(np.all(number.data == np.floor(number.data)))
+
+
+def can_draw(rv: Variable) -> bool:
+    return not any(isinstance(op, pm.ICAR) or lacks_random(op) for op in _own_ops(rv))
+
+
+def _own_ops(rv: Variable) -> Iterator[Op]:
+    """The operation of a distribution, and those of the distributions that it is built from."""
+    op, inputs = rv.owner.op, rv.owner.inputs
+    yield op.base_rv_op if isinstance(op, TruncatedRV) else op
+    if isinstance(op, AnyMixtureRV | CensoredRV):
+        for part in inputs[2:] if isinstance(op, AnyMixtureRV) else inputs[:1]:
+            yield from _own_ops(part)
 
 
 def family_name(rv: Variable) -> str:
-    return str(rv.owner.op._print_name[0])
+    return print_name(rv.owner.op)
 
 
 def parameters_of(rv: Variable) -> list[Variable]:
@@ -62,7 +89,7 @@ def has_atoms(rv: Variable) -> bool:
     """Whether a real-valued distribution puts mass on single points, and so has no density."""
     if is_discrete(rv):
         return False
-    if isinstance(rv.owner.op, _BaseMixtureRV):
+    if isinstance(rv.owner.op, AnyMixtureRV):
         return any(has_atoms(component) for component in rv.owner.inputs[2:])
     return isinstance(rv.owner.op, CensoredRV | DiracDeltaRV)
 
@@ -70,7 +97,7 @@ def has_atoms(rv: Variable) -> bool:
 def has_heavy_tails(rv: Variable) -> bool:
     """Whether the family, where nothing bounds it, is known to have tails beyond a Normal's."""
     op = rv.owner.op
-    if isinstance(op, _BaseMixtureRV):
+    if isinstance(op, AnyMixtureRV):
         return any(has_heavy_tails(component) for component in rv.owner.inputs[2:])
     if isinstance(op, TruncatedRV):
         return has_heavy_tails(untruncated(rv))
@@ -85,14 +112,14 @@ def support_of(rv: Variable) -> Support:
 
 def _ends(rv: Variable) -> tuple[Variable | float, Variable | float]:
     op, inputs = rv.owner.op, rv.owner.inputs
-    if isinstance(op, _BaseMixtureRV):
+    if isinstance(op, AnyMixtureRV):
         lower, upper = zip(*map(support_of, inputs[2:]), strict=True)
         if len(lower) == 1:
             return lower[0].min(axis=-1 - op.ndim_supp), upper[0].max(axis=-1 - op.ndim_supp)
         return pt.stack(lower).min(axis=0), pt.stack(upper).max(axis=0)
     if isinstance(op, TruncatedRV | CensoredRV):
         base = support_of(untruncated(rv) if isinstance(op, TruncatedRV) else inputs[0])
-        return pt.maximum(base.lower, inputs[-2]), pt.minimum(base.upper, inputs[-1])
+        return pt.clip(base.lower, *inputs[-2:]), pt.clip(base.upper, *inputs[-2:])
     if isinstance(op, DiracDeltaRV):
         return inputs[-1], inputs[-1]
     if isinstance(op, pm.Bernoulli | pm.Dirichlet | UnitContinuous):

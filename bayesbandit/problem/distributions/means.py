@@ -1,15 +1,15 @@
 """The mean of a reward, for the families that PyMC covers and for those that it leaves out."""
 
+from math import inf
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
-from pymc.distributions.distribution import support_point
-from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import mean as pymc_mean
 from pymc.distributions.truncated import TruncatedRV
 from pymc.exceptions import UndefinedMomentException
-from pytensor.graph import Constant, Variable
+from pytensor.graph import Variable, ancestors
 
 from bayesbandit.problem.distributions.families import (
     family_name,
@@ -18,10 +18,10 @@ from bayesbandit.problem.distributions.families import (
     support_of,
     untruncated,
 )
-from bayesbandit.problem.graph.simplify import simplify, static_shape
-
-_QUADRATURE_GRID = np.arange(-64, 65) / 20
-_SUMMED_TERMS = 512
+from bayesbandit.problem.distributions.quadrature import POWER_TAILED, integrated_mean, summed_mean
+from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.graph.simplify import simplify
+from bayesbandit.problem.pymc_internals import AnyMixtureRV
 
 
 class NoMeanError(Exception):
@@ -35,11 +35,13 @@ class RewardMean:
         self.tail_indices: list[Variable] = []
         """The mean exists only where all of these exceed 1."""
         self.is_ambiguous = False
+        self.is_from_pymc = False
+        self._whole = rv
         self.graph = pt.full(static_shape(rv), self._mean(rv))
 
     def _mean(self, rv: Variable) -> Variable:
         op = rv.owner.op
-        if isinstance(op, _BaseMixtureRV):
+        if isinstance(op, AnyMixtureRV):
             _, weights, *components = rv.owner.inputs
             means = [self._mean(c) + pt.zeros(static_shape(c)) for c in components]
             return (weights * (pt.stack(means, axis=-1) if means[1:] else means[0])).sum(axis=-1)
@@ -54,7 +56,7 @@ class RewardMean:
             [p] = parameters_of(rv)
             return (p * np.arange(static_shape(p)[-1])).sum(axis=-1)
         if isinstance(op, pm.DiscreteWeibull):
-            return _discrete_weibull_mean(*parameters_of(rv))
+            return summed_mean(rv, *support_of(rv))
         if isinstance(op, pm.Interpolated):
             x, density = parameters_of(rv)[:2]
             moments = (2 * x[:-1] + x[1:]) * density[:-1] + (x[:-1] + 2 * x[1:]) * density[1:]
@@ -64,11 +66,12 @@ class RewardMean:
         if isinstance(op, CensoredRV):
             raise NoMeanError("is censored, so its value could be the mean before or after that")
 
-        if isinstance(op, pm.StudentT | pm.HalfStudentT | pm.Pareto | pm.InverseGamma):
+        if isinstance(op, POWER_TAILED):
             self.tail_indices.append(parameters_of(rv)[0])
         elif isinstance(op, pm.SkewStudentT):
             self.tail_indices += [2 * shape for shape in parameters_of(rv)[:2]]
         try:
+            self.is_from_pymc = rv is self._whole
             return pymc_mean(rv)
         except UndefinedMomentException:
             raise NoMeanError(f"is {family_name(rv)}, which has no mean") from None
@@ -77,67 +80,20 @@ class RewardMean:
 
     def _truncated_mean(self, rv: Variable) -> Variable:
         base, (lower, upper) = untruncated(rv), support_of(rv)
-        is_bounded = not any(
-            isinstance(end, Constant) and np.isinf(end.data).any()
-            for end in simplify([lower, upper])
-        )
-        base_mean = None if is_bounded else self._mean(base)
-        if not is_discrete(rv):
-            return _integrated_mean(base, pt.clip(support_point(base), lower, upper), lower, upper)
-        return _summed_mean(base, base_mean, lower, upper)
+        if isinstance(base.owner.op, pm.Categorical):
+            self.is_ambiguous = True
+        limits = zip(rv.owner.inputs[-2:], support_of(base), strict=True)
+        if any(_may_be_infinite(limit) and _may_be_infinite(end) for limit, end in limits):
+            whole_mean = self._mean(base)  # It refuses tails that are too heavy.
+            if is_discrete(rv) and _are(1, lower, support_of(base).lower + 1) and _are(inf, upper):
+                return whole_mean / -pt.expm1(pm.logp(base, pt.zeros_like(base)))
+        return summed_mean(base, lower, upper) if is_discrete(rv) else integrated_mean(rv)
 
 
-def _weighted_mean(points: Variable, log_weights: Variable) -> Variable:
-    log_weights = pt.switch(pt.isnan(log_weights) | pt.isinf(log_weights), -np.inf, log_weights)
-    weights = pt.exp(log_weights - log_weights.max(axis=0))
-    return (weights * points).sum(axis=0) / weights.sum(axis=0)
+def _may_be_infinite(limit: Variable) -> bool:
+    leaves = ancestors(simplify([limit]))
+    return any(isinstance(v, pt.TensorConstant) and np.isinf(v.data).any() for v in leaves)
 
 
-def _integrated_mean(
-    base: Variable, centre: Variable, lower: Variable, upper: Variable
-) -> Variable:
-    """Double-exponential quadrature outwards from the centre, which needs no scale."""
-    grid = pt.shape_padright(_QUADRATURE_GRID, base.ndim)
-    reach = pt.exp(np.pi * pt.sinh(grid))
-    points, log_widths = [], []
-    for direction, room in [(-1, centre - lower), (1, upper - centre)]:
-        distance = 1 / (1 / reach + 1 / room)
-        points.append(centre + direction * distance)
-        log_widths.append(pt.log(distance**2 / reach * pt.cosh(grid)))
-    nodes = pt.concatenate(points)
-    return _weighted_mean(nodes, pm.logp(base, nodes) + pt.concatenate(log_widths))
-
-
-def _summed_mean(
-    base: Variable, base_mean: Variable | None, lower: Variable, upper: Variable
-) -> Variable:
-    """Sum the values kept, or take those cut off from the whole mean, whichever are few."""
-    ends = simplify([upper - lower if base_mean is None else lower])[0]
-    if not isinstance(ends, Constant) or np.abs(ends.data).max() > 100_000:
-        raise NoMeanError("is truncated to a range that is not fixed, or too wide to sum over")
-    if (
-        ends.data.max() == 1
-        and base_mean is not None
-        and not isinstance(base.owner.op, pm.Geometric)
-    ):
-        return base_mean / -pt.expm1(pm.logp(base, pt.zeros_like(base)))
-
-    def window(length: float) -> Variable:
-        return pt.shape_padright(np.arange(int(length) + 1), base.ndim)
-
-    kept = lower + window(ends.data.max() if base_mean is None else _SUMMED_TERMS)
-    summed = _weighted_mean(kept, pt.switch(kept <= upper, pm.logp(base, kept), -np.inf))
-    if base_mean is None:
-        return summed
-    cut = lower - 1 - window(ends.data.max())
-    mass = pt.exp(pm.logp(base, cut))
-    survival = 1 - mass.sum(axis=0)
-    return pt.switch(survival > 1e-8, (base_mean - (cut * mass).sum(axis=0)) / survival, summed)
-
-
-def _discrete_weibull_mean(q: Variable, beta: Variable) -> Variable:
-    """The sum of q^(k^β) over k ≥ 1, with its far tail as an integral."""
-    rate = -pt.log(q)
-    k = pt.shape_padright(np.arange(1.0, _SUMMED_TERMS + 1), q.ndim)
-    tail = pt.gammaincc(1 / beta, rate * (_SUMMED_TERMS + 0.5) ** beta)
-    return pt.exp(-rate * k**beta).sum(axis=0) + tail * pt.gamma(1 + 1 / beta) / rate ** (1 / beta)
+def _are(number: float, *graphs: Variable) -> bool:
+    return all(getattr(graph, "unique_value", None) == number for graph in simplify(graphs))

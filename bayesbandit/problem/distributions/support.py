@@ -16,8 +16,8 @@ from bayesbandit.problem.distributions.families import (
     is_discrete,
     support_of,
 )
+from bayesbandit.problem.graph.nodes import depends_on
 from bayesbandit.problem.graph.program import compile_batched
-from bayesbandit.problem.graph.simplify import depends_on
 from bayesbandit.problem.rows import Rows
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class RewardSupport:
         if depends_on(ends, model.contexts.inputs) and not self.depends_on_parameters:
             self._per_context = compile_batched(dict.fromkeys(model.contexts.inputs, (None,)), ends)
         self._limits = list(
-            zip(*(e.tolist() for e in self._closed(self.lower, self.upper)), strict=True)
+            zip(*(e.tolist() for e in self.closed(self.lower, self.upper)), strict=True)
         )
 
     def check_one(self, arm: int, reward: Any, context: np.ndarray) -> float:
@@ -76,9 +76,7 @@ class RewardSupport:
             ends = self._per_context(*self._contexts.layout.split(rows.contexts))
             lower, upper = (np.broadcast_to(e, (len(rows), len(self._arms))) for e in ends)
         lower, upper = np.atleast_2d(lower, upper)
-        row = _first_impossible(
-            rows.arm, rows.reward, *self._closed(lower, upper), self.is_discrete
-        )
+        row = _first_impossible(rows.arm, rows.reward, *self.closed(lower, upper), self.is_discrete)
         if row < len(rows):
             where = min(row, len(lower) - 1), int(rows.arm[row])
             raise DataError(
@@ -92,12 +90,12 @@ class RewardSupport:
         """Whether every reward of ``other``, with its arms at ``positions``, is possible here."""
         if self._per_context or self.is_discrete > other.is_discrete:
             return False
-        lower, upper = self._closed(self.lower, self.upper)
-        theirs = other._closed(other.lower[positions], other.upper[positions])
+        lower, upper = self.closed(self.lower, self.upper)
+        theirs = other.closed(other.lower[positions], other.upper[positions])
         # An open end is no guard against a draw that underflows onto it.
         return not self._is_open and bool(np.all((lower <= theirs[0]) & (theirs[1] <= upper)))
 
-    def _closed(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def closed(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self._is_open:
             lower, upper = np.nextafter(lower, inf), np.nextafter(upper, -inf)
         return np.maximum(lower, -LARGEST_REWARD), np.minimum(upper, LARGEST_REWARD)

@@ -1,12 +1,13 @@
 """Facts about a model that regret theory turns on."""
 
 import numpy as np
+from pymc.distributions.custom import CustomDistRV
 from pytensor.graph import Constant, Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.problem.distributions.families import family_name, has_atoms, parameters_of
 from bayesbandit.problem.graph.algebra import is_affine
-from bayesbandit.problem.graph.simplify import depends_on, static_shape
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 
@@ -24,7 +25,7 @@ def linear_dimension(model: ModelGraph) -> int:
 
 def fixed_parameters(model: ModelGraph, rv: Variable) -> list[np.ndarray] | None:
     """A distribution's parameters, if they are all known numbers."""
-    if not isinstance(rv.owner.op, RandomVariable):
+    if not isinstance(rv.owner.op, RandomVariable) or isinstance(rv.owner.op, CustomDistRV):
         return None
     parameters = model.plain(parameters_of(rv))
     if not all(isinstance(parameter, Constant) for parameter in parameters):

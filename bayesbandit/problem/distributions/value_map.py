@@ -8,31 +8,20 @@ import pytensor.scalar as ps
 from pytensor.graph import Variable, ancestors
 from pytensor.tensor.basic import Alloc, Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.math import Dot, Prod, Sum
 from pytensor.tensor.subtensor import Subtensor
 
 from bayesbandit.problem.contexts import NO_CONTEXT
 from bayesbandit.problem.distributions.families import is_discrete
-from bayesbandit.problem.graph.simplify import depends_on
+from bayesbandit.problem.graph.nodes import core_op, depends_on
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _PROBES = 256
 _ANALYTIC = (
     *(ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Neg, ps.Reciprocal, ps.Sqr, ps.Pow, ps.Exp, ps.Log),
-    *(
-        ps.Sigmoid,
-        ps.Expm1,
-        ps.Log1p,
-        ps.Cast,
-        DimShuffle,
-        Alloc,
-        Sum,
-        Dot,
-        Join,
-        MakeVector,
-        Subtensor,
-    ),
+    *(ps.Sigmoid, ps.Expm1, ps.Log1p, ps.Cast),
+    *(DimShuffle, Alloc, Sum, Prod, Dot, Join, MakeVector, Subtensor),
 )
 
 
@@ -68,6 +57,5 @@ def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
 
 
 def _kinks(graph: Variable, model: ModelGraph) -> Counter[type]:
-    nodes = [v.owner for v in ancestors([graph]) if v.owner and depends_on([v], model.parameters)]
-    ops = [getattr(node.op, "scalar_op", getattr(node.op, "core_op", node.op)) for node in nodes]
+    ops = [core_op(v) for v in ancestors([graph]) if v.owner and depends_on([v], model.parameters)]
     return Counter(type(op) for op in ops if not isinstance(op, _ANALYTIC))

@@ -9,8 +9,8 @@ from pymc.model.fgraph import fgraph_from_model, model_from_fgraph
 from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 
+from bayesbandit.problem.graph.nodes import depends_on
 from bayesbandit.problem.graph.rewrites import export_rewrites
-from bayesbandit.problem.graph.simplify import depends_on
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.snapshot import copying

@@ -18,7 +18,7 @@ from pytensor.tensor.type_other import NoneTypeT
 
 from bayesbandit.problem.distributions.families import family_name, parameters_of, untruncated
 from bayesbandit.problem.graph.batchable import dense
-from bayesbandit.problem.graph.simplify import scalar_op_of
+from bayesbandit.problem.graph.nodes import core_op
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _INFIX = {ps.Add: "+", ps.Sub: "-", ps.Mul: "*", ps.TrueDiv: "/", ps.Pow: "**", Dot: "@"}
@@ -64,7 +64,7 @@ class _Printer:
             scale = parameters[-1]
             while isinstance(scale.owner and scale.owner.op, DimShuffle):
                 scale = scale.owner.inputs[0]
-            is_inverted = isinstance(scalar_op_of(scale), ps.Reciprocal)
+            is_inverted = isinstance(core_op(scale), ps.Reciprocal)
             parameters[-1] = scale.owner.inputs[0] if is_inverted else 1 / scale
         elif isinstance(op, pm.HalfNormal):
             parameters = parameters[1:]
@@ -99,7 +99,7 @@ class _Printer:
         if variable.owner is None or depth > _DEEPEST:
             return self._opaque(variable)
         op, inputs = variable.owner.op, variable.owner.inputs
-        kind = getattr(op, "scalar_op", getattr(op, "core_op", op))
+        kind = core_op(variable)
         if isinstance(kind, DimShuffle | SpecifyShape | Alloc | ViewOp | ps.Cast | ps.Identity):
             return self._text(inputs[0], binding, depth)
         if isinstance(kind, ps.Second):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bayesbandit.problem.distributions.families import is_discrete
-from bayesbandit.problem.graph.simplify import depends_on, static_shape
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 

@@ -19,7 +19,7 @@ from pytensor.tensor.subtensor import (
     Subtensor,
 )
 
-from bayesbandit.problem.graph.simplify import depends_on, scalar_op_of
+from bayesbandit.problem.graph.nodes import core_op, depends_on
 
 _LINEAR_IN_ALL = (ps.Add, ps.Sub, ps.Neg, Join, MakeVector)
 _LINEAR_IN_FIRST = (
@@ -40,7 +40,7 @@ def is_affine(graph: Variable, inputs: Iterable[Variable]) -> bool:
 
 
 def _is_linear(node: Apply, positions: set[int]) -> bool:
-    op = getattr(node.op, "scalar_op", getattr(node.op, "core_op", node.op))
+    op = core_op(node.outputs[0])
     if isinstance(op, ps.Mul | Dot):
         return len(positions) == 1
     if isinstance(op, ps.Switch):
@@ -60,7 +60,7 @@ def exponent(graph: Variable, positive: Variable) -> float | None:
         return 1.0
     if not depends_on([graph], [positive]):
         return 0.0
-    op, inputs = scalar_op_of(graph), graph.owner.inputs
+    op, inputs = core_op(graph), graph.owner.inputs
     powers = [k for k in (exponent(part, positive) for part in inputs) if k is not None]
     if len(powers) < len(inputs):
         return None

@@ -7,9 +7,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.continuous import InterpolatedRV
 from pymc.distributions.dist_math import SplineWrapper
-from pymc.distributions.multivariate import CARRV, LKJCorrRV, _LKJCholeskyCovRV
+from pymc.distributions.multivariate import CARRV, LKJCorrRV
 from pytensor import sparse
-from pytensor.graph import Op, Variable
+from pytensor.conditional.op import IfElse
+from pytensor.graph import Constant, Op, Variable
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, unflatten_index_variables
+
+from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.pymc_internals import LKJCholeskyCovRV
 
 type Shape = tuple[int, ...]
 type LazyShape = Callable[[], Shape]
@@ -26,12 +31,43 @@ def batchable(op: Op, shape: LazyShape, *inputs: Variable) -> list[Variable] | N
 
 
 @batchable.register
+def _(op: IfElse, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+    """Each member of a batch may take its own branch, so both are worked out."""
+    test, first, second = inputs[0], inputs[1 : 1 + op.n_outs], inputs[1 + op.n_outs :]
+    if isinstance(test, Constant):
+        return list(first if test.data else second)
+    return [pt.switch(test, *pair) for pair in zip(first, second, strict=True)]
+
+
+@batchable.register
+def _(op: AdvancedIncSubtensor, shape: LazyShape, *inputs: Variable) -> list[Variable] | None:
+    """Of the values set at one place the last stays, yet PyTensor gives each a gradient."""
+    if not op.set_instead_of_inc:
+        return None
+    old, new, *flat_indices = inputs
+    places = _numbered(old)
+    if all(isinstance(index, Constant) for index in flat_indices):
+        written = places[unflatten_index_variables([i.data for i in flat_indices], op.idx_list)]
+        if len(np.unique(written)) == written.size:
+            return None
+    if old.dtype == "int64" and isinstance(old, Constant) and isinstance(new, Constant):
+        return None
+    sources = op(places, places.size + _numbered(new), *flat_indices)
+    return [pt.concatenate([old.ravel(), new.ravel().astype(old.dtype)])[sources]]
+
+
+def _numbered(variable: Variable) -> np.ndarray:
+    shape = static_shape(variable)
+    return np.arange(np.prod(shape, dtype=int)).reshape(shape)
+
+
+@batchable.register
 def _(op: LKJCorrRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
     return _correlation_factor(inputs[0], inputs[-1].squeeze(), shape())
 
 
 @batchable.register
-def _(op: _LKJCholeskyCovRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+def _(op: LKJCholeskyCovRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
     rng, n, eta, deviations = inputs
     n = n.data.item()
     rng, factor = _correlation_factor(rng, eta.squeeze(), (*shape()[:-1], n, n))

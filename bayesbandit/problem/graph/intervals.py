@@ -15,8 +15,9 @@ from pytensor.tensor.math import All, Any, Dot, Max, Min, Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
+from bayesbandit.problem.graph.nodes import core_op, static_shape
 from bayesbandit.problem.graph.numpy_ops import numpy_function
-from bayesbandit.problem.graph.simplify import scalar_op_of, simplify, static_shape
+from bayesbandit.problem.graph.simplify import simplify
 
 type Interval = tuple[float, float]
 
@@ -25,7 +26,7 @@ TINY = float(np.finfo(float).tiny)
 
 _SELECTING = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, Reshape, SpecifyShape)
 _INCREASING = (
-    *(ps.Add, ps.Maximum, ps.Minimum, ps.Clip, ps.Floor, ps.Ceil, ps.Sign, ps.Sqrt, ps.Log),
+    *(ps.Add, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.Sign, ps.Sqrt, ps.Log),
     *(ps.Log1p, ps.Expm1, ps.Tanh, ps.ArcTan, ps.Erf, ps.Sigmoid, ps.Softplus, ps.Exp),
 )
 
@@ -52,7 +53,9 @@ class Intervals:
         op, inputs = getattr(node.op, "core_op", node.op), node.inputs
         if isinstance(op, Elemwise):
             return _elementwise(node, [self[variable] for variable in inputs])
-        if isinstance(op, (*_SELECTING, Max, Min, All, Any)):
+        if isinstance(op, (*_SELECTING, Max, Min)) or (
+            isinstance(op, All | Any) and inputs[0].dtype == "bool"
+        ):
             return self[inputs[0]]
         if isinstance(op, Join | MakeVector):
             return _hull([self[variable] for variable in inputs])
@@ -69,7 +72,7 @@ def drop_settled_switches(outputs: Sequence[Variable], bounds: Intervals) -> lis
     """Remove the checks that cannot fail, such as that a sigmoid lies between 0 and 1."""
     settled: dict[Variable, Constant] = {}
     for node in toposort(outputs):
-        if isinstance(scalar_op_of(node.outputs[0]), ps.Switch):
+        if isinstance(core_op(node.outputs[0]), ps.Switch):
             condition = node.inputs[0]
             low, high = bounds[condition]
             if low == high and condition.dtype == "bool":
@@ -121,6 +124,9 @@ def _elementwise(node: Apply, inputs: list[Interval]) -> Interval:
         case ps.Pow() if low >= 0 or (other_low == other_high and other_low % 2 == 0):
             corners = np.power.outer(_magnitude(low, high), inputs[1])
             return corners.min(), corners.max()
+        case ps.Clip():
+            floor = inputs[1]
+            return min(max(low, floor[0]), other_low), max(floor[1], min(high, other_high))
         case ps.Sin() | ps.Cos():
             return -1.0, 1.0
         case ps.Erfc():

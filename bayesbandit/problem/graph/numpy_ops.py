@@ -6,7 +6,6 @@ through their own ``perform``, so any graph works, black-box ones included.
 """
 
 import pkgutil
-from collections.abc import Callable
 from functools import partial, reduce, singledispatch
 from operator import itemgetter
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph import Apply, Constant, Op
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc, AllocDiag, AllocEmpty, Join, MakeVector, Split
+from pytensor.tensor.basic import Alloc, AllocDiag, AllocEmpty, Join, MakeVector
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
@@ -28,12 +27,15 @@ from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from bayesbandit.compiling import kernel
+from bayesbandit.problem.graph.nodes import Function, performed
 
-type Function = Callable[..., Any]
+# exp overflows a little above this.
+_LARGEST_EXPONENT = 700.0
+# Rounding can leave one covariance of a large batch just short of positive definite.
+_DIAGONAL_JITTER = 1e-12
 
 
 def numpy_function(node: Apply) -> Function:
-    """Take the node's input values; return its output, or a list if it has several."""
     return _convert(node.op, node)
 
 
@@ -44,29 +46,7 @@ def is_vectorised(node: Apply) -> bool:
 
 @singledispatch
 def _convert(op: Op, node: Apply) -> Function:
-    return _performed(node)
-
-
-def _performed(node: Apply) -> Function:
-    storage: dict[Any, list[Any]] = {v: [None] for v in [*node.inputs, *node.outputs]}
-    thunk = node.op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")
-    is_stateless = type(node.op).make_thunk is Op.make_thunk
-
-    def perform(*values: Any) -> Any:
-        arrays = [np.asarray(v) if isinstance(v, np.generic) else v for v in values]
-        if is_stateless:
-            cells: list[list[Any]] = [[None] for _ in node.outputs]
-            node.op.perform(node, arrays, cells)
-        else:
-            cells = [storage[output] for output in node.outputs]
-            for cell in cells:
-                cell[0] = None
-            for variable, value in zip(node.inputs, arrays, strict=True):
-                storage[variable][0] = value
-            thunk()
-        return cells[0][0] if len(cells) == 1 else [cell[0] for cell in cells]
-
-    return perform
+    return performed(node)
 
 
 def _switch(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -85,13 +65,18 @@ def _sigmoid(x: Any) -> Any:
 
 
 def _softplus(x: Any) -> Any:
-    if x.max(initial=0.0) < 700.0:
+    if x.max(initial=0.0) < _LARGEST_EXPONENT:
         return np.log1p(np.exp(x))
     return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
 
 
 def _log1mexp(x: Any) -> Any:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _clip(x: Any, lower: Any, upper: Any) -> Any:
+    # Unlike in NumPy the lower limit comes first, and PyMC censors by clip(x, lower, x).
+    return np.where(x < lower, lower, np.where(x > upper, upper, x))
 
 
 _SCALAR_FUNCTIONS: dict[type, Function] = {
@@ -102,7 +87,7 @@ _SCALAR_FUNCTIONS: dict[type, Function] = {
     ps.Second: lambda shaped, value: np.broadcast_to(value, np.broadcast(shaped, value).shape),
     ps.Identity: lambda x: x,
     ps.Reciprocal: np.reciprocal,
-    ps.Clip: np.clip,
+    ps.Clip: _clip,
 }
 
 
@@ -138,9 +123,11 @@ def _scalar_function(node: Apply) -> Function | None:
 def _(op: Elemwise, node: Apply) -> Function:
     function = _scalar_function(node)
     if function is None:
-        return _performed(node)
+        return performed(node)
     dtype = node.outputs[0].dtype
     first = int(isinstance(op.scalar_op, ps.Switch | ps.Second))
+    if dtype == "bool" and isinstance(op.scalar_op, ps.IntDiv | ps.Mod | ps.Sqr):
+        return performed(node)
     if dtype == "bool" or all(x.dtype == dtype for x in node.inputs[first:]):
         return function
     return lambda *values: function(
@@ -175,7 +162,7 @@ def _(op: MakeVector, node: Apply) -> Function:
 @_convert.register
 def _(op: CAReduce, node: Apply) -> Function:
     if type(op.scalar_op) not in (ps.Add, ps.Mul, ps.AND, ps.OR):
-        return _performed(node)
+        return performed(node)
     ufunc = getattr(np, op.scalar_op.nfunc_spec[0])
     axis = op.axis if node.inputs[0].ndim else None
     return partial(ufunc.reduce, axis=axis, dtype=node.outputs[0].dtype)
@@ -234,9 +221,8 @@ def _(op: RandomVariable, node: Apply) -> Function:
     def draw(rng: np.random.Generator, size: Any, *parameters: Any) -> list[Any]:
         shape = None if size is None else tuple(size)
         if isinstance(op, MvNormalRV):
-            # Rounding can leave one covariance of a large batch just short of positive definite.
             mean, covariance = parameters
-            parameters = mean, covariance * (1 + 1e-12 * np.eye(covariance.shape[-1]))
+            parameters = mean, covariance * (1 + _DIAGONAL_JITTER * np.eye(covariance.shape[-1]))
         return [rng, np.asarray(op.rng_fn(rng, *map(np.asarray, parameters), shape), op.dtype)]
 
     return draw
@@ -244,26 +230,50 @@ def _(op: RandomVariable, node: Apply) -> Function:
 
 @_convert.register
 def _(op: Blockwise, node: Apply) -> Function:
-    # SciPy would loop over the batch in Python.
-    n_batch = op.batch_ndim(node)
-    match op.core_op:
-        case Join(axis=axis):
-            return partial(_join, axis=n_batch + axis, dtype=node.outputs[0].dtype)
-        case Split(axis=axis, len_splits=n) if n > 1:
-            return lambda x, sizes: np.split(x, sizes.flat[: n - 1].cumsum(), n_batch + axis)
-        case AllocDiag(offset=0) if node.inputs[0].ndim == n_batch + 1:
-            return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0.0)
-        case Dot():
-            return np.matmul
-        case Cholesky(lower=True):
-            return lambda x: _cholesky(x.reshape(-1, *x.shape[-2:]).copy()).reshape(x.shape)
-        case SolveTriangular(lower=lower, unit_diagonal=False, b_ndim=b_ndim):
-            return partial(_solve_triangular, lower=lower, b_ndim=b_ndim)
-        case CholeskySolve(lower=True, b_ndim=b_ndim):
-            return lambda factor, b: _solve_triangular(
-                factor.mT, _solve_triangular(factor, b, True, b_ndim), False, b_ndim
-            )
-    return _performed(node)
+    return _convert_batched(op.core_op, node, op.batch_ndim(node)) or performed(node)
+
+
+@singledispatch
+def _convert_batched(op: Op, node: Apply, n_batch: int) -> Function | None:
+    """For operations whose batch PyTensor or SciPy would loop over in Python."""
+    return None
+
+
+@_convert_batched.register
+def _(op: Join, node: Apply, n_batch: int) -> Function:
+    return partial(_join, axis=n_batch + op.axis, dtype=node.outputs[0].dtype)
+
+
+@_convert_batched.register
+def _(op: AllocDiag, node: Apply, n_batch: int) -> Function | None:
+    if op.offset or node.inputs[0].ndim > n_batch + 1:
+        return None
+    return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0.0)
+
+
+@_convert_batched.register
+def _(op: Dot, node: Apply, n_batch: int) -> Function:
+    return np.matmul
+
+
+@_convert_batched.register
+def _(op: Cholesky, node: Apply, n_batch: int) -> Function | None:
+    if not op.lower:
+        return None
+    return lambda x: _cholesky(x.reshape(-1, *x.shape[-2:]).astype(float, "C")).reshape(x.shape)
+
+
+@_convert_batched.register
+def _(op: SolveTriangular, node: Apply, n_batch: int) -> Function | None:
+    return (
+        None if op.unit_diagonal else partial(_solve_triangular, lower=op.lower, b_ndim=op.b_ndim)
+    )
+
+
+@_convert_batched.register
+def _(op: CholeskySolve, node: Apply, n_batch: int) -> Function | None:
+    solve = partial(_solve_triangular, b_ndim=op.b_ndim)
+    return (lambda root, b: solve(root.mT, solve(root, b, True), False)) if op.lower else None
 
 
 @kernel(error_model="numpy", fastmath={"reassoc", "contract"})

@@ -17,7 +17,8 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from bayesbandit.problem.graph.simplify import simplify, static_shape
+from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.graph.simplify import simplify
 
 
 class Picker:
@@ -105,7 +106,7 @@ class Picker:
                 source = self(source, len(picked))
             else:
                 picked.append(self(index, axis))
-        return source[tuple(picked)]
+        return source[tuple(picked)] if picked else pt.shape_padleft(source, ndim - 1)
 
 
 def _without(axis: int, removed: int) -> int:

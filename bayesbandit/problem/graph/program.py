@@ -4,8 +4,6 @@ PyTensor stabilises, vectorises and differentiates. That work is cached by the s
 graph with its numbers left out, so models that differ only in hyperparameters share it.
 """
 
-import hashlib
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +22,8 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.op import RandomVariable
 
-from bayesbandit.problem.graph.numpy_ops import Function, is_vectorised, numpy_function
+from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK, Function, core_op
+from bayesbandit.problem.graph.numpy_ops import is_vectorised, numpy_function
 from bayesbandit.problem.graph.rewrites import batch_rewrites, switch_rewrites
 
 type Batch = tuple[int | None, ...]
@@ -38,8 +37,9 @@ _UNWANTED_REWRITES = (
     *("specialize_matmul_to_batched_dot", "local_batched_matmul_to_core_matmul_with_reshape"),
 )
 
+_TRUSTED = ("pytensor.", "pymc.", "bayesbandit.")
+
 _plans: LRUCache[tuple[Any, ...], "_Plan | None"] = LRUCache(maxsize=1024)
-_compiling = threading.RLock()
 
 
 class Program:
@@ -87,26 +87,16 @@ def compile_gradient(
     return _compile(inputs, [output], wrt)
 
 
-def digest(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> str:
-    """A hash of what a plain-form graph computes, the same in every process."""
-    return hashlib.sha256(repr(_structure(inputs, outputs, portable=True)).encode()).hexdigest()
-
-
-def structure(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[Any, ...]:
-    """Equal for two plain-form graphs only if they compute the same."""
-    return _structure(inputs, outputs)
-
-
 def _compile(
     inputs: Mapping[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> Program | None:
     numbers = [variable for variable in ancestors(outputs) if _is_incidental(variable)]
     key = (
-        _structure([*inputs, *numbers], outputs),
+        structure([*inputs, *numbers], outputs),
         tuple(inputs.values()),
         tuple(variable in wrt for variable in inputs),
     )
-    with _compiling:
+    with PYTENSOR_LOCK:
         if key not in _plans:
             graph = _batched_graph({**inputs, **dict.fromkeys(numbers, ())}, outputs, wrt)
             _plans[key] = None if graph is None else _Plan.of(graph, len(inputs))
@@ -122,9 +112,8 @@ def _is_incidental(variable: Variable) -> bool:
     )
 
 
-def _structure(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], portable: bool = False
-) -> tuple[Any, ...]:
+def structure(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[Any, ...]:
+    """Equal for two plain-form graphs only if they compute the same."""
     names: dict[Variable, Any] = {v: (i, str(v.type)) for i, v in enumerate(inputs)}
 
     def name(variable: Variable) -> Any:
@@ -137,7 +126,10 @@ def _structure(
 
     steps = []
     for position, node in enumerate(toposort(outputs, blockers=inputs)):
-        steps.append((str(node.op) if portable else node.op, *map(name, node.inputs)))
+        op = core_op(node.outputs[0])
+        # A user's operation may call itself equal to one that holds other data.
+        identity = None if type(op).__module__.startswith(_TRUSTED) else id(op)
+        steps.append((node.op, identity, *map(name, node.inputs)))
         names.update({output: (position, output.index) for output in node.outputs})
     return tuple(map(name, inputs)), tuple(steps), tuple(map(name, outputs))
 

@@ -13,6 +13,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.errors import ModelError
 
+# About a tenth of a second of draws, which is also as many as are held at once.
 _MOST_TRIES = 1_000_000
 
 
@@ -41,8 +42,9 @@ class RejectionRV(RandomVariable):
         shape = np.broadcast_shapes(size or (), *map(np.shape, given))
         *parameters, lower, upper = (np.broadcast_to(value, shape).ravel() for value in given)
         draws, waiting, tries = np.empty(len(lower)), np.arange(len(lower)), 1
+        in_vain = 0
         while len(waiting):
-            if tries > _MOST_TRIES:
+            if in_vain > _MOST_TRIES:
                 raise ModelError(
                     "A truncated distribution keeps too little of its mass to be drawn. "
                     "Widen its limits."
@@ -52,4 +54,5 @@ class RejectionRV(RandomVariable):
             fits = (lower[waiting] <= tried) & (tried <= upper[waiting])
             draws[waiting] = tried[fits.argmax(axis=0), np.arange(len(waiting))]
             waiting, tries = waiting[~fits.any(axis=0)], tries + batch[0]
+            in_vain = 0 if fits.any() else in_vain + fits.size
         return draws.reshape(shape)

@@ -11,11 +11,13 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
+from bayesbandit.problem.graph.nodes import core_op
+
 
 def _negated(variable: Variable) -> Variable | None:
     """``x``, if the variable is ``-x``."""
     node = variable.owner
-    match getattr(node and node.op, "scalar_op", None):
+    match core_op(variable):
         case ps.Neg():
             return node.inputs[0]
         case ps.Mul() if getattr(node.inputs[0], "unique_value", None) == -1:
@@ -58,12 +60,12 @@ def _indicator(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
 @node_rewriter([Blockwise])
 def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """Index by a batched index in one step. PyTensor would loop over the batch."""
-    core_op = node.op.core_op
-    if not isinstance(core_op, Subtensor | AdvancedSubtensor):
+    op = node.op.core_op
+    if not isinstance(op, Subtensor | AdvancedSubtensor):
         return None
     source, *flat_indices = node.inputs
     n_batch = node.op.batch_ndim(node)
-    indices = unflatten_index_variables(flat_indices, core_op.idx_list)
+    indices = unflatten_index_variables(flat_indices, op.idx_list)
     arrays = {axis: i for axis, i in enumerate(indices) if not isinstance(i, slice)}
     slices = [index for index in indices if isinstance(index, slice)]
     if any(s != slice(None) for s in slices) or any(a.dtype == "bool" for a in arrays.values()):

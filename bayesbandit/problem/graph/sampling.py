@@ -12,10 +12,12 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from scipy import stats
 
+from bayesbandit.errors import ModelError
 from bayesbandit.problem.graph.intervals import TINY, Intervals, drop_settled_switches
-from bayesbandit.problem.graph.numpy_ops import numpy_function
+from bayesbandit.problem.graph.nodes import static_shape
 from bayesbandit.problem.graph.program import Program, compile_batched
-from bayesbandit.problem.graph.simplify import simplify, static_shape
+from bayesbandit.problem.graph.reference import Reference
+from bayesbandit.problem.graph.simplify import simplify
 
 _SCIPY_QUANTILES = {
     "poisson": stats.poisson,
@@ -30,7 +32,7 @@ class _ByQuantileRV(RandomVariable):
     def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
         *parameters, size = arguments
         shape = np.broadcast_shapes(size or (), *map(np.shape, parameters))
-        return _SCIPY_QUANTILES[self.name].ppf(rng.uniform(1e-300, 1, shape), *parameters)
+        return _SCIPY_QUANTILES[self.name].ppf(rng.uniform(TINY, 1, shape), *parameters)
 
 
 class _LevelRV(RandomVariable):
@@ -68,11 +70,21 @@ class Sampler:
         self._program: Program | None = None
         if all(isinstance(n.op, RandomVariable) and n.op.ndims_params for n in random_nodes):
             self._compile()
+        else:
+            self._reference = Reference(inputs, outputs)
 
     def __call__(self, rng: np.random.Generator, n: int, *inputs: np.ndarray) -> list[np.ndarray]:
-        if self._program is None:
-            return self._one_at_a_time(rng, n, inputs)
-        draws = self._program(np.zeros(n), *[rng] * len(self._generators), *inputs)
+        try:
+            if self._program is None:
+                return self._one_at_a_time(rng, n, inputs)
+            draws = self._program(np.zeros(n), *[rng] * len(self._generators), *inputs)
+        except ModelError:
+            raise
+        except ValueError as error:
+            raise ModelError(
+                f"A distribution of the model cannot be drawn from: {error}. Give its parameters "
+                "priors that keep them valid, such as pm.HalfNormal for a scale."
+            ) from error
         return [
             draw if draw.shape == (n, *shape) else np.broadcast_to(draw, (n, *shape))
             for draw, shape in zip(draws, self._shapes, strict=True)
@@ -104,7 +116,7 @@ class Sampler:
             except NotImplementedError:
                 continue
             [quantile] = drop_settled_switches(
-                simplify([quantile], {level: level}), Intervals({level: (TINY, 1 - 1e-16)})
+                simplify([quantile], {level: level}), Intervals({level: (TINY, np.nextafter(1, 0))})
             )
             given = dict(zip(stand_ins, simplify(parameters, replaced), strict=True))
             replaced[rv], replaced[node.outputs[0]] = simplify(
@@ -131,21 +143,5 @@ class Sampler:
         self, rng: np.random.Generator, n: int, inputs: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
         """For graphs that loop over random draws, which PyTensor cannot vectorise."""
-        steps = [(node, numpy_function(node)) for node in toposort(self._outputs)]
-        draws = [np.empty((n, *shape)) for shape in self._shapes]
-        constants: dict[Variable, Any] = {
-            v: v.data for v in ancestors(self._outputs) if isinstance(v, Constant)
-        }
-        for row in range(n):
-            # A loop draws from a copy of its generator, so each needs a new one.
-            known: dict[Variable, Any] = constants | {
-                g: np.random.default_rng(rng.integers(2**63)) for g in self._generators
-            }
-            known |= {v: np.asarray(a[row]) for v, a in zip(self._inputs, inputs, strict=True)}
-            for node, function in steps:
-                with np.errstate(all="ignore"):
-                    result = function(*(known[variable] for variable in node.inputs))
-                known.update(zip(node.outputs, result if node.nout > 1 else [result], strict=True))
-            for draw, output in zip(draws, self._outputs, strict=True):
-                draw[row] = known[output]
-        return draws
+        rows = [self._reference(rng, *(given[row] for given in inputs)) for row in range(n)]
+        return [np.array(draws, dtype=float) for draws in zip(*rows, strict=True)]

@@ -5,18 +5,16 @@ double precision, and a failed parameter check gives -inf in the elements that i
 variable is then an ancestor of another only if its *value* matters, so structure can be read off.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.multivariate import StickBreakingWeightsRV
 from pymc.logprob.utils import CheckParameterValue
-from pymc.pytensorf import constant_fold
 from pytensor.compile import ViewOp
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.rewriting import inline_ofg_node
-from pytensor.graph import Apply, Constant, Variable, ancestors
+from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
@@ -27,23 +25,9 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from bayesbandit.problem.graph.batchable import batchable
+from bayesbandit.problem.graph.nodes import inner_graph, static_shape
 from bayesbandit.problem.graph.numpy_ops import numpy_function
 from bayesbandit.problem.graph.rejection import RejectionRV, is_drawn_by_rejection
-
-
-def depends_on(outputs: Iterable[Variable], variables: Iterable[Variable]) -> bool:
-    return not set(variables).isdisjoint(ancestors(list(outputs)))
-
-
-def scalar_op_of(variable: Variable) -> object:
-    """The elementwise operation that made a variable, or None."""
-    return getattr(variable.owner and variable.owner.op, "scalar_op", None)
-
-
-def static_shape(variable: Variable) -> tuple[int, ...]:
-    if None not in variable.type.shape:
-        return tuple(variable.type.shape)
-    return tuple(int(length) for length in constant_fold([variable.shape])[0])
 
 
 def simplify(
@@ -65,8 +49,7 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
     if (rewritten := batchable(op, lambda: static_shape(node.outputs[-1]), *inputs)) is not None:
         return simplify(rewritten, {v: v for v in inputs if not isinstance(v, Constant)})
     if isinstance(op, OpFromGraph):
-        stand_ins = [variable.type() for variable in node.inputs]
-        inlined = inline_ofg_node(node.clone_with_new_inputs(stand_ins))
+        stand_ins, inlined = inner_graph(node)
         return simplify(inlined, dict(zip(stand_ins, inputs, strict=True)))
     if isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf:
         return [_checked(*inputs)]
@@ -87,6 +70,9 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
             branch = branch.astype(node.outputs[0].dtype.replace("float32", "float64"))
             return simplify([_broadcast(branch, shape)], {i: i for i in inputs})
         if node.outputs[0].dtype.startswith("float"):
+            if isinstance(op.scalar_op, ps.Cast):
+                double = inputs[0].astype("float64")
+                return inputs if double is inputs[0] else _folded(double.owner)
             inputs = [_in_double_precision(variable) for variable in inputs]
     elif isinstance(op, RandomVariable) and op.dtype.startswith("float"):
         reals = slice(2, -1 if isinstance(op, StickBreakingWeightsRV) else None)
@@ -146,7 +132,7 @@ def _checked(logp: Variable, *checks: Variable) -> Variable:
     """PyMC checks a whole vector at once, which would tie every arm to every other."""
     shape = static_shape(logp)
     known = {variable: variable for variable in [logp, *checks]}
-    for condition in (part for check in checks for part in _conditions(check)):
+    for condition in (part for check in checks for part in conditions_of(check)):
         known[condition] = condition
         if condition.ndim > logp.ndim:
             condition = condition.all(axis=tuple(range(logp.ndim, condition.ndim)))
@@ -157,12 +143,12 @@ def _checked(logp: Variable, *checks: Variable) -> Variable:
     return simplify([logp], known)[0]
 
 
-def _conditions(check: Variable) -> Iterator[Variable]:
+def conditions_of(check: Variable) -> Iterator[Variable]:
     op = check.owner and check.owner.op
     if isinstance(op, MakeVector | pt.basic.ScalarFromTensor) or (
         isinstance(op, All) and check.ndim == 0
     ):
         for part in check.owner.inputs:
-            yield from _conditions(part)
+            yield from conditions_of(part)
     else:
         yield pt.as_tensor(check)

@@ -7,7 +7,8 @@ from pytensor.graph import Variable, ancestors
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import All
 
-from bayesbandit.problem.graph.simplify import scalar_op_of, simplify
+from bayesbandit.problem.graph.nodes import core_op
+from bayesbandit.problem.graph.simplify import simplify
 
 _LEAST_VIOLATION = 1e-9
 
@@ -19,7 +20,7 @@ def violation(logp: Variable) -> Variable:
     """
     distance = pt.constant(_LEAST_VIOLATION, dtype="float64")
     for variable in ancestors([logp]):
-        op = scalar_op_of(variable)
+        op = core_op(variable)
         if isinstance(op, ps.Switch):
             condition, *branches = variable.owner.inputs
             for branch, wanted in zip(branches, (False, True), strict=True):
@@ -31,7 +32,7 @@ def violation(logp: Variable) -> Variable:
 
 
 def _distance(condition: Variable, wanted: bool) -> Variable:
-    op, inputs = scalar_op_of(condition), condition.owner.inputs if condition.owner else []
+    op, inputs = core_op(condition), condition.owner.inputs if condition.owner else []
     if isinstance(op, ps.LT | ps.LE | ps.GT | ps.GE):
         gap = pt.abs(inputs[0] - inputs[1]).astype("float64")
         return pt.switch(pt.eq(condition, int(wanted)), 0.0, gap)

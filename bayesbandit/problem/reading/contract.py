@@ -1,18 +1,49 @@
 """What a model must say to be a bandit. Each refusal tells how to rewrite it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph import Variable, ancestors
+from pymc.data import MinibatchOp
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pytensor.graph import Apply, Variable, ancestors
 from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import ARange, Nonzero
 from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from bayesbandit.errors import ModelError, UndeclaredContextError
-from bayesbandit.problem.graph.simplify import depends_on, simplify, static_shape
+from bayesbandit.problem.distributions.point_masses import PointMassMixtureRV, is_atom, is_misread
+from bayesbandit.problem.graph.nodes import all_ops, depends_on, static_shape
+from bayesbandit.problem.graph.simplify import simplify
 
 MAX_ARMS = 100_000
 MAX_PARAMETERS = 1_000_000
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Turn whatever PyMC or PyTensor raises on a part of a model into a refusal."""
+    try:
+        yield
+    except (ModelError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), "")
+        raise ModelError(
+            f"{subject} cannot be evaluated ({type(error).__name__}: {cause}). Check that its "
+            "parameters are valid, and that its shapes fit its dims; model.debug() helps."
+        ) from error
+
+
+def misread(subject: str, case: str) -> ModelError:
+    """For a model on which our evaluation and PyMC's differ."""
+    return ModelError(
+        f"bayesbandit cannot follow {subject}: it finds {case}. Write that part with other "
+        "operations, and please report the model."
+    )
 
 
 def check_outline(model: object) -> None:
@@ -83,6 +114,13 @@ def check_graph(model: pm.Model, context: Sequence[str] | None, is_world: bool) 
                 "choice from. Use a wide proper prior, such as pm.Normal or pm.HalfNormal."
             )
 
+    if any(isinstance(op, MinibatchOp) for op in all_ops(model.named_vars.values())):
+        raise ModelError(
+            "The model uses pm.Minibatch, so its density is random. Give it the whole data."
+        )
+    if not is_world:
+        _check_point_masses(reward, latents)
+
     outcomes = [reward] if value is None else [reward, value]
     used = set(ancestors([*outcomes, *evidence]))
     if not is_world and (unused := [rv for rv in latents if rv not in used]):
@@ -91,6 +129,8 @@ def check_graph(model: pm.Model, context: Sequence[str] | None, is_world: bool) 
             "other outcomes, or fold them into 'reward' with a hurdle or mixture likelihood."
         )
     _check_context(model, context, [*latents, *evidence], outcomes)
+    varying = [*latents, *(model[name] for name in context or ())]
+    _check_shapes_are_fixed([*latents, *evidence, *outcomes], varying)
     for variable in [*model.potentials, *outcomes[1:]]:
         _check_not_random(variable, latents)
 
@@ -122,10 +162,56 @@ def _check_context(
             )
 
 
-def _check_not_random(variable: Variable, latents: list[Variable]) -> None:
-    [plain] = simplify(
-        [variable], {rv: pt.tensor(dtype=rv.dtype, shape=static_shape(rv)) for rv in latents}
+def _check_point_masses(reward: Variable, latents: list[Variable]) -> None:
+    own = [v for v in ancestors([reward], blockers=latents) if v.owner and v not in latents]
+    inside = [op.inner_outputs for v in own if isinstance(op := v.owner.op, CustomSymbolicDistRV)]
+    is_hidden = any(is_misread(node) for outputs in inside for node in toposort(outputs))
+    is_moving = isinstance(reward.owner.op, PointMassMixtureRV) and _values_depend_on(
+        is_atom(reward, pt.zeros(static_shape(reward))), latents
     )
+    if is_hidden or is_moving:
+        raise ModelError(
+            f"{reward.name!r} mixes in a point mass that is "
+            f"{'inside a CustomDist' if is_hidden else 'at an unknown place'}. Make it a "
+            "pm.Mixture with a pm.DiracDelta at a known value, or a hurdle such as pm.HurdleGamma."
+        )
+
+
+def _values_depend_on(graph: Variable, latents: list[Variable]) -> bool:
+    inputs = _inputs_for(latents)
+    return depends_on(simplify([graph], inputs), inputs.values())
+
+
+def _inputs_for(latents: list[Variable]) -> dict[Variable, Variable]:
+    return {rv: pt.tensor(dtype=rv.dtype, shape=static_shape(rv)) for rv in latents}
+
+
+def _check_shapes_are_fixed(graphs: list[Variable], varying: list[Variable]) -> None:
+    """Draws and rows are evaluated many at a time, which takes arrays of one shape."""
+    for node in toposort(graphs):
+        if sizes := _sizes(node):
+            used = set(ancestors(simplify(sizes, inputs := _inputs_for(varying))))
+            if culprits := [v for v in varying if inputs[v] in used]:
+                raise ModelError(
+                    f"The shape of an array depends on the value of {_names(culprits)}. Keep its "
+                    "full length and mask it, as in pt.where(np.arange(n) < k, w, 0)."
+                )
+
+
+def _sizes(node: Apply) -> list[Variable]:
+    """The inputs whose values decide the shape of a node's output."""
+    if isinstance(node.op, ARange | Nonzero):
+        return node.inputs
+    if isinstance(node.op, Subtensor | AdvancedSubtensor):
+        indices = unflatten_index_variables(node.inputs[1:], node.op.idx_list)
+        ends = [e for i in indices if isinstance(i, slice) for e in (i.start, i.stop, i.step)]
+        masks = [i for i in indices if getattr(i, "dtype", None) == "bool"]
+        return [size for size in ends + masks if isinstance(size, Variable)]
+    return []
+
+
+def _check_not_random(variable: Variable, latents: list[Variable]) -> None:
+    [plain] = simplify([variable], _inputs_for(latents))
     for ancestor in ancestors([plain]):
         op = ancestor.owner and ancestor.owner.op
         if isinstance(op, RNGConsumerOp) and not isinstance(op, HasInnerGraph):

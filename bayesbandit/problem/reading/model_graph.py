@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
@@ -21,12 +22,16 @@ from bayesbandit.problem.distributions.families import (
 )
 from bayesbandit.problem.distributions.means import NoMeanError, RewardMean
 from bayesbandit.problem.distributions.support import RewardSupport
+from bayesbandit.problem.graph.batchable import dense
 from bayesbandit.problem.graph.intervals import Intervals
+from bayesbandit.problem.graph.nodes import static_shape
 from bayesbandit.problem.graph.picking import Picker
 from bayesbandit.problem.graph.program import Program, compile_batched
-from bayesbandit.problem.graph.simplify import simplify, static_shape
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.reading import contract
+from bayesbandit.problem.reading.probes import Probes
+from bayesbandit.problem.reading.verification import verify_supports, verify_value
 
 _DRAWS_AT_ONCE = 2048
 
@@ -57,28 +62,32 @@ class ModelGraph:
                 f"The model has {self.layout.size:,} parameters; the limit is "
                 f"{contract.MAX_PARAMETERS:,}. Use fewer arms or features."
             )
-        self.parameters = [pt.tensor(name, shape=s) for name, s in self.layout.shapes.items()]
+        self.parameters = [
+            pt.tensor(name, dtype="float64", shape=s) for name, s in self.layout.shapes.items()
+        ]
         self.contexts = Contexts(source, context or ())
         self.arm = pt.lscalar("arm")
 
-        originals = [*self.latents, *(source[name] for name in self.contexts.names)]
+        self.context_data = [source[name] for name in self.contexts.names]
         self._stand_ins = {
-            v: pt.constant(v.get_value())
-            for v in ancestors([*source.named_vars.values(), *source.rvs_to_values.values()])
-            if isinstance(v, pt.sharedvar.TensorSharedVariable)
-        }
-        for original, stand_in in zip(originals, self.inputs, strict=True):
-            self._stand_ins[original] = (
-                stand_in.astype("int64") if is_discrete(original) else stand_in
+            original: stand_in.astype("int64") if is_discrete(original) else stand_in
+            for original, stand_in in zip(
+                self.latents + self.context_data, self.inputs, strict=True
             )
+        }
 
+        for rv in source.basic_RVs:
+            self._check_constants(rv)
         self._check_reward_parameters()
         self.bounds = self._parameter_bounds()
-        self.reward_mean, self.value = self._read_value()
+        self.reward_mean, self.value, found = self._read_value()
         self.support = RewardSupport(self)
         if self.contexts:
             graphs = [self.value, *self.plain([self.reward])]
             self.contexts.guard_indices(graphs, self.parameters)
+        self.probes = Probes(self)
+        verify_supports(self)
+        verify_value(self, found)
 
     @property
     def inputs(self) -> list[Variable]:
@@ -94,10 +103,10 @@ class ModelGraph:
         """A latent variable's own distribution, where ``plain`` would put its input."""
         return rv.owner.clone().outputs[rv.index]
 
-    def reward_with_inputs(self) -> Variable:
-        """The reward's distribution, still as PyMC knows it, with inputs for its parents."""
+    def with_inputs(self, rv: Variable) -> Variable:
+        """A distribution, still as PyMC knows it, with inputs for its parents."""
         typed = {old: new.astype(old.dtype) for old, new in self._stand_ins.items()}
-        return graph_replace(self.reward, typed, strict=False)
+        return graph_replace(rv, typed, strict=False)
 
     def reward_of_arm(self, pick: Callable[[Variable], Variable] | None = None) -> Variable | None:
         """The reward of ``arm`` alone, or None for a distribution that is built from others."""
@@ -107,6 +116,12 @@ class ModelGraph:
         pick = pick or (lambda variable: Picker(self.arm, {})(variable, 0))
         picked = simplify([pick(variable) for variable in self.plain(parameters_of(self.reward))])
         return op.make_node(self.reward.owner.inputs[0], None, *picked).default_output()
+
+    def scored(self, score: Callable[..., Variable], outcome: Variable) -> Variable:
+        """PyMC's ``logp`` or ``logcdf`` of an outcome for each arm, as a function of ``inputs``."""
+        return score(
+            self.with_inputs(self.reward), outcome.astype(self.reward.dtype), warn_rvs=False
+        )
 
     def compile(self, outputs: Sequence[Variable]) -> Program:
         """A function of parameters batched as (replication, draw), and a context for each."""
@@ -143,6 +158,24 @@ class ModelGraph:
             known[parameter] = bounds[lower][0], bounds[upper][1]
         return Intervals(known)
 
+    def _check_constants(self, rv: Variable) -> None:
+        op = rv.owner.op
+        # These take infinite limits, or tend to a Poisson.
+        if not isinstance(op, RandomVariable) or isinstance(
+            op, pm.TruncatedNormal | pm.NegativeBinomial | CustomDistRV
+        ):
+            return
+        with contract.blaming(repr(rv.name)):
+            parameters = self.plain(parameters_of(rv))
+        if any(
+            isinstance(p, pt.TensorConstant) and not np.isfinite(dense(p).data).all()
+            for p in parameters
+        ):
+            raise ModelError(
+                f"A parameter of {rv.name!r} is infinite or NaN, as a precision of zero makes it. "
+                "Give it a finite scale."
+            )
+
     def _check_reward_parameters(self) -> None:
         op = self.reward.owner.op
         if not isinstance(op, RandomVariable):
@@ -161,10 +194,10 @@ class ModelGraph:
                     ".dist() call by a named variable, or use a mixture likelihood."
                 )
 
-    def _read_value(self) -> tuple[Variable | None, Variable]:
+    def _read_value(self) -> tuple[Variable | None, Variable, RewardMean | None]:
         mean, problem = None, None
         try:
-            found = RewardMean(self.reward)
+            found = RewardMean(self.with_inputs(self.reward))
             if not all(map(self._exceeds_one, self.plain(found.tail_indices))):
                 raise NoMeanError(
                     f"is {family_name(self.reward)} with tails that can be too heavy for a mean"
@@ -176,13 +209,13 @@ class ModelGraph:
             problem = str(error)
 
         if "expected_reward" in self.source.named_vars:
-            return mean, self.plain([self.source["expected_reward"].astype("float64")])[0]
+            return mean, self.plain([self.source["expected_reward"].astype("float64")])[0], None
         if problem:
             raise ModelError(
                 f"The reward {problem}. Say what an arm is worth with "
                 "pm.Deterministic('expected_reward', ..., dims='arm')."
             )
-        return mean, mean
+        return mean, mean, found
 
     def _exceeds_one(self, variable: Variable) -> bool:
         low, high = self.bounds[variable]

@@ -3,23 +3,22 @@
 import cloudpickle
 import pymc as pm
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.distribution import _support_point
-from pymc.distributions.shape_utils import _change_dist_size
-from pymc.logprob.abstract import _logcdf, _logprob
-from pytensor.graph.traversal import toposort
 
-_DISPATCHERS = (_logprob, _logcdf, _support_point, _change_dist_size)
+from bayesbandit.problem.graph.nodes import all_ops
+from bayesbandit.problem.pymc_internals import DISPATCHERS
 
 
 def dump_model(model: pm.Model) -> bytes:
-    # A CustomDist keeps its functions in PyMC's dispatch tables, which pickling would leave behind.
-    ops = [node.op for node in toposort(model.basic_RVs)]
+    # A user's distribution keeps its functions in PyMC's tables, which pickling would leave behind.
     kinds = dict.fromkeys(
-        type(op) for op in ops if isinstance(op, CustomDistRV | CustomSymbolicDistRV)
+        type(op)
+        for op in all_ops(model.named_vars.values())
+        if isinstance(op, CustomDistRV | CustomSymbolicDistRV)
+        or not type(op).__module__.startswith(("pymc.", "pytensor."))
     )
     entries = [
         (position, kind, dispatcher.registry[kind])
-        for position, dispatcher in enumerate(_DISPATCHERS)
+        for position, dispatcher in enumerate(DISPATCHERS)
         for kind in kinds
         if kind in dispatcher.registry
     ]
@@ -29,5 +28,5 @@ def dump_model(model: pm.Model) -> bytes:
 def load_model(dumped: bytes) -> pm.Model:
     model, entries = cloudpickle.loads(dumped)
     for position, kind, function in entries:
-        _DISPATCHERS[position].register(kind, function)
+        DISPATCHERS[position].register(kind, function)
     return model

@@ -1,20 +1,27 @@
 """Take a private copy of a model, with its data fixed and a density for every free variable."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.transforms import CircularTransform, Interval
+from pymc.model.fgraph import ModelData, fgraph_from_model
 from pymc.model.transform.conditioning import change_value_transforms
-from pymc.model.transform.optimization import freeze_dims_and_data
-from pytensor.graph import Variable
+from pytensor.compile import SharedVariable
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape
 
-from bayesbandit.problem.distributions.families import has_atoms
-from bayesbandit.problem.graph.simplify import static_shape
+from bayesbandit.problem.distributions.families import has_atoms, is_discrete
+from bayesbandit.problem.distributions.point_masses import is_misread, reread
+from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.pymc_internals import model_with
 
 
 @contextmanager
@@ -25,26 +32,47 @@ def copying() -> Iterator[None]:
         yield
 
 
-def snapshot(model: pm.Model) -> pm.Model:
+def snapshot(model: pm.Model, contexts: Collection[str]) -> pm.Model:
     # PyMC cannot copy a model with initial values, and we have no use for them.
     stripped = object.__new__(type(model))
     vars(stripped).update(vars(model))
     stripped.rvs_to_initial_values = dict.fromkeys(model.rvs_to_initial_values)
     with copying():
-        frozen = freeze_dims_and_data(stripped)
+        graph, _ = fgraph_from_model(stripped)
+        for node in filter(is_misread, graph.toposort()):
+            graph.replace_all(list(zip(node.outputs, reread(node), strict=True)))
+        frozen = model_with(graph, _fixed_data(graph, contexts))
         order = list(model.named_vars)
         for variables in (frozen.free_RVs, frozen.deterministics):
             variables.sort(key=lambda variable: order.index(variable.name))
-        return _unwrap_angles(_unfold_atoms(frozen))
+        return _mend_transforms(_unfold_atoms(frozen))
 
 
-def _unwrap_angles(model: pm.Model) -> pm.Model:
-    """A circular transform repeats the density for ever, which a population cannot settle on."""
-    transforms = {
-        rv: Interval(-pt.pi, pt.pi)
-        for rv in model.free_RVs
-        if isinstance(model.rvs_to_transforms[rv], CircularTransform)
+def _fixed_data(graph: FunctionGraph, contexts: Collection[str]) -> dict[Variable, Variable]:
+    """Constants for whatever can be set later. A context stays a variable, with a fixed shape."""
+    fixed = {
+        v: v.type.make_constant(v.get_value(), v.name)
+        for v in graph.inputs
+        if isinstance(v, SharedVariable) and not isinstance(v.type, RandomType)
     }
+    for node in graph.apply_nodes:
+        if isinstance(node.op, ModelData) and node.op.name in contexts:
+            blank = np.zeros_like(fixed[node.inputs[0]].data)
+            fixed[node.inputs[0]] = pytensor.shared(blank, node.op.name, shape=blank.shape)
+            for user, _ in graph.clients[node.outputs[0]]:
+                if isinstance(user.op, Shape):
+                    fixed[user.outputs[0]] = pt.constant(np.array(blank.shape, dtype="int64"))
+    return fixed
+
+
+def _mend_transforms(model: pm.Model) -> pm.Model:
+    transforms: dict[Variable, Interval | None] = {}
+    for rv in model.free_RVs:
+        # A circular transform repeats the density for ever, which a population cannot settle on.
+        if isinstance(transform := model.rvs_to_transforms[rv], CircularTransform):
+            transforms[rv] = Interval(-pt.pi, pt.pi)
+        elif transform is not None and is_discrete(rv):
+            transforms[rv] = None
     return change_value_transforms(model, transforms) if transforms else model
 
 

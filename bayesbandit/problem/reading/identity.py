@@ -1,0 +1,57 @@
+"""Tell whether two models, or parts of them, are the same."""
+
+from contextlib import suppress
+from typing import Any
+
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pytensor.graph import Variable
+
+from bayesbandit.problem.graph.nodes import all_ops, static_shape
+from bayesbandit.problem.graph.program import structure
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.reading.model_graph import ModelGraph
+
+
+def same_model(first: Problem, second: Problem) -> bool:
+    """True only if they are shown to be the same. The names of variables do not matter."""
+    return first is second or (
+        same_likelihood(first, second)
+        and all(
+            distribution_of(first.graph, own) == distribution_of(second.graph, other)
+            for own, other in zip(first.graph.latents, second.graph.latents, strict=True)
+        )
+        and _bridge(first) == _bridge(second)
+    )
+
+
+def same_likelihood(first: Problem, second: Problem) -> bool:
+    own, other = (
+        (
+            list(m.arms.by_text),
+            repr(list(m.contexts.coords.items())),
+            distribution_of(m, m.reward),
+            structure(m.inputs, [m.value]),
+        )
+        for m in (first.graph, second.graph)
+    )
+    return own == other
+
+
+def distribution_of(model: ModelGraph, rv: Variable) -> tuple[Any, ...]:
+    """Equal for variables of two models only if their distributions given their parents are."""
+    fresh, value = model.drawn_afresh(rv), pt.tensor(dtype=rv.dtype, shape=static_shape(rv))
+    graphs = [fresh]
+    # Only in PyMC's own distributions do the draws settle the density.
+    if any(isinstance(op, CustomSymbolicDistRV) for op in all_ops([fresh])):
+        with suppress(NotImplementedError):
+            graphs.append(pm.logp(model.with_inputs(fresh), value, warn_rvs=False))
+    return structure([*model.inputs, value], model.plain(graphs))
+
+
+def _bridge(problem: Problem) -> tuple[Any, ...]:
+    prior = problem.prior
+    if prior.is_reference:
+        return ()
+    return structure(prior.free, [*prior.terms[1], *prior.constrained.values()])

@@ -1,0 +1,142 @@
+"""A few points that PyMC draws from a model, and PyMC's own answers there.
+
+Whatever we derive from a model is compared with these before it is used.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+from pytensor.graph import Variable, ancestors
+from pytensor.graph.replace import graph_replace
+
+from bayesbandit.errors import DataError
+from bayesbandit.problem.distributions.families import can_draw, untruncated
+from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.graph.reference import Reference, jittered
+from bayesbandit.problem.graph.rejection import is_drawn_by_rejection
+
+if TYPE_CHECKING:
+    from bayesbandit.problem.reading.model_graph import ModelGraph
+
+type Points = Mapping[Variable, np.ndarray]
+"""The values of variables, with a leading axis of points."""
+
+# PyTensor loops over some operations in Python, so a large model gets fewer points.
+_POINTS, _FEW_POINTS, _LARGE = 4, 2, 2000
+# A context may be a probability, a scale, a feature or a count, so each kind gets a turn.
+_CONTEXT_RANGES = np.array([(0.1, 0.9), (1.0, 3.0), (-1.0, 1.0), (3.0, 30.0)])
+_CONTEXT_TRIES = 12
+_RELATIVE_ERROR = 1e-6
+# A difference is put down to rounding if exaggerated rounding makes a tenth of it.
+_JITTERS, _JITTER_MARGIN = 3, 10
+
+
+class Probes:
+    """``parameters`` and ``contexts`` are flat, and ``outcomes`` has a column for each arm.
+
+    Each has a row for each point. An outcome is NaN where PyMC finds its parameters invalid.
+    """
+
+    def __init__(self, model: "ModelGraph") -> None:
+        self._model, self._rng = model, np.random.default_rng(0)
+        n = _POINTS if model.layout.size + len(model.arms) < _LARGE else _FEW_POINTS
+        self.contexts = np.array([self._context(point) for point in range(n)])
+        self._points: dict[Variable, np.ndarray] = {}
+        self._place(
+            model.context_data, model.contexts.inputs, model.contexts.layout.split(self.contexts)
+        )
+        for rv, parameter in zip(model.latents, model.parameters, strict=True):
+            self._place([rv], [parameter], [self._draw(rv)])
+        self.parameters = model.layout.join([self._points[p] for p in model.parameters], (n,))
+        self.outcomes = self._draw(model.reward)
+
+    def __len__(self) -> int:
+        return len(self.contexts)
+
+    def at(self, parameters: np.ndarray) -> Points:
+        """Other parameters, to be given in place of those that were drawn."""
+        model = self._model
+        arrays = model.layout.split(parameters)
+        return dict(zip([*model.latents, *model.parameters], arrays * 2, strict=True))
+
+    def evaluate(
+        self, graph: Variable, given: Points | None = None, jitter: bool = False
+    ) -> np.ndarray:
+        """PyTensor's value of a graph of the model at each point, or NaN where it has none."""
+        points = self._points | dict(given or {})
+        if jitter:
+            parameters = [*self._model.latents, *self._model.parameters]
+            points |= {
+                v: jittered(v, points[v], self._rng) for v in parameters if np.any(points[v] % 1)
+            }
+        reference = Reference(list(points), [graph])
+        results = [np.full([1] * graph.ndim, np.nan)] * len(self)
+        for point in range(len(self)):
+            # Parameters and contexts can be invalid in as many ways as there are operations.
+            with suppress(Exception), np.errstate(all="ignore"):
+                values = [array[point].astype(v.dtype) for v, array in points.items()]
+                [results[point]] = reference(self._rng, *values, jitter=jitter)
+        return np.array(np.broadcast_arrays(*results), dtype=float)
+
+    @np.errstate(all="ignore")
+    def disagreement(
+        self, graph: Variable, ours: np.ndarray, given: Points | None = None, absolute: float = 0.0
+    ) -> str | None:
+        """A case in which ``ours`` is not PyTensor's value, beyond what rounding explains."""
+        theirs = self.evaluate(graph, given)
+        ours, theirs = np.broadcast_arrays(ours, theirs)
+        differs = ~np.isclose(ours, theirs, _RELATIVE_ERROR, absolute) & (theirs < np.inf)
+        for _ in range(_JITTERS):
+            if differs.any():
+                jittered = self.evaluate(graph, given, jitter=True)
+                rounding = np.where(jittered == theirs, 0.0, np.abs(jittered - theirs))
+                differs &= np.isfinite(rounding)
+                differs &= ~(np.abs(ours - theirs) <= _JITTER_MARGIN * rounding)
+        if not differs.any():
+            return None
+        return f"{ours[differs][0]:.9g} where PyMC has {theirs[differs][0]:.9g}"
+
+    def _place(
+        self,
+        originals: Sequence[Variable],
+        inputs: Sequence[Variable],
+        arrays: Sequence[np.ndarray],
+    ) -> None:
+        self._points |= dict(zip([*originals, *inputs], [*arrays, *arrays], strict=True))
+
+    def _draw(self, rv: Variable) -> np.ndarray:
+        graph = self._model.drawn_afresh(rv)
+        draws = np.full((len(self), *static_shape(rv)), np.nan)
+        if can_draw(rv):
+            draws[:] = self.evaluate(_without_rejection(graph, self._model.latents))
+        if np.isnan(draws).any():
+            with suppress(NotImplementedError):
+                draws = np.where(np.isnan(draws), self.evaluate(support_point(graph)), draws)
+        return draws
+
+    def _context(self, point: int) -> np.ndarray:
+        """Values that the model's contexts accept, and that single precision holds exactly."""
+        contexts = self._model.contexts
+        sizes = [where.stop - where.start for where in contexts.layout.slices.values()]
+        kinds = np.full(len(sizes), point)
+        for _ in range(_CONTEXT_TRIES if contexts else 0):
+            values = self._rng.uniform(*_CONTEXT_RANGES[kinds.repeat(sizes)].T)
+            for candidate in (values.astype("float32").astype(float), values.round()):
+                with suppress(DataError):
+                    return contexts.check(candidate[None])[0]
+            kinds = self._rng.integers(len(_CONTEXT_RANGES), size=len(sizes))
+        return np.zeros(contexts.layout.size)
+
+
+def _without_rejection(graph: Variable, latents: Sequence[Variable]) -> Variable:
+    """Rejection can take very long, and any point of the support will do."""
+    clipped = {
+        v: pt.clip(untruncated(v), *v.owner.inputs[-2:]).astype(v.dtype)
+        for v in ancestors([graph], blockers=latents)
+        if v.owner and is_drawn_by_rejection(v.owner.op) and v.index == 0 and v not in latents
+    }
+    return graph_replace(graph, clipped) if clipped else graph
