@@ -201,6 +201,8 @@ class Bandit:
         reward: str = "reward",
         trials: str | None = None,
         context: Mapping[str, str | Sequence[str]] | None = None,
+        repeats: str | None = None,
+        check_sums: bool = True,
     ) -> None:
         """Observe every row of a table, or none if any is bad.
 
@@ -214,9 +216,20 @@ class Bandit:
             For Bernoulli totals: the column of trials, of which ``reward`` counts the successes.
         context : dict, optional
             The columns of each context, as in ``{"x": ["age", "income"]}``.
+        repeats : str, optional
+            The column that counts identical rows. By default it is "repeats", if there is one.
+        check_sums : bool
+            With ``trials``, refuse rows that are the sums of others.
         """
         rows = rows_from(
-            table, self._problem, arm=arm, reward=reward, trials=trials, context=context
+            table,
+            self._problem,
+            arm=arm,
+            reward=reward,
+            trials=trials,
+            context=context,
+            repeats=repeats,
+            check_sums=check_sums,
         )
         is_file = isinstance(table, str | os.PathLike) and len(rows) > 0
         digest = digest_of(table) if is_file else None

@@ -67,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     advise.add_argument(
         "--min-share", type=float, metavar="SHARE", help="the least traffic that any arm gets"
     )
+    advise.add_argument(
+        "--no-check-sums", action="store_true", help="accept rows that are the sums of others"
+    )
 
     for command in (run, advise):
         command.add_argument(

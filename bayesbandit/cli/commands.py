@@ -19,8 +19,9 @@ from bayesbandit.cli.loading import context_columns, load_model, load_policy, se
 from bayesbandit.cli.output import as_json, as_text
 from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
 from bayesbandit.files import check_destination, write_whole
-from bayesbandit.log.cells import label_texts, ordered_labels
-from bayesbandit.log.reading import read_log
+from bayesbandit.log.cells import arms_in, numbers
+from bayesbandit.log.reading import read_table
+from bayesbandit.log.sums import refuse_sums
 from bayesbandit.policies import MinimumShare, Policy
 from bayesbandit.problem.problem import data_among
 from bayesbandit.randomness import generator
@@ -99,14 +100,15 @@ def advise(arguments: Namespace) -> str:
     _check_outputs(arguments.report, arguments.log)
     columns = context_columns(arguments.context)
     features = [column for named in (columns or {}).values() for column in named]
-    outcome = [arguments.arm, arguments.reward, *([arguments.trials] if arguments.trials else [])]
-    log = read_log(arguments.log, [*outcome, *features])
-    try:
-        arms = ordered_labels(label_texts(log.cells[arguments.arm]))
-    except DataError as error:
-        raise log.locate(error) from None
-    if not arms:
+    amounts = [arguments.reward, *([arguments.trials] if arguments.trials else [])]
+    log = read_table(arguments.log, [arguments.arm, *amounts, *features])
+    if log.frame.empty:
         raise DataError(f"{log.file} has no rows.")
+    with log.naming_rows():
+        arms = arms_in(log[arguments.arm])
+        if not arguments.no_check_sums:
+            totals = {c: numbers(log[c], log.decimal, bool(arguments.trials)) for c in amounts}
+            refuse_sums(log, arguments.arm, totals, "--no-check-sums", are_arms_known=False)
 
     model, seed = (
         load_model(arguments.model, arms, settings(arguments.set), features),
@@ -121,6 +123,7 @@ def advise(arguments: Namespace) -> str:
         reward=arguments.reward,
         trials=arguments.trials,
         context=columns or None,
+        check_sums=False,
     )
     context, note = None, ""
     if columns:

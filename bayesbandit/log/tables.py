@@ -1,12 +1,13 @@
-"""Turn a log into rows that are valid under a model."""
+"""Turn a table into rows that are valid under a model."""
 
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import arm_positions, numbers
-from bayesbandit.log.reading import Log, Table, read_log
+from bayesbandit.log.cells import arm_positions, numbers, plain
+from bayesbandit.log.reading import Sheet, Table, read_table
+from bayesbandit.log.sums import refuse_sums
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.contexts import Contexts
 from bayesbandit.problem.problem import Problem
@@ -14,7 +15,7 @@ from bayesbandit.problem.rows import Rows
 
 type ContextColumns = Mapping[str, str | Sequence[str]]
 
-_MOST_TRIALS = 1e15
+_MOST_ROUNDS = 1e15
 
 
 def rows_from(
@@ -25,41 +26,57 @@ def rows_from(
     reward: str,
     trials: str | None,
     context: ContextColumns | None,
+    repeats: str | None,
+    check_sums: bool,
 ) -> Rows:
     if trials is not None and problem.support.family != "Bernoulli":
         raise DataError(
             f"trials is for totals of Bernoulli rewards, and these are {problem.support.family}. "
             "Give one row per round."
         )
-    outcome = [arm, reward] if trials is None else [arm, reward, trials]
-    if len(set(outcome)) < len(outcome):
+    named = [column for column in (arm, reward, trials, repeats) if column is not None]
+    if len(set(named)) < len(named):
         raise DataError(
-            f"The arm, reward and trials need different columns, not {listing(outcome)}."
+            f"The arm, reward, trials and repeats need different columns, not {listing(named)}."
         )
     features = _context_columns(problem.contexts, context)
-    log = read_log(table, [*outcome, *features])
-    try:
-        return _checked_rows(log, problem, outcome, features)
-    except DataError as error:
-        raise log.locate(error) from None
-
-
-def _checked_rows(log: Log, problem: Problem, outcome: list[str], features: list[Hashable]) -> Rows:
-    cells, commas = log.cells, log.has_decimal_commas
-    if not len(cells):
+    sheet = read_table(table, [*named, *features])
+    if sheet.frame.empty:
         return Rows.empty(len(features))
-    rows = Rows(
-        arm_positions(cells[outcome[0]], problem.arms).astype(np.int64),
-        numbers(cells[outcome[1]], commas, problem.support.is_discrete).astype(float)[:, None],
-        np.empty((len(cells), len(features))),
-        np.ones(len(cells)),
-    )
-    for position, column in enumerate(features):
-        rows.contexts[:, position] = numbers(cells[column], commas)
-    problem.contexts.check(rows.contexts)
-    if len(outcome) == 3:
-        trials = numbers(cells[outcome[2]], commas, is_whole=True).astype(float)
-        return _from_totals(rows, trials, *outcome[1:])
+    if repeats is None and "repeats" in {*map(plain, sheet.frame)} - {
+        *map(plain, named + features)
+    }:
+        repeats = "repeats"
+    with sheet.naming_rows():
+        rows = Rows(
+            arm_positions(sheet[arm], problem.arms),
+            numbers(sheet[reward], sheet.decimal, problem.support.is_discrete)[:, None],
+            np.empty((len(sheet.frame), len(features))),
+            np.ones(len(sheet.frame)) if repeats is None else _counts(sheet, repeats),
+        )
+        for position, column in enumerate(features):
+            rows.contexts[:, position] = numbers(sheet[column], sheet.decimal)
+        problem.contexts.check(rows.contexts)
+        if trials is None:
+            _check_rewards(rows, problem)
+        else:
+            totals = {reward: rows.reward, trials: _counts(sheet, trials)}
+            if check_sums:
+                refuse_sums(sheet, arm, totals, "check_sums=False", are_arms_known=True)
+            rows = _from_totals(rows, totals[trials], reward, trials)
+    return rows if rows.weight.all() else rows[rows.weight > 0]
+
+
+def _counts(sheet: Sheet, column: str) -> np.ndarray:
+    counts = numbers(sheet[column], sheet.decimal, is_whole=True)
+    if not (is_fine := (counts == counts.round()) & (counts >= 0) & (counts <= _MOST_ROUNDS)).all():
+        row = int(is_fine.argmin())
+        problem = f"{column!r} holds {counts[row]:.15g}, but must be a whole number from 0 to 1e15."
+        raise DataError(problem, row=row)
+    return counts
+
+
+def _check_rewards(rows: Rows, problem: Problem) -> None:
     try:
         problem.support.check(rows)
     except DataError as error:
@@ -68,13 +85,11 @@ def _checked_rows(log: Log, problem: Problem, outcome: list[str], features: list
                 f"{error.problem} For totals, name the column of trials.", error.row
             ) from None
         raise
-    return rows
 
 
 def _from_totals(rows: Rows, trials: np.ndarray, reward_name: str, trials_name: str) -> Rows:
     successes = rows.reward
-    is_whole = (np.floor(successes) == successes) & (np.floor(trials) == trials)
-    is_fine = is_whole & (successes >= 0) & (successes <= trials) & (trials <= _MOST_TRIALS)
+    is_fine = (successes == successes.round()) & (successes >= 0) & (successes <= trials)
     if not is_fine.all():
         row = int(is_fine.argmin())
         raise DataError(
@@ -84,8 +99,8 @@ def _from_totals(rows: Rows, trials: np.ndarray, reward_name: str, trials_name: 
         )
     both = rows[np.arange(len(rows)).repeat(2)]
     both.outcomes[:, 0] = np.tile([1.0, 0.0], len(rows))
-    both.weight[:] = np.column_stack([successes, trials - successes]).ravel()
-    return both[both.weight > 0]
+    both.weight *= np.column_stack([successes, trials - successes]).ravel()
+    return both
 
 
 def _context_columns(contexts: Contexts, given: ContextColumns | None) -> list[Hashable]:
@@ -97,9 +112,23 @@ def _context_columns(contexts: Contexts, given: ContextColumns | None) -> list[H
     columns: list[Hashable] = []
     for name in contexts.names:
         named = np.asarray(given[name], dtype=object).ravel().tolist()
-        own = contexts.columns(name)
-        if len(named) != len(own):
-            raise DataError(f"The context {name!r} needs {len(own)} columns, not {listing(named)}.")
-        labels = [list(labels or ()) for labels in contexts.coords[name].values()]
-        columns += labels[0] if len(labels) == 1 and set(named) == set(labels[0]) else named
+        if len(named) != (size := len(contexts.columns(name))):
+            raise DataError(f"The context {name!r} needs {size} columns, not {listing(named)}.")
+        coords = list(contexts.coords[name].values())
+        columns += _in_order(named, coords[0]) if len(coords) == 1 and coords[0] else named
     return columns
+
+
+def _in_order(named: list[Hashable], features: Sequence[Hashable]) -> list[Hashable]:
+    """Columns that all have the features' names are matched by name, and others by position."""
+    for key in (str, plain):
+        by_name, places = {key(c): c for c in named}, {key(f): i for i, f in enumerate(features)}
+        if by_name.keys() == places.keys() and len(places) == len(features):
+            return [by_name[name] for name in places]
+    for column, feature in zip(named, features, strict=True):
+        if plain(column) in places and plain(column) != plain(feature):
+            raise DataError(
+                f"The column {column!r} is in the place of the feature {feature!r}. Give the "
+                f"columns in the order {listing(features)}, or rename them."
+            )
+    return named

@@ -7,7 +7,8 @@ import pymc as pm
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.errors import DataError
 from bayesbandit.log.cells import label_texts, numbers, ordered_labels
-from bayesbandit.log.reading import Table, read_log
+from bayesbandit.log.reading import Table, read_table
+from bayesbandit.log.sums import refuse_sums
 
 
 def world_from_table(
@@ -19,6 +20,7 @@ def world_from_table(
     trials: str | None = None,
     arms: int | None = None,
     noise: float | None = None,
+    check_sums: bool = True,
 ) -> pm.Model:
     """A world in which each replication takes its arms' means from one past experiment.
 
@@ -32,19 +34,21 @@ def world_from_table(
         Use only the experiments with this many arms. Needed if the number varies.
     noise : float, optional
         Rewards are Normal with this standard deviation. By default they are Bernoulli.
+    check_sums : bool
+        With ``trials``, refuse rows that are the sums of others.
 
     Notes
     -----
     Arms keep their labels if all experiments share them, and are otherwise 0, 1, 2, ...
     """
-    log = read_log(table, [arm, experiment, reward, *([trials] if trials else [])], n_text=2)
-    try:
-        means = numbers(log.cells[reward], log.has_decimal_commas, is_whole=bool(trials)).astype(
-            float
-        )
-        if trials:
-            with np.errstate(all="ignore"):
-                means = means / numbers(log.cells[trials], log.has_decimal_commas, is_whole=True)
+    amounts = [reward, trials] if trials else [reward]
+    sheet = read_table(table, [arm, experiment, *amounts])
+    if sheet.frame.empty:
+        raise DataError("The table has no rows.")
+    with sheet.naming_rows():
+        totals = {name: numbers(sheet[name], sheet.decimal, bool(trials)) for name in amounts}
+        with np.errstate(all="ignore"):
+            means = totals[reward] / totals[trials] if trials else totals[reward]
         if (is_bad := ~np.isfinite(means) | (noise is None) & ((means < 0) | (means > 1))).any():
             problem = (
                 f"The mean reward {means[is_bad][0]:g} is no probability. Give trials= or noise=."
@@ -52,18 +56,18 @@ def world_from_table(
             raise DataError(problem, row=int(is_bad.argmax()))
         frame = pd.DataFrame(
             {
-                "experiment": label_texts(log.cells[experiment]),
-                "arm": label_texts(log.cells[arm]),
+                "experiment": label_texts(sheet[experiment]),
+                "arm": label_texts(sheet[arm]),
                 "mean": means,
             }
         )
+        if trials and check_sums:
+            refuse_sums(sheet, arm, totals, "check_sums=False", are_arms_known=False)
         if (is_repeat := frame.duplicated(["experiment", "arm"])).any():
             raise DataError(
                 "This experiment and arm came before. Give one row for each.",
                 row=int(is_repeat.argmax()),
             )
-    except DataError as error:
-        raise log.locate(error) from None
 
     sizes = frame.groupby("experiment")["arm"].transform("size")
     kept = frame if arms is None else frame[sizes == whole_number("arms", arms, 2)]

@@ -122,7 +122,7 @@ def test_open_bandit_known_answer(report, data_folder):
         ("run beta_bernoulli --world gaussian --no-progress", "is impossible for arm"),
         ("advise gaussian absent.csv", "no file absent.csv"),
         ("advise gaussian totals.csv", "no column 'arm'"),
-        ("advise gaussian summed.csv", "Row 4 of summed.csv: 'Grand Total' looks like"),
+        ("advise gaussian summed.csv", "Row 4 of summed.csv: It is the sum of other rows"),
         ("advise logistic log.csv", "--context"),
         ("advise gaussian log.csv --report log.csv", "file of its own"),
     ],

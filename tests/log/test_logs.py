@@ -82,7 +82,7 @@ def test_labels_stay_themselves(tmp_path, arms):
         ("arm,reward,n\nA,1,5\n\nB,9,5\n", "Row 4 of log.csv: 9 'reward' out of 5 'n'"),
         ('arm,reward,n\nA,1,"1,234"\n', "Row 2 .* thousands"),
         ("arm,reward,n\nA,1,1,234\n", "Row 2 .* more cells"),
-        ("arm,reward,n\nA,1,5\nA,1,1,234\n", "line 3"),
+        ("arm,reward,n\nA,1,5\nA,1,1,234\n", "Row 3 .* more cells"),
         ("arm;reward;n\nA;1;1.234\n", "Row 2 .* thousands"),
         ("arm,reward,n\nA,1,5\nTotal,1,5\n", "Row 3 .* Unknown arm 'Total'"),
         ("arm,reward,n\nA,n/a,5\n", "Row 2 .* 'n/a'"),
