@@ -8,7 +8,7 @@ from helpers import ARM, assert_mean, build, frequencies, simulate
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.inference.mcmc import fitting, tempering
+from bayesbandit.inference.mcmc import sampler, smc, tempering
 from bayesbandit.inference.mcmc.population import Population
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
@@ -25,7 +25,7 @@ def live_run(model, horizon, seed):
     source = vars(model).get("contexts")
     bandit = bb.Bandit(model, context=source and ["x"], random_seed=seed)
     world = World(bandit.view().problem, source, seed)
-    [contexts] = world.context_tables(range(1), horizon, world.model)
+    [contexts] = world.context_tables(range(1), horizon, world.problem)
     rewards = np.concatenate([s.rewards[0] for s in world.stretches(range(1), horizon, contexts)])
     for x, row in zip(contexts[0], rewards, strict=True):
         context = source and {"x": x}
@@ -33,6 +33,7 @@ def live_run(model, horizon, seed):
     return bandit, world.truths(range(1))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_agrees_with_nuts_after_a_thousand_rounds(name):
     bandit, _ = live_run(MODELS[name](), 1000, seed=0)
@@ -64,6 +65,7 @@ def calibration_p_value(model, replications):
     return 2 * min(each.min() * len(each), spread)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_ranks_are_uniform(name):
     assert calibration_p_value(MODELS[name](), 150) > 0.001
@@ -73,15 +75,19 @@ def test_ranks_are_uniform(name):
 def _counting_twice(monkeypatch):
     updated = Population.updated
     monkeypatch.setattr(
-        Population, "updated", lambda self, rows, rng: updated(self, rows * [1, 1, 2], rng)
+        Population,
+        "updated",
+        lambda self, rows, rng: updated(self, rows.with_weight(2 * rows.weight), rng),
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_counting_twice")
 def test_ranks_reject_a_planted_bug():
     assert calibration_p_value(MODELS["student_t"](), 60) < 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_counting_twice")
 def test_a_studys_verdict_rejects_a_planted_bug():
     model = bb.models.gaussian(3)
@@ -90,6 +96,7 @@ def test_a_studys_verdict_rejects_a_planted_bug():
     assert calibration(study, alpha=0.001)["verdict"].item() == "miscalibrated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["beta_bernoulli", "gaussian"])
 def test_forced_mcmc_has_the_regret_of_the_exact_path(name):
     model = getattr(bb.models, name)(5)
@@ -107,16 +114,16 @@ def test_a_struggling_sampler_grows_and_then_gives_up_intact(monkeypatch):
     bandit, twin = (bb.Bandit(model, random_seed=0) for _ in "ab")
     sizes = []
 
-    def collapse(run, *_, **__):
-        sizes.append(run.particles.shape[1])
+    def collapse(particles, *_, **__):
+        sizes.append(particles.size)
         raise tempering.CollapseError("a planted failure")
 
     with monkeypatch.context() as patch:
-        patch.setattr(tempering.Run, "_move", collapse)
+        patch.setattr(smc, "step", collapse)
         with pytest.raises(bb.InferenceError, match="Nothing was changed"):
             bandit.update("A", 30.0, repeats=100)
     assert sizes == sorted(sizes)
-    assert sizes[-1] == fitting._MOST_PARTICLES
+    assert sizes[-1] == sampler.MOST_PARTICLES
     assert [bandit.choose() for _ in range(200)] == [twin.choose() for _ in range(200)]
 
 

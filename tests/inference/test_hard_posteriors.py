@@ -112,6 +112,19 @@ def quadrature_case(body, grid, prior, log_likelihood, updates):
     return Case(body, updates, by_quadrature(grid, prior, log_likelihood, updates))
 
 
+def heavy_tails(prior_width, noise, updates):
+    def body():
+        pm.StudentT("reward", nu=4, mu=pm.Normal("mu", 0, prior_width, **ARM), sigma=noise, **ARM)
+
+    return quadrature_case(
+        body,
+        np.linspace(-30, 30, 30_001),
+        stats.norm(0, prior_width).logpdf,
+        lambda y, mu: stats.t.logpdf(y, 4, mu, noise),
+        updates,
+    )
+
+
 SPIKE_DATA = rounds(A=[0.9, 1.4], B=[0.1, -0.2, 0.3], C=[-1.5])
 CASES = {
     "two modes": Case(
@@ -162,6 +175,10 @@ CASES = {
         1,
         rounds(A=[1, 2], B=[0.3], C=[-2, 3], D=[0], E=[1.5], F=[-3]),
     ),
+    "outliers catch up under a vague prior": heavy_tails(
+        300, 0.5, rounds(A=[-5] * 10 + [5] * 10, B=[0] * 4)
+    ),
+    "a prior and data that conflict": heavy_tails(1, 0.3, rounds(A=[7, 7], B=[3] * 9)),
     "support eight deviations out": quadrature_case(
         unknown_top,
         np.linspace(40, 200, 64_001),
@@ -214,7 +231,7 @@ def fitted(name, seed):
     return bandit
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_hard_posterior(name, seed):
     bandit, expected = fitted(name, seed), CASES[name].prob_best
@@ -230,6 +247,7 @@ def test_hard_posterior(name, seed):
         assert bandit.diagnose().ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_rare_best_arm_is_still_tried(seed):
     bandit = bb.Bandit(bb.models.beta_bernoulli(["A", "B"]), inference="mcmc", random_seed=seed)

@@ -6,87 +6,83 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesbandit.inference.mcmc.fitting import FreshChain, draw_reference, rows_by_block
-from bayesbandit.inference.mcmc.population import Population
+from bayesbandit.inference.mcmc.chains import Chain
+from bayesbandit.inference.mcmc.population import LEAST_ESS, Population, n_particles
+from bayesbandit.inference.mcmc.sampler import Sampler
 from bayesbandit.inference.posterior import Draws, Posterior, Refit, prior_chain
 from bayesbandit.problem.density.blocks import Target
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import derived_seed
 
-_LEAST_PARTICLES, _MOST_PARTICLES = 256, 1024
-# Up to this many distinct rows, a population is moved after a fixed number of rounds. Beyond it
-# the interval grows with the cost of a move.
-_CHEAP_ROWS = 512
-_REFITS = 4
+_CHEAP_ROWS = 512  # Beyond so many rows, a round uses particles up less as a move costs more.
+_BULK = 32  # Draws made at once are averaged, so this many count as one.
+_FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
+_REFITS = 4  # Their spread gives the error of the evidence.
 
 
 class ParticlePosterior(Posterior):
     """Even weights do not keep particles fresh: an arm that none of them favours would starve.
 
-    So a population also wears with use, and is moved once it has served half as many draws as it
-    has particles. ``_clock`` counts updates, and draws beyond the first after each.
+    So a population is also moved once it has served half as many draws as it has particles.
+    ``_budgets`` has the draws that each has left, and ``_prices`` what a round takes from that.
     """
 
     inference, is_exact = "mcmc", False
 
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
         super().__init__(problem, replications, rng)
-        self._rng = rng
-        self._density = density = problem.density
-        n = int(np.clip(8 * density.block_size, _LEAST_PARTICLES, _MOST_PARTICLES))
-        empty = Rows.empty(problem.contexts.layout.size)
-        self._populations = [
-            Population.from_prior(density, block, draws, empty, rng)
-            for _ in range(replications)
-            for block, draws in enumerate(draw_reference(density, n, rng))
-        ]
-        self._clock = (0, 0.0)
-        self._moved_at = [self._clock] * len(self._populations)
+        self._rng, self._density = rng, problem.density
+        density, self._no_rows = problem.density, Rows.empty(problem.contexts.layout.size)
+        self._populations = []
+        for _ in range(replications):
+            for block, draws in enumerate(density.draw_reference(n_particles(density), rng)):
+                particles, _info = Sampler(density, block, LEAST_ESS, rng).fit(self._no_rows, draws)
+                self._populations.append(Population.of(density, block, particles, self._no_rows))
+        self._budgets, self._prices = self._full_budgets(), np.ones(len(self._populations))
         self._has_drawn = False
 
     def update(self, rows: Rows) -> None:
-        n_blocks = len(self._density.blocks)
-        self._clock, self._has_drawn = (self._clock[0] + rows.shape[1], self._clock[1]), False
+        n_blocks, self._has_drawn = len(self._density.blocks), False
+        self._budgets = self._budgets - rows.shape[1] * self._prices
         for replication in range(len(rows)):
-            table = rows[replication]
-            if len(table) == 1:
-                by_block = {int(table.arm[0]) if n_blocks > 1 else 0: table.copy()}
-            else:
-                by_block = rows_by_block(self._density, table.merged())
-            for block, own in by_block.items():
+            for block, own in self._by_block(rows[replication]).items():
                 index = replication * n_blocks + block
                 self._put(index, self._populations[index].updated(own, self._rng))
 
     def fade(self, factor: float) -> None:
-        # Weights cannot widen a population beyond its furthest particle, so fading wears it too.
-        self._clock = self._clock[0], self._clock[1] + 2 * _LEAST_PARTICLES * (1 - factor)
+        self._budgets = self._budgets - _FADING * (1 - factor)
         for index, population in enumerate(self._populations):
             self._put(index, population.faded(factor, self._rng))
 
     def draw_parameters(self, n: int) -> np.ndarray:
-        self._wear(n)
-        return self._density.parameters(self._pick(self._rng, n)).reshape(self.replications, n, -1)
+        return self._density.parameters(self._draw(n)).reshape(self.replications, n, -1)
+
+    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
+        if len(contexts) != self.replications:
+            contexts = np.broadcast_to(contexts, (self.replications, contexts.shape[1]))
+        return self._density.values(self._draw(1), contexts)
 
     def fork(self, rng: np.random.Generator) -> Self:
         twin = copy.copy(self)
-        twin._rng, twin._populations = rng, self._populations.copy()
-        # It starts unworn, so that a few draws from it move nothing.
-        twin._moved_at, twin._has_drawn = [self._clock] * len(self._populations), False
+        # Its budgets are full, so that a few draws from it move nothing.
+        fresh = self._populations.copy(), self._full_budgets(), self._prices, False
+        vars(twin).update(_rng=rng)
+        twin.restore((*fresh, rng.bit_generator.state))
         return twin
 
     def chain(self, seed: int) -> Iterator[Draws]:
-        rows = self._rows()
-        if self.problem.prior.is_reference and not len(rows):
-            return prior_chain(self.problem, seed)
-        return FreshChain(self._density, rows, seed)
+        live = self._populations[: len(self._density.blocks)]
+        rows = self._to_fit({p.block: own for p in live if len(own := p.all_rows())})
+        return Chain(self._density, rows, live, seed) if rows else prior_chain(self.problem, seed)
 
     def refit(self, rows: Rows, seed: int) -> Refit:
-        fits = [FreshChain(self._density, rows, derived_seed(seed, i)) for i in range(_REFITS)]
+        by_block = self._to_fit(self._by_block(rows))
+        fits = [Chain(self._density, by_block, [], derived_seed(seed, i)) for i in range(_REFITS)]
         logs = np.array([fit.log_evidence for fit in fits], dtype=float)
         return Refit(
             np.concatenate([next(fit).parameters for fit in fits]),
-            float(np.logaddexp.reduce(logs) - np.log(_REFITS)),
+            float(logs.max() + np.log(np.exp(logs - logs.max()).mean())),
             float(logs.std(ddof=1) / np.sqrt(_REFITS)),
         )
 
@@ -99,67 +95,61 @@ class ParticlePosterior(Posterior):
         )
         return self._density.parameters(points), np.asarray(total)
 
-    def _rows(self) -> Rows:
-        return Rows.concatenate(
-            p.all_rows() for p in self._populations[: len(self._density.blocks)]
-        )
-
-    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
-        self._wear(1)
-        if len(contexts) != self.replications:
-            contexts = np.broadcast_to(contexts, (self.replications, contexts.shape[1]))
-        return self._density.values(self._pick(self._rng, 1), contexts)
-
-    def _wear(self, n_draws: int) -> None:
-        rounds, extra = self._clock[0], self._clock[1] + self._has_drawn * max(n_draws / 32, 1)
-        self._clock, self._has_drawn = (rounds, extra), True
-        for index, population in enumerate(self._populations):
-            moved_at = self._moved_at[index]
-            if rounds - moved_at[0] + extra - moved_at[1] < _LEAST_PARTICLES // 2:
-                continue
-            wear = (
-                (rounds - moved_at[0]) / max(len(population.rows) / _CHEAP_ROWS, 1)
-                + extra
-                - moved_at[1]
+    def _by_block(self, rows: Rows) -> dict[int, Rows]:
+        """Merged copies. Blocks with no rows are left out."""
+        rows = rows.merged()
+        if len(rows) == 1 or not self._density.arms_are_independent:
+            return (
+                {int(rows.arm[0]) * self._density.arms_are_independent: rows} if len(rows) else {}
             )
-            if 2 * wear >= population.size:
-                self._put(index, population.refreshed(self._rng))
+        arms, starts = np.unique(rows.arm, return_index=True)
+        ends = [*starts[1:], len(rows)]
+        return {int(arm): rows[a:b] for arm, a, b in zip(arms, starts, ends, strict=False)}
 
-    def _pick(self, rng: np.random.Generator, n: int) -> np.ndarray:
+    def _to_fit(self, rows: dict[int, Rows]) -> dict[int, Rows]:
+        """A block without rows needs a sampler only if its prior cannot be drawn from."""
+        blocks = rows if self.problem.prior.is_reference else range(len(self._density.blocks))
+        return {block: rows.get(block, self._no_rows) for block in blocks}
+
+    def _full_budgets(self) -> np.ndarray:
+        return np.array([population.size / 2 for population in self._populations])
+
+    def _draw(self, n: int) -> np.ndarray:
         """Shaped (block, coordinate, replication and draw)."""
-        populations, size = self._populations, self._density.block_size
+        populations, rng, size = self._populations, self._rng, self._density.block_size
+        if self._has_drawn:  # The first draw after an update was paid for with it.
+            self._budgets = self._budgets - max(n / _BULK, 1)
+        self._has_drawn = True
+        for index in (self._budgets <= 0).nonzero()[0].tolist():
+            self._put(index, populations[index].moved(rng))
         levels = (
             rng.random(len(populations)).tolist() if n == 1 else rng.random((len(populations), n))
         )
-        drawn = np.array(
-            [
-                population.points[:, population.cumulative_weights.searchsorted(level, "right")]
-                for population, level in zip(populations, levels, strict=True)
-            ]
-        )
-        n_blocks = len(self._density.blocks)
-        by_block = drawn.reshape(self.replications, n_blocks, size, n).transpose(1, 2, 0, 3)
-        return by_block.reshape(n_blocks, size, self.replications * n)
+        drawn = [
+            population.points[:, population.cumulative_weights.searchsorted(level, "right")]
+            for population, level in zip(populations, levels, strict=True)
+        ]
+        by_block = np.array(drawn).reshape(self.replications, -1, size, n).transpose(1, 2, 0, 3)
+        return by_block.reshape(-1, size, self.replications * n)
 
     def _put(self, index: int, population: Population) -> None:
         if population.points is not self._populations[index].points:
-            self._moved_at[index] = self._clock
+            self._budgets, self._prices = self._budgets.copy(), self._prices.copy()
+            self._budgets[index] = population.size / 2
+            self._prices[index] = 1 / max(len(population.rows) / _CHEAP_ROWS, 1)
         self._populations[index] = population
 
     def snapshot(self) -> Any:
-        clocks = self._clock, self._has_drawn, self._moved_at.copy()
-        return self._populations.copy(), clocks, self._rng.bit_generator.state
+        use = self._budgets, self._prices, self._has_drawn
+        return self._populations.copy(), *use, self._rng.bit_generator.state
 
     def restore(self, snapshot: Any) -> None:
-        self._populations, clocks, self._rng.bit_generator.state = snapshot
-        self._clock, self._has_drawn, self._moved_at = clocks
+        self._populations, self._budgets, self._prices, self._has_drawn, random_state = snapshot
+        self._rng.bit_generator.state = random_state
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Each of the populations' arrays, joined along its first axis, with their lengths."""
-        state = {
-            "clock": np.array([*self._clock, self._has_drawn]),
-            "moved_at": np.array(self._moved_at),
-        }
+        state = {"use": np.array([*self._budgets, *self._prices, self._has_drawn])}
         arrays = [population.to_arrays() for population in self._populations]
         for name in arrays[0]:
             state[name] = np.concatenate([own[name] for own in arrays])
@@ -167,20 +157,23 @@ class ParticlePosterior(Posterior):
         return state
 
     def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
-        names = [name for name in state if f"{name}_lengths" in state]
-        parts = {
-            name: np.split(state[name], state[f"{name}_lengths"].cumsum()[:-1]) for name in names
-        }
-        populations = [
-            Population.from_arrays(
-                self._density, block, {name: parts[name][block] for name in names}
-            )
-            for block in range(len(self._populations))
-        ]
-        if None in populations:
+        own, density = self.get_state(), self._density
+        if (
+            state.keys() != own.keys()
+            or state["use"].shape != own["use"].shape
+            or any(state[name].shape[1:] != own[name].shape[1:] for name in own)
+        ):
             return False
-        self._populations = [population for population in populations if population]
-        self._moved_at = [(int(rounds), extra) for rounds, extra in state["moved_at"].tolist()]
-        rounds, extra, has_drawn = state["clock"].tolist()
-        self._clock, self._has_drawn = (int(rounds), extra), bool(has_drawn)
+        names = [name for name in state if f"{name}_lengths" in state]
+        parts = [np.split(state[name], state[f"{name}_lengths"].cumsum()[:-1]) for name in names]
+        by_block, populations = self._by_block(rows), []
+        for block, arrays in enumerate(zip(*parts, strict=True)):
+            saved = dict(zip(names, arrays, strict=True))
+            populations.append(population := Population.from_arrays(density, block, saved))
+            # Both the rows that it holds and those of the log must give the density that it had.
+            for held in population.all_rows(), by_block.get(block, self._no_rows):
+                if not np.allclose(population.log_density(held), saved["log_density"], rtol=1e-9):
+                    return False
+        self._populations, self._has_drawn = populations, bool(state["use"][-1])
+        self._budgets, self._prices = state["use"][:-1].reshape(2, -1)
         return True

@@ -1,251 +1,254 @@
-"""One block's weighted particles, carried from round to round.
+"""One block's weighted particles, carried from round to round by IBIS.
 
-A population is never changed: each step returns a new one, so a failure leaves the old intact.
+Each row reweights the particles, and they are resampled and moved when the ESS has halved. Moves
+get rarer as data grow, so the cost of a round stays level. A population is never changed: each
+method returns a new one, so a failure leaves the old intact.
 
-A few *scouts*, spread over the prior, are scored on each observation beside the particles. If they
-have lately done much better, the data may favour a mode that the particles have lost.
+Particles cannot follow data to a mode where none of them stands. So the landmarks are scored on
+each row too, by a CUSUM of how much better than the posterior each has predicted (Page 1954,
+"Continuous inspection schemes"). An alarm puts the population in doubt, and its next move is a fit
+from the prior. So is one that finds new mass, goes far, or leaves many rows as outliers.
 """
 
-from collections.abc import Callable
-from math import log
+from contextlib import suppress
+from math import log, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.mcmc.fitting import fit, impossible, more_draws
-from bayesbandit.inference.mcmc.landmarks import N_SCOUTS
-from bayesbandit.inference.mcmc.rejuvenation import THOROUGH, Tuning
-from bayesbandit.inference.mcmc.tempering import (
-    CollapseError,
-    Run,
-    UnreachableError,
-)
+from bayesbandit.errors import DataError
+from bayesbandit.inference.mcmc.proposals import landmarks
+from bayesbandit.inference.mcmc.sampler import Sampler
+from bayesbandit.inference.mcmc.smc import Particles
+from bayesbandit.inference.mcmc.tempering import CollapseError, Step, UnreachableError
+from bayesbandit.inference.mcmc.tuning import Tuning
 from bayesbandit.problem.density.blocks import Density, Target
 from bayesbandit.problem.rows import Rows
 
-LEAST_EFFECTIVE = 128
-_SCOUTS_LEAD = log(10)
-_MOST_PENDING = 256
+LEAST_ESS = 128  # A choice's probabilities are then within about 0.04, and move with each step.
+_MOVE_BELOW, _TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
+_FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better mode behind.
+# The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
+# number of rows, which a right model reaches in about one run in a hundred.
+_ALARM, _QUIET_ALARM = log(10), log(100)
+_AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
+# Outliers are 4 nats less likely than an arm's best row, as 2% of Student-t rewards are. If they
+# are 30% of its rows they may have a mode, and if they lose 8 nats in all, moves may not reach it.
+_OUTLIER, _RIVAL_SHARE, _BARRIER = 4.0, 0.3, 8.0
+_JUDGES = 5  # The median over so many particles is not misled by one between the modes.
+_COLUMNS = "arm", "outcomes", "contexts", "weight"
+_MOST_PENDING = 256  # Beyond this, copying the tuple each round costs more than joining it.
+_NEGLIGIBLE = 1e-12  # A row that has faded to this weight is dropped.
 
 
 class Population(NamedTuple):
-    """Weighted particles, and the data that they stand for.
+    """Weighted particles, and the rows that they stand for.
 
     Attributes
     ----------
-    points : ndarray
-        The particles and then the scouts, shaped (coordinate, point).
-    log_weights : ndarray
-        What each point has gained since the last move.
+    points, scores : ndarray
+        The particles with their log weights, and then the landmarks with their CUSUMs.
     rows, pending
-        The observations before the last move, merged, and those since.
-    fitted : ndarray or None
-        Each point's log likelihood at the last move, once discounting has needed it.
+        The rows before the last move, and those since.
+    is_in_doubt : bool
+        Whether there has been an alarm since the last move.
+    likelihood : ndarray or None
+        Each particle's log likelihood at the last move, once discounting has needed it.
     """
 
     density: Density
     block: int
+    particles: Particles
     points: np.ndarray
-    log_weights: np.ndarray
+    scores: np.ndarray
     cumulative_weights: np.ndarray
     rows: Rows
     pending: tuple[Rows, ...] = ()
-    tuning: Tuning = Tuning()
-    redundancy: float = 0.0
-    fitted: np.ndarray | None = None
+    is_in_doubt: bool = False
+    likelihood: np.ndarray | None = None
 
     @classmethod
-    def from_prior(
-        cls,
-        density: Density,
-        block: int,
-        draws: np.ndarray,
-        no_rows: Rows,
-        rng: np.random.Generator,
+    def of(cls, density: Density, block: int, particles: Particles, rows: Rows) -> "Population":
+        points, n = np.hstack([particles.position, landmarks(density)[block]]), particles.size
+        particles = particles._replace(position=points[:, :n], state=None)
+        scores = np.zeros(points.shape[1])
+        return cls(density, block, particles, points, scores, np.arange(1, n) / n, rows)
+
+    @property
+    def size(self) -> int:
+        return len(self.cumulative_weights) + 1
+
+    @property
+    def log_weights(self) -> np.ndarray:
+        return self.scores[: self.size]
+
+    def all_rows(self) -> Rows:
+        rows = Rows.concatenate([self.rows, *self.pending]).merged()
+        return rows[rows.weight > _NEGLIGIBLE]
+
+    def updated(self, new: Rows, rng: np.random.Generator) -> "Population":
+        """With these rows, in order of arm, observed."""
+        if len(new) == 1:
+            gains = self.density.log_likelihood(self.points, self.block, new)
+        else:
+            gains = Target(self.density, self.block, new).log_likelihood(self.points)
+        scores, cumulative = self.scores + gains, np.empty_like(self.cumulative_weights)
+        share, cusum = _normalise(scores, cumulative)
+        pending = (*self.pending, new)
+        pending = pending if len(pending) < _MOST_PENDING else (Rows.concatenate(pending),)
+        result = self._replace(scores=scores, cumulative_weights=cumulative, pending=pending)
+        # With no earlier rows to have misled the particles, tempering is a fit from the prior.
+        n_old = len(self.rows) + len(self.pending)
+        is_fit, is_urgent = share < _TEMPER_BELOW and not n_old, False
+        may_have_rivals = self.density.can_ignore_outliers and n_old < _AFFORDABLE * len(new)
+        if (cusum > _ALARM or may_have_rivals) and not is_fit:
+            rows, is_multimodal = result.all_rows(), self.particles.is_multimodal
+            limit = _ALARM if is_multimodal else _QUIET_ALARM + log(max(rows.weight.sum(), 1))
+            if cusum > limit:
+                # What is left lets a mode that goes on gaining raise the alarm again.
+                scores[self.size :] = np.maximum(scores[self.size :] - (cusum - limit + _ALARM), 0)
+            if cusum > limit or result.has_rival_rows(rows[np.isin(rows.arm, new.arm)]):
+                result = result._replace(is_in_doubt=True)
+                is_affordable = rows.weight.sum() < _AFFORDABLE * new.weight.sum()
+                is_urgent = is_affordable or (is_multimodal and cusum > limit)
+        if share >= _TEMPER_BELOW:
+            return result.moved(rng) if is_urgent or share < _MOVE_BELOW else result
+        old = self.particles, self.log_weights, self.all_rows()
+        try:
+            return result.moved(rng, lambda sampler: sampler.add(*old, new), is_fit)
+        except UnreachableError:
+            what = "These rewards are"
+            if len(new) == 1:
+                label = self.density.model.arms.labels[int(new.arm[0])]
+                what = f"The reward {new.reward[0]:.15g} for arm {label!r} is"
+            raise DataError(
+                f"{what} impossible under every value of the parameters that could be found, given "
+                "the earlier data. Check the data, or widen the likelihood's support or the priors."
+            ) from None
+
+    def faded(self, factor: float, rng: np.random.Generator) -> "Population":
+        rows = Rows.concatenate([self.rows, *self.pending]) if self.pending else self.rows
+        if not len(rows):
+            return self
+        likelihood = self.likelihood
+        if likelihood is None:
+            at_move = Target(self.density, self.block, self.rows)
+            likelihood = at_move.log_likelihood(self.particles.position)
+        scores, cumulative = factor * self.scores, np.empty_like(self.cumulative_weights)
+        scores[: self.size] += (factor - 1) * likelihood
+        share, _ = _normalise(scores[: self.size], cumulative)
+        result = self._replace(
+            scores=scores,
+            cumulative_weights=cumulative,
+            rows=rows.with_weight(factor * rows.weight),
+            pending=(),
+            likelihood=likelihood,
+        )
+        if share >= _TEMPER_BELOW:
+            return result if share >= _MOVE_BELOW else result.moved(rng)
+        old = self.particles, self.log_weights, self.all_rows()
+        return result.moved(rng, lambda sampler: sampler.fade(*old, factor))
+
+    @np.errstate(all="ignore")
+    def has_rival_rows(self, rows: Rows) -> bool:
+        """Whether most particles leave enough of an arm's rows as outliers to make another mode."""
+        if not (self.density.can_ignore_outliers and len(rows)):
+            return False
+        some = self.cumulative_weights.searchsorted((np.arange(_JUDGES) + 0.5) / _JUDGES)
+        fits = Target(self.density, self.block, rows).log_likelihood_by_row(self.points[:, some])
+        _, starts, arm = np.unique(rows.arm, return_index=True, return_inverse=True)
+        loss = np.median(np.maximum.reduceat(fits, starts)[arm] - fits, axis=1)
+        outliers = rows.weight * (loss > _OUTLIER)
+        is_many = np.bincount(arm, outliers - _RIVAL_SHARE * rows.weight) > 0
+        return bool(np.any(is_many & (np.bincount(arm, outliers * loss) > _BARRIER)))
+
+    def moved(
+        self, rng: np.random.Generator, work: Step | None = None, is_fit: bool = False
     ) -> "Population":
-        return cls._from_run(
-            density, block, fit(density, block, no_rows, draws, LEAST_EFFECTIVE, rng)
-        )
-
-    @classmethod
-    def _from_run(cls, density: Density, block: int, run: Run) -> "Population":
-        points = np.hstack([run.particles, run.landmarks.scouts])
-        n = run.particles.shape[1]
-        return cls(
-            density,
-            block,
-            points,
-            np.zeros(n + N_SCOUTS),
-            np.arange(1, n) / n,
-            run.rows,
-            (),
-            run.tuning,
-            run.redundancy,
-        )
+        """Take the particles to these rows by ``work`` or, if that will not do, from the prior."""
+        density, rows, n = self.density, self.all_rows(), n_particles(self.density)
+        sampler, result = Sampler(density, self.block, LEAST_ESS, rng), None
+        if not self.is_in_doubt:
+            with suppress(CollapseError):
+                own = self.particles, self.log_weights, rows
+                particles, info = work(sampler) if work else sampler.move(*own)
+                is_far = info.tempering_steps > _FAR * (_FAR + sqrt(density.block_size))
+                result = self.of(density, self.block, particles, rows)
+                if not is_fit and (is_far or info.discoveries or result.has_rival_rows(rows)):
+                    result = None
+        if result is None:
+            particles, _ = sampler.fit(rows, sampler.draw_reference(n), n)
+            if self.particles.is_multimodal:
+                particles = particles._replace(is_multimodal=True)
+            result = self.of(density, self.block, particles, rows)
+        result.scores[result.size :] = self.scores[self.size :]
+        return result
 
     def to_arrays(self) -> dict[str, np.ndarray]:
+        _, tuning, is_multimodal, redundancy, _ = self.particles
+        rows = Rows.concatenate([self.rows, *self.pending])
+        facts = is_multimodal, redundancy, self.is_in_doubt, len(self.rows)
         return {
-            "points": self.points.T,
-            "log_weights": self.log_weights,
+            "position": self.particles.position.T,
+            "scores": self.scores,
             "cumulative_weights": self.cumulative_weights,
-            **{f"rows_{i}": column for i, column in enumerate(self.rows.columns)},
-            **{
-                f"pending_{i}": column
-                for i, column in enumerate(Rows.concatenate([self.rows[:0], *self.pending]).columns)
-            },
-            "scalars": np.array([*self.tuning, self.redundancy]),
-            "fitted": np.empty(0) if self.fitted is None else self.fitted,
-            "check": self._check(),
+            **dict(zip(_COLUMNS, rows.columns, strict=True)),
+            "numbers": np.array([*facts, tuning.length, tuning.first, *tuning.step_sizes]),
+            "likelihood": np.empty(0) if self.likelihood is None else self.likelihood,
+            "log_density": self.log_density(self.all_rows()),
         }
 
     @classmethod
     def from_arrays(
         cls, density: Density, block: int, arrays: dict[str, np.ndarray]
-    ) -> "Population | None":
-        """None if the density has changed, as it can inside a black-box operation."""
-        *tuning, redundancy = arrays["scalars"].tolist()
-        population = cls(
-            density,
-            block,
-            arrays["points"].T.copy(),
-            arrays["log_weights"],
-            arrays["cumulative_weights"],
-            Rows(*(arrays[f"rows_{i}"] for i in range(4))),
-            (Rows(*(arrays[f"pending_{i}"] for i in range(4))),),
-            Tuning(*tuning),
-            redundancy,
-            arrays["fitted"] if len(arrays["fitted"]) else None,
-        )
-        return population if np.allclose(population._check(), arrays["check"], rtol=1e-9) else None
-
-    def all_rows(self) -> Rows:
-        return Rows.concatenate([self.rows, *self.pending]).merged()
-
-    def _check(self) -> np.ndarray:
-        target = Target(self.density, self.block, self.all_rows())
-        return target.terms(self.points[:, ::16].copy()).sum(axis=0)
-
-    @property
-    def size(self) -> int:
-        return self.points.shape[1] - N_SCOUTS
-
-    def updated(self, rows: Rows, rng: np.random.Generator) -> "Population":
-        """With these rows, in order of arm, observed."""
-        if len(rows) == 1:
-            gains = self.density.log_likelihood(self.points, self.block, rows)
-        else:
-            gains = Target(self.density, self.block, rows).log_likelihood(self.points)
-        pending = (
-            self.pending if len(self.pending) < _MOST_PENDING else (Rows.concatenate(self.pending),)
-        )
-        reweighted = self._reweighted(
-            self.log_weights + gains, self.rows, (*pending, rows), self.fitted, rng
-        )
-        return reweighted or self._tempered(rows, rng)
-
-    def faded(self, factor: float, rng: np.random.Generator) -> "Population":
-        rows = (
-            self.all_rows() if self.fitted is None else Rows.concatenate([self.rows, *self.pending])
-        )
-        if not len(rows):
-            return self
-        fitted = self.fitted
-        if fitted is None:
-            fitted = np.zeros_like(self.log_weights)
-            fitted[: self.size] = Target(self.density, self.block, self.rows).log_likelihood(
-                self.points[:, : self.size]
-            )
-            fitted[: self.size] -= fitted[: self.size].mean()
-        log_weights = factor * (fitted + self.log_weights) - fitted
-        return self._reweighted(
-            log_weights, rows.with_weight(factor * rows.weight), (), fitted, rng
-        ) or (self._tempered(rows.with_weight((factor - 1) * rows.weight).merged(), rng))
-
-    def refreshed(self, rng: np.random.Generator, least_sweeps: int = 1) -> "Population":
-        return self._after(lambda run: run.refresh(least_sweeps), self.rows[:0], rng)
-
-    def _reweighted(
-        self,
-        log_weights: np.ndarray,
-        rows: Rows,
-        pending: tuple[Rows, ...],
-        fitted: np.ndarray | None,
-        rng: np.random.Generator,
-    ) -> "Population | None":
-        """None if the step is too large to take at once."""
-        cumulative = np.empty_like(self.cumulative_weights)
-        share, scouts_lead = _weigh(log_weights, cumulative)
-        if share < 0.3:
-            return None
-        moved_on = Population(
-            *self[:3], log_weights, cumulative, rows, pending, self.tuning, self.redundancy, fitted
-        )
-        if scouts_lead > _SCOUTS_LEAD:
-            return moved_on.refreshed(rng, THOROUGH)
-        return moved_on if share >= 0.5 else moved_on.refreshed(rng)
-
-    def _tempered(self, rows: Rows, rng: np.random.Generator) -> "Population":
-        return self._after(lambda run: run.add_rows(rows), rows, rng)
-
-    def _after(
-        self, work: Callable[[Run], None], new_rows: Rows, rng: np.random.Generator
     ) -> "Population":
-        """Do the work on these particles. If they fall short, start again from the prior."""
-        density, n = self.density, self.size
-        rows = self.all_rows()
-        run = Run(
-            density,
-            self.block,
-            self.points[:, :n],
-            rows[rows.weight > 1e-12],
-            rng,
-            LEAST_EFFECTIVE,
+        is_multimodal, redundancy, in_doubt, n_old, length, first, *sizes = arrays["numbers"]
+        tuning = Tuning(tuple(sizes), length, int(first))
+        particles = Particles(arrays["position"].T, tuning, bool(is_multimodal), redundancy)
+        rows = Rows(*(arrays[name] for name in _COLUMNS))
+        return cls.of(density, block, particles, rows[: int(n_old)])._replace(
+            scores=arrays["scores"],
+            cumulative_weights=arrays["cumulative_weights"],
+            pending=(rows[int(n_old) :],) if n_old < len(rows) else (),
+            is_in_doubt=bool(in_doubt),
+            likelihood=arrays["likelihood"] if len(arrays["likelihood"]) else None,
         )
-        run.log_weights, run.tuning, run.redundancy = (
-            self.log_weights[:n],
-            self.tuning,
-            self.redundancy,
-        )
-        try:
-            work(run)
-            if not run.has_discovered:
-                return self._from_run(density, self.block, run)
-        except UnreachableError:
-            raise impossible(density, new_rows) from None
-        except CollapseError:
-            pass
-        start = more_draws(density, self.block, n, rng)
-        run = fit(
-            density,
-            self.block,
-            Rows.concatenate([rows, new_rows]).merged(),
-            start,
-            LEAST_EFFECTIVE,
-            rng,
-        )
-        return self._from_run(density, self.block, run)
+
+    def log_density(self, rows: Rows) -> np.ndarray:
+        target = Target(self.density, self.block, rows[rows.weight > _NEGLIGIBLE])
+        return target.terms(self.points).sum(axis=0)
+
+
+def n_particles(density: Density) -> int:
+    """Twice the least ESS, or enough for a dense metric while that stays cheap."""
+    return int(np.clip(8 * density.block_size, 2 * LEAST_ESS, 1024))
 
 
 @kernel(error_model="numpy")
-def _weigh(log_weights: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
-    """Fill in ``cumulative``. Returns the effective share, and the scouts' lead in log weight."""
+def _normalise(scores: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
+    """Give the weights mean one, and fill ``cumulative``. Returns their ESS share and the CUSUM.
+
+    It returns no array, since Numba then calls Python and turns Ctrl-C into a SystemError.
+    """
     n = len(cumulative) + 1
-    top = -np.inf
-    for i in range(len(log_weights)):
-        if not log_weights[i] < np.inf:
-            log_weights[i] = -np.inf
-        elif i < n:
-            top = max(top, log_weights[i])
+    for i in range(len(scores)):
+        scores[i] = scores[i] if scores[i] < np.inf else -np.inf
+    top, total, squares, ratio = scores[:n].max(), 0.0, 0.0, 0.0
     if top == -np.inf:
+        scores[n:] = 0.0
         return 0.0, 0.0
-    total, squares, scouts = 0.0, 0.0, 0.0
     for i in range(n):
-        weight = np.exp(log_weights[i] - top)
+        weight = np.exp(scores[i] - top)
         total, squares = total + weight, squares + weight**2
         if i < n - 1:
             cumulative[i] = total
     cumulative /= total
-    for i in range(n, len(log_weights)):
-        scouts += np.exp(log_weights[i] - top)
-    return total**2 / (squares * n), np.log(scouts / N_SCOUTS * n / total)
+    scores -= top + np.log(total / n)
+    highest = 0.0
+    for i in range(n, len(scores)):
+        scores[i] = max(scores[i], 0.0)
+        highest = max(highest, scores[i])
+    for i in range(n, len(scores)):
+        ratio += np.exp(scores[i] - highest) / (len(scores) - n)
+    return total**2 / (squares * n), highest + np.log(ratio)

@@ -6,6 +6,7 @@ coordinates and then the local ones, shaped (local coordinate, arm). With partic
 axis, NumPy's inner loops are long.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph import Variable
 
+from bayesbandit.problem.density import modes
 from bayesbandit.problem.density.standardised import StandardisedPrior
 from bayesbandit.problem.density.terms import Terms
 from bayesbandit.problem.distributions.families import is_discrete
@@ -73,6 +75,24 @@ class Density:
         )
         logp = logp.ravel() if row.weight[0] == 1 else logp.ravel() * row.weight[0]
         return logp if len(logp) == particles.shape[1] else logp.repeat(particles.shape[1])
+
+    @cached_property
+    def smooth(self) -> np.ndarray | slice:
+        """The coordinates that local moves change: all, unless a gradient leaves some out."""
+        return ~self.is_discrete if self.is_discrete.any() and self.gradient else slice(None)
+
+    @cached_property
+    def may_have_modes(self) -> bool:
+        # Without a gradient there is a black box, which might do anything.
+        return modes.may_have_modes(self.model) or self.gradient is None
+
+    @cached_property
+    def can_ignore_outliers(self) -> bool:
+        return modes.can_ignore_outliers(self.model)
+
+    def draw_reference(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Shaped (block, coordinate, particle)."""
+        return self.to_blocks(self.prior.draw_free(rng, n))
 
     def to_blocks(self, free: np.ndarray) -> np.ndarray:
         """From (particle, free coordinate) to (block, coordinate, particle)."""
@@ -177,45 +197,60 @@ def _nothing(*inputs: Any) -> list[np.ndarray]:
 
 
 class Target:
-    """One block's log density: reference + ``bridge`` × bridge + the likelihood of ``rows``.
+    """One block's log density: reference + ``bridge`` × bridge + the likelihood of some rows.
 
-    Terms are shaped (1 + arm, particle), the shared one first. ``rows`` are in order of arm.
+    Each table is in order of arm, and the last one's likelihood is raised to ``power``. Terms are
+    shaped (1 + arm, particle), the shared one first. ``evaluations`` counts each kind of call.
     """
 
     is_separable = True
 
-    def __init__(self, density: Density, block: int, rows: Rows, bridge: float = 1.0) -> None:
-        self.density = density
-        self._arms = density.blocks[block][:, None]
-        self._bridge = np.array(bridge, dtype=float)
-        self._rows = rows
-        self._row_arms = rows.arm
-        self._row_slots = self._row_arms - self._arms[0, 0]
+    def __init__(
+        self, density: Density, block: int, *tables: Rows, power: float = 1.0, bridge: float = 1.0
+    ) -> None:
+        self.density, self.block, self.tables = density, block, tables
+        self.power, self.bridge = power, bridge
+        self._factors = [(rows, 1.0) for rows in tables[:-1]]
+        self._factors += [(rows, power) for rows in tables[-1:] if power]
+        self.evaluations: Counter[str] = Counter()
+        self._arms, self._bridge = density.blocks[block][:, None], np.array(bridge, dtype=float)
 
     def standardised(self) -> "Target | None":
-        density = self.density.standardised
-        return Target(density, 0, self._rows, float(self._bridge)) if density else None
+        if (density := self.density.standardised) is None:
+            return None
+        target = Target(density, 0, *self.tables, power=self.power, bridge=self.bridge)
+        target.evaluations = self.evaluations
+        return target
 
     def terms(self, particles: np.ndarray) -> np.ndarray:
-        terms = self._evaluate(self.density.log_density, particles, self._rows.weight)
+        terms = self._evaluate(self.density.log_density, particles, is_weighted=True)
         terms[~(terms < np.inf)] = -np.inf
         return terms
 
     def violation(self, particles: np.ndarray) -> np.ndarray:
-        distances = self._evaluate(self.density.violation, particles, np.ones(len(self._rows)))
+        distances = self._evaluate(self.density.violation, particles, is_weighted=False)
         return np.nan_to_num(distances.sum(axis=0), nan=np.inf, posinf=np.inf)
 
+    @np.errstate(all="ignore")
     def log_likelihood(self, particles: np.ndarray) -> np.ndarray:
         """The likelihood's part alone, summed over rows. It may hold NaN."""
         total = np.zeros(particles.shape[1])
-        for chunk, inputs in self._chunks(*self._views(particles)):
-            [logp] = self.density.log_density[2](*inputs)
-            total += _weighted_sum(self._rows.weight[chunk], logp)
+        for rows, power, inputs in self._chunks(*self._views(particles), particles.shape[1]):
+            total += power * _weighted_sum(rows.weight, *self.density.log_density[2](*inputs))
         return total
+
+    def log_likelihood_by_row(self, particles: np.ndarray) -> np.ndarray:
+        """For one repeat of each row, shaped (row, particle)."""
+        program, n = self.density.log_density[2], particles.shape[1]
+        chunks = self._chunks(*self._views(particles), n)
+        return np.vstack(
+            [program(*inputs)[0] + np.zeros((len(rows), n)) for rows, _, inputs in chunks]
+        )
 
     def gradient(self, particles: np.ndarray) -> np.ndarray:
         """Zero where it is not finite: any force field keeps Hamiltonian moves exact."""
         assert self.density.gradient is not None
+        self.evaluations["gradient_evaluations"] += 1
         shared_program, arm_program, row_program = self.density.gradient
         gradient = np.zeros_like(particles)
         (shared, local), (shared_slope, local_slope) = self._views(particles), self._views(gradient)
@@ -226,62 +261,63 @@ class Target:
             slopes = arm_program(*shared, *local, self._arms, self._bridge)
             for total, slope in zip(shared_slope + local_slope, slopes, strict=True):
                 total += slope
-        for chunk, inputs in self._chunks(shared, local):
-            slopes = row_program(*inputs)
+        for rows, power, inputs in self._chunks(shared, local, particles.shape[1]):
+            slopes = [slope if power == 1 else power * slope for slope in row_program(*inputs)]
             for total, slope in zip(shared_slope, slopes, strict=False):
                 total += slope
             for total, slope in zip(local_slope, slopes[len(shared) :], strict=True):
-                self._add_by_arm(total, slope, chunk)
+                self._add_by_arm(total, slope, rows.arm)
         gradient[~np.isfinite(gradient)] = 0.0
         return gradient
 
+    @np.errstate(all="ignore")
     def _evaluate(
-        self, programs: list[Program], particles: np.ndarray, counts: np.ndarray
+        self, programs: list[Program], particles: np.ndarray, is_weighted: bool
     ) -> np.ndarray:
+        self.evaluations["density_evaluations"] += 1
         shared, local = self._views(particles)
         terms = np.zeros((1 + len(self._arms), particles.shape[1]))
         if shared or not self._arms[0, 0]:
             terms[:1] = programs[0](*shared, self._bridge)[0]
         if local:
             terms[1:] = programs[1](*shared, *local, self._arms, self._bridge)[0]
-        for chunk, inputs in self._chunks(shared, local):
+        for rows, power, inputs in self._chunks(shared, local, particles.shape[1]):
             [values] = programs[2](*inputs)
+            exponents = power * rows.weight if is_weighted else np.ones(len(rows))
             if len(self._arms) == 1 or not local:
-                terms[1] += _weighted_sum(counts[chunk], values)
+                terms[1] += _weighted_sum(exponents, values)
             else:
-                self._add_by_arm(terms[1:], values * counts[chunk, None], chunk)
+                self._add_by_arm(terms[1:], values * exponents[:, None], rows.arm)
         return terms
 
     def _views(self, particles: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The shared variables, batched as (1, particle), and the local, as (arm, particle)."""
         shared, local = self.density.shared, self.density.local
         by_arm = particles[shared.size :].reshape(local.size, len(self._arms), particles.shape[1])
-        self._chunk_rows = max(_CHUNK // particles.shape[1], 4)
         return shared.split(particles[: shared.size].T[None]), local.split(
             by_arm.transpose(1, 2, 0)
         )
 
     def _chunks(
-        self, shared: list[np.ndarray], local: list[np.ndarray]
-    ) -> Iterator[tuple[slice, list[np.ndarray]]]:
-        contexts = self.density.model.contexts.layout
-        for start in range(0, len(self._rows), self._chunk_rows):
-            chunk = slice(start, start + self._chunk_rows)
-            rows = self._rows[chunk, None]
-            own = local if len(self._arms) == 1 else [v[self._row_slots[chunk]] for v in local]
-            columns = [self._row_arms[chunk, None], rows.reward, rows.weight]
-            yield chunk, shared + own + columns + contexts.split(rows.contexts)
+        self, shared: list[np.ndarray], local: list[np.ndarray], n_particles: int
+    ) -> Iterator[tuple[Rows, float, list[np.ndarray]]]:
+        contexts, length = self.density.model.contexts.layout, max(_CHUNK // n_particles, 4)
+        for factor, power in self._factors:
+            for start in range(0, len(factor), length):
+                rows = factor[start : start + length]
+                own = local if len(self._arms) == 1 else [v[rows.arm] for v in local]
+                columns = [rows.arm[:, None], rows.outcomes, rows.weight[:, None]]
+                yield rows, power, shared + own + columns + contexts.split(rows.contexts[:, None])
 
-    def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, chunk: slice) -> None:
+    def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, arms: np.ndarray) -> None:
         if len(self._arms) == 1:
             totals += values
             return
-        slots = self._row_slots[chunk]
-        ends = [*(np.flatnonzero(slots[1:] != slots[:-1]) + 1).tolist(), len(slots)]
-        if values.shape[:1] != slots.shape:
-            values = np.broadcast_to(values, slots.shape + totals.shape[1:])
+        ends = [*(np.flatnonzero(arms[1:] != arms[:-1]) + 1).tolist(), len(arms)]
+        if values.shape[:1] != arms.shape:
+            values = np.broadcast_to(values, arms.shape + totals.shape[1:])
         for start, end in zip([0, *ends], ends, strict=False):
-            totals[slots[start]] += (
+            totals[arms[start]] += (
                 values[start] if end == start + 1 else values[start:end].sum(axis=0)
             )
 

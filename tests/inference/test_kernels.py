@@ -1,0 +1,61 @@
+"""Each kernel alone, begun at exact draws of a posterior, must keep them so and must move them."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from helpers import ARM, build
+from scipy import stats
+
+from bayesbandit.inference.mcmc import kernels, proposals
+from bayesbandit.problem.density.blocks import Target
+from bayesbandit.problem.problem import read_model
+
+N = 4000
+
+
+def hierarchy():
+    pm.Normal("reward", pm.Normal("theta", 0, pm.Gamma("tau", 3, 2), **ARM), **ARM)
+
+
+def two_modes():
+    parts = [pm.MvNormal.dist(np.full(3, centre), np.eye(3)) for centre in (-9.0, 6.0)]
+    pm.Normal("reward", pm.Mixture("theta", [0.3, 0.7], parts, **ARM), **ARM)
+
+
+def counts():
+    pm.Normal("reward", pm.Poisson("n", pm.Gamma("rate", 4, 1), **ARM), **ARM)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "body"),
+    [
+        (kernels.hmc, hierarchy),
+        (kernels.pcn, hierarchy),
+        (kernels.independent_or(kernels.hmc), hierarchy),
+        (kernels.non_centred(kernels.hmc), hierarchy),
+        (kernels.jump, hierarchy),
+        (kernels.jump, counts),
+        (kernels.reflect, two_modes),
+    ],
+)
+@np.errstate(all="ignore")
+def test_a_kernel_keeps_its_target(kernel, body):
+    density, rng = read_model(build(body)).density, np.random.default_rng(0)
+    [start], [exact] = (density.draw_reference(n, rng) for n in (N, 50_000))
+    state = kernels.State.at(Target(density, 0), start)
+    for _ in range(10):
+        state, _ = kernel(state, kernels.Settings(0.5, 1.5, np.ones(len(start)), True), rng)
+    assert np.mean(state.position != start) > 0.7
+    np.testing.assert_allclose(state.terms, state.target.terms(state.position))
+    moved, exact = (density.parameters(position[None]) for position in (state.position, exact))
+    assert stats.ks_2samp(moved, exact).pvalue.min() > 1e-4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_clusters_are_found_only_where_there_are_modes(seed):
+    rng = np.random.default_rng(seed)
+    for law in stats.norm(), stats.cauchy(), stats.expon(), stats.loggamma(0.01):
+        assert proposals.clusters(law.rvs((200, 256), rng)) is None
+    position, is_apart = rng.normal(size=(50, 256)), rng.random(256) < 0.1
+    position[seed] += 30 * is_apart
+    np.testing.assert_array_equal(proposals.clusters(position), is_apart)

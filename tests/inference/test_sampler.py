@@ -1,0 +1,163 @@
+"""One posterior behind choices and looks, what it reports, and data that it struggles with."""
+
+import copy
+import signal
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import ARM, assert_mean, build, draws_of, frequencies, log_of
+from scipy import special, stats
+
+import bayesbandit as bb
+
+
+def played(model, rounds, **options):
+    bandit, rng = bb.Bandit(model, random_seed=0, **options), np.random.default_rng(0)
+    for _ in range(rounds):
+        bandit.update(bandit.choose(), rng.standard_t(4))
+    return bandit
+
+
+def two_mode_prior():
+    pm.Normal("reward", pm.NormalMixture("theta", [0.5, 0.5], [-2, 2], 0.3, **ARM), 3, **ARM)
+
+
+def test_a_look_forks_the_live_particles_for_far_less_than_a_fit():
+    model = bb.models.student_t(10)
+    bandit = played(model, 200)
+    forked = bandit.posterior()["sample_stats"]
+    assert not forked["from_prior"].any()
+    assert (forked["tempering_steps"] == 0).all()
+    assert (forked["sweeps"] >= 1).all()
+    assert 0.3 < forked["acceptance_rate"].mean() < 1
+    assert (forked["ess"] > 800).all()
+
+    # A Potential that changes nothing might have made modes, so this model's looks are fits.
+    with model:
+        pm.Potential("nothing", 0 * pt.tanh(model.free_RVs[0]).sum())
+    fitted = bandit.with_model(model).posterior()["sample_stats"]
+    assert fitted["from_prior"].all()
+    assert (fitted["tempering_steps"] > 3).all()
+    for name in "density_evaluations", "gradient_evaluations":
+        assert 0 < 2 * forked[name].mean() < fitted[name].mean()
+
+
+@pytest.mark.parametrize("model", [bb.models.student_t(3), build(two_mode_prior)])
+def test_looking_is_repeatable_and_changes_no_choice(model):
+    bandit, twin = played(model, 20), played(model, 20)
+    first = bandit.prob_best()
+    assert [bandit.choose() for _ in range(300)] == [twin.choose() for _ in range(300)]
+    np.testing.assert_array_equal(bandit.prob_best(), first)
+    np.testing.assert_array_equal(twin.prob_best(), first)
+
+
+@pytest.mark.parametrize("discount", [1.0, 0.9])
+@pytest.mark.parametrize("model", [bb.models.student_t(3), build(two_mode_prior)])
+def test_a_copy_continues_exactly_from_any_round(model, discount):
+    bandit = bb.Bandit(model, discount=discount, random_seed=0)
+    twin = copy.deepcopy(bandit)
+    for t, reward in enumerate(np.random.default_rng(0).standard_t(2, 150)):
+        twin = copy.deepcopy(twin) if t % 7 == 0 else twin
+        arm = bandit.choose()
+        assert twin.choose() == arm
+        for each in bandit, twin:
+            each.update(arm, reward)
+    np.testing.assert_array_equal(bandit.prob_best(), twin.prob_best())
+
+
+def student(centre=0.0, nu=4, arms=3, shape=None):
+    def body():
+        mean = pm.Normal(
+            "mean", centre, shape=(len(pm.modelcontext(None).coords["arm"]), shape or 1)
+        )
+        pm.StudentT("reward", nu=nu, mu=mean.sum(axis=1), **ARM)
+
+    return build(body, arms)
+
+
+@pytest.mark.parametrize(
+    ("model", "is_same"),
+    [
+        (student(), True),
+        (student(centre=0.01), False),
+        (student(nu=5), False),
+        (student(arms=4), False),
+        (student(arms=["B", "A", "C"]), False),
+        (student(shape=2), False),
+    ],
+)
+def test_a_state_is_taken_over_only_by_its_own_posterior(model, is_same):
+    bandit = played(student(), 30)
+    other = bandit.with_model(model)
+    state, rows = bandit._posterior.get_state(), other._log.weighted()
+    assert other._posterior.set_state(state, rows) == is_same
+    assert not other._posterior.set_state({"mean": np.zeros(3)}, rows)
+
+
+@pytest.mark.parametrize("discount", [0.2, 0.9])
+def test_a_discount_keeps_rows_with_different_contexts_apart(discount):
+    def body():
+        pm.Normal("reward", pm.Normal("w", shape=(2, 7)) @ pm.Data("x", np.zeros(7)), 1, **ARM)
+
+    bandit = bb.Bandit(
+        build(body, 2), context=["x"], inference="mcmc", discount=discount, random_seed=0
+    )
+    axes, precision = np.eye(7), np.zeros(7)
+    for x in [2 * axes[0], axes[6]] * 5:
+        bandit.update("A", 1.0, {"x": x}, repeats=30)
+        precision = discount * precision + 30 * x**2
+    weights = draws_of(bandit.posterior(), "w")[:, 0]
+    np.testing.assert_allclose(weights.std(axis=0), (1 + precision) ** -0.5, rtol=0.05)
+    assert bandit.diagnose().ok
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a POSIX timer.")
+def test_ctrl_c_is_always_a_keyboard_interrupt():
+    bandit, rng = played(build(two_mode_prior), 200), np.random.default_rng(0)
+
+    def play(delay):
+        signal.setitimer(signal.ITIMER_VIRTUAL, delay, 0.1)
+        while True:
+            bandit.update(bandit.choose(), rng.normal(0, 9))
+
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for delay in rng.uniform(0.001, 0.01, 150):
+            with pytest.raises(KeyboardInterrupt):
+                play(delay)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+@pytest.mark.parametrize("reward", [2.0, 20.0, 200.0])
+def test_the_evidence_of_distant_data_is_right_or_nan(reward):
+    model = build(lambda: pm.Normal("reward", pm.Normal("mean", **ARM), 1, **ARM), 2)
+    bandit = bb.Bandit(model, inference="mcmc", random_seed=0)
+    bandit.update("A", reward, repeats=10)
+    exact = stats.multivariate_normal(cov=np.eye(10) + 1).logpdf(np.full(10, reward))
+    report = bandit.diagnose()
+    if reward < 100 or not np.isnan(report.log_evidence):
+        # The error is estimated from four fits, so this is a t interval.
+        limit = stats.t(3).ppf(0.999) * report.log_evidence_error
+        assert abs(report.log_evidence - exact) < limit < 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_reward_is_accepted_after_ties_have_collapsed_a_scale(seed):
+    def body():
+        pm.Normal("reward", pm.Normal("mean", 0, 10, **ARM), pm.HalfNormal("sd", 2, **ARM), **ARM)
+
+    bandit, rewards = bb.Bandit(build(body, 2), random_seed=seed), [4] * 5 + [3]
+    for reward in rewards:
+        bandit.choose()
+        bandit.update("A", reward)
+    mean, sd = np.mgrid[-2:10:601j, 0.01:8:800j]
+    log_mass = stats.norm.logpdf(mean, 0, 10) + stats.norm.logpdf(sd, 0, 2)
+    mass = special.softmax(log_mass + sum(stats.norm.logpdf(y, mean, sd) for y in rewards))
+    tree = bandit.posterior()
+    for name, grid in ("mean", mean), ("sd", sd):
+        assert_mean(draws_of(tree, name)[:, 0], (mass * grid).sum(), effective=2000)
