@@ -161,3 +161,37 @@ def test_a_reward_is_accepted_after_ties_have_collapsed_a_scale(seed):
     tree = bandit.posterior()
     for name, grid in ("mean", mean), ("sd", sd):
         assert_mean(draws_of(tree, name)[:, 0], (mass * grid).sum(), effective=2000)
+
+
+def test_a_prior_whose_draws_underflow():
+    model = build(lambda: pm.Poisson("reward", pm.Gamma("rate", 0.001, 0.001, **ARM), **ARM))
+    bandit = bb.Bandit(model, inference="mcmc", random_seed=0)
+    bandit.update_from(log_of(A=[0]))
+    # The log of such a Gamma is all but exponential, and a zero shifts it down by log(1001).
+    first = np.exp(-0.002 * np.log(1001)) / 3
+    expected = [first, (1 - first) / 2, (1 - first) / 2]
+    np.testing.assert_allclose(bandit.prob_best(), expected, atol=0.02)
+    np.testing.assert_allclose(frequencies(bandit, 4000), expected, atol=0.04)
+
+
+def beta_hierarchy(power):
+    a, b = pm.HalfNormal("a", 10), pm.HalfNormal("b", 10)
+    pm.Potential("tilt", power * pt.log(a + b))
+    pm.Bernoulli("reward", pm.Beta("p", a, b, **ARM), **ARM)
+
+
+def tilted(potential):
+    mean = pm.Normal("mean", **ARM)
+    pm.Potential("tilt", potential(mean))
+    pm.StudentT("reward", nu=4, mu=mean, **ARM)
+
+
+@pytest.mark.parametrize("body", [lambda: beta_hierarchy(-2.5), lambda: tilted(pt.square)])
+def test_an_improper_prior_is_refused(body):
+    with pytest.raises(bb.ModelError, match="improper"):
+        bb.Bandit(build(body))
+
+
+@pytest.mark.parametrize("body", [lambda: beta_hierarchy(-0.5), lambda: tilted(lambda x: 300 * x)])
+def test_an_unbounded_potential_can_be_proper(body):
+    assert bb.Bandit(build(body), random_seed=0).choose() in "ABC"

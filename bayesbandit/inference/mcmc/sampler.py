@@ -120,6 +120,11 @@ class Sampler:
         return self.density.draw_reference(n, self.rng)[self.block].copy()
 
     def _cross_bridge(self, particles: Particles) -> Result:
+        if self.density.prior_is_improper:
+            raise ModelError(
+                "The prior is improper: with its Potentials, its density grows without bound "
+                "toward an end of some parameter's range. Bound that parameter, or soften them."
+            )
         reference, prior = self.target(bridge=0.0), self.target()
         path = Path(
             lambda power: self.target(bridge=power),

@@ -28,6 +28,10 @@ from bayesbandit.problem.rows import Rows
 
 # Temporaries of this many numbers stay in the processor's cache.
 _CHUNK = 16_000
+# Prior draws that underflowed are put back just below this, and must tie with those further out.
+_UNDERFLOW = 1e-300
+# Rays are followed for 2^40 times their first length. On a log scale they overflow after 2^7.
+_RAYS, _DOUBLINGS, _LEAST_DOUBLINGS = 256, range(41), 7
 
 
 class Density:
@@ -90,6 +94,24 @@ class Density:
     def can_ignore_outliers(self) -> bool:
         return modes.can_ignore_outliers(self.model)
 
+    @cached_property
+    def prior_is_improper(self) -> bool:
+        """Whether Potentials make the density rise without end along a ray from the centre.
+
+        Local variables integrate to one, so where some are shared only their term is followed.
+        """
+        if not self.model.source.potentials:
+            return False
+        for block, draws in enumerate(self.draw_reference(_RAYS, np.random.default_rng(0))):
+            centre, target = np.median(draws, axis=1, keepdims=True), Target(self, block)
+            terms = np.array([target.terms(centre + 2**k * (draws - centre)) for k in _DOUBLINGS])
+            heights = terms[:, 0] if self.shared.size else terms.sum(axis=1)
+            is_rising, has_overflowed = heights[1:] > heights[:-1], np.isinf(heights[1:])
+            has_overflowed[:_LEAST_DOUBLINGS] = False
+            if (is_rising | has_overflowed).all(axis=0).any():
+                return True
+        return False
+
     def draw_reference(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Shaped (block, coordinate, particle)."""
         return self.to_blocks(self.prior.draw_free(rng, n))
@@ -105,7 +127,8 @@ class Density:
     def parameters(self, blocks: np.ndarray) -> np.ndarray:
         """The model's parameters at each particle, shaped (particle, parameter)."""
         parts = self._constrain(*self.prior.layout.split(self.to_free(blocks)))
-        return self.model.layout.join(parts, blocks.shape[-1:])
+        parameters = self.model.layout.join(parts, blocks.shape[-1:])
+        return np.where(np.abs(parameters) < _UNDERFLOW, 0.0, parameters)
 
     def values(self, blocks: np.ndarray, contexts: np.ndarray) -> np.ndarray:
         """The arms' values, shaped (particle, arm), each particle in its own context."""
