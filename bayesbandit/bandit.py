@@ -29,6 +29,7 @@ from bayesbandit.log.tables import rows_from
 from bayesbandit.policies import Policy, Situation, Thompson
 from bayesbandit.problem.contexts import Context
 from bayesbandit.problem.export.observed import observed_model
+from bayesbandit.problem.names import DEFAULT_OUTCOME
 from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
@@ -198,7 +199,7 @@ class Bandit:
         table: "Table",
         *,
         arm: str = "arm",
-        reward: str = "reward",
+        reward: str = DEFAULT_OUTCOME,
         trials: str | None = None,
         context: Mapping[str, str | Sequence[str]] | None = None,
         repeats: str | None = None,

@@ -11,18 +11,21 @@ from bayesbandit.problem.density.terms import ArmSlices, log_likelihood
 from bayesbandit.problem.distributions.families import can_draw
 from bayesbandit.problem.graph.program import Batch, Program, compile_batched
 from bayesbandit.problem.graph.sampling import Sampler
-from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.refusals import blaming
 from bayesbandit.problem.reading.verification import verify_draws, verify_likelihood
 from bayesbandit.problem.rows import Rows
 
+# Temporaries of this size stay in the processor's cache.
 _NUMBERS_AT_ONCE = 200_000
 
 
 class Likelihood:
+    """Of one row: its arm, outcome and context are inputs beside the parameters."""
+
     def __init__(self, model: ModelGraph) -> None:
         self._model = model
-        self.reward = pt.dscalar("reward")
+        self.reward = pt.dscalar("outcome")
 
     @cached_property
     def graph(self) -> Variable:
@@ -75,7 +78,7 @@ class Likelihood:
         model = self._model
         inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
         inputs |= dict.fromkeys([model.arm, self.reward, *model.contexts.inputs], (None, 1))
-        with contract.blaming("The likelihood"):
+        with blaming("The likelihood"):
             program = compile_batched(inputs, [self.graph])
             points = model.probes.parameters
             verify_likelihood(
@@ -87,8 +90,10 @@ class Likelihood:
     def _sampler(self) -> Sampler:
         model = self._model
         if not self.can_draw:
-            raise ModelError("The reward cannot be drawn. Give its CustomDist a dist= or random=.")
-        with contract.blaming("The likelihood"):
+            raise ModelError(
+                f"The {model.reward.name} cannot be drawn. Give its CustomDist a dist= or random=."
+            )
+        with blaming("The likelihood"):
             outcomes = model.plain([model.reward.astype("float64")])
             sampler = Sampler(model.inputs, outcomes, by_quantile=True)
             verify_draws(model, partial(self._draw, sampler))

@@ -22,11 +22,14 @@ from bayesbandit.problem.graph.sampling import Sampler
 from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.pymc_internals import default_transform
-from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.refusals import blaming
+from bayesbandit.problem.reading.verification import DRAWS, verify_prior_draws
 
-_PILOT_DRAWS = 200
-_REFERENCE_NU = 4.0
+# A stand-in needs only a rough centre and scale, and tails heavier than those it stands for.
+_PILOT_DRAWS, _REFERENCE_NU = 200, 4.0
+# An integer's input is spread over its cell, short of where it would round to the next.
+_HALF_CELL = 0.499
 # Draws that underflowed to the end of their support are put back this far out.
 _FURTHEST = 700.0
 
@@ -95,7 +98,7 @@ class Prior:
         draws = self.layout.join(self._free_sampler(rng, n), (n,))
         for rv in filter(is_discrete, self._model.latents):
             block = draws[:, self.layout.slices[rv.name]]
-            block += rng.uniform(-0.499, 0.499, block.shape)
+            block += rng.uniform(-_HALF_CELL, _HALF_CELL, block.shape)
         return np.nan_to_num(draws, posinf=_FURTHEST, neginf=-_FURTHEST)
 
     def draw_parameters(self, rng: np.random.Generator, n: int) -> np.ndarray:
@@ -108,8 +111,11 @@ class Prior:
 
     @cached_property
     def _parameter_sampler(self) -> Sampler:
-        with contract.blaming("The prior"):
-            return Sampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
+        with blaming("The prior"):
+            sampler = Sampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
+        draws = sampler(np.random.default_rng(0), DRAWS)
+        verify_prior_draws(self._model, self._model.layout.join(draws, (DRAWS,)))
+        return sampler
 
     def _draw_graphs(self, stand_ins: dict[Variable, Variable]) -> tuple[list[Variable], ...]:
         """Random graphs of every latent variable, constrained and free."""

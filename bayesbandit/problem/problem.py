@@ -14,15 +14,17 @@ from pytensor.graph import ancestors
 from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
 from bayesbandit.problem.conjugacy.matching import ArmMatch, recognise
 from bayesbandit.problem.density.blocks import Density
-from bayesbandit.problem.density.verification import verified
+from bayesbandit.problem.density.verification import VerifiedDensity
 from bayesbandit.problem.distributions.scales import Scales, read_scales
 from bayesbandit.problem.distributions.value_map import ValueMap, value_map
 from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
 from bayesbandit.problem.likelihood import Likelihood
+from bayesbandit.problem.names import DEFAULT_OUTCOME
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.pickling import dump_model, load_model
+from bayesbandit.problem.reading.refusals import blaming
 from bayesbandit.problem.reading.snapshot import snapshot
 
 
@@ -41,7 +43,7 @@ class Problem:
     """
 
     def __init__(self, source: pm.Model, context: tuple[str, ...] | None, is_world: bool) -> None:
-        self.graph = graph = ModelGraph(source, context, is_world)
+        self.graph = graph = ModelGraph(source, DEFAULT_OUTCOME, context, is_world)
         self.declared_context, self._is_world = context, is_world
         self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
         self.outcomes = [graph.reward.name]
@@ -49,7 +51,7 @@ class Problem:
 
     @cached_property
     def prior(self) -> Prior:
-        with contract.blaming("The prior"):
+        with blaming("The prior"):
             return Prior(self.graph)
 
     @cached_property
@@ -58,8 +60,8 @@ class Problem:
 
     @cached_property
     def density(self) -> Density:
-        with contract.blaming("The model's density"):
-            return verified(Density(self.graph, self.prior))
+        with blaming("The model's density"):
+            return VerifiedDensity(self.graph, self.prior)
 
     @cached_property
     def conjugacy(self) -> ArmMatch | GaussianMatch | str:
@@ -93,14 +95,17 @@ def read_model(
     model: pm.Model, context: Iterable[str] | None = None, *, is_world: bool = False
 ) -> Problem:
     """Read a model, or reuse the last reading if the model has not changed since."""
-    contract.check_outline(model)
+    contract.check_outline(model, DEFAULT_OUTCOME)
     if context is not None:
         context = (context,) if isinstance(context, str) else tuple(dict.fromkeys(context))
     version, key = _version(model), (context, is_world)
-    with PYTENSOR_LOCK, contract.blaming("The model"):
+    with PYTENSOR_LOCK, blaming("The model"):
         readings = _already_read.setdefault(model, {})
         if key not in readings or readings[key][0] != version:
-            readings[key] = version, Problem(snapshot(model, context or ()), context, is_world)
+            readings[key] = (
+                version,
+                Problem(snapshot(model, DEFAULT_OUTCOME, context or ()), context, is_world),
+            )
         return readings[key][1]
 
 

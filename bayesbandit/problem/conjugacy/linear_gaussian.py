@@ -13,6 +13,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 
+from bayesbandit.errors import ModelError
 from bayesbandit.problem.conjugacy.known import Known, NotConjugateError
 from bayesbandit.problem.density.terms import ArmSlices
 from bayesbandit.problem.distributions.families import parameters_of
@@ -23,7 +24,10 @@ from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.probes import Points
 
+# A dense block of this size takes 200 MB, and a tenth of a second to draw from.
 LARGEST_BLOCK = 5000
+# Reading and looking hold about six copies of the posterior, which is then 5 GB.
+_MOST_NUMBERS = 100_000_000
 # A long step makes the rounding of a large centre harmless, and a power of two adds none.
 _STEP = 2.0**100
 # A covariance that is worked out in floating point is this far from positive definite, at most.
@@ -102,6 +106,12 @@ def match_gaussian(model: ModelGraph) -> GaussianMatch:
     local, positions = _blocks(model, noise, parameters, mean)
     if positions.shape[1] > LARGEST_BLOCK:
         raise NotConjugateError(f"it has over {LARGEST_BLOCK:,} correlated parameters")
+    if positions.size * positions.shape[1] > _MOST_NUMBERS:
+        raise ModelError(
+            f"The posterior would hold {positions.size * positions.shape[1]:,} numbers, for "
+            f"{len(positions):,} arms with {positions.shape[1]:,} parameters each; the limit is "
+            f"{_MOST_NUMBERS:,}. Use fewer arms or features."
+        )
     block = list(local.slices.values()) or noise
     mean = local.pick(mean)
     design = pytensor.grad(mean, block, disconnected_inputs="ignore")

@@ -159,7 +159,7 @@ def _match_normal(model: ModelGraph) -> ArmMatch | GaussianMatch:
             f"the reward's mean is not {mean_rv.name!r} with a fixed prior mean"
         )
     problem = (
-        f"the variances of {mean_rv.name!r} and 'reward' do not both follow {spread_rv.name!r}"
+        f"the variances of {mean_rv.name!r} and the reward do not both follow {spread_rv.name!r}"
     )
     prior_scale, noise = (
         _coefficient(sigma, spread, -power / 2, problem) for sigma in (prior_sigma, reward_sigma)

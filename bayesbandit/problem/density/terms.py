@@ -69,7 +69,7 @@ class Terms:
 
     def __init__(self, model: ModelGraph, prior: Prior | StandardisedPrior) -> None:
         self._n_arms = len(model.arms)
-        self.reward, self.bridge_weight = pt.dscalar("reward"), pt.dscalar("bridge_weight")
+        self.reward, self.bridge_weight = pt.dscalar("outcome"), pt.dscalar("bridge_weight")
         self.local = local = ArmSlices(model, prior.free)
         reference, bridge = prior.terms
         while True:

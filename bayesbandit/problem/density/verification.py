@@ -1,7 +1,8 @@
 """Compare the density that a sampler is given with the one that PyMC would sample."""
 
+from functools import cached_property
+
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph import Constant, Variable
@@ -9,49 +10,75 @@ from pytensor.graph.traversal import toposort
 
 from bayesbandit.errors import ModelError
 from bayesbandit.problem.density.blocks import Density, Target
+from bayesbandit.problem.graph.program import Program
 from bayesbandit.problem.graph.simplify import conditions_of
-from bayesbandit.problem.reading.contract import misread
+from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.refusals import misread
 from bayesbandit.problem.reading.verification import LOG_DENSITY_ERROR, verify_likelihood
 from bayesbandit.problem.rows import Rows
 
 # A transformed draw is kept this near the origin, where its inverse still has some digits.
 _FURTHEST = 12.0
+# Steps of finite differences, and an error in a slope that no rounding explains.
+_STEPS, _SLOPE_ERROR = np.array([1e-5, 1e-6]), 1e-2
 
 
-def verified(density: Density) -> Density:
-    model, prior = density.model, density.prior
-    source, probes = model.source, model.probes
-    values = [source.rvs_to_values[rv] for rv in model.latents]
-    outcome = pt.tensor(dtype="float64", shape=(len(model.arms),))
-    for rv, logp in [*prior.logps.items(), (model.reward, model.scored(pm.logp, outcome))]:
-        _check_parameters(density, rv, logp)
+class VerifiedDensity(Density):
+    """A wrong density is refused. A wrong gradient is dropped, since moves can do without."""
 
-    free = []
-    for rv in model.latents:
-        drawn = np.nan_to_num(probes.evaluate(prior.forward(rv, rv)))
-        free.append(drawn.clip(-_FURTHEST, _FURTHEST) if source.rvs_to_transforms[rv] else drawn)
-    given = dict(zip(values, free, strict=True))
-    blocks = density.to_blocks(prior.layout.join(free, (len(probes),)))
+    def __init__(self, model: ModelGraph, prior: Prior) -> None:
+        super().__init__(model, prior)
+        outcomes = pt.tensor(dtype="float64", shape=(len(model.arms),))
+        for rv, logp in [*prior.logps.items(), (model.reward, model.logp(outcomes))]:
+            _check_parameters(self, rv, logp)
 
-    no_rows = Rows.empty(model.contexts.layout.size)
-    ours = np.vstack([Target(density, b, no_rows).terms(own) for b, own in enumerate(blocks)]).sum(
-        axis=0
-    )
-    total = pt.add(*(logp.sum() for logp in prior.logps.values()))
-    if case := probes.disagreement(total, ours, given, LOG_DENSITY_ERROR):
-        raise misread("the prior", f"a log density of {case}")
+        source, probes, given = model.source, model.probes, {}
+        for rv in model.latents:
+            drawn = np.nan_to_num(probes.evaluate(prior.forward(rv, rv)))
+            furthest = np.inf if source.rvs_to_transforms[rv] is None else _FURTHEST
+            given[source.rvs_to_values[rv]] = drawn.clip(-furthest, furthest)
+        self._probed = self.to_blocks(prior.layout.join(given.values(), (len(probes),)))
 
-    def likelihood(point: int, rows: Rows) -> np.ndarray:
-        found = []
-        for row, arm in enumerate(rows.arm):
-            block = arm if density.arms_are_independent else 0
-            target = Target(density, block, rows[row : row + 1])
-            found.append(target.log_likelihood(blocks[block])[point])
-        return np.array(found)
+        no_rows = Rows.empty(model.contexts.layout.size)
+        ours = np.vstack([Target(self, b, no_rows).terms(x) for b, x in enumerate(self._probed)])
+        total = pt.add(*(logp.sum() for logp in prior.logps.values()))
+        if case := probes.disagreement(total, ours.sum(axis=0), given, LOG_DENSITY_ERROR):
+            raise misread("the prior", f"a log density of {case}")
 
-    constrained = [probes.evaluate(g, given) for g in source.replace_rvs_by_values(model.latents)]
-    verify_likelihood(model, likelihood, probes.at(model.layout.join(constrained, (len(probes),))))
-    return density
+        latents = [probes.evaluate(v, given) for v in source.replace_rvs_by_values(model.latents)]
+        verify_likelihood(
+            model, self._by_row, probes.at(model.layout.join(latents, (len(probes),)))
+        )
+
+    @cached_property
+    def gradient(self) -> list[Program] | None:
+        programs = super().gradient  # This caches them, so that a Target can try them out.
+        # One point alone may lie on a kink.
+        points = range(len(self.model.probes))
+        return programs if programs and sum(map(self._is_off_slope, points)) < 2 else None
+
+    @np.errstate(all="ignore")
+    def _is_off_slope(self, point: int) -> bool:
+        """Whether two finite differences agree with each other, and not with the gradient."""
+        rows = self.model.probes.rows(point)
+        target = Target(self, 0, rows[:1] if self.arms_are_independent else rows)
+        particle = self._probed[0, :, point, None]
+        gradient = target.gradient(particle)
+        direction = np.random.default_rng(point).normal(size=particle.shape)
+        direction *= (gradient != 0) & ~self.is_discrete[:, None]
+        steps = np.concatenate([_STEPS, -_STEPS])
+        ahead, behind = target.terms(particle + direction * steps).sum(axis=0).reshape(2, -1)
+        coarse, fine = (ahead - behind) / (2 * _STEPS)
+        allowed = _SLOPE_ERROR * np.linalg.norm(gradient * direction)
+        return bool(abs(fine - np.sum(gradient * direction)) > allowed > 10 * abs(coarse - fine))
+
+    def _by_row(self, point: int, rows: Rows) -> np.ndarray:
+        blocks = rows.arm if self.arms_are_independent else np.zeros_like(rows.arm)
+        targets = [Target(self, block, rows[i : i + 1]) for i, block in enumerate(blocks)]
+        return np.array(
+            [t.log_likelihood(self._probed[b])[point] for t, b in zip(targets, blocks, strict=True)]
+        )
 
 
 def _check_parameters(density: Density, rv: Variable, logp: Variable) -> None:

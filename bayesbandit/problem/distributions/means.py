@@ -28,7 +28,7 @@ class NoMeanError(Exception):
     """The mean is unknown or undefined. The message completes "the reward ..."."""
 
 
-class RewardMean:
+class Mean:
     """The graph of a mean, with the conditions under which it is the right value of an arm."""
 
     def __init__(self, rv: Variable) -> None:
@@ -58,7 +58,7 @@ class RewardMean:
         if isinstance(op, pm.DiscreteWeibull):
             return summed_mean(rv, *support_of(rv))
         if isinstance(op, pm.Interpolated):
-            x, density = parameters_of(rv)[:2]
+            x, density = (table.ravel() for table in parameters_of(rv)[:2])
             moments = (2 * x[:-1] + x[1:]) * density[:-1] + (x[:-1] + 2 * x[1:]) * density[1:]
             return (pt.diff(x) * moments).sum() / 6
         if isinstance(op, pm.VonMises):

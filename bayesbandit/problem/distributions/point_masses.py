@@ -12,13 +12,16 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import DiracDeltaRV, support_point
+from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.mixture import MixtureRV
 from pytensor.graph import Apply, Variable
 
 from bayesbandit.problem.distributions.families import has_atoms, is_discrete
 from bayesbandit.problem.graph.nodes import inner_graph
 from bayesbandit.problem.pymc_internals import AnyMixtureRV, register_logp
+
+# A value at which every density has a finite formula, even where it is out of the support.
+_HARMLESS = 0.5
 
 
 class PointMassMixtureRV(MixtureRV):
@@ -60,7 +63,7 @@ def _(
     for part, is_own in zip(parts, atoms, strict=True):
         # A density may be undefined at the point mass, which would spoil the gradient.
         is_out = at_atom & ~is_own
-        logp = pm.logp(part, pt.switch(is_out, support_point(part), value), warn_rvs=False)
+        logp = pm.logp(part, pt.switch(is_out, _HARMLESS, value), warn_rvs=False)
         logps.append(pt.switch(is_out, -np.inf, logp))
     stacked = logps[0] if len(parts) == 1 else pt.stack(logps, axis=-1)
     return check_parameters(

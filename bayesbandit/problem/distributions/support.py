@@ -6,7 +6,6 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pytensor.graph import Constant
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
@@ -37,12 +36,7 @@ class RewardSupport:
         self._is_open = excludes_ends(model.reward)
         ends = model.plain(support_of(model.reward))
         self.depends_on_parameters = depends_on(ends, model.parameters)
-        self.lower, self.upper = (
-            end.data
-            if isinstance(end, Constant)
-            else np.full(len(model.arms), model.bounds[end][i])
-            for i, end in enumerate(ends)
-        )
+        self.lower, self.upper = model.range_of(model.reward)
         self._per_context = None
         if depends_on(ends, model.contexts.inputs) and not self.depends_on_parameters:
             self._per_context = compile_batched(dict.fromkeys(model.contexts.inputs, (None,)), ends)

@@ -18,6 +18,8 @@ from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _PROBES = 256
+# An affine map holds to the first of these, and a shift under the second is only rounding.
+_FIT_ERROR, _SHIFT_ERROR = 1e-10, 1e-12
 _ANALYTIC = (
     *(ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Neg, ps.Reciprocal, ps.Sqr, ps.Pow, ps.Exp, ps.Log),
     *(ps.Sigmoid, ps.Expm1, ps.Log1p, ps.Cast),
@@ -33,7 +35,7 @@ class ValueMap(NamedTuple):
 
 
 def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
-    n_arms, mean = len(model.arms), model.reward_mean
+    n_arms, mean = len(model.arms), model.mean
     if model.value is mean:
         return ValueMap(np.ones(n_arms), np.zeros(n_arms))
     if mean is None or model.contexts or any(map(is_discrete, model.latents)):
@@ -51,9 +53,9 @@ def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
         scale = (values[high, arms] - values[low, arms]) / (means[high, arms] - means[low, arms])
         shift = values[low, arms] - scale * means[low, arms]
         size = np.abs(scale * means) + np.abs(shift) + np.abs(values[high, arms])
-        if not np.all(np.abs(values - scale * means - shift) <= 1e-10 * size):
+        if not np.all(np.abs(values - scale * means - shift) <= _FIT_ERROR * size):
             return None
-    return ValueMap(scale, np.where(np.abs(shift) < 1e-12 * size.min(axis=0), 0.0, shift))
+    return ValueMap(scale, np.where(np.abs(shift) < _SHIFT_ERROR * size.min(axis=0), 0.0, shift))
 
 
 def _kinks(graph: Variable, model: ModelGraph) -> Counter[type]:

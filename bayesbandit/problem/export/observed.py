@@ -11,12 +11,14 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 
 from bayesbandit.problem.graph.nodes import depends_on
 from bayesbandit.problem.graph.rewrites import export_rewrites
+from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.snapshot import copying
 from bayesbandit.problem.rows import Rows
 
 OBSERVATION = "observation"
+# Beyond this many rounds, an observation for each would make the exported model slow.
 _MOST_EXPANDED = 200_000
 
 
@@ -35,12 +37,8 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
     model, rows = problem.graph, observations(rows)
     with _prior_only(model) as result:
         parameters = {own: result[own.name].astype("float64") for own in model.parameters}
-        if "expected_reward" not in result.named_vars and not depends_on(
-            [model.value], model.contexts.inputs
-        ):
-            pm.Deterministic(
-                "expected_reward", _batched([model.value], {}, parameters)[0], dims="arm"
-            )
+        if VALUE not in result.named_vars and not depends_on([model.value], model.contexts.inputs):
+            pm.Deterministic(VALUE, _batched([model.value], {}, parameters)[0], dims="arm")
         if not len(rows):
             return result
 
@@ -57,7 +55,7 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
         if np.any(rows.weight != 1):
             data[likelihood.reward] = pt.constant(rows.reward.copy())
             [logp] = _batched([likelihood.graph], data, parameters)
-            pm.Potential("reward", rows.weight.copy() * logp, dims=OBSERVATION)
+            pm.Potential(model.reward.name, rows.weight.copy() * logp, dims=OBSERVATION)
         elif rv is not None:
             op = rv.owner.op
             arguments = _batched(op.dist_params(rv.owner), data, parameters)
@@ -67,7 +65,7 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
                 rng=pt.random.shared_rng(seed=None),
                 return_next_rng=True,
             )
-            result.register_rv(batched, "reward", observed=rewards, dims=(OBSERVATION,))
+            result.register_rv(batched, model.reward.name, observed=rewards, dims=(OBSERVATION,))
         else:
             _observe_compound(problem, rows, rewards, data, list(parameters.values()))
     return result
@@ -124,7 +122,7 @@ def _observe_compound(
 
     flat = pt.concatenate([variable.ravel() for variable in variables])
     pm.CustomDist(
-        "reward",
+        model.reward.name,
         flat,
         logp=logp,
         random=random,

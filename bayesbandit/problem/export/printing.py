@@ -19,22 +19,24 @@ from pytensor.tensor.type_other import NoneTypeT
 from bayesbandit.problem.distributions.families import family_name, parameters_of, untruncated
 from bayesbandit.problem.graph.batchable import dense
 from bayesbandit.problem.graph.nodes import core_op
+from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _INFIX = {ps.Add: "+", ps.Sub: "-", ps.Mul: "*", ps.TrueDiv: "/", ps.Pow: "**", Dot: "@"}
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "**": 3}
+# A formula longer or deeper than this does not help, and is shown as f(its parents).
 _LONGEST, _DEEPEST = 60, 12
 
 
 def formulas(model: ModelGraph) -> tuple[list[str], str, str]:
     """The lines of the prior, the likelihood, and what an arm is worth."""
-    source, printer = model.source, _Printer(model)
+    source, name, printer = model.source, model.reward.name, _Printer(model)
     prior = [f"{rv.name} ~ {printer.distribution(rv)}{_order(model, rv)}" for rv in model.latents]
     prior += [f"{rv.name} ~ {printer.distribution(rv)}, observed" for rv in source.observed_RVs]
     prior += [f"{v.name} ~ Potential({printer.definition(v)})" for v in source.potentials]
     derived = {v.name: f"{v.name} = {printer.definition(v)}" for v in source.deterministics}
-    value = derived.pop("expected_reward", "the mean of reward")
-    return [*prior, *derived.values()], f"reward ~ {printer.distribution(model.reward)}", value
+    value = derived.pop(VALUE, f"the mean of {name}")
+    return [*prior, *derived.values()], f"{name} ~ {printer.distribution(model.reward)}", value
 
 
 def _order(model: ModelGraph, rv: Variable) -> str:

@@ -1,10 +1,14 @@
 """The model's named variables, at given draws."""
 
 import numpy as np
+from pytensor.graph import Variable
 
 from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.nodes import depends_on, static_shape
+from bayesbandit.problem.graph.program import Program
+from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.refusals import blaming, misread
 
 
 def named_draws(
@@ -16,7 +20,7 @@ def named_draws(
     """
     draws = model.layout.named(parameters)
     draws |= {rv.name: draws[rv.name].astype(np.int64) for rv in model.latents if is_discrete(rv)}
-    deterministics = [v for v in model.source.deterministics if v.name != "expected_reward"]
+    deterministics = [v for v in model.source.deterministics if v.name != VALUE]
     graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
     has_value = context is not None or not depends_on([model.value], model.contexts.inputs)
     if context is None:
@@ -25,9 +29,21 @@ def named_draws(
         }
         context = np.zeros((1, model.contexts.layout.size))
     if graphs:
-        results = model.evaluate(model.compile(list(graphs.values())), parameters, context)
+        results = model.evaluate(_verified(model, graphs), parameters, context)
         for (name, graph), result in zip(graphs.items(), results, strict=True):
             draws[name] = np.broadcast_to(result, parameters.shape[:2] + static_shape(graph))
     if has_value:
-        draws["expected_reward"] = model.values(parameters, context)
+        draws[VALUE] = model.values(parameters, context)
     return {name: np.array(array) for name, array in draws.items()}
+
+
+def _verified(model: ModelGraph, graphs: dict[str, Variable]) -> Program:
+    probes = model.probes
+    with blaming("A Deterministic"):
+        program = model.compile(list(graphs.values()))
+        results = model.evaluate(program, probes.parameters[:, None], probes.contexts)
+    for (name, graph), result in zip(graphs.items(), results, strict=True):
+        ours = np.broadcast_to(result, (len(probes), 1, *static_shape(graph)))[:, 0]
+        if case := probes.disagreement(model.source[name], ours):
+            raise misread(repr(name), case)
+    return program

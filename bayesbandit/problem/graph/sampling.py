@@ -19,6 +19,9 @@ from bayesbandit.problem.graph.program import Program, compile_batched
 from bayesbandit.problem.graph.reference import Reference
 from bayesbandit.problem.graph.simplify import simplify
 
+# These are drawn by shifting a standard Normal and by SciPy's quantiles. PyMC's quantiles of the
+# second are NaN where only some limits are infinite.
+_ALREADY_SMOOTH = (pm.Normal, pm.TruncatedNormal)
 _SCIPY_QUANTILES = {
     "poisson": stats.poisson,
     "binomial": stats.binom,
@@ -32,7 +35,10 @@ class _ByQuantileRV(RandomVariable):
     def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
         *parameters, size = arguments
         shape = np.broadcast_shapes(size or (), *map(np.shape, parameters))
-        return _SCIPY_QUANTILES[self.name].ppf(rng.uniform(TINY, 1, shape), *parameters)
+        counts = _SCIPY_QUANTILES[self.name].ppf(rng.uniform(TINY, 1, shape), *parameters)
+        if not np.all(counts < np.iinfo(np.int64).max):
+            raise ValueError(f"a {self.name} has invalid parameters, or counts too large to hold")
+        return counts
 
 
 class _LevelRV(RandomVariable):
@@ -93,8 +99,7 @@ class Sampler:
     def _through_quantiles(self, outputs: Sequence[Variable]) -> list[Variable]:
         replaced: dict[Variable, Variable] = {}
         for node in toposort(outputs):
-            # A Normal is drawn as a shifted and scaled standard one, which is as good and faster.
-            if not isinstance(node.op, RandomVariable) or isinstance(node.op, pm.Normal):
+            if not isinstance(node.op, RandomVariable) or isinstance(node.op, _ALREADY_SMOOTH):
                 continue
             if node.op.name in _SCIPY_QUANTILES:
                 op = _ByQuantileRV(node.op.name, signature=node.op.signature, dtype=node.op.dtype)

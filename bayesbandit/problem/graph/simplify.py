@@ -44,8 +44,10 @@ def simplify(
 
 def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
     op = node.op
-    if is_drawn_by_rejection(op):
-        return RejectionRV(op.base_rv_op).make_node(*inputs).outputs[::-1]
+    if is_drawn_by_rejection(op) and RejectionRV.suits(op.base_rv_op):
+        return (
+            RejectionRV(op.base_rv_op, dtype=node.outputs[0].dtype).make_node(*inputs).outputs[::-1]
+        )
     if (rewritten := batchable(op, lambda: static_shape(node.outputs[-1]), *inputs)) is not None:
         return simplify(rewritten, {v: v for v in inputs if not isinstance(v, Constant)})
     if isinstance(op, OpFromGraph):

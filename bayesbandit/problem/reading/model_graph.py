@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomDistRV
-from pytensor.graph import Variable, ancestors
+from pytensor.graph import Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
 
@@ -15,14 +14,11 @@ from bayesbandit.errors import ModelError
 from bayesbandit.problem.arms import Arms
 from bayesbandit.problem.contexts import Contexts
 from bayesbandit.problem.distributions.families import (
-    family_name,
     is_discrete,
     parameters_of,
     support_of,
 )
-from bayesbandit.problem.distributions.means import NoMeanError, RewardMean
 from bayesbandit.problem.distributions.support import RewardSupport
-from bayesbandit.problem.graph.batchable import dense
 from bayesbandit.problem.graph.intervals import Intervals
 from bayesbandit.problem.graph.nodes import static_shape
 from bayesbandit.problem.graph.picking import Picker
@@ -31,8 +27,11 @@ from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.probes import Probes
+from bayesbandit.problem.reading.unsupported import refuse_unsupported
+from bayesbandit.problem.reading.value import read_worth
 from bayesbandit.problem.reading.verification import verify_supports, verify_value
 
+# A value can take a hundred temporaries of its own size, as a truncated mean does.
 _DRAWS_AT_ONCE = 2048
 
 
@@ -43,18 +42,24 @@ class ModelGraph:
     ----------
     source : pymc.Model
         The copy.
+    reward : Variable
+        What is drawn each round, with an element for each arm.
+    arm : Variable
+        An input for the position of one row's arm.
     parameters : list of Variable
         An input for each of ``latents``, the variables that are drawn once. ``layout`` places
         them in a flat vector.
-    value, reward_mean : Variable
-        Each arm's value, and its mean reward if it has one, given parameters and context.
+    value, mean : Variable
+        Each arm's value, and its mean outcome if it has one, given parameters and context.
     """
 
-    def __init__(self, source: pm.Model, context: Sequence[str] | None, is_world: bool) -> None:
+    def __init__(
+        self, source: pm.Model, outcome: str, context: Sequence[str] | None, is_world: bool
+    ) -> None:
         self.arms = Arms(source.coords["arm"])
         self.source = source
-        contract.check_graph(source, context, is_world)
-        self.reward = source["reward"]
+        contract.check_graph(source, outcome, context, is_world)
+        self.reward = source[outcome]
         self.latents = [rv for rv in source.free_RVs if rv is not self.reward]
         self.layout = Layout({rv.name: static_shape(rv) for rv in self.latents})
         if self.layout.size > contract.MAX_PARAMETERS:
@@ -76,18 +81,16 @@ class ModelGraph:
             )
         }
 
-        for rv in source.basic_RVs:
-            self._check_constants(rv)
-        self._check_reward_parameters()
+        refuse_unsupported(self, is_world)
         self.bounds = self._parameter_bounds()
-        self.reward_mean, self.value, found = self._read_value()
+        self.value, self.mean, written = read_worth(self)
         self.support = RewardSupport(self)
         if self.contexts:
             graphs = [self.value, *self.plain([self.reward])]
             self.contexts.guard_indices(graphs, self.parameters)
         self.probes = Probes(self)
         verify_supports(self)
-        verify_value(self, found)
+        verify_value(self, written)
 
     @property
     def inputs(self) -> list[Variable]:
@@ -117,11 +120,19 @@ class ModelGraph:
         picked = simplify([pick(variable) for variable in self.plain(parameters_of(self.reward))])
         return op.make_node(self.reward.owner.inputs[0], None, *picked).default_output()
 
-    def scored(self, score: Callable[..., Variable], outcome: Variable) -> Variable:
-        """PyMC's ``logp`` or ``logcdf`` of an outcome for each arm, as a function of ``inputs``."""
-        return score(
-            self.with_inputs(self.reward), outcome.astype(self.reward.dtype), warn_rvs=False
-        )
+    def logp(self, outcomes: Variable) -> Variable:
+        """PyMC's own log probability of an outcome for each arm, as a function of ``inputs``."""
+        rv = self.with_inputs(self.reward)
+        return pm.logp(rv, outcomes.astype(rv.dtype), warn_rvs=False)
+
+    def range_of(self, rv: Variable) -> list[np.ndarray]:
+        """The least and the most that each element can be, under any parameters and context."""
+        return [
+            end.data
+            if isinstance(end, Constant)
+            else np.full(static_shape(rv), self.bounds[end][i])
+            for i, end in enumerate(self.plain(support_of(rv)))
+        ]
 
     def compile(self, outputs: Sequence[Variable]) -> Program:
         """A function of parameters batched as (replication, draw), and a context for each."""
@@ -157,74 +168,3 @@ class ModelGraph:
             bounds = Intervals(known)
             known[parameter] = bounds[lower][0], bounds[upper][1]
         return Intervals(known)
-
-    def _check_constants(self, rv: Variable) -> None:
-        op = rv.owner.op
-        # These take infinite limits, or tend to a Poisson.
-        if not isinstance(op, RandomVariable) or isinstance(
-            op, pm.TruncatedNormal | pm.NegativeBinomial | CustomDistRV
-        ):
-            return
-        with contract.blaming(repr(rv.name)):
-            parameters = self.plain(parameters_of(rv))
-        if any(
-            isinstance(p, pt.TensorConstant) and not np.isfinite(dense(p).data).all()
-            for p in parameters
-        ):
-            raise ModelError(
-                f"A parameter of {rv.name!r} is infinite or NaN, as a precision of zero makes it. "
-                "Give it a finite scale."
-            )
-
-    def _check_reward_parameters(self) -> None:
-        op = self.reward.owner.op
-        if not isinstance(op, RandomVariable):
-            return
-        for parameter in self.plain(parameters_of(self.reward)):
-            if (length := static_shape(parameter)[0]) not in (1, len(self.arms)):
-                raise ModelError(
-                    f"A parameter of 'reward' has {length} values for {len(self.arms)} arms. "
-                    "Give the per-arm variables dims='arm'."
-                )
-            if any(
-                v.owner and isinstance(v.owner.op, RandomVariable) for v in ancestors([parameter])
-            ):
-                raise ModelError(
-                    "'reward' depends on a random draw that is not part of the model. Replace the "
-                    ".dist() call by a named variable, or use a mixture likelihood."
-                )
-
-    def _read_value(self) -> tuple[Variable | None, Variable, RewardMean | None]:
-        mean, problem = None, None
-        try:
-            found = RewardMean(self.with_inputs(self.reward))
-            if not all(map(self._exceeds_one, self.plain(found.tail_indices))):
-                raise NoMeanError(
-                    f"is {family_name(self.reward)} with tails that can be too heavy for a mean"
-                )
-            [mean] = self.plain([found.graph.astype("float64")])
-            if found.is_ambiguous:
-                problem = "is a category, whose number need not be its worth"
-        except NoMeanError as error:
-            problem = str(error)
-
-        if "expected_reward" in self.source.named_vars:
-            return mean, self.plain([self.source["expected_reward"].astype("float64")])[0], None
-        if problem:
-            raise ModelError(
-                f"The reward {problem}. Say what an arm is worth with "
-                "pm.Deterministic('expected_reward', ..., dims='arm')."
-            )
-        return mean, mean, found
-
-    def _exceeds_one(self, variable: Variable) -> bool:
-        low, high = self.bounds[variable]
-        if low != 1:
-            return low > 1
-        # A continuous parameter, as in 1 + Exponential, reaches its bound with probability zero.
-        reached = set(ancestors([variable]))
-        inputs = [
-            v for v, rv in zip(self.parameters, self.latents, strict=True) if not is_discrete(rv)
-        ]
-        is_smooth = not any(v.dtype != "float64" for v in reached if v.owner)
-        return high > 1 and is_smooth and not reached.isdisjoint(inputs)

@@ -14,10 +14,16 @@ from pytensor.graph import Variable, ancestors
 from pytensor.graph.replace import graph_replace
 
 from bayesbandit.errors import DataError
-from bayesbandit.problem.distributions.families import can_draw, untruncated
-from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.distributions.families import (
+    can_draw,
+    is_discrete,
+    support_of,
+    untruncated,
+)
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.reference import Reference, jittered
 from bayesbandit.problem.graph.rejection import is_drawn_by_rejection
+from bayesbandit.problem.rows import Rows
 
 if TYPE_CHECKING:
     from bayesbandit.problem.reading.model_graph import ModelGraph
@@ -29,7 +35,8 @@ type Points = Mapping[Variable, np.ndarray]
 _POINTS, _FEW_POINTS, _LARGE = 4, 2, 2000
 # A context may be a probability, a scale, a feature or a count, so each kind gets a turn.
 _CONTEXT_RANGES = np.array([(0.1, 0.9), (1.0, 3.0), (-1.0, 1.0), (3.0, 30.0)])
-_CONTEXT_TRIES = 12
+_CONTEXT_TRIES, _MOST_ARMS = 12, 8
+# Far above what a rewritten graph rounds to, and far below what could change a decision.
 _RELATIVE_ERROR = 1e-6
 # A difference is put down to rounding if exaggerated rounding makes a tenth of it.
 _JITTERS, _JITTER_MARGIN = 3, 10
@@ -38,13 +45,17 @@ _JITTERS, _JITTER_MARGIN = 3, 10
 class Probes:
     """``parameters`` and ``contexts`` are flat, and ``outcomes`` has a column for each arm.
 
-    Each has a row for each point. An outcome is NaN where PyMC finds its parameters invalid.
+    Each has a row for each point. Checks that go arm by arm take only those in ``arms``.
     """
 
     def __init__(self, model: "ModelGraph") -> None:
         self._model, self._rng = model, np.random.default_rng(0)
         n = _POINTS if model.layout.size + len(model.arms) < _LARGE else _FEW_POINTS
-        self.contexts = np.array([self._context(point) for point in range(n)])
+        # PyMC's densities of counts are not normalised between fractional limits.
+        is_whole = is_discrete(model.reward) and depends_on(
+            support_of(model.reward), model.context_data
+        )
+        self.contexts = np.array([self._context(point, is_whole) for point in range(n)])
         self._points: dict[Variable, np.ndarray] = {}
         self._place(
             model.context_data, model.contexts.inputs, model.contexts.layout.split(self.contexts)
@@ -52,10 +63,20 @@ class Probes:
         for rv, parameter in zip(model.latents, model.parameters, strict=True):
             self._place([rv], [parameter], [self._draw(rv)])
         self.parameters = model.layout.join([self._points[p] for p in model.parameters], (n,))
-        self.outcomes = self._draw(model.reward)
+        self.drawn_outcomes = self._draw(model.reward)
+        # PyMC's draws go astray far out in the tail of a truncated distribution.
+        self.outcomes = self.drawn_outcomes.clip(model.support.lower, model.support.upper)
+        self.arms = np.unique(np.linspace(0, len(model.arms) - 1, _MOST_ARMS).astype(np.int64))
 
     def __len__(self) -> int:
         return len(self.contexts)
+
+    def rows(self, point: int) -> Rows:
+        """A round of each of ``arms``."""
+        contexts, n = self.contexts[point, None], len(self.arms)
+        return Rows(
+            self.arms, self.outcomes[point, self.arms, None], contexts.repeat(n, 0), np.ones(n)
+        )
 
     def at(self, parameters: np.ndarray) -> Points:
         """Other parameters, to be given in place of those that were drawn."""
@@ -90,6 +111,8 @@ class Probes:
         theirs = self.evaluate(graph, given)
         ours, theirs = np.broadcast_arrays(ours, theirs)
         differs = ~np.isclose(ours, theirs, _RELATIVE_ERROR, absolute) & (theirs < np.inf)
+        # To a sampler, a log density that is undefined is one that is impossible.
+        differs &= (ours < np.inf) | (theirs > -np.inf)
         for _ in range(_JITTERS):
             if differs.any():
                 jittered = self.evaluate(graph, given, jitter=True)
@@ -113,19 +136,19 @@ class Probes:
         draws = np.full((len(self), *static_shape(rv)), np.nan)
         if can_draw(rv):
             draws[:] = self.evaluate(_without_rejection(graph, self._model.latents))
-        if np.isnan(draws).any():
+        if not np.isfinite(draws).all():
             with suppress(NotImplementedError):
-                draws = np.where(np.isnan(draws), self.evaluate(support_point(graph)), draws)
-        return draws
+                draws = np.where(np.isfinite(draws), draws, self.evaluate(support_point(graph)))
+        return np.where(np.isfinite(draws), draws, 1.0)
 
-    def _context(self, point: int) -> np.ndarray:
+    def _context(self, point: int, is_whole: bool) -> np.ndarray:
         """Values that the model's contexts accept, and that single precision holds exactly."""
         contexts = self._model.contexts
         sizes = [where.stop - where.start for where in contexts.layout.slices.values()]
         kinds = np.full(len(sizes), point)
         for _ in range(_CONTEXT_TRIES if contexts else 0):
             values = self._rng.uniform(*_CONTEXT_RANGES[kinds.repeat(sizes)].T)
-            for candidate in (values.astype("float32").astype(float), values.round()):
+            for candidate in (values.astype("float32").astype(float), values.round())[is_whole:]:
                 with suppress(DataError):
                     return contexts.check(candidate[None])[0]
             kinds = self._rng.integers(len(_CONTEXT_RANGES), size=len(sizes))

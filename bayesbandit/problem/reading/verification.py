@@ -11,20 +11,18 @@ from pytensor.graph import Variable
 
 from bayesbandit.errors import ModelError
 from bayesbandit.problem.distributions.families import is_discrete, support_of
-from bayesbandit.problem.distributions.means import RewardMean
 from bayesbandit.problem.graph.picking import Picker
 from bayesbandit.problem.graph.program import compile_batched
 from bayesbandit.problem.graph.simplify import simplify
-from bayesbandit.problem.reading.contract import misread
 from bayesbandit.problem.reading.probes import Points
+from bayesbandit.problem.reading.refusals import ask_for_value, misread
 from bayesbandit.problem.rows import Rows
 
 if TYPE_CHECKING:
     from bayesbandit.problem.reading.model_graph import ModelGraph
 
 LOG_DENSITY_ERROR = 1e-6
-_MOST_ARMS = 8
-_DRAWS = 16
+DRAWS, _STRAYS = 32, 0.25
 # Distances from a mean, in units of its size. The distribution function on this grid pins the
 # mean down to 3% of the mean deviation.
 _DISTANCES = 1.06 ** np.arange(-400, 401)
@@ -39,30 +37,32 @@ _UNSEEN = 1e-14
 def verify_supports(model: "ModelGraph") -> None:
     """What PyMC draws, and finds possible, lies within the bounds that we hold it to."""
     probes = model.probes
-    latents = zip(
-        model.latents, model.parameters, model.layout.split(probes.parameters), strict=True
-    )
-    cases: list[tuple[Any, ...]] = [
-        (rv, draws, *model.bounds[parameter]) for rv, parameter, draws in latents
-    ]
-    cases.append((model.reward, probes.outcomes, model.support.lower, model.support.upper))
-    for rv, draws, lower, upper in cases:
+    drawn = [*model.layout.split(probes.parameters), probes.drawn_outcomes]
+    for rv, draws in zip([*model.latents, model.reward], drawn, strict=True):
+        lower, upper = model.range_of(rv)
         if (outside := _outside(rv, draws, lower, upper)).any():
-            # PyMC's draws go astray far out in the tail of a truncated distribution.
             value = rv.type()
             logp = probes.evaluate(pm.logp(rv, value, warn_rvs=False), {value: draws})
             if (outside.T & np.isfinite(logp).T).any():
                 raise misread(f"the support of {rv.name!r}", f"{draws[outside][0]:g} impossible")
 
 
+def verify_prior_draws(model: "ModelGraph", draws: np.ndarray) -> None:
+    for rv, own in zip(model.latents, model.layout.split(draws), strict=True):
+        outside = _outside(rv, own, *model.range_of(rv)) | np.isnan(own)
+        # PyMC's own way of drawing goes astray now and then.
+        if (outside.mean(axis=0) > _STRAYS).any():
+            raise misread(f"the draws of {rv.name!r}", f"the impossible {own[outside][0]:g}")
+
+
 def verify_draws(model: "ModelGraph", draw: Callable[..., np.ndarray]) -> None:
     """Our outcomes lie in the support wherever PyMC's do."""
     probes, rng = model.probes, np.random.default_rng(0)
     lower, upper = map(probes.evaluate, support_of(model.reward))
-    is_sound = ~_outside(model.reward, probes.outcomes, lower, upper)
+    is_sound = ~_outside(model.reward, probes.drawn_outcomes, lower, upper)
     for i in range(len(probes)):
         try:
-            draws = draw(rng, probes.parameters[i, None], probes.contexts[i, None], _DRAWS)
+            draws = draw(rng, probes.parameters[i, None], probes.contexts[i, None], DRAWS)
         except ModelError:
             continue
         if (outside := _outside(model.reward, draws, lower[i], upper[i]) & is_sound[i]).any():
@@ -72,7 +72,7 @@ def verify_draws(model: "ModelGraph", draw: Callable[..., np.ndarray]) -> None:
 
 
 @np.errstate(invalid="ignore")
-def _outside(rv: Variable, draws: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+def _outside(rv: Variable, draws: np.ndarray, lower: Any, upper: Any) -> np.ndarray:
     slack = np.finfo("float32").resolution * np.abs(draws)
     return (draws + slack < lower) | (draws - slack > upper) | (is_discrete(rv) & (draws % 1 > 0))
 
@@ -81,53 +81,35 @@ def verify_likelihood(
     model: "ModelGraph", ours: Callable[[int, Rows], np.ndarray], given: Points | None = None
 ) -> None:
     """``ours`` gives the log probability of each of some rows, at the probe of that number."""
-    probes, arms = model.probes, _some_arms(model)
-    outcomes = np.nan_to_num(probes.outcomes)
-    found = [
-        ours(
-            i,
-            Rows(
-                arms,
-                outcomes[i, arms, None],
-                context[None].repeat(len(arms), 0),
-                np.ones(len(arms)),
-            ),
-        )
-        for i, context in enumerate(probes.contexts)
-    ]
+    probes = model.probes
+    found = [ours(point, probes.rows(point)) for point in range(len(probes))]
     outcome = pt.tensor(dtype="float64", shape=(len(model.arms),))
-    logp, given = model.scored(pm.logp, outcome)[arms], {outcome: outcomes, **(given or {})}
+    logp, given = model.logp(outcome)[probes.arms], {outcome: probes.outcomes, **(given or {})}
     if case := probes.disagreement(logp, np.array(found), given, LOG_DENSITY_ERROR):
         raise misread(f"the likelihood of {model.reward.name!r}", f"a log probability of {case}")
 
 
-def verify_value(model: "ModelGraph", mean: RewardMean | None) -> None:
-    """The value is ``mean``, or else the model's own ``expected_reward``."""
+def verify_value(model: "ModelGraph", written: Variable | None) -> None:
+    """Compare with the graph as it was written, or else with PyMC's distribution function."""
     probes = model.probes
     # Two draws for each context, so that both axes of a batch are tried.
     pairs = np.stack([probes.parameters, probes.parameters[::-1]], axis=1)
-    values = model.values(np.nan_to_num(pairs), probes.contexts)[:, 0]
-    if mean is None:
-        if case := probes.disagreement(model.source["expected_reward"], values):
-            raise misread("'expected_reward'", case)
+    values = model.values(pairs, probes.contexts)[:, 0]
+    if written is not None:
+        if case := probes.disagreement(written, values):
+            raise misread("what an arm is worth", case)
         return
-    if mean.is_from_pymc:
-        if case := probes.disagreement(mean.graph, values):
-            raise misread(f"the mean of {model.reward.name!r}", case)
-        return
-    with suppress(NotImplementedError):
+    # PyMC lacks some distribution functions, and has others only for one value at a time.
+    with suppress(NotImplementedError, TypeError):
         # One point alone may lie where PyMC's distribution function has lost its precision.
         if (_is_not_mean(model, values).mean(axis=0) > 0.5).any():
-            raise ModelError(
-                f"The mean of {model.reward.name!r} cannot be worked out reliably. Say what an arm "
-                "is worth with pm.Deterministic('expected_reward', ..., dims='arm')."
-            )
+            raise ask_for_value(model.reward.name, "has a mean that cannot be worked out reliably")
 
 
 @np.errstate(all="ignore")
 def _is_not_mean(model: "ModelGraph", values: np.ndarray) -> np.ndarray:
     """Shaped (point, arm). Mass between two points of a grid lies at one or the other at worst."""
-    probes, arms = model.probes, _some_arms(model)
+    probes, arms = model.probes, model.probes.arms
     means = values[:, arms, None]
     sizes = np.where(means, np.abs(means), 1.0)
     grid = np.floor(means + sizes * _GRID) if model.support.is_discrete else means + sizes * _GRID
@@ -158,7 +140,3 @@ def _is_not_mean(model: "ModelGraph", values: np.ndarray) -> np.ndarray:
     lower, upper = (probes.evaluate(end)[:, arms, None] for end in support_of(model.reward))
     is_beyond = (means + _MEAN_ERROR * sizes < lower) | (means - _MEAN_ERROR * sizes > upper)
     return (is_known & is_off) | (is_beyond & (lower <= upper))[..., 0]
-
-
-def _some_arms(model: "ModelGraph") -> np.ndarray:
-    return np.unique(np.linspace(0, len(model.arms) - 1, _MOST_ARMS).round().astype(np.int64))
