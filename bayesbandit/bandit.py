@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from bayesbandit.agent import Agent
 from bayesbandit.analysis.datatree import build_tree
 from bayesbandit.analysis.description import describe
 from bayesbandit.analysis.diagnosis import Diagnosis, diagnose
-from bayesbandit.analysis.html import bandit_html
+from bayesbandit.analysis.html import titled_facts
 from bayesbandit.analysis.summary import summarize_arms
 from bayesbandit.analysis.trajectory import replay
 from bayesbandit.arguments import whole_number
@@ -24,6 +24,7 @@ from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.labelled import from_dataset, to_dataset
 from bayesbandit.log.provenance import Provenance, digest_of
+from bayesbandit.log.reading import Table
 from bayesbandit.log.record import Log
 from bayesbandit.log.tables import rows_from
 from bayesbandit.policies import Policy, Situation, Thompson
@@ -36,9 +37,6 @@ from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_see
 from bayesbandit.saving import Resume
 from bayesbandit.theory.entropy import entropy_of
 from bayesbandit.view import View
-
-if TYPE_CHECKING:
-    from bayesbandit.log.reading import Table
 
 _MOST_REPEATS = 10**15
 
@@ -196,7 +194,7 @@ class Bandit:
 
     def update_from(
         self,
-        table: "Table",
+        table: Table,
         *,
         arm: str = "arm",
         reward: str = DEFAULT_OUTCOME,
@@ -222,16 +220,7 @@ class Bandit:
         check_sums : bool
             With ``trials``, refuse rows that are the sums of others.
         """
-        rows = rows_from(
-            table,
-            self._problem,
-            arm=arm,
-            reward=reward,
-            trials=trials,
-            context=context,
-            repeats=repeats,
-            check_sums=check_sums,
-        )
+        rows = rows_from(table, self._problem, arm, reward, trials, context, repeats, check_sums)
         is_file = isinstance(table, str | os.PathLike) and len(rows) > 0
         digest = digest_of(table) if is_file else None
         with self._lock:
@@ -270,8 +259,7 @@ class Bandit:
 
         The expected loss is what is lost per round, on average, by settling on that arm now.
         """
-        contexts = self._problem.contexts.one(context)
-        return summarize_arms(self.view(), contexts)
+        return summarize_arms(self.view(), self._problem.contexts.one(context))
 
     def posterior(
         self, context: Context | None = None, *, draws: int = 1000, chains: int = 4
@@ -305,13 +293,11 @@ class Bandit:
         The model may add arms. It has this one's contexts, unless ``context`` names others.
         """
         names = self._problem.declared_context if context is None else context
-        old = self._agent
-        problem = read_model(model, names)
+        old, problem = self._agent, read_model(model, names)
         agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
         log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
-        return _restored(
-            agent, log, Resume(derived_seed(self._seed, "with_model"), self._is_seeded)
-        )
+        seed = derived_seed(self._seed, "with_model")
+        return _restored(agent, log, Resume(seed, self._is_seeded))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the history, settings and random state to one netCDF file, atomically.
@@ -333,11 +319,8 @@ class Bandit:
             return self._view
 
     def _optional(self, context: Context | None) -> np.ndarray | None:
-        return (
-            None
-            if context is None and self._problem.contexts
-            else self._problem.contexts.one(context)
-        )
+        contexts = self._problem.contexts
+        return None if context is None and contexts else contexts.one(context)
 
     def __repr__(self) -> str:
         facts = describe(self.view())
@@ -349,7 +332,7 @@ class Bandit:
         return "\n  ".join(["Bandit", *lines])
 
     def _repr_html_(self) -> str:
-        return bandit_html(describe(self.view()))
+        return titled_facts("Bandit", describe(self.view()))
 
 
 def _restored(agent: Agent, log: Log, resume: Resume) -> Bandit:

@@ -28,9 +28,7 @@ def build_tree(view: View, context: np.ndarray | None, draws: int, chains: int) 
     stats = {name: np.stack([batch.stats[name] for batch in batches]) for name in batches[0].stats}
     groups = {
         "posterior": _labelled(problem, named_draws(problem.graph, parameters, context)),
-        "sample_stats": _labelled(
-            problem, stats or {"diverging": np.zeros((chains, draws), dtype=bool)}
-        ),
+        "sample_stats": _labelled(problem, {"diverging": np.zeros((chains, draws), bool)} | stats),
         "prior": _prior(problem, context, draws, chains, derived_seed(view.seed, "prior")),
         **_data(problem, observations(view.log.weighted())),
         "bandit": _facts(view, context),
@@ -45,14 +43,10 @@ def _labelled(
     for name, array in arrays.items():
         named = ("arm",) if name == "expected_reward" else source.named_vars_to_dims.get(name, ())
         own = [*named, *[None] * array.ndim][: array.ndim - len(leading)]
-        variables[name] = (
-            [*leading, *(dim or f"{name}_dim_{i}" for i, dim in enumerate(own))],
-            array,
-        )
-    dataset = xr.Dataset(
-        variables,
-        attrs={"inference_library": "bayesbandit", "inference_library_version": __version__},
-    )
+        dims = [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)]
+        variables[name] = [*leading, *dims], array
+    attrs = {"inference_library": "bayesbandit", "inference_library_version": __version__}
+    dataset = xr.Dataset(variables, attrs=attrs)
     labels = {dim: source.coords.get(dim) or range(size) for dim, size in dataset.sizes.items()}
     return dataset.assign_coords(
         {dim: problem.arms.storable if dim == "arm" else list(v) for dim, v in labels.items()}

@@ -5,8 +5,9 @@ from math import log, sqrt
 
 import numpy as np
 import xarray as xr
+from scipy import stats
 
-from bayesbandit.analysis.html import diagnosis_html
+from bayesbandit.analysis.html import titled_facts
 from bayesbandit.problem.redrawing import better_redrawn
 from bayesbandit.randomness import generator
 from bayesbandit.view import View
@@ -110,7 +111,9 @@ class Diagnosis:
         )
 
     def _repr_html_(self) -> str:
-        return diagnosis_html(self.verdict, self.ok, self.facts)
+        return titled_facts(
+            self.verdict, {name: [text] for name, text in self.facts.items()}, self.ok
+        )
 
 
 def diagnose(view: View, tree: xr.DataTree) -> Diagnosis:
@@ -156,26 +159,20 @@ def _convergence(posterior: xr.Dataset) -> tuple[float, float, float]:
     )
     # What is constant, or varies only by rounding, has nothing to converge to.
     varying = draws[..., ~np.isclose(draws, draws[0, 0], rtol=1e-13, atol=0).all(axis=(0, 1))]
-    n_draws = draws.shape[0] * draws.shape[1]
+    n_draws = float(draws.shape[0] * draws.shape[1])
+    if not varying.size:
+        return 1.0, n_draws, n_draws
+    data = xr.DataArray(varying, dims=("chain", "draw", "element"))
     with np.errstate(all="ignore"):
-        data = xr.Dataset({"all": (("chain", "draw", "element"), varying)})
-        results = (
-            [az.rhat(data), az.ess(data, method="bulk"), az.ess(data, method="tail")]
-            if varying.size
-            else []
+        bulk, tail = (
+            np.nanmin([n_draws, *az.ess(data, method=m).values]) for m in ("bulk", "tail")
         )
-    r_hat, bulk, tail = [result["all"].values for result in results] or [np.empty(0)] * 3
-    return float(np.nanmax([1.0, *r_hat])), *(
-        float(np.nanmin([n_draws, *ess])) for ess in (bulk, tail)
-    )  # type: ignore[return-value]
+        return float(np.nanmax([1.0, *az.rhat(data).values])), float(bulk), float(tail)
 
 
 def _distance(live: np.ndarray, fresh: np.ndarray) -> float:
-    largest = 0.0
-    for own, other in zip(np.sort(live.T), np.sort(fresh.T), strict=True):
-        if not np.isclose(other[0], other[-1], rtol=1e-13, atol=0):
-            gaps = own.searchsorted(other, "right") / len(own) - other.searchsorted(
-                other, "right"
-            ) / len(other)
-            largest = max(largest, float(np.abs(gaps).max()))
-    return largest
+    varies = ~np.isclose(fresh.min(axis=0), fresh.max(axis=0), rtol=1e-13, atol=0)
+    pairs = zip(live.T[varies], fresh.T[varies], strict=True)
+    return max(
+        (float(stats.ks_2samp(*pair, method="asymp").statistic) for pair in pairs), default=0.0
+    )

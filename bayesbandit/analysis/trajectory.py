@@ -18,9 +18,7 @@ def replay(view: View, context: np.ndarray | None, points: int) -> xr.Dataset:
     """Pulls at up to ``points`` times, with P(best) and its entropy unless a context is lacking."""
     agent, problem, rows, periods = view.agent, view.problem, view.log.rows, view.log["period"]
     ends = np.unique(np.linspace(0, len(rows), points + 1).round().astype(int))
-    pulls = np.array(
-        [np.bincount(rows.arm[:end], rows.weight[:end], len(problem.arms)) for end in ends]
-    )
+    pulls = np.array([np.bincount(rows.arm[:n], rows.weight[:n], len(problem.arms)) for n in ends])
     coords = {"t": pulls.sum(axis=1).astype(np.int64), "arm": problem.arms.index}
     trajectory = xr.Dataset({"pulls": (("t", "arm"), pulls.astype(np.int64))}, coords)
     if context is None:

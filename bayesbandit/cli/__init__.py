@@ -4,12 +4,14 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from bayesbandit import __version__
 
 _MODEL_HELP = "a catalogue name, such as hierarchical, or file.py:function"
 _POLICY_HELP = "a policy, such as thompson (the default), bayesucb or ucb:delta=0.01,sigma=1"
+_CONTEXT_HELP = "a context's columns in the log, as in x=age,income; or none, if there is none"
+_REPEATED: dict[str, Any] = {"action": "append", "default": []}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,70 +30,37 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("models", help="list the catalogue")
 
-    run = commands.add_parser("run", help="play a model in a simulated world")
-    run.add_argument("model", metavar="MODEL", nargs="?", default="hierarchical", help=_MODEL_HELP)
-    run.add_argument("--arms", type=int, help="how many arms (default 5)")
-    run.add_argument("--horizon", type=int, default=1000, help="how many rounds (default 1000)")
-    run.add_argument("--world", metavar="MODEL", help="draw the world from this model's prior")
-    run.add_argument(
-        "--world-set",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="as --set, for the world",
-    )
-    run.add_argument(
-        "--policy", action="extend", nargs="+", help=f"{_POLICY_HELP}; name several to compare"
-    )
-    run.add_argument("--replications", type=int, default=1, help="run a study of this many")
-    run.add_argument("--workers", type=int, default=1, help="processes for the study")
-    run.add_argument("--output", metavar="FILE.nc", help="write the study as netCDF")
-    run.add_argument("--no-progress", action="store_true", help="hide the progress bar")
+    run = commands.add_parser("run", help="play a model in a simulated world").add_argument
+    run("model", metavar="MODEL", nargs="?", default="hierarchical", help=_MODEL_HELP)
+    run("--arms", type=int, default=5, help="how many arms (default 5)")
+    run("--horizon", type=int, default=1000, help="how many rounds (default 1000)")
+    run("--world", metavar="MODEL", help="draw the world from this model's prior")
+    run("--world-set", **_REPEATED, metavar="NAME=VALUE", help="as --set, for the world")
+    run("--policy", action="extend", nargs="+", help=f"{_POLICY_HELP}; name several to compare")
+    run("--replications", type=int, default=1, help="run a study of this many")
+    run("--workers", type=int, default=1, help="processes for the study")
+    run("--output", metavar="FILE.nc", help="write the study as netCDF")
+    run("--no-progress", action="store_true", help="hide the progress bar")
 
-    advise = commands.add_parser("advise", help="report on a real log, and split the next traffic")
-    advise.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    advise.add_argument("log", metavar="LOG", help="a CSV (or .gz), TSV, Parquet or xlsx file")
-    advise.add_argument(
-        "--arm", default="arm", metavar="COLUMN", help="the column of arms (default arm)"
-    )
-    advise.add_argument(
-        "--reward",
-        default="reward",
-        metavar="COLUMN",
-        help="the column of rewards (default reward)",
-    )
-    advise.add_argument(
-        "--trials", metavar="COLUMN", help="for Bernoulli totals: the column of trials"
-    )
-    advise.add_argument("--policy", default="thompson", help=_POLICY_HELP)
-    advise.add_argument(
-        "--min-share", type=float, metavar="SHARE", help="the least traffic that any arm gets"
-    )
-    advise.add_argument(
-        "--no-check-sums", action="store_true", help="accept rows that are the sums of others"
-    )
+    purpose = "report on a real log, and split the next traffic"
+    advise = commands.add_parser("advise", help=purpose).add_argument
+    advise("model", metavar="MODEL", help=_MODEL_HELP)
+    advise("log", metavar="LOG", help="a CSV (or .gz), TSV, Parquet or xlsx file")
+    for name in ("arm", "reward"):
+        text = f"the column of {name}s (default {name})"
+        advise(f"--{name}", default=name, metavar="COLUMN", help=text)
+    advise("--trials", metavar="COLUMN", help="for Bernoulli totals: the column of trials")
+    advise("--policy", default="thompson", help=_POLICY_HELP)
+    advise("--min-share", type=float, metavar="SHARE", help="the least traffic that any arm gets")
+    advise("--no-check-sums", action="store_true", help="accept rows that are the sums of others")
 
-    for command in (run, advise):
-        command.add_argument(
-            "--set",
-            action="append",
-            default=[],
-            metavar="NAME=VALUE",
-            help="an argument of the model's function",
-        )
-        command.add_argument(
-            "--context",
-            action="append",
-            default=[],
-            metavar="NAME=COLUMNS",
-            help="a context's columns in the log, as in x=age,income; or none, if there is none",
-        )
-        command.add_argument("--inference", choices=["auto", "conjugate", "mcmc"], default="auto")
-        command.add_argument("--seed", type=int, help="makes the output repeatable")
-        command.add_argument("--json", action="store_true", help="print the report for programs")
-        command.add_argument(
-            "--report", metavar="FILE.html", help="also write a self-contained page"
-        )
+    for option in (run, advise):
+        option("--set", **_REPEATED, metavar="NAME=VALUE", help="an argument of MODEL's function")
+        option("--context", **_REPEATED, metavar="NAME=COLUMNS", help=_CONTEXT_HELP)
+        option("--inference", choices=["auto", "conjugate", "mcmc"], default="auto")
+        option("--seed", type=int, help="makes the output repeatable")
+        option("--json", action="store_true", help="print the report for programs")
+        option("--report", metavar="FILE.html", help="also write a self-contained page")
     return parser
 
 

@@ -6,6 +6,7 @@ from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -27,9 +28,7 @@ from bayesbandit.problem.problem import data_among
 from bayesbandit.randomness import generator
 from bayesbandit.studies import play, simulate
 from bayesbandit.studies.simulation import MAX_HORIZON
-from bayesbandit.studies.world import ContextSource, draw_contexts
-
-_DEFAULT_ARMS = 5
+from bayesbandit.studies.world import draw_contexts
 
 
 def models(arguments: Namespace) -> str:
@@ -43,11 +42,7 @@ def models(arguments: Namespace) -> str:
 def run(arguments: Namespace) -> str:
     _check_outputs(arguments.report, arguments.output)
     horizon = whole_number("--horizon", arguments.horizon, 1, MAX_HORIZON)
-    n_arms = (
-        _DEFAULT_ARMS
-        if arguments.arms is None
-        else whole_number("--arms", arguments.arms, 2, 100_000)
-    )
+    n_arms = whole_number("--arms", arguments.arms, 2, 100_000)
     for name in ("replications", "workers"):
         whole_number(f"--{name}", getattr(arguments, name))
     policies = {word: load_policy(word) for word in arguments.policy or ["thompson"]}
@@ -67,33 +62,17 @@ def run(arguments: Namespace) -> str:
     bandits = {
         word: _bandit(model, policy, own, arguments, seed) for word, policy in policies.items()
     }
-    study = None
-    if arguments.replications > 1 or len(bandits) > 1 or arguments.output:
-        study = _study(bandits, world, source, seed, arguments)
+    options = {"horizon": horizon, "contexts": source, "random_seed": seed}
+    options["progressbar"] = not arguments.no_progress
+    is_study = arguments.replications > 1 or len(bandits) > 1 or arguments.output
+    study = _study(bandits, world, arguments, options) if is_study else None
 
     bandit = next(iter(bandits.values()))
-    played = play(
-        bandit,
-        world,
-        horizon=horizon,
-        contexts=source,
-        random_seed=seed,
-        progressbar=not arguments.no_progress,
-    )
+    played = play(bandit, world, **options)
     bandit.update_from(played.rounds)
     context = _as_context(bandit, bandit.view().log["contexts"][-1])
-    findings = Findings.of(
-        bandit,
-        model,
-        context,
-        seed,
-        world=world,
-        regret=played.regret,
-        true_values=played.true_values,
-        study=study,
-        note="Values, P(best) and H(P₀) are for the last round's context." if context else "",
-    )
-    return _report(findings, arguments)
+    note = "Values, P(best) and H(P₀) are for the last round's context." if context else ""
+    return _report(Findings(bandit, model, context, seed, note, world, played, study), arguments)
 
 
 def advise(arguments: Namespace) -> str:
@@ -110,21 +89,12 @@ def advise(arguments: Namespace) -> str:
             totals = {c: numbers(log[c], log.decimal, bool(arguments.trials)) for c in amounts}
             refuse_sums(log, arguments.arm, totals, "--no-check-sums", are_arms_known=False)
 
-    model, seed = (
-        load_model(arguments.model, arms, settings(arguments.set), features),
-        _seed(arguments),
-    )
-    policy = load_policy(arguments.policy)
+    model = load_model(arguments.model, arms, settings(arguments.set), features)
+    seed, policy = _seed(arguments), load_policy(arguments.policy)
     policy = policy if arguments.min_share is None else MinimumShare(policy, arguments.min_share)
     bandit = _bandit(model, policy, None if columns is None else list(columns), arguments, seed)
-    bandit.update_from(
-        log,
-        arm=arguments.arm,
-        reward=arguments.reward,
-        trials=arguments.trials,
-        context=columns or None,
-        check_sums=False,
-    )
+    named = {name: getattr(arguments, name) for name in ("arm", "reward", "trials")}
+    bandit.update_from(log, **named, context=columns or None, check_sums=False)
     context, note = None, ""
     if columns:
         # The nearest real row, since an average of indices or of categories need not be a context.
@@ -134,10 +104,8 @@ def advise(arguments: Namespace) -> str:
         distances = (((seen - seen.mean(axis=0)) / seen.std(axis=0).clip(1e-300)) ** 2).sum(axis=1)
         context = _as_context(bandit, seen[distances.argmin()])
         note = "Values, P(best) and the split are for the logged context nearest to the average."
-    return _report(
-        Findings.of(bandit, model, context, seed, note=note, is_in_order=not arguments.trials),
-        arguments,
-    )
+    findings = Findings(bandit, model, context, seed, note, is_in_order=not arguments.trials)
+    return _report(findings, arguments)
 
 
 def _seed(arguments: Namespace) -> int:
@@ -179,28 +147,12 @@ def _as_context(bandit: Bandit, flat: np.ndarray) -> dict[str, np.ndarray] | Non
 
 
 def _study(
-    bandits: dict[str, Bandit],
-    world: pm.Model,
-    source: ContextSource | None,
-    seed: int,
-    arguments: Namespace,
+    bandits: dict[str, Bandit], world: pm.Model, arguments: Namespace, options: dict[str, Any]
 ) -> xr.Dataset:
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        ProcessPoolExecutor(arguments.workers, spawn)
-        if arguments.workers > 1
-        else nullcontext() as executor
-    ):
-        study = simulate(
-            bandits,
-            {arguments.world or arguments.model: world},
-            horizon=arguments.horizon,
-            replications=arguments.replications,
-            contexts=source,
-            random_seed=seed,
-            executor=executor,
-            progressbar=not arguments.no_progress,
-        )
+    worlds, n = {arguments.world or arguments.model: world}, arguments.replications
+    spawn, workers = multiprocessing.get_context("spawn"), arguments.workers
+    with ProcessPoolExecutor(workers, spawn) if workers > 1 else nullcontext() as executor:
+        study = simulate(bandits, worlds, replications=n, executor=executor, **options)
     if arguments.output:
         write_whole(arguments.output, study.to_netcdf(engine="h5netcdf"))
     return study

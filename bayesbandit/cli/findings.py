@@ -1,6 +1,7 @@
 """Everything that a report says, whether it is printed, sent as JSON or shown as a page."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from bayesbandit.analysis.diagnosis import Diagnosis
 from bayesbandit.bandit import Bandit
 from bayesbandit.problem.contexts import Context
 from bayesbandit.studies import summarize
+from bayesbandit.studies.single import Played
 from bayesbandit.theory import regret_bounds
 
 _CLEAR_LEAD = 0.95
@@ -22,54 +24,34 @@ def number(value: float) -> str:
 
 @dataclass(frozen=True)
 class Findings:
-    """``regret`` is there for a simulated run, and ``study`` if there were several."""
+    """``world`` and ``played`` are there for a simulated run, and ``study`` for several."""
 
     bandit: Bandit
+    model: pm.Model
     context: Context | None
     seed: int
-    arms: pd.DataFrame
-    diagnosis: Diagnosis
-    bounds: pd.DataFrame
-    regret: float | None
-    study: xr.Dataset | None
     note: str
-    is_in_order: bool
+    world: pm.Model | None = None
+    played: Played | None = None
+    study: xr.Dataset | None = None
+    is_in_order: bool = True
     """Whether the history's rows are in order of time, as totals are not."""
 
-    @classmethod
-    def of(
-        cls,
-        bandit: Bandit,
-        model: pm.Model,
-        context: Context | None,
-        seed: int,
-        *,
-        world: pm.Model | None = None,
-        regret: float | None = None,
-        true_values: np.ndarray | None = None,
-        study: xr.Dataset | None = None,
-        note: str = "",
-        is_in_order: bool = True,
-    ) -> "Findings":
-        arms = bandit.summary(context)
-        if true_values is None:
-            arms["next_share"] = bandit.traffic_split(context).values
-        else:
-            arms["true_value"] = true_values
-        horizon = max(int(arms["pulls"].sum()), 1)
-        bounds = regret_bounds(model, horizon, world=world, context=list(context or ()))
-        return cls(
-            bandit,
-            context,
-            seed,
-            arms,
-            bandit.diagnose(context),
-            bounds,
-            regret,
-            study,
-            note,
-            is_in_order,
-        )
+    @cached_property
+    def arms(self) -> pd.DataFrame:
+        arms = self.bandit.summary(self.context)
+        if self.played:
+            return arms.assign(true_value=self.played.true_values)
+        return arms.assign(next_share=self.bandit.traffic_split(self.context).values)
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return self.bandit.diagnose(self.context)
+
+    @cached_property
+    def bounds(self) -> pd.DataFrame:
+        horizon, names = max(int(self.arms["pulls"].sum()), 1), list(self.context or ())
+        return regret_bounds(self.model, horizon, world=self.world, context=names)
 
     @property
     def conclusion(self) -> str:
@@ -82,20 +64,14 @@ class Findings:
             finding = (
                 f"no arm is clearly the best: arm {best} leads, with probability {chance_text}"
             )
-        cost = (
-            f", and settling on it would lose an expected {loss:.2g} a round"
-            if np.isfinite(loss)
-            else ""
-        )
-        regret = "" if self.regret is None else f" The regret was {number(self.regret)}."
-        return f"After {rounds:,} rounds, {finding}{cost}.{regret}"
+        cost = f", and settling on it would lose an expected {loss:.2g} a round"
+        regret = f" The regret was {number(self.played.regret)}." if self.played else ""
+        return f"After {rounds:,} rounds, {finding}{cost if np.isfinite(loss) else ''}.{regret}"
 
     @property
     def theory(self) -> str:
-        entropy, bound = (
-            f"H(P₀) = {self.diagnosis.prior_entropy:.3f} nats",
-            self.bounds.loc["entropy"],
-        )
+        entropy = f"H(P₀) = {self.diagnosis.prior_entropy:.3f} nats"
+        bound = self.bounds.loc["entropy"]
         if not bound["applies"]:
             return f"{entropy}. The entropy bound does not apply: {bound['reason']}."
         weak = " That is more than the worst arm would lose." if bound["vacuous"] else ""
@@ -109,11 +85,8 @@ class Findings:
         if self.study is None:
             return None
         names = self.study["agent"].values.tolist()
-        return (
-            summarize(self.study, names[0] if names[1:] else None)
-            .droplevel("world")
-            .rename_axis("policy")
-        )
+        table = summarize(self.study, names[0] if names[1:] else None)
+        return table.droplevel("world").rename_axis("policy")
 
     @property
     def comparison_title(self) -> str:

@@ -52,8 +52,8 @@ def as_json(findings: Findings) -> str:
         "bounds": findings.bounds.to_dict("index"),
         "seed": findings.seed,
     }
-    if findings.regret is not None:
-        report["regret"] = findings.regret
+    if findings.played:
+        report["regret"] = findings.played.regret
     if findings.comparison is not None:
         report["study"] = findings.comparison.reset_index().to_dict("records")
     return json.dumps(_strict(report), indent=2, allow_nan=False, default=str)

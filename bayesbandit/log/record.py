@@ -82,7 +82,7 @@ class Log:
         given = _columns_of(rows) | {"period": np.full(len(rows), period)} | dict(others or {})
         if start == 0:
             self._columns = {
-                name: np.require(c, requirements=["C", "W"]) for name, c in given.items()
+                name: np.require(c, requirements=["C", "O", "W"]) for name, c in given.items()
             }
         else:
             self._reserve(start + len(rows))

@@ -21,7 +21,6 @@ _MOST_ROUNDS = 1e15
 def rows_from(
     table: Table,
     problem: Problem,
-    *,
     arm: str,
     reward: str,
     trials: str | None,
@@ -43,9 +42,8 @@ def rows_from(
     sheet = read_table(table, [*named, *features])
     if sheet.frame.empty:
         return Rows.empty(len(features))
-    if repeats is None and "repeats" in {*map(plain, sheet.frame)} - {
-        *map(plain, named + features)
-    }:
+    unnamed = {*map(plain, sheet.frame)} - {*map(plain, named + features)}
+    if repeats is None and "repeats" in unnamed:
         repeats = "repeats"
     with sheet.naming_rows():
         rows = Rows(

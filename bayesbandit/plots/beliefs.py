@@ -62,14 +62,8 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
     start = float(data["entropy"][0])
     ax.plot(data["t"], data["entropy"], color=COLOURS[0])
     ax.axhline(start, color="#666666", linestyle="--", linewidth=1)
-    ax.annotate(
-        f"H(P₀) = {start:.2f}",
-        (1, start),
-        (0, 3),
-        ("axes fraction", "data"),
-        "offset points",
-        ha="right",
-    )
+    label, corner = f"H(P₀) = {start:.2f}", ("axes fraction", "data")
+    ax.annotate(label, (1, start), (0, 3), corner, "offset points", ha="right")
     ax.set_ylim(0, 1.15 * max(float(data["entropy"].max()), 0.01))
     return figure
 
@@ -79,13 +73,10 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     """Each arm's value under the prior and the posterior: median, and 50% and 89% intervals."""
     bandit.view().problem.contexts.one(context)
     tree = bandit.posterior(context)
+    n_arms, colours = len(bandit.arms), {"prior": "#999999", "posterior": COLOURS[0]}
     groups = {
-        name: tree[name]
-        .to_dataset()[["expected_reward"]]
-        .assign_coords(arm=range(len(bandit.arms)))
-        for name in ("prior", "posterior")
+        n: tree[n].dataset[["expected_reward"]].assign_coords(arm=range(n_arms)) for n in colours
     }
-    n_arms = len(bandit.arms)
     collection = az.plot_forest(
         groups,
         combined=True,
@@ -94,7 +85,7 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
         ci_kind="eti",
         ci_probs=(0.5, 0.89),
         backend="matplotlib",
-        color=["#999999", COLOURS[0]],
+        color=list(colours.values()),
         figure_kwargs={"figsize": (7, max(3.8, 1.2 + 0.19 * n_arms)), "layout": "constrained"},
     )
     figure = collection.viz["figure"].item()
@@ -104,13 +95,7 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     names.set_axis_off()
     ax.margins(y=0.4 / n_arms)
     ax.set(title="Prior and posterior", xlabel="value (median, 50% and 89% intervals)")
-    legend(
-        figure,
-        [
-            (Line2D([], [], color=c, linewidth=3), n)
-            for n, c in [("prior", "#999999"), ("posterior", COLOURS[0])]
-        ],
-    )
+    legend(figure, [(Line2D([], [], color=c, linewidth=3), name) for name, c in colours.items()])
     return figure
 
 

@@ -31,13 +31,8 @@ def regret(study: xr.Dataset, *, bounds: bool = True, log: bool | None = None) -
             own = limits.isel(world | agent).dropna("bound")
             if bounds and own.size:
                 tightest = own.isel(bound=int(own.values[:, -1].argmin()))
-                [line] = ax.plot(
-                    own["t"],
-                    tightest,
-                    color=line_style(position)["color"],
-                    linestyle="--",
-                    linewidth=1,
-                )
+                style: dict[str, Any] = line_style(position) | {"linestyle": "--", "linewidth": 1}
+                [line] = ax.plot(own["t"], tightest, **style)
                 drawn[position, tightest["bound"].item()] = line
                 highest = max(highest, float(tightest[-1]))
         if (highest > 6 * means.max() if log is None else log) and means.max() > 0:
@@ -68,43 +63,25 @@ def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[
     worlds = list(combinations(data, dims_of("world", data), "world"))
     figure, axes = panels([title for title, _ in worlds], "round", y_label)
     mean, margin = data.mean("replication"), 1.96 * standard_error(data)
+    agents, t = list(combinations(data, dims_of("agent", data), "agent")), data["t"]
     for ax, (_, world) in zip(axes, worlds, strict=True):
         entries = []
-        for position, (label, agent) in enumerate(
-            combinations(data, dims_of("agent", data), "agent")
-        ):
-            centre, width, style = (
-                mean.isel(world | agent),
-                margin.isel(world | agent),
-                line_style(position),
-            )
-            entries.append((ax.plot(data["t"], centre, **style)[0], label or "mean"))
-            ax.fill_between(
-                data["t"],
-                centre - width,
-                centre + width,
-                color=style["color"],
-                alpha=0.2,
-                linewidth=0,
-            )
+        for position, (label, agent) in enumerate(agents):
+            centre, width = mean.isel(world | agent), margin.isel(world | agent)
+            [line] = ax.plot(t, centre, **line_style(position))
+            band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
+            ax.fill_between(t, centre - width, centre + width, **band)
+            entries.append((line, label or "mean"))
     return figure, axes, entries
 
 
 def heatmap(study: xr.Dataset) -> Figure:
     """Final mean regret by agent and world, or by two swept parameters if only they vary."""
     means = final_regret(study).mean("replication")
-    row_dims, column_dims, names = (
-        dims_of("agent", means),
-        dims_of("world", means),
-        ["agent", "world"],
-    )
+    row_dims, column_dims = dims_of("agent", means), dims_of("world", means)
     if len(varying := [dim for dim in means.dims if means.sizes[dim] > 1]) == 2:
-        first, second = sorted(varying, key=lambda dim: dim not in row_dims)
-        row_dims, column_dims, names = (
-            [first],
-            [second],
-            [str(dim).partition("_")[0] for dim in (first, second)],
-        )
+        row_dims, column_dims = ([dim] for dim in sorted(varying, key=lambda d: d not in row_dims))
+    y_label, x_label = (str(dims[0]).partition("_")[0] for dims in (row_dims, column_dims))
     rows, columns = list(combinations(means, row_dims)), list(combinations(means, column_dims))
     grid = np.array([[means.isel(row | column).item() for _, column in columns] for _, row in rows])
 
@@ -113,30 +90,16 @@ def heatmap(study: xr.Dataset) -> Figure:
     norm = LogNorm() if grid.max() > 10 * grid.min() > 0 else Normalize()
     image = ax.imshow(grid, cmap="cividis", norm=norm, aspect="auto")
     ax.set_yticks(range(len(rows)), [label for label, _ in rows])
-    ax.set_xticks(
-        range(len(columns)),
-        [label for label, _ in columns],
-        rotation=30,
-        ha="right",
-        rotation_mode="anchor",
-    )
-    ax.set(
-        ylabel=names[0],
-        xlabel=names[1],
-        title=f"Mean regret after {int(study['t'].max()):,} rounds",
-    )
+    slanted: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(range(len(columns)), [label for label, _ in columns], **slanted)
+    title = f"Mean regret after {int(study['t'].max()):,} rounds"
+    ax.set(ylabel=y_label, xlabel=x_label, title=title)
     figure.colorbar(image, label="regret")
     if grid.size <= _MOST_ANNOTATED:
         for (i, j), value in np.ndenumerate(grid):
             shown = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-            ax.text(
-                j,
-                i,
-                shown,
-                ha="center",
-                va="center",
-                color="black" if norm(value) > 0.55 else "white",
-            )
+            colour = "black" if norm(value) > 0.55 else "white"
+            ax.text(j, i, shown, ha="center", va="center", color=colour)
     return figure
 
 
@@ -160,23 +123,16 @@ def ranks(study: xr.Dataset) -> Figure:
     ]
     if not cells:
         raise ValueError("No agent in the study kept a posterior, so there are no ranks.")
-    draws = xr.Dataset(
-        {
-            f"cell_{i}": (("chain", "draw"), values.values[None])
-            for i, (_, values) in enumerate(cells)
-        }
-    )
+    draws = {f"cell_{i}": (("chain", "draw"), v.values[None]) for i, (_, v) in enumerate(cells)}
     n_columns = min(len(cells), 3)
+    size = 1 + 3.2 * n_columns, 2.8 * -(-len(cells) // n_columns)
     collection = az.plot_ecdf_pit(
-        xr.DataTree.from_dict({"prior_sbc": draws}),
+        xr.DataTree.from_dict({"prior_sbc": xr.Dataset(draws)}),
         envelope_prob=0.99,
         backend="matplotlib",
         col_wrap=n_columns,
         visuals={"ecdf_lines": {"color": COLOURS[0]}},
-        figure_kwargs={
-            "figsize": (1 + 3.2 * n_columns, 2.8 * -(-len(cells) // n_columns)),
-            "layout": "constrained",
-        },
+        figure_kwargs={"figsize": size, "layout": "constrained"},
     )
     figure = collection.viz["figure"].item()
     reach = max(np.abs(line.get_ydata()).max() for ax in figure.axes for line in ax.lines)

@@ -32,11 +32,8 @@ class MinimumShare(Policy):
         return self.policy.uses_posterior
 
     def for_model(self, problem: Problem) -> Policy:
-        share = (
-            self.share
-            if isinstance(self.share, Mapping)
-            else dict.fromkeys(problem.arms.labels, self.share)
-        )
+        share = self.share
+        share = share if isinstance(share, Mapping) else dict.fromkeys(problem.arms.labels, share)
         for arm in share:
             problem.arms.position(arm)
         if (total := sum(share.values())) > 1 + 1e-9:

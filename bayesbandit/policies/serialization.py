@@ -21,12 +21,9 @@ def policy_to_data(policy: Any) -> dict[str, Any]:
     if BUILT_IN.get(name) is not type(policy):
         return {"own": name}
     if isinstance(policy, MinimumShare):
-        share = policy.share
-        shares = (
-            {str(a): float(s) for a, s in share.items()}
-            if isinstance(share, Mapping)
-            else float(share)
-        )
+        share: Any = policy.share
+        is_by_arm = isinstance(share, Mapping)
+        shares = {str(a): float(s) for a, s in share.items()} if is_by_arm else float(share)
         return {"name": name, "policy": policy_to_data(policy.policy), "share": shares}
     settings = {field.name: getattr(policy, field.name) for field in fields(policy) if field.repr}
     return {"name": name} | {

@@ -1,6 +1,7 @@
 """Check the contexts that users pass, and flatten them into rows of numbers."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,10 @@ class Contexts:
             return list(map(str, labels[0]))
         return ["_".join(map(str, (name, *index))) for index in np.ndindex(shape)]
 
+    @cached_property
+    def _is_plain(self) -> bool:
+        return len(self.inputs) == 1 and not (self._whole or self._indices)
+
     def guard_indices(self, graphs: Sequence[Variable], parameters: Sequence[Variable]) -> None:
         """Find where contexts serve as indices, since NumPy would take -1 for the last."""
         for index, table, axis in indices_in(graphs):
@@ -69,18 +74,11 @@ class Contexts:
         """One context as a table of one row."""
         if context is None and not self.inputs:
             return NO_CONTEXT
-        if (
-            type(context) is dict
-            and len(context) == 1 == len(self.inputs)
-            and not (self._whole or self._indices)
-        ):
+        if type(context) is dict and len(context) == 1 and self._is_plain:
             # The usual case, one array of floats, needs few of the checks.
             [(name, value)] = context.items()
-            if (
-                type(value) is np.ndarray
-                and value.dtype == float
-                and value.shape == self.layout.shapes.get(name)
-            ):
+            is_floats = type(value) is np.ndarray and value.dtype == float
+            if is_floats and value.shape == self.layout.shapes.get(name):
                 flat = value.reshape(1, -1)
                 if np.count_nonzero(np.isfinite(flat)) == flat.size:
                     return flat

@@ -29,11 +29,8 @@ def dims_of(role: str, array: xr.DataArray) -> list[Hashable]:
 
 def standard_error(array: xr.DataArray) -> xr.DataArray:
     n = array.sizes["replication"]
-    return (
-        array.std("replication", ddof=1) / np.sqrt(n)
-        if n > 1
-        else array.mean("replication") * np.nan
-    )
+    spread = array.std("replication", ddof=1) if n > 1 else array.mean("replication") * np.nan
+    return spread / np.sqrt(n)
 
 
 def summarize(
@@ -70,14 +67,10 @@ def summarize(
                 )
         difference = regret - regret.sel(where, drop=True)
         mean = difference.mean("replication")
-        margin = standard_error(difference) * stats.t.isf(
-            (1 - ci_prob) / 2, regret.sizes["replication"] - 1
-        )
-        columns |= {
-            "difference": mean,
-            "difference_lb": mean - margin,
-            "difference_ub": mean + margin,
-        }
+        width = stats.t.isf((1 - ci_prob) / 2, regret.sizes["replication"] - 1)
+        for suffix, side in [("", 0), ("_lb", -1), ("_ub", 1)]:
+            margin = side * width * standard_error(difference) if side else 0
+            columns[f"difference{suffix}"] = mean + margin
     return xr.Dataset(columns).to_dataframe(dim_order=columns["regret"].dims)[list(columns)]
 
 

@@ -31,21 +31,15 @@ def plan(
     worlds: Side, agents: Side, contexts: ContextSource | None, schedule: Schedule, seed: int
 ) -> tuple[list[Trial], list[dict[str, int]]]:
     """A trial for each world and agent, and where in the grid it belongs."""
-    made_worlds, made_agents = (
-        [(entry, entry.make()) for entry in side.entries()] for side in (worlds, agents)
-    )
+    made_worlds = [(entry, entry.make()) for entry in worlds.entries()]
+    made_agents = [(entry, entry.make()) for entry in agents.entries()]
     models = [made for _, made in made_worlds + made_agents if isinstance(made, pm.Model)]
     default = next((model.contexts for model in models if "contexts" in vars(model)), None)
     trials, places = [], []
     for world_entry, model in made_worlds:
-        source = (
-            vars(model).get("contexts", default)
-            if contexts is None and isinstance(model, pm.Model)
-            else contexts
-        )
-        names = list(
-            draw_contexts(source, generator(seed, "names"), min(schedule.horizon, 1_000_000))
-        )
+        own = vars(model).get("contexts", default) if isinstance(model, pm.Model) else None
+        source, rng = own if contexts is None else contexts, generator(seed, "names")
+        names = list(draw_contexts(source, rng, min(schedule.horizon, 1_000_000)))
         with _naming(world_entry):
             world = World(read_model(model, data_among(names, model), is_world=True), source, seed)
         for entry, made in made_agents:
@@ -63,12 +57,8 @@ def plan(
                 )
             trials.append(Trial(label, agent, log.weighted(), log.tally(), world, schedule))
             places.append(world_entry.index | entry.index)
-    used = {
-        name
-        for t in trials
-        for problem in (t.agent.problem, t.world.problem)
-        for name in problem.contexts.names
-    }
+    problems = [side.problem for trial in trials for side in (trial.agent, trial.world)]
+    used = {name for problem in problems for name in problem.contexts.names}
     if contexts is not None and (unused := [name for name in names if name not in used]):
         raise DataError(
             f"No agent or world has a pm.Data named {listing(unused)}. Check contexts=."

@@ -52,9 +52,8 @@ class Recorder:
         self._rank = np.full((n, len(agent.problem.arms)), np.nan)
         self._running = {"sampled_minus_true": np.zeros(n)} if agent.keeps_posterior else {}
         if self._interval:
-            self._running |= {name: np.zeros(n) for name in OVER_TIME[3:6]} | {
-                "intervals_held": np.ones(n)
-            }
+            self._running |= {name: np.zeros(n) for name in OVER_TIME[3:6]}
+            self._running["intervals_held"] = np.ones(n)
 
     def note(self, this: Round) -> None:
         t, arms, truth = this.t, this.row.arm, this.truth
@@ -65,11 +64,8 @@ class Recorder:
             lower, upper = self._interval(now)
             played = np.arange(len(arms)), arms
             is_counted = np.isfinite(upper[played] - lower[played])
-            terms = (
-                upper[played] - truth[played],
-                truth.max(axis=1) - upper[played],
-                upper[played] - lower[played],
-            )
+            top, bottom = upper[played], lower[played]
+            terms = top - truth[played], truth.max(axis=1) - top, top - bottom
             for name, term in zip(OVER_TIME[3:6], terms, strict=True):
                 running[name] += np.where(is_counted, term, 0.0)
             running["intervals_held"] *= ((lower <= truth) & (truth <= upper)).all(axis=1)
@@ -86,10 +82,8 @@ class Recorder:
                 values, is_best, this, seed
             )
             if column == len(self._columns) - 1:
-                below, tied = (
-                    (values < truth[:, None]).sum(axis=1),
-                    (values == truth[:, None]).sum(axis=1),
-                )
+                below = (values < truth[:, None]).sum(axis=1)
+                tied = (values == truth[:, None]).sum(axis=1)
                 self._rank = self._rng.uniform(below, below + tied + 1) / (N_SAMPLES + 1)
 
     def results(self, arm_order: np.ndarray) -> dict[str, np.ndarray]:
@@ -109,10 +103,8 @@ class Recorder:
         chances = propensities(
             self._agent.rule, this.seen_by(self._agent, np.random.default_rng(seed))
         )
-        cost, gain = (
-            np.vecdot(chances, regret),
-            np.vecdot(chances, explained / (2 * variance.clip(1e-300))),
-        )
+        cost = np.vecdot(chances, regret)
+        gain = np.vecdot(chances, explained / (2 * variance.clip(1e-300)))
         return np.where(is_best.mean(axis=1).max(axis=1) < 1, cost**2 / gain.clip(1e-300), 0.0)
 
     def _noise_variance(self, problem: Problem, this: Round) -> np.ndarray:

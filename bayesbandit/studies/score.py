@@ -14,9 +14,8 @@ class Score:
 
     def add(self, start: int, values: np.ndarray, played: np.ndarray) -> None:
         distinct = values if self._has_context else values[:, :1]
-        gaps = (
-            distinct.max(axis=2) - np.take_along_axis(distinct, played[..., None], axis=2)[..., 0]
-        )
+        own = np.take_along_axis(distinct, played[..., None], axis=2)[..., 0]
+        gaps = distinct.max(axis=2) - own
         totals = self._total + gaps.cumsum(axis=1)
         self._total = totals[:, -1:]
         is_here = (start < self._checkpoints) & (self._checkpoints <= start + played.shape[1])
@@ -36,9 +35,8 @@ class Score:
         if self._has_context:
             is_wrong = 2 * self._late_errors.sum(axis=1) > self._late_pulls.sum(axis=1)
         else:
-            is_wrong = (
-                self._late_errors[np.arange(len(self._pulls)), self._late_pulls.argmax(axis=1)] > 0
-            )
+            favourites = self._late_pulls.argmax(axis=1)
+            is_wrong = self._late_errors[np.arange(len(favourites)), favourites] > 0
         return {
             "regret": self._regret,
             "pulls": self._pulls.astype(np.int64),

@@ -82,13 +82,7 @@ def simulate(
 
     trials, places = plan(*sides, contexts, schedule, seed)
     _check_size(runs * len(trials[0].world.problem.arms) * 3)
-    _check_size(
-        schedule.horizon
-        * max(
-            t.agent.problem.contexts.layout.size + t.world.problem.contexts.layout.size
-            for t in trials
-        )
-    )
+    _check_size(schedule.horizon * max(trial.n_context_columns for trial in trials))
     if store:
         replays = sorted(run_all(replay, trials, [(i,) for i in range(len(trials))], executor))
         store.claim([digest for _, digest in replays], replications, seed)
@@ -162,12 +156,8 @@ class _Results:
             name: ([*self._grid, "replication", *_last_dim(name)], a)
             for name, a in self._arrays.items()
         }
-        coords = {
-            "replication": np.arange(self._replications),
-            "t": t,
-            "arm": self._arms.storable,
-            "bound": list(BOUNDS),
-        }
+        coords = {"replication": np.arange(self._replications), "t": t}
+        coords |= {"arm": self._arms.storable, "bound": np.array(list(BOUNDS))}
         return xr.Dataset(
             variables | {"regret_bound": ([*self._grid, "bound", "t"], bounds)}, self._grid | coords
         )

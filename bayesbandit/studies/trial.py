@@ -46,16 +46,16 @@ class Trial:
     world: World
     schedule: Schedule
 
+    @property
+    def n_context_columns(self) -> int:
+        return self.agent.problem.contexts.layout.size + self.world.problem.contexts.layout.size
+
     def chunks(self, replications: int) -> list[range]:
         """The replications that are played side by side. This depends on nothing but the trial."""
         problem, schedule = self.agent.problem, self.schedule
-        columns = problem.contexts.layout.size + self.world.problem.contexts.layout.size
         waiting = min(schedule.batch + schedule.delay, schedule.horizon)
-        size = (
-            schedule.horizon * columns
-            + 3 * waiting
-            + min(problem.layout.size**2, 1000 * problem.layout.size)
-        )
+        state = problem.layout.size * min(problem.layout.size, 1000)
+        size = schedule.horizon * self.n_context_columns + 3 * waiting + state
         widest = _SAMPLED_CHUNK if self.agent.runs_sampler else _EXACT_CHUNK
         most = max(min(widest, _NUMBERS_AT_ONCE // size, _ARMS_AT_ONCE // len(problem.arms)), 1)
         return [

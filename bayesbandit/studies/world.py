@@ -35,11 +35,10 @@ class World:
 
     def truths(self, replications: range) -> np.ndarray:
         """θ* for each replication."""
-        first, last = (
-            replications.start // _TRUTHS_AT_ONCE,
-            (replications.stop - 1) // _TRUTHS_AT_ONCE,
+        blocks = range(
+            replications.start // _TRUTHS_AT_ONCE, replications[-1] // _TRUTHS_AT_ONCE + 1
         )
-        truths = np.concatenate([self._truth_block(block) for block in range(first, last + 1)])
+        truths = np.concatenate([self._truth_block(block) for block in blocks])
         return truths[replications.start % _TRUTHS_AT_ONCE :][: len(replications)]
 
     def _truth_block(self, block: int) -> np.ndarray:
@@ -53,22 +52,14 @@ class World:
         self, replications: range, horizon: int, *problems: Problem
     ) -> list[np.ndarray]:
         """The same contexts as each model sees them, shaped (replication, round, column)."""
-        tables = [
-            np.empty((len(replications), horizon, problem.contexts.layout.size))
-            for problem in problems
-        ]
-        if any(problem.contexts for problem in problems):
-            for position, replication in enumerate(replications):
-                drawn = draw_contexts(
-                    self.contexts, generator(self.seed, "contexts", replication), horizon
-                )
-                for problem, table in zip(problems, tables, strict=True):
-                    if problem.contexts:
-                        own = {
-                            name: self._labelled(name, drawn[name], problem)
-                            for name in problem.contexts.names
-                        }
-                        table[position] = problem.contexts.table(own, horizon)
+        tables = [np.empty((len(replications), horizon, p.contexts.layout.size)) for p in problems]
+        in_use = [pair for pair in zip(problems, tables, strict=True) if pair[0].contexts]
+        for position, replication in enumerate(replications if in_use else ()):
+            rng = generator(self.seed, "contexts", replication)
+            drawn = draw_contexts(self.contexts, rng, horizon)
+            for problem, table in in_use:
+                own = {n: self._labelled(n, drawn[n], problem) for n in problem.contexts.names}
+                table[position] = problem.contexts.table(own, horizon)
         return tables
 
     def _labelled(self, name: str, values: Any, problem: Problem) -> Any:

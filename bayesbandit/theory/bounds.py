@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from math import isfinite, pi
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,8 @@ from bayesbandit.problem.distributions.value_map import ValueMap
 from bayesbandit.problem.problem import Problem, data_among, read_model
 from bayesbandit.problem.reading.identity import same_model
 from bayesbandit.theory.entropy import prior_best
+
+type Formula = Callable[["_Setting", np.ndarray], np.ndarray]
 
 # Where the first pulls' gaps have no limit, they are taken at this quantile of the prior.
 _GAP_RISK = 0.001
@@ -84,6 +86,10 @@ class _Setting:
         _require(is_fixed(self.world.graph), "it needs a fixed θ*: give world=pm.do(model, {...})")
         return self.gaps[0]
 
+    @property
+    def has_bounded_values(self) -> bool:
+        return isfinite(self.scales.values[1] - self.scales.values[0])
+
     def require_true_prior(self) -> None:
         _ = self.mapping
         _require(
@@ -93,10 +99,8 @@ class _Setting:
 
     def require_unit_rewards(self) -> None:
         self.require_true_prior()
-        _require(
-            0 <= self.scales.rewards[0] <= self.scales.rewards[1] <= 1,
-            "rewards do not lie in [0, 1]",
-        )
+        low, high = self.scales.rewards
+        _require(0 <= low <= high <= 1, "rewards do not lie in [0, 1]")
 
     @property
     def entropy(self) -> float:
@@ -114,10 +118,8 @@ class _Setting:
             variances.append(np.max(scale**2 * (np.sum(design**2, axis=1) + noise**2)))
         elif not isfinite(variances[0]):
             sigma = min(self.sigma, self.scales.sigma)
-            _require(
-                isfinite(self.scales.values[1] - self.scales.values[0]),
-                "the predictive scale has no limit: the prior is neither Gaussian nor bounded",
-            )
+            reason = "the predictive scale has no limit: the prior is neither Gaussian nor bounded"
+            _require(self.has_bounded_values, reason)
             variances.append(sigma**2 + self.value_range**2 / 4)
         return float(min(variances))
 
@@ -127,17 +129,41 @@ class _Setting:
         return t * (high - low if isfinite(high - low) else self.gaps.max(axis=1).mean())
 
 
+class Bound(NamedTuple):
+    formula: Formula
+    kind: str
+    policy: str
+    regret: str
+    source: str
+
+
+BOUNDS: dict[str, Bound] = {}
+
+
+def _bound(*facts: str) -> Callable[[Formula], Formula]:
+    """List a formula in ``BOUNDS``, under its own name."""
+
+    def register(formula: Formula) -> Formula:
+        BOUNDS[formula.__name__.lstrip("_")] = Bound(formula, *facts)
+        return formula
+
+    return register
+
+
+@_bound("expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016")
 def _entropy(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
     information_ratio = 2 * linear_dimension(s.problem.graph) * s.predictive_variance
     return np.sqrt(information_ratio * s.entropy * t)
 
 
+@_bound("expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016")
 def _entropy_simple(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_unit_rewards()
     return np.sqrt(s.n_arms * t * s.entropy)
 
 
+@_bound("high-probability", "HoeffdingUCB", "frequentist", "Hoeffding's inequality, a union bound")
 def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     widths = 8 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
     _require(
@@ -146,23 +172,25 @@ def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     _require(
         s.failure + _GAP_RISK < 1, "with this many arms it may fail with probability 1: lower delta"
     )
-    low, high = s.scales.values
-    if isfinite(high - low) and not is_fixed(s.world.graph):
-        return widths + (s.n_arms - 1) * (high - low)
+    if s.has_bounded_values and not is_fixed(s.world.graph):
+        return widths + (s.n_arms - 1) * s.value_range
     return widths + np.quantile(s.gaps.sum(axis=1), 1 - _GAP_RISK)
 
 
+@_bound("expectation", "Thompson", "Bayesian", "Russo and Van Roy 2014")
 def _posterior_sampling(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
     widths = 16 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
     return widths + s.value_range * (s.n_arms + 2 * t * s.failure)
 
 
+@_bound("expectation", "Thompson", "Bayesian", "Bubeck and Liu 2013")
 def _prior_free(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_unit_rewards()
     return 14 * np.sqrt(s.n_arms * t)
 
 
+@_bound("asymptotic", "any consistent", "frequentist", "Lai and Robbins 1985")
 def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
     gaps, family = s.fixed_gaps, s.world.support.family
     parameters = fixed_parameters(s.world.graph, s.world.graph.reward)
@@ -172,10 +200,8 @@ def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
     _require(s.problem.support.family == family, "the model's likelihood is not the world's")
     if not is_fixed(s.problem.graph):
         density = s.problem.density
-        _require(
-            density.arms_are_independent and density.block_size == 1,
-            "arms are not independent, with one parameter each",
-        )
+        is_simple = density.arms_are_independent and density.block_size == 1
+        _require(is_simple, "arms are not independent, with one parameter each")
     assert parameters is not None
     scale, shift = s.mapping
     values = s.world.values(np.zeros((1, 1, s.world.layout.size)), NO_CONTEXT)[0, 0]
@@ -187,6 +213,7 @@ def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
         return np.nansum((gaps / divergences)[gaps > 0]) * np.log(t)
 
 
+@_bound("order", "UCB, Thompson", "frequentist", "the analysis of UCB, without constants")
 def _gap_dependent(s: _Setting, t: np.ndarray) -> np.ndarray:
     gaps = s.fixed_gaps
     return np.minimum(
@@ -219,44 +246,6 @@ def _same_values(problem: Problem, world: Problem) -> bool:
         return False
     order = [problem.arms.by_text[label] for label in world.arms.by_text]
     return bool(np.allclose(np.array(own)[:, order], other, rtol=1e-9, atol=0))
-
-
-@dataclass(frozen=True)
-class Bound:
-    formula: Callable[[_Setting, np.ndarray], np.ndarray]
-    kind: str
-    policy: str
-    regret: str
-    source: str
-
-
-BOUNDS = {
-    "entropy": Bound(_entropy, "expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016"),
-    "entropy_simple": Bound(
-        _entropy_simple, "expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016"
-    ),
-    "ucb": Bound(
-        _ucb,
-        "high-probability",
-        "HoeffdingUCB",
-        "frequentist",
-        "Hoeffding's inequality and a union bound",
-    ),
-    "posterior_sampling": Bound(
-        _posterior_sampling, "expectation", "Thompson", "Bayesian", "Russo and Van Roy 2014"
-    ),
-    "prior_free": Bound(_prior_free, "expectation", "Thompson", "Bayesian", "Bubeck and Liu 2013"),
-    "lai_robbins": Bound(
-        _lai_robbins, "asymptotic", "any consistent", "frequentist", "Lai and Robbins 1985"
-    ),
-    "gap_dependent": Bound(
-        _gap_dependent,
-        "order",
-        "UCB, Thompson",
-        "frequentist",
-        "the analysis of UCB, without constants",
-    ),
-}
 
 
 def regret_bounds(
@@ -297,11 +286,9 @@ def regret_bounds(
             reading = read_model(model, context)
         except UndeclaredContextError:
             doubt = "a pm.Data may be a context; if all are fixed, say so with context=[]"
-    truth = (
-        reading
-        if world is None
-        else read_model(world, data_among(reading.contexts.names, world), is_world=True)
-    )
+    truth = reading
+    if world is not None:
+        truth = read_model(world, data_among(reading.contexts.names, world), is_world=True)
     if set(truth.arms.by_text) != set(reading.arms.by_text):
         raise ValueError("The model and the world must have the same arms.")
     setting = _Setting(reading, truth, sigma, delta)
@@ -336,7 +323,7 @@ def predictive_variance(problem: Problem) -> float:
 
 
 def _confidence(s: _Setting) -> float:
-    return 1 - s.failure - (0 if isfinite(s.scales.values[1] - s.scales.values[0]) else _GAP_RISK)
+    return 1 - s.failure - (0 if s.has_bounded_values else _GAP_RISK)
 
 
 def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:

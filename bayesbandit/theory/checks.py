@@ -46,17 +46,12 @@ def calibration(study: xr.Dataset, alpha: float = 0.05) -> pd.DataFrame:
             "rank_spread_z": (offsets**2).mean("arm", skipna=False) - 1 / 12,
         }
     )
-    means, errors = (
-        terms.mean("replication", skipna=False),
-        terms.std("replication", ddof=1, skipna=False) / np.sqrt(n),
-    )
+    means = terms.mean("replication", skipna=False)
+    errors = terms.std("replication", ddof=1, skipna=False) / np.sqrt(n)
     table = (means / errors.clip(1e-300)).to_dataframe(dim_order=means["lemma_z"].dims)[list(terms)]
     table["p_value"] = (3 * 2 * stats.t.sf(table.abs().max(axis=1), n - 1)).clip(max=1)
-    table["verdict"] = np.select(
-        [table["p_value"] < alpha, table["p_value"] >= alpha],
-        ["miscalibrated", "calibrated"],
-        "no posterior",
-    )
+    outcomes = [table["p_value"] < alpha, table["p_value"] >= alpha]
+    table["verdict"] = np.select(outcomes, ["miscalibrated", "calibrated"], "no posterior")
     return table
 
 

@@ -80,7 +80,10 @@ def test_any_scales_give_the_exact_posterior_or_a_refusal(seed):
 def test_units_alone_are_never_refused(unit, scale):
     rng = np.random.default_rng(0)
     features = rng.normal(size=(30, FEATURES)) * [1, unit, 1 / unit]
-    assert errors(scale**2 * np.eye(FEATURES), 1e-3, features, rng.normal(size=30), features[:2]) < 1e-6
+    assert (
+        errors(scale**2 * np.eye(FEATURES), 1e-3, features, rng.normal(size=30), features[:2])
+        < 1e-6
+    )
 
 
 def test_a_refusal_keeps_the_rows_for_a_better_model():

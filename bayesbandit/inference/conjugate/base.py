@@ -85,7 +85,7 @@ class ConjugatePosterior(Posterior):
             yield Draws(self._draw(stream.boxed, batch_size(self.problem))[0])
 
     def refit(self, rows: Rows, seed: int) -> Refit:
-        fresh: Self = self._rebuilt(rows, seed)
+        fresh: ConjugatePosterior = self._rebuilt(rows, seed)
         # Bayes' rule, solved for its denominator, holds at any one point.
         point, log_ratio = fresh._log_posterior_over_prior(0.0)
         log_likelihood = self.problem.likelihood.pointwise(point[None], rows)[0] @ rows.weight
@@ -113,7 +113,7 @@ class ConjugatePosterior(Posterior):
     def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
         # The stored state adds only the last bits, on which the same choices depend.
         stored = np.array(state.get("state", ()), dtype=float)
-        rebuilt: Self = self._rebuilt(rows)
+        rebuilt: ConjugatePosterior = self._rebuilt(rows)
         if is_ours := stored.shape == self.state.shape and rebuilt._is_close(stored):
             self.state = stored
         return is_ours
