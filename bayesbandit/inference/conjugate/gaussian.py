@@ -61,7 +61,7 @@ class GaussianPosterior(ConjugatePosterior):
         match = self.match
         if not _is_precise(self.state):
             raise _imprecise()
-        return _draw(self.state, match.positions, match.centre, match.factor, boxed_rng, n)
+        return _draw(self.state, match.positions, match.centre, match.packed_factor, boxed_rng, n)
 
     def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
         if not _is_precise(self.state):
@@ -121,6 +121,7 @@ def _averaged_by_arm(rows: Rows) -> Rows:
     )
 
 
+# Inner loops count unsigned, since Numba cannot vectorise over an index that might be negative.
 @kernel(fastmath=_REASSOCIATE)
 def _absorb(
     state: np.ndarray,
@@ -151,12 +152,9 @@ def _rotate_in(block: np.ndarray, row: np.ndarray, first: int) -> None:
             pivot = np.sqrt(block[j, j] ** 2 + row[j] ** 2)
             cosine, sine = block[j, j] / pivot, row[j] / pivot
             block[j, j] = pivot
-            kept, rest = block[j, j + 1 :], row[j + 1 :]
-            for k in range(len(rest)):
-                kept[k], rest[k] = (
-                    cosine * kept[k] + sine * rest[k],
-                    cosine * rest[k] - sine * kept[k],
-                )
+            for k in range(np.uint64(j + 1), np.uint64(len(row))):
+                old, new = block[j, k], row[k]
+                block[j, k], row[k] = cosine * old + sine * new, cosine * new - sine * old
 
 
 @kernel()
@@ -167,6 +165,7 @@ def _fade(state: np.ndarray, factor: float) -> None:
     for r, b in np.ndindex(state.shape[:2]):
         block = state[r, b]
         block[:size] *= np.sqrt(factor)
+        block[size, size] *= np.sqrt(factor)
         for j in range(size):
             block[size, j] = factor * block[size, j] + (1 - factor)
             row[:] = 0.0
@@ -177,17 +176,14 @@ def _fade(state: np.ndarray, factor: float) -> None:
 @kernel()
 def _is_precise(state: np.ndarray) -> bool:
     size = state.shape[3] - 1
-    for r, b in np.ndindex(state.shape[:2]):
-        for j in range(size):
-            if (
-                not np.sqrt(state[r, b, size, j])
-                < _LARGEST_CANCELLATION * state[r, b, j, j]
-                < np.inf
-            ):
-                return False
-        if state[r, b, size, size] > _LARGEST_CANCELLATION:
-            return False
-    return True
+    is_precise = True
+    for r in range(state.shape[0]):
+        for b in range(state.shape[1]):
+            is_precise &= state[r, b, size, size] < _LARGEST_CANCELLATION
+            for j in range(size):
+                longest = (_LARGEST_CANCELLATION * state[r, b, j, j]) ** 2
+                is_precise &= state[r, b, size, j] < longest
+    return is_precise
 
 
 @kernel(fastmath=_REASSOCIATE, error_model="numpy")
@@ -198,7 +194,7 @@ def _substitute(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
         design = designs[r, b, a]
         for j in range(size):
             design[j] /= state[r, b, j, j]
-            for k in range(j + 1, size):
+            for k in range(np.uint64(j + 1), np.uint64(size)):
                 design[k] -= design[j] * state[r, b, j, k]
     return designs
 
@@ -219,13 +215,15 @@ def _draw(
         # ε = R⁻¹(z + standard normals), by back substitution.
         for j in range(size - 1, -1, -1):
             total = state[r, b, j, size] + rng.standard_normal()
-            later, known = state[r, b, j, j + 1 : size], noise[j + 1 :]
-            for k in range(len(known)):
-                total -= later[k] * known[k]
+            for k in range(np.uint64(j + 1), np.uint64(size)):
+                total -= state[r, b, j, k] * noise[k]
             noise[j] = total / state[r, b, j, j]
         for j in range(size):
-            total = 0.0
-            for k in range(size):
-                total += factor[b, j, k] * noise[k]
+            if factor.shape[2] == 1:
+                total = factor[b, j, 0] * noise[j]
+            else:
+                total = 0.0
+                for k in range(size):
+                    total += factor[b, j, k] * noise[k]
             draws[r, i, positions[b, j]] = centre[b, j] + total
     return draws

@@ -5,6 +5,7 @@ included. The reward's mean is then ``offset + design @ ε``, and the posterior 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,13 @@ class GaussianMatch:
     @property
     def arms_are_independent(self) -> bool:
         return len(self.positions) > 1
+
+    @cached_property
+    def packed_factor(self) -> np.ndarray:
+        """``factor``, or just its diagonal as a column where that is all of it."""
+        diagonal = np.diagonal(self.factor, axis1=1, axis2=2)
+        is_diagonal = np.count_nonzero(diagonal) == np.count_nonzero(self.factor)
+        return diagonal[..., None].copy() if is_diagonal else self.factor
 
     @property
     def description(self) -> str:
