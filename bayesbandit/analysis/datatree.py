@@ -69,7 +69,7 @@ def _prior(
 def _data(problem: Problem, rows: Rows) -> dict[str, xr.Dataset]:
     index = {OBSERVATION: np.arange(len(rows))}
     observed = xr.Dataset(
-        {problem.outcomes[0]: (OBSERVATION, rows.reward.astype(problem.graph.reward.dtype))}, index
+        {problem.outcomes[0]: (OBSERVATION, rows.reward.astype(problem.graph.outcome.dtype))}, index
     )
     constant = _labelled(
         problem, problem.contexts.layout.named(rows.contexts.copy()), (OBSERVATION,)

@@ -25,12 +25,12 @@ class Likelihood:
 
     def __init__(self, model: ModelGraph) -> None:
         self._model = model
-        self.reward = pt.dscalar("outcome")
+        self.outcome = pt.dscalar("outcome")
 
     @cached_property
     def graph(self) -> Variable:
-        """The log probability of ``reward`` from the model's ``arm``."""
-        return log_likelihood(self._model, self.reward, ArmSlices(self._model, []), {})
+        """The log probability of ``outcome`` from the model's ``arm``."""
+        return log_likelihood(self._model, self.outcome, ArmSlices(self._model, []), {})
 
     def pointwise(self, parameters: np.ndarray, rows: Rows) -> np.ndarray:
         """The log probability of one round of each row, shaped (draw, row)."""
@@ -51,12 +51,12 @@ class Likelihood:
 
     @property
     def can_draw(self) -> bool:
-        return can_draw(self._model.reward)
+        return can_draw(self._model.outcome)
 
     def draw(
         self, rng: np.random.Generator, parameters: np.ndarray, contexts: np.ndarray, n: int
     ) -> np.ndarray:
-        """Every arm's reward in ``n`` rounds. Each input has a row per round, or one for all."""
+        """Every arm's outcome in ``n`` rounds. Each input has a row per round, or one for all."""
         return self._draw(self._sampler, rng, parameters, contexts, n)
 
     def _draw(
@@ -77,7 +77,7 @@ class Likelihood:
     def _program(self) -> Program:
         model = self._model
         inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
-        inputs |= dict.fromkeys([model.arm, self.reward, *model.contexts.inputs], (None, 1))
+        inputs |= dict.fromkeys([model.arm, self.outcome, *model.contexts.inputs], (None, 1))
         with blaming("The likelihood"):
             program = compile_batched(inputs, [self.graph])
             points = model.probes.parameters
@@ -91,10 +91,10 @@ class Likelihood:
         model = self._model
         if not self.can_draw:
             raise ModelError(
-                f"The {model.reward.name} cannot be drawn. Give its CustomDist a dist= or random=."
+                f"The {model.outcome.name} cannot be drawn. Give its CustomDist a dist= or random=."
             )
         with blaming("The likelihood"):
-            outcomes = model.plain([model.reward.astype("float64")])
+            outcomes = model.plain([model.outcome.astype("float64")])
             sampler = Sampler(model.inputs, outcomes, by_quantile=True)
             verify_draws(model, partial(self._draw, sampler))
         return sampler

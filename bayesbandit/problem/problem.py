@@ -46,7 +46,7 @@ class Problem:
         self.graph = graph = ModelGraph(source, DEFAULT_OUTCOME, context, is_world)
         self.declared_context, self._is_world = context, is_world
         self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
-        self.outcomes = [graph.reward.name]
+        self.outcomes = [graph.outcome.name]
         self.support, self.values = graph.support, graph.values
 
     @cached_property

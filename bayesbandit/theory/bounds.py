@@ -193,7 +193,7 @@ def _prior_free(s: _Setting, t: np.ndarray) -> np.ndarray:
 @_bound("asymptotic", "any consistent", "frequentist", "Lai and Robbins 1985")
 def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
     gaps, family = s.fixed_gaps, s.world.support.family
-    parameters = fixed_parameters(s.world.graph, s.world.graph.reward)
+    parameters = fixed_parameters(s.world.graph, s.world.graph.outcome)
     _require(
         family in _DIVERGENCES and parameters, f"the divergence of {family} rewards is not known"
     )

@@ -80,7 +80,7 @@ class GaussianMatch:
         by_block, draws = noise[:, self.positions], np.empty_like(noise)
         draws[:, self.positions] = self.centre + np.matvec(self.factor, by_block)
         mean = known[..., 1] + np.vecdot(known[..., 2:], by_block)
-        claims = {model.reward: [mean, known[..., 0]]}
+        claims = {model.outcome: [mean, known[..., 0]]}
         parts = model.layout.split(draws), model.layout.split(noise)
         for rv, root, draw, standard in zip(model.latents, self.roots, *parts, strict=True):
             is_scalar = isinstance(rv.owner.op, pm.Normal)
@@ -105,7 +105,7 @@ def match_gaussian(model: ModelGraph) -> GaussianMatch:
         is_scalar = isinstance(rv.owner.op, pm.Normal)
         deviation = root * standard if is_scalar else pt.matvec(root, standard)
         [parameters[parameter]] = simplify([mean + deviation])
-    mean, sigma = simplify(model.plain(parameters_of(model.reward)), parameters)
+    mean, sigma = simplify(model.plain(parameters_of(model.outcome)), parameters)
     if depends_on([sigma], noise):
         raise NotConjugateError("the reward's noise is not known")
     if not is_affine(mean, noise):

@@ -53,7 +53,7 @@ class ArmMatch:
 
 def recognise(model: ModelGraph, prior: Prior) -> ArmMatch | GaussianMatch | str:
     """The conjugate structure of a model, or the reason why it has none."""
-    source, op = model.source, model.reward.owner.op
+    source, op = model.source, model.outcome.owner.op
     try:
         if source.potentials or source.observed_RVs:
             name = [*source.potentials, *source.observed_RVs][0].name
@@ -63,7 +63,7 @@ def recognise(model: ModelGraph, prior: Prior) -> ArmMatch | GaussianMatch | str
         for likelihoods, matcher in _MATCHERS:
             if isinstance(op, likelihoods):
                 return _confirmed(model, matcher(model))
-        raise NotConjugateError(f"no fast path covers {family_name(model.reward)} rewards")
+        raise NotConjugateError(f"no fast path covers {family_name(model.outcome)} rewards")
     except NotConjugateError as error:
         return str(error)
 
@@ -87,18 +87,18 @@ def _claims(model: ModelGraph, match: ArmMatch, known: np.ndarray) -> dict[Varia
     """The last parameters of each distribution, at the probes."""
     rv, draws = model.latents[0], model.layout.split(model.probes.parameters)
     if match.family == "Dirichlet":
-        return {rv: [match.prior], model.reward: draws}
+        return {rv: [match.prior], model.outcome: draws}
     if match.family == "Beta":
         prior = list(match.prior.T) if isinstance(rv.owner.op, pm.Beta) else []
-        return {rv: prior, model.reward: [known, *draws]}
+        return {rv: prior, model.outcome: [known, *draws]}
     (*normal, shape, rate), gamma = match.prior.T, draws[0] ** match.power
     claims = {rv: [shape, rate**-match.power]}
     if match.family == "Gamma":
         sign = 1 if match.likelihood == "Poisson" else -1
-        return claims | {model.reward: [(known * gamma) ** sign]}
+        return claims | {model.outcome: [(known * gamma) ** sign]}
     return claims | {
         model.latents[1]: [normal[0], (normal[1] * gamma) ** -0.5],
-        model.reward: [draws[1], known * gamma**-0.5],
+        model.outcome: [draws[1], known * gamma**-0.5],
     }
 
 
@@ -111,26 +111,28 @@ def _match_beta(model: ModelGraph) -> ArmMatch:
     else:
         raise NotConjugateError(f"the prior of {rv.name!r} is Uniform, but not from 0 to 1")
     local, [own] = _arm_slices(model)
-    *trials, p = _picked(model, local, model.reward)
+    *trials, p = _picked(model, local, model.outcome)
     if p is not own or depends_on(trials, [own]):
         raise NotConjugateError(f"the success probability is not {rv.name!r} itself")
-    return ArmMatch("Beta", family_name(model.reward), prior, Known(model, trials or [pt.ones(())]))
+    return ArmMatch(
+        "Beta", family_name(model.outcome), prior, Known(model, trials or [pt.ones(())])
+    )
 
 
 def _match_gamma(model: ModelGraph) -> ArmMatch:
     [rv] = _per_arm_latents(model, [_GAMMAS])
     prior, power = _gamma_prior(model, rv)
     local, [own] = _arm_slices(model)
-    [parameter] = _picked(model, local, model.reward)
+    [parameter] = _picked(model, local, model.outcome)
     # PyMC gives an Exponential its scale.
-    rate = parameter if isinstance(model.reward.owner.op, pm.Poisson) else 1 / parameter
+    rate = parameter if isinstance(model.outcome.owner.op, pm.Poisson) else 1 / parameter
     exposure = _coefficient(rate, own, power, f"the rate is not a multiple of {rv.name!r}")
-    return ArmMatch("Gamma", family_name(model.reward), prior, Known(model, [exposure]), power)
+    return ArmMatch("Gamma", family_name(model.outcome), prior, Known(model, [exposure]), power)
 
 
 def _match_dirichlet(model: ModelGraph) -> ArmMatch:
     [rv] = _per_arm_latents(model, [(pm.Dirichlet,)], ndim=2)
-    if model.plain(parameters_of(model.reward)) != model.parameters:
+    if model.plain(parameters_of(model.outcome)) != model.parameters:
         raise NotConjugateError(f"the category probabilities are not {rv.name!r} itself")
     prior = _hyperparameters(model, rv)[..., 0]
     return ArmMatch("Dirichlet", "Categorical", prior, Known(model, [pt.ones(())]))
@@ -149,7 +151,7 @@ def _match_normal(model: ModelGraph) -> ArmMatch | GaussianMatch:
     gamma, power = _gamma_prior(model, spread_rv)
     local, [spread, mean] = _arm_slices(model)
     centre, prior_sigma = _picked(model, local, mean_rv)
-    reward_mean, reward_sigma = _picked(model, local, model.reward)
+    reward_mean, reward_sigma = _picked(model, local, model.outcome)
     if (
         reward_mean is not mean
         or depends_on([centre], [spread])

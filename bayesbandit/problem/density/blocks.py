@@ -178,8 +178,8 @@ class Density:
         local_batch = (1, None) if self.arms_are_independent else (None, None)
         coordinates |= dict.fromkeys(terms.local.slices.values(), local_batch)
         arm_inputs = coordinates | {model.arm: (None, 1), terms.bridge_weight: ()}
-        count = terms.reward.type("count")
-        columns = [model.arm, terms.reward, count, *model.contexts.inputs]
+        count = terms.outcome.type("count")
+        columns = [model.arm, terms.outcome, count, *model.contexts.inputs]
         row_inputs = coordinates | dict.fromkeys(columns, (None, 1))
         jobs = [
             (shared_inputs, shared),

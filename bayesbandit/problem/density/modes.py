@@ -32,7 +32,7 @@ def may_have_modes(model: ModelGraph) -> bool:
 
 def can_ignore_outliers(model: ModelGraph) -> bool:
     """Whether the likelihood may give up on some rows, and so have a mode for each cluster."""
-    reward = model.reward
+    reward = model.outcome
     plain = reward.owner.inputs[0] if isinstance(reward.owner.op, pm.Censored) else reward
     return isinstance(_family(plain), _ROBUST) and not is_discrete(reward)
 
@@ -43,7 +43,7 @@ def _family(rv: Variable) -> object:
 
 def _folds(model: ModelGraph) -> bool:
     """Whether some function of the parameters is periodic, or loses a sign that is unknown."""
-    variables = [model.reward, *model.latents, *model.source.observed_RVs]
+    variables = [model.outcome, *model.latents, *model.source.observed_RVs]
     arguments = [v for rv in variables for v in rv.owner.inputs if isinstance(v, pt.TensorVariable)]
     varying = set(model.parameters)
     for node in toposort(model.plain(arguments)):

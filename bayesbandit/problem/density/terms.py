@@ -52,15 +52,15 @@ class ArmSlices:
 
 
 def log_likelihood(
-    model: ModelGraph, reward: Variable, local: ArmSlices, parameters: dict[Variable, Variable]
+    model: ModelGraph, outcome: Variable, local: ArmSlices, parameters: dict[Variable, Variable]
 ) -> Variable:
-    """The log probability of ``reward`` from ``model.arm``, with graphs put for the parameters."""
-    observed = reward.astype("int64") if is_discrete(model.reward) else reward
-    rv = model.reward_of_arm(lambda graph: local.pick(simplify([graph], parameters)[0]))
+    """The log probability of ``outcome`` from ``model.arm``, with graphs for the parameters."""
+    observed = outcome.astype("int64") if is_discrete(model.outcome) else outcome
+    rv = model.outcome_of_arm(lambda graph: local.pick(simplify([graph], parameters)[0]))
     if rv is not None:
         return simplify([pm.logp(rv, observed, warn_rvs=False).sum()])[0]
     everywhere = pt.full(len(model.arms), observed)
-    logp = pm.logp(model.with_inputs(model.reward), everywhere, warn_rvs=False)
+    logp = pm.logp(model.with_inputs(model.outcome), everywhere, warn_rvs=False)
     return local.pick(simplify([logp], parameters)[0])
 
 
@@ -69,11 +69,11 @@ class Terms:
 
     def __init__(self, model: ModelGraph, prior: Prior | StandardisedPrior) -> None:
         self._n_arms = len(model.arms)
-        self.reward, self.bridge_weight = pt.dscalar("outcome"), pt.dscalar("bridge_weight")
+        self.outcome, self.bridge_weight = pt.dscalar("outcome"), pt.dscalar("bridge_weight")
         self.local = local = ArmSlices(model, prior.free)
         reference, bridge = prior.terms
         while True:
-            likelihood = log_likelihood(model, self.reward, local, prior.constrained)
+            likelihood = log_likelihood(model, self.outcome, local, prior.constrained)
             parts = [self._split(reference), self._split(bridge)]
             leaks = local.leaks([likelihood, *parts[0], *parts[1]])
             if not leaks:
@@ -86,7 +86,7 @@ class Terms:
             base + pt.switch(weight > 0, weight * extra, 0.0) if bridge else base
             for base, extra in zip(*parts, strict=True)
         ]
-        bounds = Intervals({self.reward: (model.support.lower.min(), model.support.upper.max())})
+        bounds = Intervals({self.outcome: (model.support.lower.min(), model.support.upper.max())})
         self.shared_prior, self.arm_prior, self.likelihood = drop_settled_switches(
             [*graphs, likelihood], bounds
         )

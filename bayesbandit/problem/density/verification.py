@@ -30,7 +30,7 @@ class VerifiedDensity(Density):
     def __init__(self, model: ModelGraph, prior: Prior) -> None:
         super().__init__(model, prior)
         outcomes = pt.tensor(dtype="float64", shape=(len(model.arms),))
-        for rv, logp in [*prior.logps.items(), (model.reward, model.logp(outcomes))]:
+        for rv, logp in [*prior.logps.items(), (model.outcome, model.logp(outcomes))]:
             _check_parameters(self, rv, logp)
 
         source, probes, given = model.source, model.probes, {}

@@ -42,8 +42,8 @@ def read_scales(model: ModelGraph, mapping: ValueMap | None) -> Scales:
     with np.errstate(invalid="ignore"):
         ends = np.where(scale, scale * [model.support.lower, model.support.upper], 0.0) + shift
     sigmas = np.abs(ends[1] - ends[0]) / 2
-    if isinstance(model.reward.owner.op, pm.Normal | pm.TruncatedNormal):
-        [noise] = model.plain([pt.abs(parameters_of(model.reward)[1])])
+    if isinstance(model.outcome.owner.op, pm.Normal | pm.TruncatedNormal):
+        [noise] = model.plain([pt.abs(parameters_of(model.outcome)[1])])
         largest = noise.data if isinstance(noise, Constant) else model.bounds[noise][1]
         with np.errstate(invalid="ignore"):
             sigmas = np.fmin(sigmas, np.abs(scale) * largest)
@@ -53,5 +53,5 @@ def read_scales(model: ModelGraph, mapping: ValueMap | None) -> Scales:
         (low, high),
         (max(low, values[0]), min(high, values[1])),
         sigma,
-        sigma == np.inf and has_heavy_tails(model.reward),
+        sigma == np.inf and has_heavy_tails(model.outcome),
     )

@@ -26,17 +26,17 @@ LARGEST_REWARD = 1e150
 """Beyond this a square overflows."""
 
 
-class RewardSupport:
+class OutcomeSupport:
     """The rewards that are possible under some value of the parameters."""
 
     def __init__(self, model: "ModelGraph") -> None:
         self._arms, self._contexts = model.arms, model.contexts
-        self.family = family_name(model.reward)
-        self.is_discrete = is_discrete(model.reward)
-        self._is_open = excludes_ends(model.reward)
-        ends = model.plain(support_of(model.reward))
+        self.family = family_name(model.outcome)
+        self.is_discrete = is_discrete(model.outcome)
+        self._is_open = excludes_ends(model.outcome)
+        ends = model.plain(support_of(model.outcome))
         self.depends_on_parameters = depends_on(ends, model.parameters)
-        self.lower, self.upper = model.range_of(model.reward)
+        self.lower, self.upper = model.range_of(model.outcome)
         self._per_context = None
         if depends_on(ends, model.contexts.inputs) and not self.depends_on_parameters:
             self._per_context = compile_batched(dict.fromkeys(model.contexts.inputs, (None,)), ends)
@@ -80,7 +80,7 @@ class RewardSupport:
                 row=row,
             )
 
-    def contains(self, other: "RewardSupport", positions: np.ndarray) -> bool:
+    def contains(self, other: "OutcomeSupport", positions: np.ndarray) -> bool:
         """Whether every reward of ``other``, with its arms at ``positions``, is possible here."""
         if self._per_context or self.is_discrete > other.is_discrete:
             return False

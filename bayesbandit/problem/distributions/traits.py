@@ -13,7 +13,7 @@ from bayesbandit.problem.reading.model_graph import ModelGraph
 
 def is_fixed(model: ModelGraph) -> bool:
     """Whether θ* is one point, as after ``pm.do``."""
-    return not depends_on([model.value, *model.plain([model.reward])], model.parameters)
+    return not depends_on([model.value, *model.plain([model.outcome])], model.parameters)
 
 
 def linear_dimension(model: ModelGraph) -> int:
@@ -41,7 +41,7 @@ def reward_measure(model: ModelGraph) -> str:
     if model.support.is_discrete:
         return "discrete"
     return (
-        f"{family_name(model.reward)} with point masses"
-        if has_atoms(model.reward)
+        f"{family_name(model.outcome)} with point masses"
+        if has_atoms(model.outcome)
         else "continuous"
     )

@@ -50,12 +50,12 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
         data = dict(
             zip([model.arm, *model.contexts.inputs], map(pt.constant, columns), strict=True)
         )
-        rewards = rows.reward.astype(model.reward.dtype)
-        likelihood, rv = problem.likelihood, model.reward_of_arm()
+        rewards = rows.reward.astype(model.outcome.dtype)
+        likelihood, rv = problem.likelihood, model.outcome_of_arm()
         if np.any(rows.weight != 1):
-            data[likelihood.reward] = pt.constant(rows.reward.copy())
+            data[likelihood.outcome] = pt.constant(rows.reward.copy())
             [logp] = _batched([likelihood.graph], data, parameters)
-            pm.Potential(model.reward.name, rows.weight.copy() * logp, dims=OBSERVATION)
+            pm.Potential(model.outcome.name, rows.weight.copy() * logp, dims=OBSERVATION)
         elif rv is not None:
             op = rv.owner.op
             arguments = _batched(op.dist_params(rv.owner), data, parameters)
@@ -65,7 +65,7 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
                 rng=pt.random.shared_rng(seed=None),
                 return_next_rng=True,
             )
-            result.register_rv(batched, model.reward.name, observed=rewards, dims=(OBSERVATION,))
+            result.register_rv(batched, model.outcome.name, observed=rewards, dims=(OBSERVATION,))
         else:
             _observe_compound(problem, rows, rewards, data, list(parameters.values()))
     return result
@@ -76,7 +76,7 @@ def _prior_only(model: ModelGraph) -> pm.Model:
     source = model.source
     with copying():
         graph, copies = fgraph_from_model(source)
-    per_round = [model.reward, *(source[name] for name in model.contexts.names)]
+    per_round = [model.outcome, *(source[name] for name in model.contexts.names)]
     for variable in source.named_vars.values():
         if depends_on([variable], per_round):
             graph.remove_output(graph.outputs.index(copies[variable]))
@@ -112,7 +112,7 @@ def _observe_compound(
             for own in model.parameters
         }
         return _batched(
-            [likelihood.graph], data | {likelihood.reward: value.astype("float64")}, parameters
+            [likelihood.graph], data | {likelihood.outcome: value.astype("float64")}, parameters
         )[0]
 
     def random(flat: np.ndarray, rng: np.random.Generator, size: Any) -> np.ndarray:
@@ -122,12 +122,12 @@ def _observe_compound(
 
     flat = pt.concatenate([variable.ravel() for variable in variables])
     pm.CustomDist(
-        model.reward.name,
+        model.outcome.name,
         flat,
         logp=logp,
         random=random,
         signature="(p)->()",
-        dtype=model.reward.dtype,
+        dtype=model.outcome.dtype,
         observed=rewards,
         dims=OBSERVATION,
     )

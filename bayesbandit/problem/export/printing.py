@@ -30,13 +30,13 @@ _LONGEST, _DEEPEST = 60, 12
 
 def formulas(model: ModelGraph) -> tuple[list[str], str, str]:
     """The lines of the prior, the likelihood, and what an arm is worth."""
-    source, name, printer = model.source, model.reward.name, _Printer(model)
+    source, name, printer = model.source, model.outcome.name, _Printer(model)
     prior = [f"{rv.name} ~ {printer.distribution(rv)}{_order(model, rv)}" for rv in model.latents]
     prior += [f"{rv.name} ~ {printer.distribution(rv)}, observed" for rv in source.observed_RVs]
     prior += [f"{v.name} ~ Potential({printer.definition(v)})" for v in source.potentials]
     derived = {v.name: f"{v.name} = {printer.definition(v)}" for v in source.deterministics}
     value = derived.pop(VALUE, f"the mean of {name}")
-    return [*prior, *derived.values()], f"{name} ~ {printer.distribution(model.reward)}", value
+    return [*prior, *derived.values()], f"{name} ~ {printer.distribution(model.outcome)}", value
 
 
 def _order(model: ModelGraph, rv: Variable) -> str:

@@ -31,7 +31,7 @@ def same_likelihood(first: Problem, second: Problem) -> bool:
         (
             list(m.arms.by_text),
             repr(list(m.contexts.coords.items())),
-            distribution_of(m, m.reward),
+            distribution_of(m, m.outcome),
             structure(m.inputs, [m.value]),
         )
         for m in (first.graph, second.graph)

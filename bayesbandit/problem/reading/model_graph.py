@@ -18,7 +18,7 @@ from bayesbandit.problem.distributions.families import (
     parameters_of,
     support_of,
 )
-from bayesbandit.problem.distributions.support import RewardSupport
+from bayesbandit.problem.distributions.support import OutcomeSupport
 from bayesbandit.problem.graph.intervals import Intervals
 from bayesbandit.problem.graph.nodes import static_shape
 from bayesbandit.problem.graph.picking import Picker
@@ -42,7 +42,7 @@ class ModelGraph:
     ----------
     source : pymc.Model
         The copy.
-    reward : Variable
+    outcome : Variable
         What is drawn each round, with an element for each arm.
     arm : Variable
         An input for the position of one row's arm.
@@ -59,8 +59,8 @@ class ModelGraph:
         self.arms = Arms(source.coords["arm"])
         self.source = source
         contract.check_graph(source, outcome, context, is_world)
-        self.reward = source[outcome]
-        self.latents = [rv for rv in source.free_RVs if rv is not self.reward]
+        self.outcome = source[outcome]
+        self.latents = [rv for rv in source.free_RVs if rv is not self.outcome]
         self.layout = Layout({rv.name: static_shape(rv) for rv in self.latents})
         if self.layout.size > contract.MAX_PARAMETERS:
             raise ModelError(
@@ -84,9 +84,9 @@ class ModelGraph:
         refuse_unsupported(self, is_world)
         self.bounds = self._parameter_bounds()
         self.value, self.mean, written = read_worth(self)
-        self.support = RewardSupport(self)
+        self.support = OutcomeSupport(self)
         if self.contexts:
-            graphs = [self.value, *self.plain([self.reward])]
+            graphs = [self.value, *self.plain([self.outcome])]
             self.contexts.guard_indices(graphs, self.parameters)
         self.probes = Probes(self)
         verify_supports(self)
@@ -111,18 +111,18 @@ class ModelGraph:
         typed = {old: new.astype(old.dtype) for old, new in self._stand_ins.items()}
         return graph_replace(rv, typed, strict=False)
 
-    def reward_of_arm(self, pick: Callable[[Variable], Variable] | None = None) -> Variable | None:
-        """The reward of ``arm`` alone, or None for a distribution that is built from others."""
-        op = self.reward.owner.op
+    def outcome_of_arm(self, pick: Callable[[Variable], Variable] | None = None) -> Variable | None:
+        """The outcome of ``arm`` alone, or None for a distribution that is built from others."""
+        op = self.outcome.owner.op
         if not isinstance(op, RandomVariable):
             return None
         pick = pick or (lambda variable: Picker(self.arm, {})(variable, 0))
-        picked = simplify([pick(variable) for variable in self.plain(parameters_of(self.reward))])
-        return op.make_node(self.reward.owner.inputs[0], None, *picked).default_output()
+        picked = simplify([pick(variable) for variable in self.plain(parameters_of(self.outcome))])
+        return op.make_node(self.outcome.owner.inputs[0], None, *picked).default_output()
 
     def logp(self, outcomes: Variable) -> Variable:
         """PyMC's own log probability of an outcome for each arm, as a function of ``inputs``."""
-        rv = self.with_inputs(self.reward)
+        rv = self.with_inputs(self.outcome)
         return pm.logp(rv, outcomes.astype(rv.dtype), warn_rvs=False)
 
     def range_of(self, rv: Variable) -> list[np.ndarray]:

@@ -52,8 +52,8 @@ class Probes:
         self._model, self._rng = model, np.random.default_rng(0)
         n = _POINTS if model.layout.size + len(model.arms) < _LARGE else _FEW_POINTS
         # PyMC's densities of counts are not normalised between fractional limits.
-        is_whole = is_discrete(model.reward) and depends_on(
-            support_of(model.reward), model.context_data
+        is_whole = is_discrete(model.outcome) and depends_on(
+            support_of(model.outcome), model.context_data
         )
         self.contexts = np.array([self._context(point, is_whole) for point in range(n)])
         self._points: dict[Variable, np.ndarray] = {}
@@ -63,7 +63,7 @@ class Probes:
         for rv, parameter in zip(model.latents, model.parameters, strict=True):
             self._place([rv], [parameter], [self._draw(rv)])
         self.parameters = model.layout.join([self._points[p] for p in model.parameters], (n,))
-        self.drawn_outcomes = self._draw(model.reward)
+        self.drawn_outcomes = self._draw(model.outcome)
         # PyMC's draws go astray far out in the tail of a truncated distribution.
         self.outcomes = self.drawn_outcomes.clip(model.support.lower, model.support.upper)
         self.arms = np.unique(np.linspace(0, len(model.arms) - 1, _MOST_ARMS).astype(np.int64))

@@ -45,7 +45,7 @@ def refuse_unsupported(model: "ModelGraph", is_world: bool) -> None:
         if isinstance(rv.owner.op, RandomVariable):
             _check_parameters(model, rv)
     if not is_world:
-        _check_point_masses(model, model.reward)
+        _check_point_masses(model, model.outcome)
 
 
 def _check_shape_is_fixed(model: "ModelGraph", node: Apply) -> None:
@@ -82,7 +82,7 @@ def _check_parameters(model: "ModelGraph", rv: Variable) -> None:
             f"A parameter of {rv.name!r} is infinite or NaN, as a precision of zero makes it. "
             "Give it a finite scale."
         )
-    for parameter in parameters if rv is model.reward else []:
+    for parameter in parameters if rv is model.outcome else []:
         if (length := static_shape(parameter)[0]) not in (1, len(model.arms)):
             raise ModelError(
                 f"A parameter of {rv.name!r} has {length} values for {len(model.arms)} arms. "

@@ -32,10 +32,10 @@ class Worth(NamedTuple):
 def read_worth(model: "ModelGraph") -> Worth:
     mean, obstacle = None, None
     try:
-        found = Mean(model.with_inputs(model.reward))
+        found = Mean(model.with_inputs(model.outcome))
         if not all(_exceeds_one(model, index) for index in model.plain(found.tail_indices)):
             raise NoMeanError(
-                f"is {family_name(model.reward)} with tails that can be too heavy for a mean"
+                f"is {family_name(model.outcome)} with tails that can be too heavy for a mean"
             )
         [mean] = model.plain([found.graph.astype("float64")])
         if found.is_ambiguous:
@@ -46,7 +46,7 @@ def read_worth(model: "ModelGraph") -> Worth:
     if (written := model.source.named_vars.get(VALUE)) is not None:
         return Worth(model.plain([written.astype("float64")])[0], mean, written)
     if obstacle:
-        raise ask_for_value(model.reward.name, obstacle)
+        raise ask_for_value(model.outcome.name, obstacle)
     return Worth(mean, mean, found.graph if found.is_from_pymc else None)
 
 

@@ -38,7 +38,7 @@ def verify_supports(model: "ModelGraph") -> None:
     """What PyMC draws, and finds possible, lies within the bounds that we hold it to."""
     probes = model.probes
     drawn = [*model.layout.split(probes.parameters), probes.drawn_outcomes]
-    for rv, draws in zip([*model.latents, model.reward], drawn, strict=True):
+    for rv, draws in zip([*model.latents, model.outcome], drawn, strict=True):
         lower, upper = model.range_of(rv)
         if (outside := _outside(rv, draws, lower, upper)).any():
             value = rv.type()
@@ -58,16 +58,16 @@ def verify_prior_draws(model: "ModelGraph", draws: np.ndarray) -> None:
 def verify_draws(model: "ModelGraph", draw: Callable[..., np.ndarray]) -> None:
     """Our outcomes lie in the support wherever PyMC's do."""
     probes, rng = model.probes, np.random.default_rng(0)
-    lower, upper = map(probes.evaluate, support_of(model.reward))
-    is_sound = ~_outside(model.reward, probes.drawn_outcomes, lower, upper)
+    lower, upper = map(probes.evaluate, support_of(model.outcome))
+    is_sound = ~_outside(model.outcome, probes.drawn_outcomes, lower, upper)
     for i in range(len(probes)):
         try:
             draws = draw(rng, probes.parameters[i, None], probes.contexts[i, None], DRAWS)
         except ModelError:
             continue
-        if (outside := _outside(model.reward, draws, lower[i], upper[i]) & is_sound[i]).any():
+        if (outside := _outside(model.outcome, draws, lower[i], upper[i]) & is_sound[i]).any():
             raise misread(
-                f"the draws of {model.reward.name!r}", f"the impossible {draws[outside][0]:g}"
+                f"the draws of {model.outcome.name!r}", f"the impossible {draws[outside][0]:g}"
             )
 
 
@@ -86,7 +86,7 @@ def verify_likelihood(
     outcome = pt.tensor(dtype="float64", shape=(len(model.arms),))
     logp, given = model.logp(outcome)[probes.arms], {outcome: probes.outcomes, **(given or {})}
     if case := probes.disagreement(logp, np.array(found), given, LOG_DENSITY_ERROR):
-        raise misread(f"the likelihood of {model.reward.name!r}", f"a log probability of {case}")
+        raise misread(f"the likelihood of {model.outcome.name!r}", f"a log probability of {case}")
 
 
 def verify_value(model: "ModelGraph", written: Variable | None) -> None:
@@ -103,7 +103,7 @@ def verify_value(model: "ModelGraph", written: Variable | None) -> None:
     with suppress(NotImplementedError, TypeError):
         # One point alone may lie where PyMC's distribution function has lost its precision.
         if (_is_not_mean(model, values).mean(axis=0) > 0.5).any():
-            raise ask_for_value(model.reward.name, "has a mean that cannot be worked out reliably")
+            raise ask_for_value(model.outcome.name, "has a mean that cannot be worked out reliably")
 
 
 @np.errstate(all="ignore")
@@ -115,7 +115,7 @@ def _is_not_mean(model: "ModelGraph", values: np.ndarray) -> np.ndarray:
     grid = np.floor(means + sizes * _GRID) if model.support.is_discrete else means + sizes * _GRID
     outcome = pt.dscalar()
     logcdf = pm.logcdf(
-        model.with_inputs(model.reward), pt.full(len(model.arms), outcome), warn_rvs=False
+        model.with_inputs(model.outcome), pt.full(len(model.arms), outcome), warn_rvs=False
     )
     batches = dict.fromkeys(model.inputs, (None, 1, 1)) | {
         model.arm: (1, None, 1),
@@ -137,6 +137,6 @@ def _is_not_mean(model: "ModelGraph", values: np.ndarray) -> np.ndarray:
         & ~is_faint[..., len(_DISTANCES)]
     )
     is_off = (least.sum(axis=-1) > _MEAN_ERROR) | (most.sum(axis=-1) < -_MEAN_ERROR)
-    lower, upper = (probes.evaluate(end)[:, arms, None] for end in support_of(model.reward))
+    lower, upper = (probes.evaluate(end)[:, arms, None] for end in support_of(model.outcome))
     is_beyond = (means + _MEAN_ERROR * sizes < lower) | (means - _MEAN_ERROR * sizes > upper)
     return (is_known & is_off) | (is_beyond & (lower <= upper))[..., 0]
