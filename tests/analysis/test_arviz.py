@@ -123,6 +123,24 @@ def test_diagnose_sees_a_live_posterior_gone_astray(inference):
     assert not bandit.diagnose().ok
 
 
+@pytest.mark.parametrize("inference", both_paths)
+@pytest.mark.parametrize("name", ["beta_bernoulli", "gaussian"])
+def test_diagnose_sees_every_reward_counted_twice(name, inference, monkeypatch):
+    def diagnosis():
+        bandit = bb.Bandit(getattr(bb.models, name)(["A", "B"]), inference=inference, random_seed=0)
+        bandit.update_from(log_of(A=[1, 1, 0, 1], B=[0, 1, 0]))
+        return bandit.diagnose(), bandit.view().posterior
+
+    honest, posterior = diagnosis()
+    assert honest.ok
+    engine = type(posterior)
+    update = engine.update
+    monkeypatch.setattr(
+        engine, "update", lambda self, rows: update(self, rows.with_weight(2 * rows.weight))
+    )
+    assert "does not follow from the history" in diagnosis()[0].verdict
+
+
 def log_likelihood(model, **point):
     terms = model.logp([model["reward"]])
     return model.compile_fn(

@@ -137,22 +137,37 @@ FAMILIES = {
 }
 
 
+def tree_of(bandit):
+    """Draws, and how many independent ones they are worth. Exact ones are cheap."""
+    if bandit.inference == "conjugate":
+        return bandit.posterior(draws=10_000), 40_000
+    return bandit.posterior(), 2000
+
+
+def checked(family, inference):
+    bandit = bb.Bandit(build(family.body, 2), inference=inference, random_seed=1)
+    bandit.update_from(log_of(A=family.rewards, B=family.rewards[:1]))
+    tree, effective = tree_of(bandit)
+    levels = family.posterior.cdf(draws_of(tree, family.variable)[:, 0])
+    assert_mean(levels[:, None] < [0.1, 0.5, 0.9], [0.1, 0.5, 0.9], effective)
+    assert_mean(draws_of(tree, "expected_reward")[:, 0], family.value, effective)
+    return bandit
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_family_matches_hand_values_and_mcmc(name):
-    family = FAMILIES[name]
-    model, log = build(family.body, 2), log_of(A=family.rewards, B=family.rewards[:1])
-    exact, sampled = (bb.Bandit(model, inference=i, random_seed=1) for i in ("auto", "mcmc"))
-    assert (exact.inference, sampled.inference) == ("conjugate", "mcmc")
-    for bandit, effective in [(exact, 4000), (sampled, 2000)]:
-        bandit.update_from(log)
-        tree = bandit.posterior()
-        levels = family.posterior.cdf(draws_of(tree, family.variable)[:, 0])
-        assert_mean(levels[:, None] < [0.1, 0.5, 0.9], [0.1, 0.5, 0.9], effective)
-        assert_mean(draws_of(tree, "expected_reward")[:, 0], family.value, effective)
-    np.testing.assert_allclose(sampled.prob_best(), exact.prob_best(), atol=0.02)
+def test_family_matches_hand_values(name):
+    exact = checked(FAMILIES[name], "auto")
+    assert exact.inference == "conjugate"
     np.testing.assert_allclose(frequencies(exact, 4000), exact.prob_best(), atol=0.036)
     if name != "Categorical":
-        assert exact.summary().loc["A", "mean"] == pytest.approx(family.value)
+        assert exact.summary().loc["A", "mean"] == pytest.approx(FAMILIES[name].value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_matches_the_sampler(name):
+    exact, sampled = (checked(FAMILIES[name], inference) for inference in both_paths)
+    np.testing.assert_allclose(sampled.prob_best(), exact.prob_best(), atol=0.02)
     assert sampled.view().refit.log_evidence == pytest.approx(
         exact.view().refit.log_evidence, abs=0.2
     )
@@ -223,12 +238,11 @@ def test_linear_gaussian_matches_conditioning(name, inference):
     seen, rewards = [0, 0, 2], np.array([2, 1, -1])
     predictive = covariance[np.ix_(seen, seen)] + 1.5**2 * np.eye(3)
     gain = covariance[:, seen] @ np.linalg.inv(predictive)
-    deviations = draws_of(bandit.posterior(), "expected_reward") - (
-        mean + gain @ (rewards - mean[seen])
-    )
-    assert_mean(deviations, 0, 2000)
+    tree, effective = tree_of(bandit)
+    deviations = draws_of(tree, "expected_reward") - (mean + gain @ (rewards - mean[seen]))
+    assert_mean(deviations, 0, effective)
     assert_mean(
-        deviations[:, None] * deviations[..., None], covariance - gain @ covariance[seen], 2000
+        deviations[:, None] * deviations[..., None], covariance - gain @ covariance[seen], effective
     )
     evidence = stats.multivariate_normal(mean[seen], predictive).logpdf(rewards)
     tolerance = 1e-9 if inference == "conjugate" else 0.2
@@ -243,7 +257,10 @@ def test_context_gives_a_ridge_regression(inference):
     for row, reward in zip(x, y, strict=True):
         bandit.update(0, reward, {"x": row})
     weights = np.linalg.solve(x.T @ x + np.eye(3), x.T @ y)
-    assert_mean(draws_of(bandit.posterior(), "weights"), [weights, np.zeros(3)], 2000)
+    tree, effective = tree_of(bandit)
+    deviations = draws_of(tree, "weights") - [weights, np.zeros(3)]
+    assert_mean(deviations, 0, effective)
+    assert_mean(deviations[:, 0] ** 2, np.linalg.inv(x.T @ x + np.eye(3)).diagonal(), effective)
 
     new = np.array([1.0, -2, 0.5])
     variance = new @ np.linalg.solve(x.T @ x + np.eye(3), new) + new @ new
@@ -266,10 +283,10 @@ def test_correlation_survives_updates(inference):
     bandit = bb.Bandit(model, inference=inference, random_seed=0)
     bandit.update("A", 1)
     bandit.update("A", 1)
-    tree = bandit.posterior()
+    tree, effective = tree_of(bandit)
     total = draws_of(tree, "a") + draws_of(tree, "b")
-    assert_mean(total, 0.8, 2000)
-    assert_mean((total - 0.8) ** 2, 0.4, 2000)
+    assert_mean(total, 0.8, effective)
+    assert_mean((total - 0.8) ** 2, 0.4, effective)
 
 
 @pytest.mark.parametrize("inference", both_paths)
@@ -277,7 +294,8 @@ def test_draws_have_the_spread_of_the_mean(inference):
     bandit = bb.Bandit(bb.models.gaussian(2), inference=inference, random_seed=0)
     for _ in range(99):
         bandit.update(0, 0.0)
-    assert_mean(draws_of(bandit.posterior(), "mean")[:, 0] ** 2, 0.01, 2000)
+    tree, effective = tree_of(bandit)
+    assert_mean(draws_of(tree, "mean")[:, 0] ** 2, 0.01, effective)
 
 
 @pytest.mark.parametrize("inference", both_paths)
@@ -285,8 +303,9 @@ def test_a_direction_that_is_never_seen_keeps_its_variance(inference):
     bandit = bb.Bandit(bb.models.linear(2, 2), context=["x"], inference=inference, random_seed=0)
     for _ in range(20_000):
         bandit.update(0, 1.0, {"x": [1, 1]})
-    weights = draws_of(bandit.posterior(), "weights")[:, 0]
-    assert_mean((weights[:, 0] - weights[:, 1]) ** 2, 2, 2000)
+    tree, effective = tree_of(bandit)
+    weights = draws_of(tree, "weights")[:, 0]
+    assert_mean((weights[:, 0] - weights[:, 1]) ** 2, 2, effective)
 
 
 def test_independent_arms_keep_no_joint_covariance():

@@ -3,11 +3,11 @@
 import numpy as np
 import pymc as pm
 import pytest
-from helpers import ARM, both_paths, build, frequencies, log_of
+from helpers import ARM, assert_mean, both_paths, build, frequencies, log_of, simulate
 from scipy import optimize, special, stats
 
 import bayesbandit as bb
-from bayesbandit.policies.ids import _best_mixture
+from bayesbandit.policies.ids import _best_mixture, regret_and_information
 
 POLICIES = [
     *(bb.Thompson(), bb.TopTwo(), bb.IDS(), bb.BayesUCB(), bb.EpsilonGreedy(), bb.Uniform()),
@@ -117,18 +117,45 @@ def test_top_two_challenges_a_certain_leader_with_the_runner_up():
 
 
 def test_epsilon_greedy_follows_the_posterior_mean():
-    bandit = trained(bb.EpsilonGreedy(0.3), model=bb.models.beta_bernoulli(list("ABC"), [1, 1, 50]))
+    # C has the highest mean, but A has the highest average, median and upper quantiles.
+    model = bb.models.beta_bernoulli(list("ABC"), [1, 1, 585], [1, 1, 411])
+    bandit = trained(bb.EpsilonGreedy(0.3), model=model)
     np.testing.assert_allclose(bandit.traffic_split(), [0.1, 0.1, 0.8])
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_ids_finds_the_least_ratio(seed):
-    rng = np.random.default_rng(seed)
-    regret, information = rng.random((2, 1, 5)) ** 3
-    [found] = _best_mixture(regret, information, np.arange(5), np.zeros(1, dtype=int))
-    rivals = np.vstack([rng.dirichlet(np.full(5, 0.1), 50_000), found])
-    ratios = (rivals @ regret[0]) ** 2 / (rivals @ information[0])
-    assert ratios[-1] <= ratios.min() * (1 + 1e-9)
+@pytest.mark.parametrize("policy", [bb.Thompson(), bb.EpsilonGreedy(0.6)], ids=repr)
+def test_many_choices_follow_the_split_closely(policy):
+    bandit = trained(policy)
+    study = simulate(bandit, MODEL, horizon=1, replications=20_000)
+    assert_mean(study["pulls"][0, 0], bandit.traffic_split().values)
+
+
+def test_ids_finds_the_least_ratio():
+    # Where information comes at a price, the best is often a mixture.
+    regret, information = np.sort(np.random.default_rng(0).random((2, 100, 5)) ** 3)
+    found = _best_mixture(regret, information, np.arange(5), np.zeros(100, dtype=int))
+    assert (found.max(axis=1) < 0.99).sum() > 10
+    q, pure = np.linspace(0, 1, 1001)[:, None, None, None], np.eye(5)
+    rivals = (q * pure[:, None] + (1 - q) * pure).reshape(-1, 5)
+    least = ((rivals @ regret.T) ** 2 / (rivals @ information.T)).min(axis=0)
+    assert np.all(np.vecdot(found, regret) ** 2 / np.vecdot(found, information) < least * 1.000001)
+
+
+def test_ids_measures_regret_and_information():
+    means, deviations = np.array([0.5, 0]), np.array([1, 2])
+    values = np.random.default_rng(0).normal(means, deviations, (50, 10_000, 2))
+    is_best = 1.0 * (values == values.max(axis=2, keepdims=True))
+    regret, information = regret_and_information(values, is_best)
+    gap = stats.norm(0.5, np.sqrt(5))
+    assert_mean(regret, [gap.expect(abs, ub=0), gap.expect(lb=0)])
+    # Each arm's covariance with "A is best", squared, over that event's variance.
+    assert_mean(information, (deviations**2 * gap.pdf(0)) ** 2 / (gap.cdf(0) * gap.sf(0)))
+
+
+def test_ids_shares_arms_that_are_always_equal():
+    model = build(lambda: pm.Normal("reward", pm.Normal("mean") + np.zeros(3), **ARM))
+    study = simulate(bb.Bandit(model, bb.IDS()), model, horizon=1, replications=200)
+    assert stats.chisquare(study["pulls"].sum("replication").squeeze()).pvalue > 1e-4
 
 
 def test_minimum_share_lifts_the_control_and_scales_the_rest():

@@ -32,7 +32,7 @@ def test_regret_sums_the_gaps_of_the_arms_pulled(tmp_path):
 
 def test_uniform_play_has_the_regret_of_the_closed_form():
     study = simulate(bb.Bandit(BERNOULLI, bb.Uniform()), BERNOULLI, horizon=100, replications=2000)
-    assert_mean(study["regret"][0, 0, :, -1], 100 * (3 / 4 - 1 / 2))
+    assert_mean(study["regret"][0, 0], study["t"].values * (3 / 4 - 1 / 2))
 
 
 def test_a_world_draws_from_the_prior_that_pymc_would_sample():
@@ -76,6 +76,7 @@ def test_worlds_along_a_sweep_are_paired(function, grid):
     assert stats.spearmanr(*truths).statistic == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_sweep_adds_dimensions_without_compiling_each_point(monkeypatch):
     make, options = partial(bb.models.student_t, 3), {"horizon": 30, "replications": 2}
     simulate(make(mu=0.3, sigma=1.3), make(mu=0.7), **options)
@@ -132,12 +133,29 @@ def test_discount_lowers_regret_in_a_drifting_world():
     assert summarize(study, "plain")["difference_ub"].iloc[1] < 0
 
 
+def test_a_study_discounts_once_a_round():
+    means = []
+
+    class FirstArm(bb.Policy):
+        def probabilities(self, now):
+            means.append(now.mean()[0, 0])
+            return np.array([1.0, 0, 0])
+
+    agent = bb.Bandit(BERNOULLI, FirstArm(), discount=0.8)
+    simulate(agent, pm.do(BERNOULLI, {"p": [1.0, 0, 0]}), horizon=10, replications=1)
+    successes = (1 - 0.8 ** np.arange(10)) / (1 - 0.8)
+    np.testing.assert_allclose(means, (1 + successes) / (2 + successes))
+
+
 def test_contexts_are_drawn_from_a_table():
     model = bb.models.linear(2, 1)
     world = pm.do(model, {"weights": [[1.0], [-1.0]]})
     uniform = bb.Bandit(model, bb.Uniform(), context=["x"])
     study = simulate(uniform, world, contexts={"x": [[1.0], [-3.0]]}, horizon=50, replications=400)
-    assert_mean(study["regret"][0, 0, :, -1], 50 * 2)
+    # Each round loses 0, 0, 2 or 6, independently of the others.
+    deviations = study["regret"][0, 0, :, -1] - 50 * 2
+    assert_mean(deviations, 0)
+    assert_mean(deviations**2, 50 * 6)
 
 
 def test_summary_and_ranking():
@@ -199,6 +217,7 @@ def test_refusals(agent, world, options, message):
         simulate({"mine": agent}, {"real": world}, **{"horizon": 5, "replications": 2} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [GAUSSIAN, bb.models.linear(3, 20)], ids=["plain", "contextual"])
 def test_memory_does_not_grow_with_horizon_times_replications(model):
     def peak(horizon, replications):

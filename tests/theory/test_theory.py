@@ -3,6 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from helpers import ARM, assert_mean, build, simulate
 from scipy import stats
 
@@ -76,6 +77,7 @@ def test_no_number_where_a_condition_fails(name, reason):
     assert not bounds["applies"].drop("ucb").any()
 
 
+@pytest.mark.slow
 def test_a_bound_is_attached_only_where_it_holds():
     agents = {"true": GAUSSIAN, "wrong": bb.models.gaussian(10, 1)}
     agents |= {
@@ -127,7 +129,9 @@ def generated_model(seed):
     return build(kinds[seed % len(kinds)], n_arms)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 24))]
+)
 def test_no_bound_that_applies_is_exceeded(seed):
     model = generated_model(seed)
     thompson = bb.Bandit(model)
@@ -159,6 +163,7 @@ def recorded(request):
     )
 
 
+@pytest.mark.slow
 def test_what_the_agents_knew(recorded):
     study, plain, model = recorded
     assert study["regret"].equals(plain["regret"])
@@ -189,9 +194,41 @@ def test_what_the_agents_knew(recorded):
     assert (tails["observed"] <= tails["bound"]).all()
 
 
+def test_records_that_have_closed_forms():
+    model = bb.models.gaussian(2)
+    agents = {"thompson": model, "ucb": bb.Bandit(model, bb.HoeffdingUCB(0.1, sigma=0.3))}
+    study = simulate(agents, model, horizon=3, replications=1000, record=True).isel(world=0)
+    # The regret is 1/√π, and the best arm explains 1/π of a reward's variance of 2. Each ratio is
+    # made of estimates, which leaves a bias of a few percent.
+    ratios = study["information_ratio"].sel(agent="thompson", t=1)
+    assert ratios.mean() == pytest.approx((1 / np.pi) / (1 / np.pi / (2 * 2)), rel=0.1)
+    covered = 2 * stats.norm.cdf(0.3 * np.sqrt(4 * np.log(3 / 0.1))) - 1
+    assert_mean(study["intervals_held"].sel(agent="ucb", t=3), covered**2)
+
+
+def test_tail_bound_by_hand():
+    regret = np.array([0, 0, 0, 0, 0, 0, 1, 2, 5, 12.0]).reshape(1, 1, -1, 1)
+    study = xr.Dataset({"regret": (("world", "agent", "replication", "t"), regret)})
+    table = tail_bound(study, [0.5, 0.2])
+    assert table[["threshold", "observed"]].to_numpy().tolist() == [[4, 0.2], [10, 0.1]]
+
+
+def test_calibration_raises_false_alarms_at_its_stated_rate():
+    rng, dims = np.random.default_rng(0), ("world", "agent", "replication")
+    study = xr.Dataset(
+        {
+            "rank": ((*dims, "arm"), rng.random((1, 3000, 200, 5))),
+            "sampled_minus_true": ((*dims, "t"), rng.normal(size=(1, 3000, 200, 1))),
+        },
+        {"t": [25]},
+    )
+    assert_mean(calibration(study)["verdict"] == "miscalibrated", 1 - (1 - 0.05 / 3) ** 3)
+
+
 WRONG = {"narrow": (0, 0.1), "wide": (0, 10), "low": (-3, 1), "high": (3, 1)}
 
 
+@pytest.mark.slow
 def test_calibration_tells_wrong_priors_from_the_true_one():
     agents = {name: bb.models.gaussian(10, *prior) for name, prior in WRONG.items()}
     agents["true"] = GAUSSIAN
@@ -211,6 +248,21 @@ def played(model, seed):
     return bandit
 
 
+def test_prior_conflict_where_the_means_are_known():
+    means, bandit = np.linspace(-1.2, 2.2, 10), bb.Bandit(GAUSSIAN, random_seed=0)
+    for arm, mean in enumerate(means):
+        bandit.update(arm, mean, repeats=10**6)
+    expected = {
+        "location": 2 * stats.norm.sf(means.mean() * np.sqrt(10)),
+        "spread": 2 * stats.chi2.sf(means @ means, 10),
+        "extreme": 1 - (2 * stats.norm.cdf(2.2) - 1) ** 10,
+    }
+    expected["p_value"] = 3 * min(expected.values())
+    # The null distribution is itself simulated, from a few thousand draws.
+    assert prior_conflict(bandit).drop("verdict").to_dict() == pytest.approx(expected, rel=0.3)
+
+
+@pytest.mark.slow
 def test_prior_conflict():
     alarms = sum(prior_conflict(played(GAUSSIAN, s))["verdict"] == "conflict" for s in range(40))
     assert stats.binomtest(alarms, 40, 0.05, "greater").pvalue > 0.001
@@ -224,6 +276,14 @@ def test_evidence_picks_the_true_prior():
     table = compare_models(played(GAUSSIAN, 0), candidates | {"true": GAUSSIAN})
     assert table.index[0] == "true"
     assert table["verdict"].tolist() == ["plausible"] + ["rejected"] * 4
+
+
+def test_model_probabilities_by_hand():
+    bandit = bb.Bandit(BERNOULLI)
+    bandit.update(0, 1, repeats=2)
+    table = compare_models(bandit, {"flat": BERNOULLI, "low": bb.models.beta_bernoulli(10, 1, 3)})
+    evidence = np.array([1 / 2 * 2 / 3, 1 / 4 * 2 / 5])
+    np.testing.assert_allclose(table["probability"], evidence / evidence.sum())
 
 
 def test_probabilities_are_not_compared_with_densities():
