@@ -39,7 +39,7 @@ def numbers(cells: pd.Series, decimal: str, is_whole: bool = False) -> np.ndarra
     _refuse_empty(cells)
     try:
         values = (cells if cells.dtype.kind in "fiub" else _cast(cells)).to_numpy(float)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, NotImplementedError):
         values = _parse(cells, decimal, is_whole)
     if is_whole and (values != (whole := values.round())).any():
         # A count that was worked out from a rate is off in its last digits.

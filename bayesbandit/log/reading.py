@@ -127,7 +127,7 @@ def _read_text(path: Path, columns: Sequence[Hashable]) -> Sheet:
             header=None,  # Read as a row, it sets the length that no other may exceed.
             dtype=TEXT,
             keep_default_na=False,
-            na_values=[""],
+            na_values=["", " "],
             skip_blank_lines=False,
             skipinitialspace=f"{delimiter} " in lines[number],
         )

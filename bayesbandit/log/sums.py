@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_string_dtype
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.cells import TEXT
@@ -60,7 +61,7 @@ def _words(cells: pd.Series) -> tuple[np.ndarray, pd.Series] | None:
     """Each row's label as a code, and each code's words. All numbers are one word."""
     if cells.dtype.kind not in "OU" and not (cells := cells.isna()).any():
         return None
-    cells = cells.map(str) if cells.dtype == object else cells
+    cells = cells if is_string_dtype(cells) else cells.astype(object).map(str)
     if cells.head(2 * _MOST_LABELS).nunique() > _MOST_LABELS:
         return None
     codes, labels = cells.factorize(use_na_sentinel=False)

@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import bayesbandit as bb
@@ -221,3 +222,10 @@ def test_dates_of_a_workbook_are_no_rewards():
 def test_a_header_alone():
     assert history(saved("arm,reward\n")).empty
     assert history(workbook()).empty
+
+
+def test_cells_that_hold_lists():
+    with pytest.raises(bb.DataError, match="holds lists"):
+        history({"arm": ["A"], "reward": [[1, 2]]})
+    tags = pd.array([["new"]], pd.ArrowDtype(pa.list_(pa.string())))
+    assert totals({"arm": ["A"], "reward": [1], "n": [3], "tags": tags}) == [1, 2]

@@ -35,6 +35,7 @@ TEXTS = {
     "no last newline": CLEAN.strip(),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
     "rows of spaces": CLEAN.replace("\n", "\n  \n"),
+    "cells of spaces": CLEAN + " , , \n",
     "header case and spaces": CLEAN.replace("arm,reward,age", " Arm ,REWARD, Age"),
     "padded cells": CLEAN.replace(",", " , "),
     "quotes": "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
