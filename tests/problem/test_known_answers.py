@@ -137,6 +137,17 @@ def test_a_placeholder_changes_nothing(name):
     assert play(equal) == play(7.5)
 
 
+def test_a_prior_may_take_its_shape_from_a_context():
+    def body():
+        x = pm.Data("x", np.zeros(2), dims="feature")
+        pm.Normal("reward", pm.Normal("w", dims=("arm", "feature")) @ x, **ARM)
+
+    bandit = bb.Bandit(build(body), context=["x"])
+    bandit.update("B", 3.0, {"x": [1.0, 1.0]})
+    np.testing.assert_allclose(means(bandit, {"x": [1.0, 0.0]}), [0, 1, 0], atol=1e-9)
+    assert bandit.to_pymc()["w"].type.shape == (3, 2)
+
+
 @pytest.mark.parametrize("unit", [1, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_point_mass_in_a_mixture_of_rewards(unit):
     def body():
@@ -364,10 +375,11 @@ def test_a_faulty_model_is_refused_at_once(name):
         bb.Bandit(model, context=["x"] if "x" in model.named_vars else None)
 
 
-def test_a_shared_variable_that_changes_later():
-    centre = pytensor.shared(0.0)
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_number_that_changes_later(is_shared):
+    centre = pytensor.shared(0.0) if is_shared else np.zeros(3)
     bandit = bb.Bandit(build(with_prior(lambda: pm.Normal("w", centre, **ARM))))
-    centre.set_value(100.0)
+    (centre.set_value if is_shared else centre.fill)(100.0)
     logp = bandit.to_pymc().compile_logp(mode="FAST_COMPILE")({"w": np.zeros(3)})
     assert logp == pytest.approx(3 * stats.norm.logpdf(0))
 

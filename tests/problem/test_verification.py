@@ -212,6 +212,14 @@ def test_a_world_whose_counts_overflow_is_refused():
         simulate(bb.models.gaussian(["A", "B", "C"]), world, horizon=5, replications=2)
 
 
+def test_a_context_that_pymc_cannot_take_is_not_tried():
+    def body():
+        bonus = pt.zeros(2)[pm.Data("x", 0).astype("int64")].set(1.0)
+        pm.Laplace("reward", normal() + bonus[0], 1, **ARM)
+
+    assert bb.Bandit(build(body), context=["x"]).choose({"x": 1}) in "ABC"
+
+
 def vague(name="w", **options):
     return pm.Normal(name, 0, 1000, **options | ARM)
 

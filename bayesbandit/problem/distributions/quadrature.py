@@ -52,7 +52,7 @@ def summed_mean(base: Variable, lower: Variable, upper: Variable) -> Variable:
     lower, upper = pt.ceil(lower), pt.floor(upper)
     [width] = simplify([upper - lower])
     if isinstance(width, Constant) and width.data.max() <= 2 * _SUMMED_TERMS:
-        counts = (lower + _column(np.arange(width.data.max() + 1), base)).astype("int64")
+        counts = (lower + _column(np.arange(width.data.max(initial=0) + 1), base)).astype("int64")
         return _weighted_mean(counts, pt.switch(counts <= upper, pm.logp(base, counts), -np.inf))[0]
 
     steps, has_middle = _column(np.arange(len(_TAPER)), base), upper - lower > 2 * _SUMMED_TERMS

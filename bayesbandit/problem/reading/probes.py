@@ -23,6 +23,7 @@ from bayesbandit.problem.distributions.families import (
 from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.reference import Reference, jittered
 from bayesbandit.problem.graph.rejection import is_drawn_by_rejection
+from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.rows import Rows
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ type Points = Mapping[Variable, np.ndarray]
 _POINTS, _FEW_POINTS, _LARGE = 4, 2, 2000
 # A context may be a probability, a scale, a feature or a count, so each kind gets a turn.
 _CONTEXT_RANGES = np.array([(0.1, 0.9), (1.0, 3.0), (-1.0, 1.0), (3.0, 30.0)])
-_CONTEXT_TRIES, _MOST_ARMS = 12, 8
+_CONTEXT_TRIES, _MOST_ARMS = 24, 8
 # Far above what a rewritten graph rounds to, and far below what could change a decision.
 _RELATIVE_ERROR = 1e-6
 # A difference is put down to rounding if exaggerated rounding makes a tenth of it.
@@ -50,26 +51,20 @@ class Probes:
 
     def __init__(self, model: "ModelGraph") -> None:
         self._model, self._rng = model, np.random.default_rng(0)
-        n = _POINTS if model.layout.size + len(model.arms) < _LARGE else _FEW_POINTS
-        # PyMC's densities of counts are not normalised between fractional limits.
-        is_whole = is_discrete(model.outcome) and depends_on(
-            support_of(model.outcome), model.context_data
-        )
-        self.contexts = np.array([self._context(point, is_whole) for point in range(n)])
+        self._n = _POINTS if model.layout.size + len(model.arms) < _LARGE else _FEW_POINTS
         self._points: dict[Variable, np.ndarray] = {}
-        self._place(
-            model.context_data, model.contexts.inputs, model.contexts.layout.split(self.contexts)
-        )
         for rv, parameter in zip(model.latents, model.parameters, strict=True):
-            self._place([rv], [parameter], [self._draw(rv)])
-        self.parameters = model.layout.join([self._points[p] for p in model.parameters], (n,))
+            self._points |= dict.fromkeys([rv, parameter], self._draw(rv))
+        self.parameters = model.layout.join([self._points[rv] for rv in model.latents], (self._n,))
+        self.contexts = self._valid_contexts() if model.contexts else np.empty((self._n, 0))
+        self._points |= self._in_contexts(self.contexts)
         self.drawn_outcomes = self._draw(model.outcome)
         # PyMC's draws go astray far out in the tail of a truncated distribution.
         self.outcomes = self.drawn_outcomes.clip(model.support.lower, model.support.upper)
         self.arms = np.unique(np.linspace(0, len(model.arms) - 1, _MOST_ARMS).astype(np.int64))
 
     def __len__(self) -> int:
-        return len(self.contexts)
+        return self._n
 
     def rows(self, point: int) -> Rows:
         """A round of each of ``arms``."""
@@ -123,13 +118,10 @@ class Probes:
             return None
         return f"{ours[differs][0]:.9g} where PyMC has {theirs[differs][0]:.9g}"
 
-    def _place(
-        self,
-        originals: Sequence[Variable],
-        inputs: Sequence[Variable],
-        arrays: Sequence[np.ndarray],
-    ) -> None:
-        self._points |= dict(zip([*originals, *inputs], [*arrays, *arrays], strict=True))
+    def _in_contexts(self, contexts: np.ndarray) -> Points:
+        model = self._model
+        arrays = model.contexts.layout.split(contexts)
+        return dict(zip([*model.context_data, *model.contexts.inputs], arrays * 2, strict=True))
 
     def _draw(self, rv: Variable) -> np.ndarray:
         graph = self._model.drawn_afresh(rv)
@@ -141,18 +133,33 @@ class Probes:
                 draws = np.where(np.isfinite(draws), draws, self.evaluate(support_point(graph)))
         return np.where(np.isfinite(draws), draws, 1.0)
 
-    def _context(self, point: int, is_whole: bool) -> np.ndarray:
-        """Values that the model's contexts accept, and that single precision holds exactly."""
-        contexts = self._model.contexts
+    def _valid_contexts(self) -> np.ndarray:
+        """Random ones under which PyMC can work out a round, or else zeros."""
+        model, contexts = self._model, self._model.contexts
+        graphs = [*model.outcome.owner.inputs, model.source.named_vars.get(VALUE)]
+        undefined = pt.add(*(pt.isnan(v).sum() for v in graphs if isinstance(v, pt.TensorVariable)))
+        undefined = _without_rejection(undefined, model.latents)
+        # PyMC's densities of counts are not normalised between fractional limits.
+        limits = support_of(model.outcome) if is_discrete(model.outcome) else ()
+        is_whole = depends_on(limits, model.context_data)
+
         sizes = [where.stop - where.start for where in contexts.layout.slices.values()]
-        kinds = np.full(len(sizes), point)
-        for _ in range(_CONTEXT_TRIES if contexts else 0):
-            values = self._rng.uniform(*_CONTEXT_RANGES[kinds.repeat(sizes)].T)
-            for candidate in (values.astype("float32").astype(float), values.round())[is_whole:]:
+        found, is_missing = np.zeros((self._n, sum(sizes))), np.ones(self._n, dtype=bool)
+        kinds = np.arange(self._n)[:, None].repeat(len(sizes), axis=1)
+        for attempt in range(_CONTEXT_TRIES):
+            low, high = np.moveaxis(_CONTEXT_RANGES[kinds.repeat(sizes, axis=1)], -1, 0)
+            # Single precision holds these exactly, should the model use it.
+            tried = self._rng.uniform(low, high).astype("float32").astype(float)
+            tried = tried.round() if is_whole or attempt % 2 else tried
+            is_valid = self.evaluate(undefined, self._in_contexts(tried)) == 0
+            for point in np.flatnonzero(is_valid & is_missing):
                 with suppress(DataError):
-                    return contexts.check(candidate[None])[0]
-            kinds = self._rng.integers(len(_CONTEXT_RANGES), size=len(sizes))
-        return np.zeros(contexts.layout.size)
+                    found[point], is_missing[point] = contexts.check(tried[point, None])[0], False
+            if not is_missing.any():
+                return found
+            kinds = self._rng.integers(len(_CONTEXT_RANGES), size=kinds.shape) if attempt else kinds
+        found[is_missing] = found[is_missing.argmin()]
+        return found
 
 
 def _without_rejection(graph: Variable, latents: Sequence[Variable]) -> Variable:

@@ -14,7 +14,7 @@ from pymc.distributions.transforms import CircularTransform, Interval
 from pymc.model.fgraph import ModelData, fgraph_from_model
 from pymc.model.transform.conditioning import change_value_transforms
 from pytensor.compile import SharedVariable
-from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph import Constant, FunctionGraph, Variable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape
 
@@ -55,11 +55,16 @@ def _fixed_data(graph: FunctionGraph, contexts: Collection[str]) -> dict[Variabl
         for v in graph.inputs
         if isinstance(v, SharedVariable) and not isinstance(v.type, RandomType)
     }
+    # A constant shares its memory with the array that it was made from.
+    arrays = [
+        v for v in graph.variables if isinstance(v, Constant) and isinstance(v.data, np.ndarray)
+    ]
+    fixed |= {v: v.type.make_constant(v.data.copy(), v.name) for v in arrays}
     for node in graph.apply_nodes:
         if isinstance(node.op, ModelData) and node.op.name in contexts:
             blank = np.zeros_like(fixed[node.inputs[0]].data)
             fixed[node.inputs[0]] = pytensor.shared(blank, node.op.name, shape=blank.shape)
-            for user, _ in graph.clients[node.outputs[0]]:
+            for user, _ in graph.clients[node.inputs[0]]:
                 if isinstance(user.op, Shape):
                     fixed[user.outputs[0]] = pt.constant(np.array(blank.shape, dtype="int64"))
     return fixed

@@ -10,7 +10,7 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pytensor.graph import Apply, Variable, ancestors
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.basic import ARange, Nonzero
+from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Nonzero
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
@@ -49,7 +49,9 @@ def refuse_unsupported(model: "ModelGraph", is_world: bool) -> None:
 
 
 def _check_shape_is_fixed(model: "ModelGraph", node: Apply) -> None:
-    sizes = node.inputs if isinstance(node.op, ARange | Nonzero) else []
+    sizes = node.inputs if isinstance(node.op, ARange | Nonzero | AllocEmpty) else []
+    if isinstance(node.op, Alloc):
+        sizes = node.inputs[1:]
     if isinstance(node.op, Subtensor | AdvancedSubtensor):
         indices = unflatten_index_variables(node.inputs[1:], node.op.idx_list)
         sizes = [e for i in indices if isinstance(i, slice) for e in (i.start, i.stop, i.step)]
