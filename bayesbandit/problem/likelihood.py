@@ -12,7 +12,7 @@ from bayesbandit.problem.distributions.families import can_draw
 from bayesbandit.problem.graph.program import Batch, Program, compile_batched
 from bayesbandit.problem.graph.sampling import Sampler
 from bayesbandit.problem.reading.model_graph import ModelGraph
-from bayesbandit.problem.reading.refusals import blaming
+from bayesbandit.problem.reading.refusals import working_on
 from bayesbandit.problem.reading.verification import verify_draws, verify_likelihood
 from bayesbandit.problem.rows import Rows
 
@@ -78,7 +78,7 @@ class Likelihood:
         model = self._model
         inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
         inputs |= dict.fromkeys([model.arm, self.outcome, *model.contexts.inputs], (None, 1))
-        with blaming("The likelihood"):
+        with working_on("The likelihood"):
             program = compile_batched(inputs, [self.graph])
             points = model.probes.parameters
             verify_likelihood(
@@ -93,7 +93,7 @@ class Likelihood:
             raise ModelError(
                 f"The {model.outcome.name} cannot be drawn. Give its CustomDist a dist= or random=."
             )
-        with blaming("The likelihood"):
+        with working_on("The likelihood"):
             outcomes = model.plain([model.outcome.astype("float64")])
             sampler = Sampler(model.inputs, outcomes, by_quantile=True)
             verify_draws(model, partial(self._draw, sampler))

@@ -23,7 +23,7 @@ from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.pymc_internals import default_transform
 from bayesbandit.problem.reading.model_graph import ModelGraph
-from bayesbandit.problem.reading.refusals import blaming
+from bayesbandit.problem.reading.refusals import working_on
 from bayesbandit.problem.reading.verification import DRAWS, verify_prior_draws
 
 # A stand-in needs only a rough centre and scale, and tails heavier than those it stands for.
@@ -111,7 +111,7 @@ class Prior:
 
     @cached_property
     def _parameter_sampler(self) -> Sampler:
-        with blaming("The prior"):
+        with working_on("The prior"):
             sampler = Sampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
         draws = sampler(np.random.default_rng(0), DRAWS)
         verify_prior_draws(self._model, self._model.layout.join(draws, (DRAWS,)))

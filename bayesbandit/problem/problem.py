@@ -24,7 +24,7 @@ from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.pickling import dump_model, load_model
-from bayesbandit.problem.reading.refusals import blaming
+from bayesbandit.problem.reading.refusals import working_on
 from bayesbandit.problem.reading.snapshot import snapshot
 
 
@@ -51,7 +51,7 @@ class Problem:
 
     @cached_property
     def prior(self) -> Prior:
-        with blaming("The prior"):
+        with working_on("The prior"):
             return Prior(self.graph)
 
     @cached_property
@@ -60,13 +60,14 @@ class Problem:
 
     @cached_property
     def density(self) -> Density:
-        with blaming("The model's density"):
+        with working_on("The model's density"):
             return VerifiedDensity(self.graph, self.prior)
 
     @cached_property
     def conjugacy(self) -> ArmMatch | GaussianMatch | str:
         """The conjugate structure, or the reason why there is none."""
-        return recognise(self.graph, self.prior)
+        with PYTENSOR_LOCK:
+            return recognise(self.graph, self.prior)
 
     @cached_property
     def value_map(self) -> ValueMap | None:
@@ -99,7 +100,7 @@ def read_model(
     if context is not None:
         context = (context,) if isinstance(context, str) else tuple(dict.fromkeys(context))
     version, key = _version(model), (context, is_world)
-    with PYTENSOR_LOCK, blaming("The model"):
+    with working_on("The model"):
         readings = _already_read.setdefault(model, {})
         if key not in readings or readings[key][0] != version:
             readings[key] = (

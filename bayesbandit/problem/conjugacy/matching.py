@@ -66,6 +66,8 @@ def recognise(model: ModelGraph, prior: Prior) -> ArmMatch | GaussianMatch | str
         raise NotConjugateError(f"no fast path covers {family_name(model.outcome)} rewards")
     except NotConjugateError as error:
         return str(error)
+    except (NotImplementedError, TypeError) as error:
+        return f"PyTensor cannot work out its exact form: {error!r:.100}"
 
 
 def _confirmed(model: ModelGraph, match: ArmMatch | GaussianMatch) -> ArmMatch | GaussianMatch:

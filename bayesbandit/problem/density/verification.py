@@ -1,5 +1,6 @@
 """Compare the density that a sampler is given with the one that PyMC would sample."""
 
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +15,7 @@ from bayesbandit.problem.graph.program import Program
 from bayesbandit.problem.graph.simplify import conditions_of
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
-from bayesbandit.problem.reading.refusals import misread
+from bayesbandit.problem.reading.refusals import misread, working_on
 from bayesbandit.problem.reading.verification import LOG_DENSITY_ERROR, verify_likelihood
 from bayesbandit.problem.rows import Rows
 
@@ -53,10 +54,12 @@ class VerifiedDensity(Density):
 
     @cached_property
     def gradient(self) -> list[Program] | None:
-        programs = super().gradient  # This caches them, so that a Target can try them out.
-        # One point alone may lie on a kink.
-        points = range(len(self.model.probes))
-        return programs if programs and sum(map(self._is_off_slope, points)) < 2 else None
+        with suppress(ModelError), working_on("The gradient"):
+            programs = super().gradient  # This caches them, so that a Target can try them out.
+            # One point alone may lie on a kink.
+            if programs and sum(map(self._is_off_slope, range(len(self.model.probes)))) < 2:
+                return programs
+        return None
 
     @np.errstate(all="ignore")
     def _is_off_slope(self, point: int) -> bool:

@@ -8,7 +8,7 @@ from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.program import Program
 from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.reading.model_graph import ModelGraph
-from bayesbandit.problem.reading.refusals import blaming, misread
+from bayesbandit.problem.reading.refusals import misread, working_on
 
 
 def named_draws(
@@ -39,7 +39,7 @@ def named_draws(
 
 def _verified(model: ModelGraph, graphs: dict[str, Variable]) -> Program:
     probes = model.probes
-    with blaming("A Deterministic"):
+    with working_on("A Deterministic"):
         program = model.compile(list(graphs.values()))
         results = model.evaluate(program, probes.parameters[:, None], probes.contexts)
     for (name, graph), result in zip(graphs.items(), results, strict=True):

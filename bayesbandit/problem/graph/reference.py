@@ -60,6 +60,8 @@ def _step(node: Apply) -> Any:
     if isinstance(node.op, CheckParameterValue):
         # One invalid parameter fails the whole array, which then says nothing of its elements.
         return lambda logp, *checks: logp if all(checks) else np.full(np.shape(logp), np.nan)
+    if isinstance(node.op, Sum) and not node.inputs[0].ndim:
+        return lambda x: x  # PyTensor counts on a rewrite to remove it.
     if isinstance(core_op(node.outputs[0]), HasInnerGraph):
         # A loop would compile its body to C.
         with PYTENSOR_LOCK, pytensor.config.change_flags(cxx=""):

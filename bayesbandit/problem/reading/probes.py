@@ -3,6 +3,7 @@
 Whatever we derive from a model is compared with these before it is used.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from bayesbandit.problem.distributions.families import (
     support_of,
     untruncated,
 )
-from bayesbandit.problem.graph.nodes import depends_on, static_shape
+from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK, depends_on, static_shape
 from bayesbandit.problem.graph.reference import Reference, jittered
 from bayesbandit.problem.graph.rejection import is_drawn_by_rejection
 from bayesbandit.problem.names import VALUE
@@ -93,7 +94,7 @@ class Probes:
         results = [np.full([1] * graph.ndim, np.nan)] * len(self)
         for point in range(len(self)):
             # Parameters and contexts can be invalid in as many ways as there are operations.
-            with suppress(Exception), np.errstate(all="ignore"):
+            with PYTENSOR_LOCK, warnings.catch_warnings(action="ignore"), suppress(Exception):
                 values = [array[point].astype(v.dtype) for v, array in points.items()]
                 [results[point]] = reference(self._rng, *values, jitter=jitter)
         return np.array(np.broadcast_arrays(*results), dtype=float)
@@ -149,7 +150,7 @@ class Probes:
         for attempt in range(_CONTEXT_TRIES):
             low, high = np.moveaxis(_CONTEXT_RANGES[kinds.repeat(sizes, axis=1)], -1, 0)
             # Single precision holds these exactly, should the model use it.
-            tried = self._rng.uniform(low, high).astype("float32").astype(float)
+            tried = np.array(self._rng.uniform(low, high), "float32").astype(float)
             tried = tried.round() if is_whole or attempt % 2 else tried
             is_valid = self.evaluate(undefined, self._in_contexts(tried)) == 0
             for point in np.flatnonzero(is_valid & is_missing):

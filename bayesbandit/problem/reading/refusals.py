@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bayesbandit.errors import ModelError
+from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
 from bayesbandit.problem.names import VALUE
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Turn whatever PyMC or PyTensor raises on a part of a model into a refusal."""
+def working_on(subject: str) -> Iterator[None]:
+    """Keep other threads out of PyTensor, and turn whatever it or PyMC raises into a refusal."""
     try:
-        yield
+        with PYTENSOR_LOCK:
+            yield
     except (ModelError, MemoryError, Warning):
         raise
     except Exception as error:

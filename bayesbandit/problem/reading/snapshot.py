@@ -14,7 +14,7 @@ from pymc.distributions.transforms import CircularTransform, Interval
 from pymc.model.fgraph import ModelData, fgraph_from_model
 from pymc.model.transform.conditioning import change_value_transforms
 from pytensor.compile import SharedVariable
-from pytensor.graph import Constant, FunctionGraph, Variable
+from pytensor.graph import FunctionGraph, Variable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape
 
@@ -39,6 +39,9 @@ def snapshot(model: pm.Model, outcome: str, contexts: Collection[str]) -> pm.Mod
     stripped.rvs_to_initial_values = dict.fromkeys(model.rvs_to_initial_values)
     with copying():
         graph, _ = fgraph_from_model(stripped)
+        # A constant shares its memory with the array that it was made from.
+        arrays = [v for v in graph.variables if isinstance(getattr(v, "data", None), np.ndarray)]
+        graph.replace_all([(v, v.type.make_constant(v.data.copy(), v.name)) for v in arrays])
         for node in filter(is_misread, graph.toposort()):
             graph.replace_all(list(zip(node.outputs, reread(node), strict=True)))
         frozen = model_with(graph, _fixed_data(graph, contexts))
@@ -55,11 +58,6 @@ def _fixed_data(graph: FunctionGraph, contexts: Collection[str]) -> dict[Variabl
         for v in graph.inputs
         if isinstance(v, SharedVariable) and not isinstance(v.type, RandomType)
     }
-    # A constant shares its memory with the array that it was made from.
-    arrays = [
-        v for v in graph.variables if isinstance(v, Constant) and isinstance(v.data, np.ndarray)
-    ]
-    fixed |= {v: v.type.make_constant(v.data.copy(), v.name) for v in arrays}
     for node in graph.apply_nodes:
         if isinstance(node.op, ModelData) and node.op.name in contexts:
             blank = np.zeros_like(fixed[node.inputs[0]].data)

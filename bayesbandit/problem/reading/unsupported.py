@@ -21,7 +21,7 @@ from bayesbandit.problem.distributions.point_masses import PointMassMixtureRV, i
 from bayesbandit.problem.graph.batchable import dense
 from bayesbandit.problem.graph.nodes import all_ops, core_op, depends_on, static_shape
 from bayesbandit.problem.names import VALUE
-from bayesbandit.problem.reading.refusals import blaming
+from bayesbandit.problem.reading.refusals import working_on
 
 if TYPE_CHECKING:
     from bayesbandit.problem.reading.model_graph import ModelGraph
@@ -74,7 +74,7 @@ def _check_not_random(name: str, graphs: list[Variable]) -> None:
 
 
 def _check_parameters(model: "ModelGraph", rv: Variable) -> None:
-    with blaming(repr(rv.name)):
+    with working_on(repr(rv.name)):
         parameters = model.plain(parameters_of(rv))
     _check_not_random(rv.name, parameters)
     constants = [dense(p).data for p in parameters if isinstance(p, pt.TensorConstant)]
