@@ -120,9 +120,13 @@ class Log:
             "period": self["period"],
             **{name: self[name] for name in OPTIONAL if name in self},
         }
-        names = [column for name in contexts.names for column in contexts.columns(name)]
-        features = pd.DataFrame(self["contexts"].copy(), columns=names)
-        return pd.concat([pd.DataFrame(columns), features], axis=1)
+        frames = [pd.DataFrame(columns)]
+        for name, where in contexts.layout.slices.items():
+            values = self["contexts"][:, where]
+            if labels := contexts.segments(name):
+                values = np.array(labels)[values.astype(np.intp)]
+            frames.append(pd.DataFrame(values, columns=contexts.columns(name), copy=True))
+        return pd.concat(frames, axis=1)
 
     def _reserve(self, n_rows: int) -> None:
         if n_rows > (capacity := len(self._columns["arm"])):

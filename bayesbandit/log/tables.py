@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import arm_positions, numbers, plain
+from bayesbandit.log.cells import arm_positions, label_texts, numbers, plain
 from bayesbandit.log.reading import Sheet, Table, read_table
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.problem.arms import listing
@@ -52,8 +53,9 @@ def rows_from(
             np.empty((len(sheet.frame), len(features))),
             np.ones(len(sheet.frame)) if repeats is None else _counts(sheet, repeats),
         )
-        for position, column in enumerate(features):
-            rows.contexts[:, position] = numbers(sheet[column], sheet.decimal)
+        for name, where in problem.contexts.layout.slices.items():
+            for position, column in enumerate(features[where], where.start):
+                rows.contexts[:, position] = _context(sheet, column, name, problem.contexts)
         problem.contexts.check(rows.contexts)
         if trials is None:
             _check_rewards(rows, problem)
@@ -63,6 +65,13 @@ def rows_from(
                 refuse_sums(sheet, arm, totals, "check_sums=False", are_arms_known=True)
             rows = _from_totals(rows, totals[trials], reward, trials)
     return rows if rows.weight.all() else rows[rows.weight > 0]
+
+
+def _context(sheet: Sheet, column: Hashable, name: str, contexts: Contexts) -> np.ndarray:
+    cells = sheet[column]
+    if contexts.segments(name) and pd.to_numeric(cells[:1].astype(str), "coerce").hasnans:
+        return contexts.positions(name, label_texts(cells))
+    return numbers(cells, sheet.decimal)
 
 
 def _counts(sheet: Sheet, column: str) -> np.ndarray:

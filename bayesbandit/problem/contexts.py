@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from bayesbandit.problem.layout import Layout
 
 type Context = Mapping[str, Any]
 
+_LOG_COLUMNS = {"arm", "reward", "repeats", "period", "id", "propensity"}
 NO_CONTEXT = np.empty((1, 0))
 
 
@@ -50,11 +52,27 @@ class Contexts:
         return list(self.layout.shapes)
 
     def columns(self, name: str) -> list[str]:
-        """A name for each element of a context: its label, if the context is a labelled vector."""
-        shape, labels = self.layout.shapes[name], list(self.coords[name].values())
-        if len(labels) == 1 and labels[0] is not None and len(self.names) == 1:
-            return list(map(str, labels[0]))
-        return ["_".join(map(str, (name, *index))) for index in np.ndindex(shape)]
+        """A name for each element of a context. A lone labelled vector has just its labels."""
+        shape = self.layout.shapes[name]
+        labels = [*self.coords[name].values(), *[None] * len(shape)]
+        axes = [list(map(str, own or range(n))) for own, n in zip(labels, shape, strict=False)]
+        if len(axes) == 1 == len(self.names) and labels[0] and _LOG_COLUMNS.isdisjoint(axes[0]):
+            return axes[0]
+        return ["_".join((name, *index)) for index in product(*axes)]
+
+    def segments(self, name: str) -> list[str]:
+        """The labels that a context's values are positions among, if none could be a position."""
+        by_dim, is_certain = self.indexed[name]
+        labels = next(iter(by_dim.values())) if is_certain else []
+        return [] if pd.to_numeric(pd.Series(labels), "coerce").notna().any() else labels
+
+    def positions(self, name: str, given: Any) -> np.ndarray:
+        """Of these labels, among the context's ``segments``."""
+        labels, flat = self.segments(name), np.ravel(given)
+        if (found := pd.Index(labels).get_indexer(flat)).min(initial=0) < 0:
+            problem = f"Unknown {name} {str(flat[found.argmin()])!r}. They are {listing(labels)}."
+            raise DataError(problem, row=int(found.argmin()) if np.ndim(given) else None)
+        return found.reshape(np.shape(given))
 
     @cached_property
     def _is_plain(self) -> bool:
@@ -152,6 +170,8 @@ class Contexts:
         shape = self.layout.shapes[name]
         if isinstance(value, pd.Series | pd.DataFrame | xr.DataArray):
             value = self._aligned(name, value)
+        if self.indexed[name].is_certain and isinstance(next(iter(np.ravel(value)), 0), str):
+            value = self.positions(name, value) if self.segments(name) else value
         try:
             array = np.asarray(value)
             if array.dtype.kind not in "fiubO" or np.ma.is_masked(value):

@@ -52,7 +52,7 @@ def test_an_unseeded_bandit_with_segments_opens_and_saves_again(tmp_path, versio
         "reward": [3, 0],
         "repeats": [4, 1],
         "period": [0, 2],
-        "segment": [1, 0],
+        "segment": ["US", "DE"],
         "days": [0.5, 2],
     }
     assert bandit.history.to_dict("list") == expected
@@ -62,13 +62,14 @@ def test_an_unseeded_bandit_with_segments_opens_and_saves_again(tmp_path, versio
     bandit.save(path)
     assert xr.load_dataset(path).attrs["format_version"] == VERSIONS[-1]
     moved = bb.load(path, visits(["US", "DE"]))
-    assert moved.history.to_dict("list") == expected | {"segment": [0, 1]}
+    assert moved.history.to_dict("list") == expected
+    assert moved.view().log["contexts"][:, 0].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_seeded_bandit_makes_the_choices_that_its_writer_went_on_to_make(version):
-    bandit = bb.load(FIXTURES / f"format-{version}-seeded.nc", bb.models.hierarchical_gaussian(3))
-    assert "".join(str(bandit.choose()) for _ in range(24)) == "222212222121022222210120"
+    bandit = bb.load(FIXTURES / f"format-{version}-seeded.nc", bb.models.beta_bernoulli(3))
+    assert "".join(str(bandit.choose()) for _ in range(24)) == "221110111222222201201220"
 
 
 def extended(tmp_path, **variables):

@@ -63,10 +63,38 @@ def trained(way=WAYS["rows"], **options):
 def test_a_segment_keeps_its_data(tmp_path, way, move):
     bandit = trained(WAYS[way])
     moved = MOVES[move](bandit, segmented(["AT", "DE", "US"], WAYS[way]), tmp_path)
-    assert moved.history["segment"].tolist() == [1, 2]
+    assert moved.history["segment"].tolist() == ["DE", "US"]
     for old, new in [(0, 1), (1, 2)]:
         before, after = bandit.prob_best({"segment": old}), moved.prob_best({"segment": new})
         np.testing.assert_allclose(after, before, atol=4.5 * 0.004 * np.sqrt(2))
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_history_finds_its_segments_in_another_model(tmp_path, as_file):
+    history = trained().history
+    history.to_csv(tmp_path / "history.csv")
+    other = bb.Bandit(segmented(["US", "AT", "DE"]), context=["segment"])
+    other.update_from(tmp_path / "history.csv" if as_file else history)
+    assert other.prob_best({"segment": 2}).sel(arm="A") > 0.99
+    assert other.prob_best({"segment": "DE"}).equals(other.prob_best({"segment": 2}))
+    with pytest.raises(bb.DataError, match=r"Row 1: Unknown segment 'FR'\. They are 'US', 'AT'"):
+        other.update_from(history.replace("US", "FR"))
+
+
+@pytest.mark.parametrize("features", [["age", "income"], ["period", "arm"]])
+@pytest.mark.parametrize("n_contexts", [1, 2])
+def test_a_history_finds_its_features_in_another_order(features, n_contexts):
+    def made(order):
+        def body():
+            x, scale = pm.Data("x", np.zeros(2), dims="feature"), pm.Data("scale", 1.0)
+            pm.Normal("reward", table("arm", "feature") @ x, scale, **ARM)
+
+        return bb.Bandit(build(body, 2, feature=order), context=["x", "scale"][:n_contexts])
+
+    first, second = made(features), made(features[::-1])
+    first.update("A", 1.0, dict([("x", [3.0, 7.0]), ("scale", 2.0)][:n_contexts]))
+    second.update_from(first.history)
+    assert second.view().log["contexts"][0, :2].tolist() == [7, 3]
 
 
 def test_swapped_segments_do_not_reuse_a_sampler(tmp_path):
