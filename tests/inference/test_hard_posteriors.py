@@ -231,8 +231,17 @@ def fitted(name, seed):
     return bandit
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", CASES)
+QUICK = "funnel", "outliers", "huge batch", "discrete latent", "moving support", "a rare mode"
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        pytest.param(name, seed, marks=() if name in QUICK and not seed else pytest.mark.slow)
+        for name in CASES
+        for seed in (0, 1)
+    ],
+)
 def test_hard_posterior(name, seed):
     bandit, expected = fitted(name, seed), CASES[name].prob_best
     assert bandit.inference == "mcmc"

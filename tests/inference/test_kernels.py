@@ -3,10 +3,11 @@
 import numpy as np
 import pymc as pm
 import pytest
-from helpers import ARM, build
+from helpers import ARM, assert_mean, build
 from scipy import stats
 
-from bayesbandit.inference.mcmc import kernels, proposals
+from bayesbandit.inference.mcmc import kernels, proposals, smc
+from bayesbandit.inference.mcmc.tuning import Tuning
 from bayesbandit.problem.density.blocks import Target
 from bayesbandit.problem.problem import read_model
 
@@ -33,8 +34,10 @@ def counts():
         (kernels.pcn, hierarchy),
         (kernels.independent_or(kernels.hmc), hierarchy),
         (kernels.non_centred(kernels.hmc), hierarchy),
-        (kernels.jump, hierarchy),
-        (kernels.jump, counts),
+        (kernels.jump_arms, hierarchy),
+        (kernels.jump_arms, counts),
+        (kernels.jump_shared, hierarchy),
+        (kernels.jump_block, hierarchy),
         (kernels.reflect, two_modes),
     ],
 )
@@ -44,11 +47,23 @@ def test_a_kernel_keeps_its_target(kernel, body):
     [start], [exact] = (density.draw_reference(n, rng) for n in (N, 50_000))
     state = kernels.State.at(Target(density, 0), start)
     for _ in range(10):
-        state, _ = kernel(state, kernels.Settings(0.5, 1.5, np.ones(len(start)), True), rng)
-    assert np.mean(state.position != start) > 0.7
+        state, _ = kernel(state, kernels.Settings(0.5, 1.5, True), rng)
+    assert np.any(state.position != start, axis=0).mean() > 0.7
     np.testing.assert_allclose(state.terms, state.target.terms(state.position))
     moved, exact = (density.parameters(position[None]) for position in (state.position, exact))
     assert stats.ks_2samp(moved, exact).pvalue.min() > 1e-4
+
+
+def test_a_step_goes_on_until_displaced_particles_have_arrived():
+    def body():
+        pm.Normal("reward", pm.Normal("w", shape=(20, 3)).sum(), **ARM)
+
+    density, rng = read_model(build(body)).density, np.random.default_rng(0)
+    start = smc.Particles(density.draw_reference(512, rng)[0] + 3, Tuning(length=1.3), False)
+    only_hmc = smc.Kernels((kernels.hmc,), 0.75, (), ())
+    moved, statistics = smc.step(start, np.zeros(512), Target(density, 0), only_hmc, rng)
+    assert_mean(moved.position.T, 0)
+    assert statistics.proposals == statistics.sweeps == statistics.density_evaluations - 1
 
 
 @pytest.mark.parametrize("seed", range(5))

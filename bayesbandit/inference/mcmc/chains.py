@@ -78,7 +78,7 @@ class Chain(Iterator[Draws]):
         return Draws(density.parameters(position), by_draw, _BATCH / ess - 1)
 
     def _diverges(self, state: State, step_sizes: tuple[float, ...]) -> np.ndarray:
-        """Where even the shortest steps diverge, in both forms if the model has two."""
+        """Where even very short steps diverge, in both forms if the model has two."""
         diverging = diverges(state, step_sizes[0], self._rng)
         if diverging.any() and (other := state.target.standardised()):
             state = State.at(other, self._density.standardise(state.position))
@@ -98,8 +98,6 @@ def _fork(live: Population, sampler: Sampler, rows: Rows) -> Result | None:
             total = total.then(info)
         particles, info = sampler.search(particles, rows, _BATCH)
         has_mixed, total = max(total.memory, info.memory) < HALF_FORGOTTEN, total.then(info)
-        # Particles that had been right would find nothing, and seldom even seem to drift.
-        was_right = not total.discoveries and total.unsettled_sweeps <= 1
-        if has_mixed and was_right and not particles.is_multimodal:
+        if has_mixed and not (total.discoveries or particles.is_multimodal):
             return particles, total
     return None

@@ -5,7 +5,7 @@
 - ``hmc`` is Hamiltonian Monte Carlo (Neal 2011, "MCMC using Hamiltonian dynamics").
 - ``non_centred`` runs a kernel on the non-centred form of a hierarchy. Taking turns with the
   centred form is interweaving (Yu and Meng 2011, "To center or not to center").
-- ``jump`` redraws a few coordinates, as far away as another mode if there is one.
+- The jumps redraw a few coordinates, as far away as another mode if there is one.
 - ``reflect`` swaps two modes of like shape, in any number of dimensions.
 """
 
@@ -21,7 +21,7 @@ from bayesbandit.problem.density.blocks import Target
 
 _DIVERGENT_ENERGY = 1000.0  # As in PyMC's NUTS.
 _MOST_LEAPFROGS = 256  # It bounds the cost of a trajectory while the step size is poor.
-_SHORT_SHARE, _SHORTEST = 0.06, 1 / 32  # A few take short steps, which work in a funnel's neck.
+_SHORT = 1 / 32  # Where steps this much shorter than usual diverge too, tuning is not to blame.
 _STEP_JITTER = 0.3  # Varied steps cannot resonate with a period of the dynamics.
 _WORTHWHILE = 0.3  # Independent draws that are accepted this often cost less than a trajectory.
 _UNMOVED = 0.15  # They are repeated until at most this share of the particles has not moved.
@@ -48,18 +48,17 @@ class State(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """Lengths are in standard deviations. ``memory`` is what each coordinate has yet to forget."""
+    """Lengths are in standard deviations."""
 
     step_size: float
     length: float
-    memory: np.ndarray
     is_first_try: bool
 
 
 class Info(NamedTuple):
-    """What one proposal did. The log acceptance ratios, ``gains``, are shaped (site, particle)."""
+    """What one proposal did. ``gain`` is the largest log acceptance ratio."""
 
-    gains: np.ndarray
+    gain: float
     is_accepted: np.ndarray
     acceptance: float
     step_size: float | None = None
@@ -98,23 +97,18 @@ def pcn(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
 def hmc(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
     n_steps = min(ceil(settings.length / settings.step_size), _MOST_LEAPFROGS)
     step_size = min(settings.step_size, settings.length / n_steps)
-    level = rng.random(state.position.shape[1])
-    is_short = level < _SHORT_SHARE
-    usual = 1 + _STEP_JITTER * (2 * level - 1)
-    steps = step_size * np.where(is_short, _SHORTEST ** (level / _SHORT_SHARE), usual)
+    steps = step_size * (1 + _STEP_JITTER * rng.uniform(-1, 1, state.position.shape[1]))
     state, end, released, diverged = _leapfrog(state, steps, n_steps, rng)
     state, info = _metropolis(state, end, released, rng)
     # A shorter step would not avoid a wall, so those rejections must not tune it.
-    hit_wall = np.isinf(end.log_density) & ~diverged
-    counted = info.is_accepted[0, ~(is_short | hit_wall)]
-    if len(counted):
+    if len(counted := info.is_accepted[0, np.isfinite(end.log_density) | diverged]):
         info = info._replace(acceptance=counted.mean(), step_size=step_size)
     return state, [info._replace(divergences=int(diverged.sum()))]
 
 
 def diverges(state: State, step_size: float, rng: np.random.Generator) -> np.ndarray:
-    """Where the posterior is too sharp even for the shortest steps that ``hmc`` takes."""
-    return _leapfrog(state, np.full(state.position.shape[1], step_size * _SHORTEST), 3, rng)[3]
+    """Where the posterior is too sharp even for very short Hamiltonian steps."""
+    return _leapfrog(state, np.full(state.position.shape[1], step_size * _SHORT), 3, rng)[3]
 
 
 def non_centred(centred: Kernel) -> Kernel:
@@ -129,24 +123,26 @@ def non_centred(centred: Kernel) -> Kernel:
     return kernel
 
 
-def jump(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
-    """Redraw each arm's variables, then one shared coordinate, then a small block whole."""
-    density, everything = state.target.density, np.arange(len(state.position))
-    shared, plans = everything, []
-    if density.local.size and state.target.is_separable:
-        shared, local = np.split(everything, [density.shared.size])
-        by_arm = local.reshape(density.local.size, -1)
-        is_whole = len(by_arm) <= _LARGEST_JUMP and rng.random() < 0.5
-        plans.append((by_arm[:, None] if is_whole else by_arm[None], True))
-    if len(shared):
-        plans.append((shared[None, :, None], False))
-        if 1 < len(everything) <= _LARGEST_JUMP:
-            plans.append((everything[:, None, None], False))
-    infos = []
-    for options, is_by_arm in plans:
-        state, info = _redraw(state, options, is_by_arm, settings.memory, rng)
-        infos.append(info)
-    return state, infos
+def jump_arms(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    """Redraw one or all of each arm's variables. Failing those, redraw any one coordinate."""
+    density = state.target.density
+    if not (density.local.size and state.target.is_separable):
+        return _redraw(state, np.arange(density.block_size)[None, :, None], False, rng)
+    by_arm = np.arange(density.shared.size, density.block_size).reshape(density.local.size, -1)
+    is_whole = len(by_arm) <= _LARGEST_JUMP and rng.random() < 0.5
+    return _redraw(state, by_arm[:, None] if is_whole else by_arm[None], True, rng)
+
+
+def jump_shared(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    shared = np.arange(state.target.density.shared.size)
+    return _redraw(state, shared[None, :, None], False, rng) if len(shared) else (state, [])
+
+
+def jump_block(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    density = state.target.density
+    if not (density.shared.size and 1 < density.block_size <= _LARGEST_JUMP):
+        return state, []
+    return _redraw(state, np.arange(density.block_size)[:, None, None], False, rng)
 
 
 def reflect(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
@@ -162,32 +158,28 @@ def reflect(state: State, settings: Settings, rng: np.random.Generator) -> Moved
     return state, [info]
 
 
-def _redraw(
-    state: State, options: np.ndarray, is_by_arm: bool, memory: np.ndarray, rng: np.random.Generator
-) -> tuple[State, Info]:
+def _redraw(state: State, options: np.ndarray, is_by_arm: bool, rng: np.random.Generator) -> Moved:
     """``options`` is (coordinate, option, site). At each site, each particle redraws one option."""
     target, n, n_sites = state.target, state.position.shape[1], options.shape[2]
-    ends = memory[options[0]].cumsum(axis=0)[..., None]
-    option = (rng.random((n_sites, n)) * ends[-1] >= ends[:-1]).sum(axis=0)
-    chosen, groups = (
-        option * n_sites + np.arange(n_sites)[:, None],
-        options.reshape(len(options), -1),
+    chosen = (
+        n_sites * rng.integers(options.shape[1], size=(n_sites, n)) + np.arange(n_sites)[:, None]
     )
-    fixed, is_discrete = landmarks(target.density)[target.block], target.density.is_discrete
-    new, log_ratio = propose(
-        state.position[groups], fixed[groups], is_discrete[groups], chosen, rng
-    )
+    groups = options.reshape(len(options), -1)
+    fixed = landmarks(target.density)[target.block, groups]
+    is_discrete = target.density.is_discrete[groups]
+    new, log_ratio = propose(state.position[groups], fixed, is_discrete, chosen, rng)
     position, cells = state.position.copy(), (groups[:, chosen], np.arange(n))
     position[cells] = new
     proposal = State.at(target, position)
     if not is_by_arm:
-        return _metropolis(state, proposal, log_ratio[0], rng)
+        state, info = _metropolis(state, proposal, log_ratio[0], rng)
+        return state, [info]
     # Given the shared variables the arms are independent, so each is accepted on its own.
     info = _accept(proposal.terms[1:] - state.terms[1:] + log_ratio, rng)
     accepted = info.is_accepted
     position[cells] = np.where(accepted, new, state.position[cells])
     terms = np.vstack([state.terms[:1], np.where(accepted, proposal.terms[1:], state.terms[1:])])
-    return State(target, position, terms, None, state.metric), info
+    return State(target, position, terms, None, state.metric), [info]
 
 
 def _pcn_step(state: State, step_size: float, rng: np.random.Generator) -> tuple[State, Info]:
@@ -248,13 +240,14 @@ def _metropolis(
 
 
 def _accept(gains: np.ndarray, rng: np.random.Generator) -> Info:
+    """For log acceptance ratios shaped (site, particle)."""
     is_accepted = gains > -rng.standard_exponential(gains.shape)
-    return Info(gains, is_accepted, is_accepted.mean())
+    return Info(np.fmax.reduce(gains, axis=None), is_accepted, is_accepted.mean())
 
 
 def _merged(is_new: np.ndarray, new: State, old: State) -> State:
-    position, terms, gradient = (
-        None if own is None or other is None else np.where(is_new, own, other)
-        for own, other in zip(new[1:4], old[1:4], strict=True)
-    )
-    return State(old.target, position, terms, gradient, old.metric)  # type: ignore[arg-type]
+    gradient = None
+    if new.gradient is not None and old.gradient is not None:
+        gradient = np.where(is_new, new.gradient, old.gradient)
+    position = np.where(is_new, new.position, old.position)
+    return State(old.target, position, np.where(is_new, new.terms, old.terms), gradient, old.metric)

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from bayesbandit.errors import InferenceError, ModelError
-from bayesbandit.inference.mcmc import smc
-from bayesbandit.inference.mcmc.kernels import hmc, independent_or, jump, non_centred, pcn, reflect
+from bayesbandit.inference.mcmc import kernels, smc
 from bayesbandit.inference.mcmc.smc import Kernels, Particles, Result, Statistics
 from bayesbandit.inference.mcmc.tempering import CollapseError, Path, UnreachableError, temper
 from bayesbandit.inference.mcmc.tuning import HMC_ACCEPTANCE, PCN_ACCEPTANCE, Tuning
@@ -37,11 +36,15 @@ class Sampler:
     rng: np.random.Generator
 
     @cached_property
-    def kernels(self) -> Kernels:
-        has_gradient = self.density.gradient is not None
-        centred = independent_or(hmc if has_gradient else pcn)
-        local = (centred, non_centred(centred)) if self.density.standardised else (centred,)
-        return Kernels(local, HMC_ACCEPTANCE if has_gradient else PCN_ACCEPTANCE, (jump, reflect))
+    def _kernels(self) -> Kernels:
+        density, has_gradient = self.density, self.density.gradient is not None
+        centred = kernels.independent_or(kernels.hmc if has_gradient else kernels.pcn)
+        return Kernels(
+            (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
+            HMC_ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
+            (kernels.jump_arms,) if density.can_ignore_outliers else (),
+            (kernels.jump_arms, kernels.jump_shared, kernels.jump_block, kernels.reflect),
+        )
 
     def target(self, *tables: Rows, **powers: float) -> Target:
         return Target(self.density, self.block, *tables, **powers)
@@ -50,7 +53,7 @@ class Sampler:
         self, particles: Particles, log_weights: np.ndarray, target: Target, **options: Any
     ) -> Result:
         particles, info = smc.step(
-            particles, log_weights, target, self.kernels, self.rng, **options
+            particles, log_weights, target, self._kernels, self.rng, **options
         )
         if particles.state and not np.isfinite(particles.state.log_density).all():
             raise CollapseError("the log density is not finite at some draws of the prior")

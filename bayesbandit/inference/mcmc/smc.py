@@ -19,15 +19,20 @@ from bayesbandit.problem.density.blocks import Target
 FORGOTTEN = 0.3  # A memory that leaves under a tenth of the variance of the ancestors' error.
 STUCK = 0.8  # A memory that, when it has stopped falling, shows a barrier.
 _MOST_SWEEPS = 100  # Enough to drift to the end of the floats, where tied rewards send a scale.
+# At equilibrium a proposal gains g nats with probability at most exp(-g), so a gain of this many
+# shows mass that the particles did not represent.
+_DISCOVERY = 20.0
 _MOST_JUMPS = 8  # In one sweep, by when they cost about as much as a trajectory.
 _PATIENCE, _STALLED = 10, 0.9  # After 10 sweeps, give up unless the last 5 cut the memory by 10%.
 
 
 class Kernels(NamedTuple):
-    """The ``local`` ones take turns, and are tuned toward ``acceptance``."""
+    """The ``local`` ones take turns, and are tuned toward ``acceptance``. The ``routine`` ones
+    follow in every sweep, and ``jumps`` where there are modes or the others are slow."""
 
     local: tuple[Kernel, ...]
     acceptance: float
+    routine: tuple[Kernel, ...]
     jumps: tuple[Kernel, ...]
 
 
@@ -58,26 +63,12 @@ class Statistics(NamedTuple):
     density_evaluations: int = 0
     gradient_evaluations: int = 0
     sweeps: int = 0
-    unsettled_sweeps: int = 0
     proposals: int = 0
     accepted: float = 0.0
     divergences: int = 0
     discoveries: int = 0
     memory: float = 0.0
     is_settled: bool = True
-
-    @classmethod
-    def of_sweep(cls, infos: list[Info], mixing: Mixing) -> "Statistics":
-        return cls(
-            sweeps=1,
-            unsettled_sweeps=not mixing.is_settled,
-            proposals=len(infos),
-            accepted=sum(info.acceptance for info in infos),
-            divergences=sum(info.divergences for info in infos),
-            discoveries=mixing.has_discovered,
-            memory=mixing.memories[-1],
-            is_settled=mixing.is_settled,
-        )
 
     def then(self, later: "Statistics") -> "Statistics":
         totals = self._fields[: self._fields.index("memory")]
@@ -94,11 +85,8 @@ def normalised(log_weights: np.ndarray) -> tuple[np.ndarray, float, float]:
         return np.zeros(len(log_weights)), -np.inf, 0.0
     weights = np.exp(log_weights - top)
     total = weights.sum()
-    return (
-        weights / total,
-        top + log(total / len(weights)),
-        total**2 / (weights @ weights * len(weights)),
-    )
+    share = total**2 / (weights @ weights * len(weights))
+    return weights / total, top + log(total / len(weights)), share
 
 
 @np.errstate(all="ignore")
@@ -124,27 +112,40 @@ def step(
     if state is None or state.target is not target or state.position is not position:
         state = State.at(target, position)
 
-    mixing, total = Mixing(state), Statistics(log_mean)
-    memories, always_jumps = mixing.memories, is_multimodal or target.density.can_ignore_outliers
+    mixing, total, memories = Mixing(state), Statistics(log_mean), list[float]()
     for sweep in range(_MOST_SWEEPS):
-        turn, is_first_try = (tuning.first + sweep) % len(kernels.local), sweep < len(kernels.local)
-        memory = mixing.correlations**2
-        settings = Settings(tuning.step_sizes[turn], tuning.length, memory, is_first_try)
-        state, local = kernels.local[turn](state, settings, rng)
-        tuning, jumps = tuning.after_kernel(turn, local[-1], kernels.acceptance), []
-        repeats = min(always_jumps + sweep // 2, _MOST_JUMPS) + (0 if sweep else searches)
-        for kernel in kernels.jumps * repeats:
-            state, infos = kernel(state, settings, rng)
-            jumps += infos
-        mixing.observe(state, local, jumps)
-        total = total.then(Statistics.of_sweep(local + jumps, mixing))
-        has_stalled = sweep >= _PATIENCE and memories[-1] > _STALLED * memories[-_PATIENCE // 2]
-        if mixing.is_settled and (memories[-1] < goal or has_stalled):
+        turn = (tuning.first + sweep) % len(kernels.local)
+        settings = Settings(tuning.step_sizes[turn], tuning.length, sweep < len(kernels.local))
+        state, infos = kernels.local[turn](state, settings, rng)
+        tuning = tuning.after_kernel(turn, infos[-1], kernels.acceptance)
+        repeats = min(is_multimodal + sweep // 2, _MOST_JUMPS) + (0 if sweep else searches)
+        for kernel in kernels.jumps * repeats or kernels.routine:
+            state, jumps = kernel(state, settings, rng)
+            infos += jumps
+        total = total.then(_of_sweep(infos, *mixing.observe(state)))
+        memories.append(total.memory)
+        has_stalled = sweep >= _PATIENCE and total.memory > _STALLED * memories[-_PATIENCE // 2]
+        if total.is_settled and (total.memory < goal or has_stalled):
             break
         state, tuning = state._replace(metric=None), tuning.after_sweep(memories)
 
     counts, tuning = target.evaluations - counts_before, tuning.after_step(particles.tuning, turn)
-    redundancy = memories[-1] ** 2 * max((redundancy + 1 / share) * size / n - 1, 0.0)
-    is_multimodal = is_multimodal or memories[-1] > STUCK or clusters(state.position) is not None
-    counted = Statistics(**counts).then(total)
-    return Particles(state.position, tuning, is_multimodal, redundancy, state), counted
+    total = total._replace(
+        density_evaluations=counts["density"], gradient_evaluations=counts["gradient"]
+    )
+    redundancy = total.memory**2 * max((redundancy + 1 / share) * size / n - 1, 0.0)
+    is_multimodal = is_multimodal or total.memory > STUCK or clusters(state.position) is not None
+    return Particles(state.position, tuning, is_multimodal, redundancy, state), total
+
+
+def _of_sweep(infos: list[Info], memory: float, has_drifted: bool) -> Statistics:
+    discoveries = sum(info.gain > _DISCOVERY for info in infos)
+    return Statistics(
+        sweeps=1,
+        proposals=len(infos),
+        accepted=sum(info.acceptance for info in infos),
+        divergences=sum(info.divergences for info in infos),
+        discoveries=discoveries,
+        memory=memory,
+        is_settled=not (has_drifted or discoveries),
+    )

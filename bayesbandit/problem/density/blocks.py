@@ -273,7 +273,7 @@ class Target:
     def gradient(self, particles: np.ndarray) -> np.ndarray:
         """Zero where it is not finite: any force field keeps Hamiltonian moves exact."""
         assert self.density.gradient is not None
-        self.evaluations["gradient_evaluations"] += 1
+        self.evaluations["gradient"] += 1
         shared_program, arm_program, row_program = self.density.gradient
         gradient = np.zeros_like(particles)
         (shared, local), (shared_slope, local_slope) = self._views(particles), self._views(gradient)
@@ -297,7 +297,7 @@ class Target:
     def _evaluate(
         self, programs: list[Program], particles: np.ndarray, is_weighted: bool
     ) -> np.ndarray:
-        self.evaluations["density_evaluations"] += 1
+        self.evaluations["density"] += 1
         shared, local = self._views(particles)
         terms = np.zeros((1 + len(self._arms), particles.shape[1]))
         if shared or not self._arms[0, 0]:
