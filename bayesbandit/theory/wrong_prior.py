@@ -21,6 +21,11 @@ from bayesbandit.theory.bounds import regret_bounds
 
 type Parameters = Sequence[np.ndarray] | np.ndarray
 
+# A ratio jumps to infinity where two priors differ at all, so rounding must not count as that.
+_SAME_NUMBER, _SAME_AFTER_SOLVING = 1e-12, 1e-9
+# Solving by a root of this condition number rounds by about the second of those.
+_LARGEST_CONDITION = 1e7
+
 
 def tail_bound(
     study: xr.Dataset, levels: Sequence[float] = (0.5, 0.2, 0.1, 0.05, 0.01)
@@ -111,7 +116,7 @@ def _log_ratio(true: Problem, assumed: Problem) -> float:
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.where(np.isclose(first, second, rtol=1e-12, atol=0), 0.0, first - second)
+    return np.where(np.isclose(first, second, rtol=_SAME_NUMBER, atol=0), 0.0, first - second)
 
 
 def _dirichlet(true: Parameters, assumed: Parameters) -> np.ndarray:
@@ -166,12 +171,12 @@ def _normal_over_t(mean: float, sd: float, nu: float, centre: float, scale: floa
 def _gaussian(
     mean: np.ndarray, root: np.ndarray, other_mean: np.ndarray, other_root: np.ndarray
 ) -> float:
-    if np.linalg.cond(other_root) > 1e7:
+    if np.linalg.cond(other_root) > _LARGEST_CONDITION:
         raise NotImplementedError("the assumed prior is too near singular for an exact ratio")
     axes, deviations, _ = np.linalg.svd(np.linalg.solve(other_root, root))
     gaps = axes.T @ np.linalg.solve(other_root, mean - other_mean)
-    deviations[np.isclose(deviations, 1, rtol=1e-9, atol=0)] = 1.0
-    gaps[np.abs(gaps) < 1e-9] = 0.0
+    deviations[np.isclose(deviations, 1, rtol=_SAME_AFTER_SOLVING, atol=0)] = 1.0
+    gaps[np.abs(gaps) < _SAME_AFTER_SOLVING] = 0.0
     return float(np.sum(_normal([gaps, deviations], [np.zeros(1), np.ones(1)])))
 
 

@@ -279,7 +279,9 @@ PRIORS = {
 }
 
 
-@pytest.mark.parametrize("name", PRIORS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith("LKJ")) for n in PRIORS]
+)
 def test_prior(name):
     write, draw = PRIORS[name]
     bandit = bb.Bandit(build(lambda: pm.Normal("reward", write(), 1, **ARM)), random_seed=0)

@@ -25,9 +25,9 @@ from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.probes import Points
 
-# A dense block of this size takes 200 MB, and a tenth of a second to draw from.
+# A dense block of this size takes 200 MB, and its root takes seconds to find.
 LARGEST_BLOCK = 5000
-# Reading and looking hold about six copies of the posterior, which is then 5 GB.
+# This many take 800 MB, and reading and looking hold several copies.
 _MOST_NUMBERS = 100_000_000
 # A long step makes the rounding of a large centre harmless, and a power of two adds none.
 _STEP = 2.0**100
