@@ -81,11 +81,8 @@ def _data(problem: Problem, rows: Rows) -> dict[str, xr.Dataset]:
 
 def _facts(view: View, context: np.ndarray | None) -> xr.Dataset:
     agent, pulls = view.agent, view.log.pulls()
-    attrs = {
-        "policy": repr(agent.rule),
-        "inference": agent.engine.inference,
-        "discount": agent.discount,
-    }
+    attrs: dict[str, object] = {"policy": repr(agent.rule), "discount": agent.discount}
+    attrs["inference"] = agent.engine.inference
     facts = xr.Dataset({"pulls": ("arm", pulls)}, {"arm": agent.problem.arms.storable}, attrs)
     if context is None:
         return facts

@@ -131,11 +131,9 @@ def _bandit(
             model, policy, context=context, inference=arguments.inference, random_seed=seed
         )
     except UndeclaredContextError as error:
-        remedy = (
-            "set model.contexts to a function (rng, n)"
-            if arguments.command == "run"
-            else "give --context NAME=COLUMN,COLUMN"
-        )
+        remedy = "give --context NAME=COLUMN,COLUMN"
+        if arguments.command == "run":
+            remedy = "set model.contexts to a function (rng, n)"
         cause = str(error).partition(". Say")[0]
         raise ModelError(
             f"{cause}. If it is a context, {remedy}; if it is fixed, give --context none."

@@ -7,7 +7,6 @@ from html import escape
 from typing import Any
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
 
 from bayesbandit import __version__, plots
@@ -31,13 +30,8 @@ footer { color: #666; font-size: 0.85rem; margin-top: 2rem }
 
 
 def render_page(findings: Findings) -> str:
-    bounds = findings.bounds.assign(
-        remark=np.where(
-            findings.bounds["vacuous"],
-            "more than the worst arm would lose",
-            findings.bounds["reason"],
-        )
-    )
+    bounds, vacuous = findings.bounds, "more than the worst arm would lose"
+    bounds = bounds.assign(remark=bounds["reason"].mask(bounds["vacuous"], vacuous))
     sections = {
         "Arms": _table(findings.arms) + f"<p>{escape(findings.note)}</p>",
         "Model": f'<div class="scroll">{findings.bandit._repr_html_()}</div>',

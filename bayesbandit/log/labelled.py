@@ -19,13 +19,7 @@ _CONTEXT_PREFIX = "context_"
 
 def to_dataset(log: Log) -> xr.Dataset:
     problem = log.problem
-    columns = {
-        "arm_index": log["arm"].astype(np.int32),
-        **dict(zip(problem.outcomes, log["outcomes"].T, strict=True)),
-        "repeats": log["repeats"].astype(np.int64),
-        "period": log["period"],
-        **{name: log[name] for name in OPTIONAL if name in log},
-    }
+    columns = {"arm_index": log["arm"].astype(np.int32)} | log.flat_columns()
     dataset = xr.Dataset(
         {name: ("row", values) for name, values in columns.items()},
         {"arm": list(problem.arms.by_text)},

@@ -111,16 +111,15 @@ class Log:
             self._tallied = self.end, tally
         return tally
 
+    def flat_columns(self) -> dict[str, np.ndarray]:
+        """By name, all but the arms and the contexts, which need their labels."""
+        outcomes = dict(zip(self.problem.outcomes, self["outcomes"].T, strict=True))
+        others = {name: self[name] for name in ("period", *OPTIONAL) if name in self}
+        return outcomes | {"repeats": self["repeats"].astype(np.int64)} | others
+
     def to_frame(self) -> pd.DataFrame:
-        problem, contexts = self.problem, self.problem.contexts
-        columns = {
-            "arm": problem.arms.index[self["arm"]],
-            **dict(zip(problem.outcomes, self["outcomes"].T, strict=True)),
-            "repeats": self["repeats"].astype(np.int64),
-            "period": self["period"],
-            **{name: self[name] for name in OPTIONAL if name in self},
-        }
-        frames = [pd.DataFrame(columns)]
+        contexts = self.problem.contexts
+        frames = [pd.DataFrame({"arm": self.problem.arms.index[self["arm"]]} | self.flat_columns())]
         for name, where in contexts.layout.slices.items():
             values = self["contexts"][:, where]
             if labels := contexts.segments(name):

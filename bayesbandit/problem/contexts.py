@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.scalar as ps
-import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph import Variable
 
@@ -32,10 +31,7 @@ class Contexts:
 
     def __init__(self, model: pm.Model, names: Sequence[str]) -> None:
         self.layout = Layout({name: static_shape(model[name]) for name in names})
-        self.inputs = [
-            pt.tensor(name, dtype="float64", shape=shape)
-            for name, shape in self.layout.shapes.items()
-        ]
+        self.inputs = self.layout.inputs()
         self.coords = {
             name: {dim: model.coords.get(dim) for dim in model.named_vars_to_dims.get(name, ())}
             for name in names

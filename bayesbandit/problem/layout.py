@@ -5,6 +5,8 @@ from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable
 
 
 class Layout:
@@ -16,6 +18,10 @@ class Layout:
         self.size = ends[-1]
         self.slices = dict(zip(self.shapes, (slice(*pair) for pair in pairwise(ends)), strict=True))
         self._parts = list(zip(self.slices.values(), self.shapes.values(), strict=True))
+
+    def inputs(self) -> list[Variable]:
+        """A symbolic input for each array."""
+        return [pt.tensor(name, dtype="float64", shape=s) for name, s in self.shapes.items()]
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         """A view of each array, with the leading axes of ``flat``."""

@@ -47,10 +47,7 @@ class Prior:
         self._evidence = [*source.observed_RVs, *source.potentials]
         self.is_reference = not (self._irregular or self._evidence)
         self.layout = Layout({rv.name: static_shape(self.forward(rv, rv)) for rv in model.latents})
-        self.free = [
-            pt.tensor(name, dtype="float64", shape=shape)
-            for name, shape in self.layout.shapes.items()
-        ]
+        self.free = self.layout.inputs()
         self.values: dict[Variable, Variable] = {}
         """What stands for each of PyMC's value variables."""
         self._in_range: dict[int, Variable] = {}

@@ -103,10 +103,8 @@ def read_model(
     with working_on("The model"):
         readings = _already_read.setdefault(model, {})
         if key not in readings or readings[key][0] != version:
-            readings[key] = (
-                version,
-                Problem(snapshot(model, DEFAULT_OUTCOME, context or ()), context, is_world),
-            )
+            source = snapshot(model, DEFAULT_OUTCOME, context or ())
+            readings[key] = version, Problem(source, context, is_world)
         return readings[key][1]
 
 

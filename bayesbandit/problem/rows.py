@@ -30,12 +30,8 @@ class Rows:
 
     @classmethod
     def empty(cls, context_size: int, n_outcomes: int = 1) -> "Rows":
-        return cls(
-            np.empty(0, np.int64),
-            np.empty((0, n_outcomes)),
-            np.empty((0, context_size)),
-            np.empty(0),
-        )
+        outcomes, contexts = np.empty((0, n_outcomes)), np.empty((0, context_size))
+        return cls(np.empty(0, np.int64), outcomes, contexts, np.empty(0))
 
     @classmethod
     def concatenate(cls, parts: Iterable["Rows"], axis: int = 0) -> "Rows":

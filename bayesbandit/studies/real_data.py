@@ -54,13 +54,8 @@ def world_from_table(
                 f"The mean reward {means[is_bad][0]:g} is no probability. Give trials= or noise=."
             )
             raise DataError(problem, row=int(is_bad.argmax()))
-        frame = pd.DataFrame(
-            {
-                "experiment": label_texts(sheet[experiment]),
-                "arm": label_texts(sheet[arm]),
-                "mean": means,
-            }
-        )
+        keys = {"experiment": label_texts(sheet[experiment]), "arm": label_texts(sheet[arm])}
+        frame = pd.DataFrame(keys).assign(mean=means)
         if trials and check_sums:
             refuse_sums(sheet, arm, totals, "check_sums=False", are_arms_known=False)
         if (is_repeat := frame.duplicated(["experiment", "arm"])).any():

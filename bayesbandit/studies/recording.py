@@ -110,11 +110,8 @@ class Recorder:
     def _noise_variance(self, problem: Problem, this: Round) -> np.ndarray:
         assert this.posterior is not None
         contexts = this.row.contexts
-        parameters = (
-            this.posterior.fork(self._rng)
-            .draw_parameters(_NOISE_DRAWS)
-            .reshape(-1, problem.layout.size)
-        )
+        drawn = this.posterior.fork(self._rng).draw_parameters(_NOISE_DRAWS)
+        parameters = drawn.reshape(-1, problem.layout.size)
         repeated, likelihood = contexts.repeat(_NOISE_DRAWS, axis=0), problem.likelihood
         first, second = (
             likelihood.draw(self._rng, parameters, repeated, len(parameters)) for _ in range(2)

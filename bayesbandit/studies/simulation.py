@@ -67,12 +67,8 @@ def simulate(
         ``regret(world, agent, replication, t)``, ``pulls(world, agent, replication, arm)``,
         ``true_value``, ``settled_wrong``, and ``regret_bound`` where a bound covers the agent.
     """
-    schedule = Schedule(
-        whole_number("horizon", horizon, 1, MAX_HORIZON),
-        whole_number("batch", batch),
-        whole_number("delay", delay, 0),
-        bool(record),
-    )
+    horizon, batch = whole_number("horizon", horizon, 1, MAX_HORIZON), whole_number("batch", batch)
+    schedule = Schedule(horizon, batch, whole_number("delay", delay, 0), bool(record))
     replications, executor = whole_number("replications", replications), as_executor(executor)
     sides = Side("world", worlds), Side("agent", agents)
     runs = sides[0].size * sides[1].size * replications
@@ -127,22 +123,18 @@ class _Results:
         swept = sides[0].coords | sides[1].coords
         self._grid = {"world": swept.pop("world"), "agent": swept.pop("agent")} | swept
         self._shape = tuple(map(len, self._grid.values()))
-        self._places = [
-            tuple(place.get(dim, slice(None)) for dim in self._grid) for place in places
-        ]
+        self._places = [tuple(p.get(dim, slice(None)) for dim in self._grid) for p in places]
         self._trials, self._replications = trials, replications
         self._arms = trials[0].world.problem.arms
         self._arrays: dict[str, np.ndarray] = {}
 
     def put(self, position: int, chunk: range, results: Mapping[str, np.ndarray]) -> None:
-        order = [
-            self._trials[position].world.problem.arms.by_text[label] for label in self._arms.by_text
-        ]
+        own = self._trials[position].world.problem.arms.by_text
+        order = [own[label] for label in self._arms.by_text]
         for name, values in results.items():
             if name not in self._arrays:
-                self._arrays[name] = np.empty(
-                    (*self._shape, self._replications, *values.shape[1:]), values.dtype
-                )
+                shape = (*self._shape, self._replications, *values.shape[1:])
+                self._arrays[name] = np.empty(shape, values.dtype)
             where = (*self._places[position], slice(chunk.start, chunk.stop))
             self._arrays[name][where] = values[:, order] if _last_dim(name) == ["arm"] else values
 
@@ -152,15 +144,12 @@ class _Results:
         for trial, place in zip(self._trials, self._places, strict=True):
             if (trial.schedule.batch, trial.schedule.delay, len(trial.known)) == (1, 0, 0):
                 bounds[place] = agent_bounds(trial.agent, trial.world.problem, t)
-        variables = {
-            name: ([*self._grid, "replication", *_last_dim(name)], a)
-            for name, a in self._arrays.items()
-        }
+        leading = [*self._grid, "replication"]
+        variables = {name: (leading + _last_dim(name), a) for name, a in self._arrays.items()}
+        variables["regret_bound"] = [*self._grid, "bound", "t"], bounds
         coords = {"replication": np.arange(self._replications), "t": t}
         coords |= {"arm": self._arms.storable, "bound": np.array(list(BOUNDS))}
-        return xr.Dataset(
-            variables | {"regret_bound": ([*self._grid, "bound", "t"], bounds)}, self._grid | coords
-        )
+        return xr.Dataset(variables, self._grid | coords)
 
 
 def _last_dim(name: str) -> list[str]:

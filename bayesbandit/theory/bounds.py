@@ -92,10 +92,8 @@ class _Setting:
 
     def require_true_prior(self) -> None:
         _ = self.mapping
-        _require(
-            same_model(self.problem, self.world),
-            "the world is not drawn from the model's own prior",
-        )
+        is_own = same_model(self.problem, self.world)
+        _require(is_own, "the world is not drawn from the model's own prior")
 
     def require_unit_rewards(self) -> None:
         self.require_true_prior()

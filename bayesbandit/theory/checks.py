@@ -39,13 +39,8 @@ def calibration(study: xr.Dataset, alpha: float = 0.05) -> pd.DataFrame:
     early = study["sampled_minus_true"].sel(
         t=min(5 * study.sizes["arm"], int(study["t"][-1])), method="nearest", drop=True
     )
-    terms = xr.Dataset(
-        {
-            "lemma_z": early,
-            "rank_location_z": offsets.mean("arm", skipna=False),
-            "rank_spread_z": (offsets**2).mean("arm", skipna=False) - 1 / 12,
-        }
-    )
+    terms = xr.Dataset({"lemma_z": early, "rank_location_z": offsets.mean("arm", skipna=False)})
+    terms["rank_spread_z"] = (offsets**2).mean("arm", skipna=False) - 1 / 12
     means = terms.mean("replication", skipna=False)
     errors = terms.std("replication", ddof=1, skipna=False) / np.sqrt(n)
     table = (means / errors.clip(1e-300)).to_dataframe(dim_order=means["lemma_z"].dims)[list(terms)]

@@ -71,11 +71,8 @@ def wrong_prior_bound(
     except NotImplementedError as error:
         ratio, reason = np.nan, str(error)
     if regret is None and horizon is not None:
-        regret = (
-            regret_bounds(assumed, horizon, context=context)
-            .query("kind == 'expectation'")["value"]
-            .min()
-        )
+        bounds = regret_bounds(assumed, horizon, context=context)
+        regret = bounds.loc[bounds["kind"] == "expectation", "value"].min()
     regret = np.nan if regret is None else regret
     bound = np.inf if ratio == np.inf else ratio * regret
     return pd.Series(
@@ -141,11 +138,8 @@ def _gamma(true: Parameters, assumed: Parameters, tilt: np.ndarray | float = 0.0
 def _normal_peak(gap: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
     """The largest exponent in a ratio of Normals, from their gap in means and their variances."""
     room = _difference(other, own)
-    return np.where(
-        (room < 0) | ((room == 0) & (gap != 0)),
-        np.inf,
-        np.where(gap == 0, 0.0, gap**2 / (2 * room)),
-    )
+    is_endless = (room < 0) | ((room == 0) & (gap != 0))
+    return np.where(is_endless, np.inf, np.where(gap == 0, 0.0, gap**2 / (2 * room)))
 
 
 def _normal(true: Parameters, assumed: Parameters) -> np.ndarray:

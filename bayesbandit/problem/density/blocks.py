@@ -7,7 +7,7 @@ axis, NumPy's inner loops are long.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -42,7 +42,7 @@ class Density:
     ) -> None:
         self.model, self.prior = model, prior
         self._terms = terms = Terms(model, standardised or self.prior)
-        local = terms.local
+        local, self._graphs = terms.local, (terms.shared_prior, terms.arm_prior, terms.likelihood)
         self.shared = Layout({v.name: v.type.shape for v in terms.shared})
         self.local = Layout({v.name: part.type.shape for v, part in local.slices.items()})
         self.arms_are_independent = self.shared.size == 0 and self.local.size > 0
@@ -53,22 +53,17 @@ class Density:
 
         positions = self.prior.layout.positions()
         parts = [positions[variable.name].ravel() for variable in terms.shared]
-        parts += [
-            np.moveaxis(positions[v.name], axis, -1).ravel() for v, axis in local.axes.items()
-        ]
+        parts += [np.moveaxis(positions[v.name], a, -1).ravel() for v, a in local.axes.items()]
         self._from_free = np.concatenate([np.zeros(0, dtype=int), *parts])
         self._to_free = np.argsort(self._from_free)
-        discrete = [
-            np.full(s, is_discrete(model.source[n])) for n, s in self.prior.layout.shapes.items()
-        ]
-        self.is_discrete = self.to_blocks(self.prior.layout.join(discrete, (1,)))[0, :, 0] > 0
+        kinds = [np.full(s, is_discrete(model.source[n])) for n, s in prior.layout.shapes.items()]
+        self.is_discrete = self.to_blocks(self.prior.layout.join(kinds, (1,)))[0, :, 0] > 0
 
     def log_likelihood(self, particles: np.ndarray, block: int, row: Rows) -> np.ndarray:
         """What ``Target`` gives for a table of one row, but faster: it runs every round."""
         arm = int(row.arm[0])
-        own = particles[
-            self.shared.size + (0 if self.arms_are_independent else arm) :: len(self.blocks[block])
-        ]
+        first = self.shared.size + (0 if self.arms_are_independent else arm)
+        own = particles[first :: len(self.blocks[block])]
         [logp] = self.log_density[2](
             *self.shared.split(particles[: self.shared.size].T[None]),
             *self.local.split(own.T[None]),
@@ -170,9 +165,9 @@ class Density:
         inputs: dict[Variable, Batch] = dict.fromkeys(self.prior.free, (None,))
         return compile_batched(inputs, list(self.prior.constrained.values()))
 
-    def _compile(self, shared: Variable, arm: Variable, row: Variable, gradient: bool) -> list[Any]:
+    def _compile(self, graphs: Sequence[Variable], gradient: bool = False) -> list[Any]:
         """Compile three graphs, each batched as (row or arm, particle)."""
-        terms, model = self._terms, self.model
+        terms, model, (shared, arm, row) = self._terms, self.model, graphs
         coordinates: dict[Variable, Batch] = dict.fromkeys(terms.shared, (1, None))
         shared_inputs = coordinates | {terms.bridge_weight: ()}
         local_batch = (1, None) if self.arms_are_independent else (None, None)
@@ -181,11 +176,8 @@ class Density:
         count = terms.outcome.type("count")
         columns = [model.arm, terms.outcome, count, *model.contexts.inputs]
         row_inputs = coordinates | dict.fromkeys(columns, (None, 1))
-        jobs = [
-            (shared_inputs, shared),
-            (arm_inputs, arm),
-            (row_inputs, row * count if gradient else row),
-        ]
+        row = row * count if gradient else row
+        jobs = [(shared_inputs, shared), (arm_inputs, arm), (row_inputs, row)]
         if not gradient:
             return [compile_batched(inputs, [graph]) for inputs, graph in jobs]
         return [
@@ -197,22 +189,16 @@ class Density:
 
     @cached_property
     def log_density(self) -> list[Program]:
-        terms = self._terms
-        return self._compile(terms.shared_prior, terms.arm_prior, terms.likelihood, gradient=False)
+        return self._compile(self._graphs)
 
     @cached_property
     def gradient(self) -> list[Program] | None:
-        terms = self._terms
-        programs = self._compile(
-            terms.shared_prior, terms.arm_prior, terms.likelihood, gradient=True
-        )
+        programs = self._compile(self._graphs, gradient=True)
         return None if None in programs or self.is_discrete.all() else programs
 
     @cached_property
     def violation(self) -> list[Program]:
-        graphs = self._terms.shared_prior, self._terms.arm_prior, self._terms.likelihood
-        shared, arm, row = map(violation, graphs)
-        return self._compile(shared, arm, row, gradient=False)
+        return self._compile([violation(graph) for graph in self._graphs])
 
 
 def _nothing(*inputs: Any) -> list[np.ndarray]:

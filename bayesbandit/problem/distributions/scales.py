@@ -49,9 +49,5 @@ def read_scales(model: ModelGraph, mapping: ValueMap | None) -> Scales:
             sigmas = np.fmin(sigmas, np.abs(scale) * largest)
     # Twelve digits hide the rounding in a scale that was found numerically.
     low, high, sigma = (float(f"{x:.12g}") for x in (ends.min(), ends.max(), sigmas.max()))
-    return Scales(
-        (low, high),
-        (max(low, values[0]), min(high, values[1])),
-        sigma,
-        sigma == np.inf and has_heavy_tails(model.outcome),
-    )
+    is_heavy = sigma == np.inf and has_heavy_tails(model.outcome)
+    return Scales((low, high), (max(low, values[0]), min(high, values[1])), sigma, is_heavy)

@@ -40,8 +40,5 @@ def reward_measure(model: ModelGraph) -> str:
     """What the likelihood is a density with respect to. Evidence compares only within one kind."""
     if model.support.is_discrete:
         return "discrete"
-    return (
-        f"{family_name(model.outcome)} with point masses"
-        if has_atoms(model.outcome)
-        else "continuous"
-    )
+    with_atoms = f"{family_name(model.outcome)} with point masses"
+    return with_atoms if has_atoms(model.outcome) else "continuous"

@@ -43,13 +43,9 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
             return result
 
         result.add_coord(OBSERVATION, np.arange(len(rows)))
-        columns = [
-            rows.arm.copy(),
-            *model.contexts.layout.split(rows.contexts.copy()),
-        ]
-        data = dict(
-            zip([model.arm, *model.contexts.inputs], map(pt.constant, columns), strict=True)
-        )
+        inputs = [model.arm, *model.contexts.inputs]
+        columns = [rows.arm.copy(), *model.contexts.layout.split(rows.contexts.copy())]
+        data = dict(zip(inputs, map(pt.constant, columns), strict=True))
         rewards = rows.reward.astype(model.outcome.dtype)
         likelihood, rv = problem.likelihood, model.outcome_of_arm()
         if np.any(rows.weight != 1):
@@ -59,12 +55,8 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
         elif rv is not None:
             op = rv.owner.op
             arguments = _batched(op.dist_params(rv.owner), data, parameters)
-            _, batched = op(
-                *arguments,
-                size=len(rows),
-                rng=pt.random.shared_rng(seed=None),
-                return_next_rng=True,
-            )
+            rng = pt.random.shared_rng(seed=None)
+            _, batched = op(*arguments, size=len(rows), rng=rng, return_next_rng=True)
             result.register_rv(batched, model.outcome.name, observed=rewards, dims=(OBSERVATION,))
         else:
             _observe_compound(problem, rows, rewards, data, list(parameters.values()))
@@ -104,30 +96,17 @@ def _observe_compound(
     arms, contexts = rows.arm, rows.contexts.copy()
 
     def logp(value: Variable, flat: Variable) -> Variable:
-        layout, flat = model.layout, flat.ravel()
+        parts = {own: flat.ravel()[model.layout.slices[own.name]] for own in model.parameters}
         parameters = {
-            own: pt.specify_shape(
-                flat[layout.slices[own.name]].reshape(own.type.shape), own.type.shape
-            )
-            for own in model.parameters
+            v: pt.specify_shape(p.reshape(v.type.shape), v.type.shape) for v, p in parts.items()
         }
-        return _batched(
-            [likelihood.graph], data | {likelihood.outcome: value.astype("float64")}, parameters
-        )[0]
+        given = data | {likelihood.outcome: value.astype("float64")}
+        return _batched([likelihood.graph], given, parameters)[0]
 
     def random(flat: np.ndarray, rng: np.random.Generator, size: Any) -> np.ndarray:
-        return likelihood.draw(rng, flat.reshape(1, -1), contexts, len(arms))[
-            np.arange(len(arms)), arms
-        ]
+        every_arm = likelihood.draw(rng, flat.reshape(1, -1), contexts, len(arms))
+        return every_arm[np.arange(len(arms)), arms]
 
     flat = pt.concatenate([variable.ravel() for variable in variables])
-    pm.CustomDist(
-        model.outcome.name,
-        flat,
-        logp=logp,
-        random=random,
-        signature="(p)->()",
-        dtype=model.outcome.dtype,
-        observed=rewards,
-        dims=OBSERVATION,
-    )
+    options = {"signature": "(p)->()", "dtype": model.outcome.dtype, "dims": OBSERVATION}
+    pm.CustomDist(model.outcome.name, flat, logp=logp, random=random, observed=rewards, **options)

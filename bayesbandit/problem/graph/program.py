@@ -91,11 +91,8 @@ def _compile(
     inputs: Mapping[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> Program | None:
     numbers = [variable for variable in ancestors(outputs) if _is_incidental(variable)]
-    key = (
-        structure([*inputs, *numbers], outputs),
-        tuple(inputs.values()),
-        tuple(variable in wrt for variable in inputs),
-    )
+    roles = [(batch, variable in wrt) for variable, batch in inputs.items()]
+    key = structure([*inputs, *numbers], outputs), tuple(roles)
     with PYTENSOR_LOCK:
         if key not in _plans:
             graph = _batched_graph({**inputs, **dict.fromkeys(numbers, ())}, outputs, wrt)
@@ -105,11 +102,8 @@ def _compile(
 
 
 def _is_incidental(variable: Variable) -> bool:
-    return (
-        isinstance(variable, pt.TensorConstant)
-        and variable.dtype == "float64"
-        and variable.unique_value not in _STRUCTURAL_NUMBERS
-    )
+    is_real = isinstance(variable, pt.TensorConstant) and variable.dtype == "float64"
+    return is_real and variable.unique_value not in _STRUCTURAL_NUMBERS
 
 
 def structure(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[Any, ...]:

@@ -71,17 +71,15 @@ def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     if any(s != slice(None) for s in slices) or any(a.dtype == "bool" for a in arrays.values()):
         return None
 
-    index_ndim = max(array.ndim for array in arrays.values())
+    ndim = max(array.ndim for array in arrays.values())
     selectors = [
-        pt.arange(source.shape[axis]).dimshuffle(
-            [0 if i == axis else "x" for i in range(index_ndim)]
-        )
+        pt.arange(source.shape[axis]).dimshuffle([0 if i == axis else "x" for i in range(ndim)])
         if not source.type.broadcastable[axis]
-        else np.zeros((1,) * index_ndim, dtype="int64")
+        else np.zeros((1,) * ndim, dtype="int64")
         for axis in range(n_batch)
     ]
     selectors += [
-        pt.expand_dims(array, tuple(range(n_batch, n_batch + index_ndim - array.ndim)))
+        pt.expand_dims(array, tuple(range(n_batch, n_batch + ndim - array.ndim)))
         for array in arrays.values()
     ]
     axes = list(arrays)
@@ -89,7 +87,7 @@ def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     gathered = source[tuple(selectors)]
     # NumPy leaves the axes of adjacent indices in place, and puts the others first.
     if axes[-1] - axes[0] == len(axes) - 1:
-        made = np.arange(n_batch, index_ndim)
+        made = np.arange(n_batch, ndim)
         gathered = pt.moveaxis(gathered, made.tolist(), (made + axes[0]).tolist())
     return [gathered]
 

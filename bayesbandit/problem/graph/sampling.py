@@ -68,11 +68,8 @@ class Sampler:
         self._generators = [
             v for v in ancestors(outputs) if isinstance(v.type, RandomType) and v.owner is None
         ]
-        random_nodes = [
-            node
-            for node in toposort(outputs)
-            if any(isinstance(v.type, RandomType) for v in node.inputs)
-        ]
+        nodes = toposort(outputs)
+        random_nodes = [n for n in nodes if any(isinstance(v.type, RandomType) for v in n.inputs)]
         self._program: Program | None = None
         if all(isinstance(n.op, RandomVariable) and n.op.ndims_params for n in random_nodes):
             self._compile()
@@ -103,13 +100,8 @@ class Sampler:
                 continue
             if node.op.name in _SCIPY_QUANTILES:
                 op = _ByQuantileRV(node.op.name, signature=node.op.signature, dtype=node.op.dtype)
-                replaced.update(
-                    zip(
-                        node.outputs,
-                        op.make_node(*simplify(node.inputs, replaced)).outputs,
-                        strict=True,
-                    )
-                )
+                by_quantile = op.make_node(*simplify(node.inputs, replaced))
+                replaced.update(zip(node.outputs, by_quantile.outputs, strict=True))
                 continue
             rng, _, *parameters = node.inputs
             rv = node.default_output()

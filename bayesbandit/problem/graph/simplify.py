@@ -95,9 +95,7 @@ def _folded(node: Apply) -> list[Variable]:
         pt.constant(np.array(value, dtype=output.dtype))
         if isinstance(output.type, pt.type.DenseTensorType)
         else output.type.make_constant(value)
-        for output, value in zip(
-            node.outputs, values if len(node.outputs) > 1 else [values], strict=True
-        )
+        for output, value in zip(node.outputs, values if node.nout > 1 else [values], strict=True)
     ]
 
 

@@ -27,16 +27,12 @@ def same_model(first: Problem, second: Problem) -> bool:
 
 
 def same_likelihood(first: Problem, second: Problem) -> bool:
-    own, other = (
-        (
-            list(m.arms.by_text),
-            repr(list(m.contexts.coords.items())),
-            distribution_of(m, m.outcome),
-            structure(m.inputs, [m.value]),
-        )
-        for m in (first.graph, second.graph)
-    )
-    return own == other
+    return _likelihood_of(first.graph) == _likelihood_of(second.graph)
+
+
+def _likelihood_of(model: ModelGraph) -> tuple[Any, ...]:
+    labels = list(model.arms.by_text), repr(list(model.contexts.coords.items()))
+    return labels, distribution_of(model, model.outcome), structure(model.inputs, [model.value])
 
 
 def distribution_of(model: ModelGraph, rv: Variable) -> tuple[Any, ...]:

@@ -67,19 +67,13 @@ class ModelGraph:
                 f"The model has {self.layout.size:,} parameters; the limit is "
                 f"{contract.MAX_PARAMETERS:,}. Use fewer arms or features."
             )
-        self.parameters = [
-            pt.tensor(name, dtype="float64", shape=s) for name, s in self.layout.shapes.items()
-        ]
+        self.parameters = self.layout.inputs()
         self.contexts = Contexts(source, context or ())
         self.arm = pt.lscalar("arm")
 
         self.context_data = [source[name] for name in self.contexts.names]
-        self._stand_ins = {
-            original: stand_in.astype("int64") if is_discrete(original) else stand_in
-            for original, stand_in in zip(
-                self.latents + self.context_data, self.inputs, strict=True
-            )
-        }
+        pairs = zip(self.latents + self.context_data, self.inputs, strict=True)
+        self._stand_ins = {v: new.astype("int64") if is_discrete(v) else new for v, new in pairs}
 
         refuse_unsupported(self, is_world)
         self.bounds = self._parameter_bounds()
