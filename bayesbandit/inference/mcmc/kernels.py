@@ -97,7 +97,8 @@ def pcn(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
 def hmc(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
     n_steps = min(ceil(settings.length / settings.step_size), _MOST_LEAPFROGS)
     step_size = min(settings.step_size, settings.length / n_steps)
-    steps = step_size * (1 + _STEP_JITTER * rng.uniform(-1, 1, state.position.shape[1]))
+    jitter = rng.uniform(-_STEP_JITTER, _STEP_JITTER, int(state.position.shape[1]))
+    steps = step_size * (1 + jitter)
     state, end, released, diverged = _leapfrog(state, steps, n_steps, rng)
     state, info = _metropolis(state, end, released, rng)
     # A shorter step would not avoid a wall, so those rejections must not tune it.
