@@ -87,7 +87,8 @@ class Chain(Iterator[Draws]):
 
 
 def _fork(live: Population, sampler: Sampler, rows: Rows) -> Result | None:
-    if live.particles.is_multimodal or live.is_in_doubt or live.has_rival_rows(rows):
+    may_have_modes = live.density.may_have_modes or live.particles.is_multimodal
+    if may_have_modes or live.is_in_doubt or live.has_rival_rows(rows):
         return None
     with suppress(CollapseError):
         # Every fork has the same ancestors. Leaving them is cheaper before the fork has grown.
@@ -96,7 +97,7 @@ def _fork(live: Population, sampler: Sampler, rows: Rows) -> Result | None:
         while total.sweeps < _MOST_SWEEPS and np.isin(particles.position[0], live.points[0]).any():
             particles, info = small.move(particles, np.zeros(particles.size), rows)
             total = total.then(info)
-        particles, info = sampler.search(particles, rows, _BATCH)
+        particles, info = sampler.search(particles, np.zeros(particles.size), rows, _BATCH)
         has_mixed, total = max(total.memory, info.memory) < HALF_FORGOTTEN, total.then(info)
         if has_mixed and not (total.discoveries or particles.is_multimodal):
             return particles, total

@@ -32,6 +32,8 @@ _FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better
 # The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
 # number of rows, which a right model reaches in about one run in a hundred.
 _ALARM, _QUIET_ALARM = log(10), log(100)
+# In 2 coordinates every move's jumps can find a mode of the prior, so a search may wait for more.
+_SEARCHABLE, _SEARCH_ALARM = 2, log(30)
 _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
 # Outliers are 4 nats less likely than an arm's best row, as 2% of Student-t rewards are. If they
 # are 30% of its rows they may have a mode, and if they lose 8 nats in all, moves may not reach it.
@@ -100,20 +102,27 @@ class Population(NamedTuple):
         result = self._replace(scores=scores, cumulative_weights=cumulative, pending=pending)
         # With no earlier rows to have misled the particles, tempering is a fit from the prior.
         n_old = len(self.rows) + len(self.pending)
-        is_fit, is_urgent = share < _TEMPER_BELOW and not n_old, False
+        is_fit = share < _TEMPER_BELOW and not n_old
         may_have_rivals = self.density.can_ignore_outliers and n_old < _AFFORDABLE * len(new)
         if (cusum > _ALARM or may_have_rivals) and not is_fit:
             rows, is_multimodal = result.all_rows(), self.particles.is_multimodal
-            limit = _ALARM if is_multimodal else _QUIET_ALARM + log(max(rows.weight.sum(), 1))
+            quiet_limit = _QUIET_ALARM + log(max(rows.weight.sum(), 1))
+            is_searchable = self.density.prior_has_modes and len(self.points) <= _SEARCHABLE
+            limit = _SEARCH_ALARM if is_searchable else _ALARM if is_multimodal else quiet_limit
             if cusum > limit:
                 # What is left lets a mode that goes on gaining raise the alarm again.
                 scores[self.size :] = np.maximum(scores[self.size :] - (cusum - limit + _ALARM), 0)
+            if is_searchable and limit < cusum < quiet_limit and share >= _TEMPER_BELOW:
+                return result.moved(
+                    rng, lambda s: s.search(self.particles, scores[: self.size], rows)
+                )
             if cusum > limit or result.has_rival_rows(rows[np.isin(rows.arm, new.arm)]):
                 result = result._replace(is_in_doubt=True)
                 is_affordable = rows.weight.sum() < _AFFORDABLE * new.weight.sum()
-                is_urgent = is_affordable or (is_multimodal and cusum > limit)
+                if is_affordable or (is_multimodal and cusum > limit):
+                    share = 0.0
         if share >= _TEMPER_BELOW:
-            return result.moved(rng) if is_urgent or share < _MOVE_BELOW else result
+            return result.moved(rng) if share < _MOVE_BELOW else result
         old = self.particles, self.log_weights, self.all_rows()
         try:
             return result.moved(rng, lambda sampler: sampler.add(*old, new), is_fit)

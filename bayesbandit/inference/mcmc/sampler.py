@@ -20,6 +20,7 @@ from bayesbandit.problem.density.blocks import Density, Target
 from bayesbandit.problem.rows import Rows
 
 _SEARCHES = 4  # Jumps to make where a mode may be missing. Each tries every arm of every particle.
+_DISCRETE_JUMPS = 3  # Only jumps change a discrete value, and they cost less than another sweep.
 _FIRST_BATCH = 64  # Fewer rows cost little more than the call that evaluates them.
 _GROWTH = 4  # It halves the error, and the failed attempts add only a third to the work.
 MOST_PARTICLES, _MOST_NUMBERS = 16_384, 10_000_000  # Beyond these a fit takes many minutes.
@@ -39,11 +40,12 @@ class Sampler:
     def _kernels(self) -> Kernels:
         density, has_gradient = self.density, self.density.gradient is not None
         centred = kernels.independent_or(kernels.hmc if has_gradient else kernels.pcn)
+        by_arm = [kernels.jump_arms] * (_DISCRETE_JUMPS if density.is_discrete.any() else 1)
         return Kernels(
             (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
             HMC_ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
-            (kernels.jump_arms,) if density.can_ignore_outliers else (),
-            (kernels.jump_arms, kernels.jump_shared, kernels.jump_block, kernels.reflect),
+            (kernels.jump_arms,) if density.can_ignore_outliers or density.may_have_modes else (),
+            (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect),
         )
 
     def target(self, *tables: Rows, **powers: float) -> Target:
@@ -67,10 +69,11 @@ class Sampler:
     def move(self, particles: Particles, log_weights: np.ndarray, rows: Rows) -> Result:
         return self.step(particles, log_weights, self.target(rows))
 
-    def search(self, particles: Particles, rows: Rows, size: int) -> Result:
-        """Grow to ``size``, and look for modes."""
-        target, log_weights = self.target(rows), np.zeros(particles.size)
-        return self.step(particles, log_weights, target, size=size, searches=_SEARCHES)
+    def search(
+        self, particles: Particles, log_weights: np.ndarray, rows: Rows, size: int | None = None
+    ) -> Result:
+        """Move, grow to ``size``, and look for modes."""
+        return self.step(particles, log_weights, self.target(rows), size=size, searches=_SEARCHES)
 
     def add(self, particles: Particles, log_weights: np.ndarray, old: Rows, new: Rows) -> Result:
         order, start, total = self.rng.permutation(len(new)), 0, Statistics()
@@ -98,14 +101,14 @@ class Sampler:
         """
         while True:
             n, total = start.shape[1], Statistics()
-            particles = Particles(start, Tuning(), self.density.may_have_modes)
+            particles = Particles(start, Tuning(), self.density.prior_has_modes)
             try:
                 if not self.density.prior.is_reference:
                     particles, total = self._cross_bridge(particles)
                 particles, info = self.add(particles, np.zeros(n), rows[:0], rows)
                 total = total._replace(log_evidence=0.0).then(info)
                 if least_size:
-                    particles, info = self.search(particles, rows, max(n, least_size))
+                    particles, info = self.search(particles, np.zeros(n), rows, max(n, least_size))
                     total = total.then(info)
                 return particles, total
             except UnreachableError:

@@ -81,6 +81,10 @@ class Density:
         return ~self.is_discrete if self.is_discrete.any() and self.gradient else slice(None)
 
     @cached_property
+    def prior_has_modes(self) -> bool:
+        return modes.prior_has_modes(self.model)
+
+    @cached_property
     def may_have_modes(self) -> bool:
         # Without a gradient there is a black box, which might do anything.
         return modes.may_have_modes(self.model) or self.gradient is None

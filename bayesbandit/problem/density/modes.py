@@ -20,14 +20,18 @@ _PLAIN_MODULES = {
 _ROBUST = pm.StudentT, pm.SkewStudentT, pm.Cauchy, pm.Mixture, CustomDistRV, CustomSymbolicDistRV
 
 
-def may_have_modes(model: ModelGraph) -> bool:
-    """Whether the prior may have several, or parameters far apart may predict the same rewards."""
-    is_plain = all(
+def prior_has_modes(model: ModelGraph) -> bool:
+    """False only if every variable is of a continuous family that has one mode."""
+    return not all(
         type(family := _family(rv)).__module__ in _PLAIN_MODULES
         and not (is_discrete(rv) or isinstance(family, pm.Interpolated))
         for rv in model.latents
     )
-    return not is_plain or bool(model.source.potentials) or _folds(model)
+
+
+def may_have_modes(model: ModelGraph) -> bool:
+    """Whether the prior may have several, or parameters far apart may predict the same rewards."""
+    return prior_has_modes(model) or bool(model.source.potentials) or _folds(model)
 
 
 def can_ignore_outliers(model: ModelGraph) -> bool:
