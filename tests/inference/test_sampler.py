@@ -4,6 +4,7 @@ import copy
 import signal
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -96,21 +97,22 @@ def test_a_state_is_taken_over_only_by_its_own_posterior(model, is_same):
     assert not other._posterior.set_state({"mean": np.zeros(3)}, rows)
 
 
-@pytest.mark.parametrize("discount", [0.2, 0.9])
-def test_a_discount_keeps_rows_with_different_contexts_apart(discount):
-    def body():
-        pm.Normal("reward", pm.Normal("w", shape=(2, 7)) @ pm.Data("x", np.zeros(7)), 1, **ARM)
+def test_a_discount_fades_rows_whose_contexts_are_easily_confused():
+    """Three periods fade 781 rows to 6.25, which leaves their weight an sd of 0.371."""
 
-    bandit = bb.Bandit(
-        build(body, 2), context=["x"], inference="mcmc", discount=discount, random_seed=0
-    )
-    axes, precision = np.eye(7), np.zeros(7)
-    for x in [2 * axes[0], axes[6]] * 5:
-        bandit.update("A", 1.0, {"x": x}, repeats=30)
-        precision = discount * precision + 30 * x**2
-    weights = draws_of(bandit.posterior(), "w")[:, 0]
-    np.testing.assert_allclose(weights.std(axis=0), (1 + precision) ** -0.5, rtol=0.05)
-    assert bandit.diagnose().ok
+    def body():
+        value = pm.Normal("w", shape=7) @ pm.Data("x", np.zeros(7))
+        pm.Normal("reward", pt.stack([value, pt.constant(0.371, dtype="float64")]), 1, **ARM)
+
+    bandit = bb.Bandit(build(body, 2), context=["x"], inference="mcmc", discount=0.2, random_seed=0)
+    axes, columns = np.eye(7), list("abcdefg")
+    table = pd.DataFrame([2 * axes[0], axes[6]] * 781, columns=columns).assign(arm="A", reward=0.0)
+    bandit.update_from(table, context={"x": columns})
+    for _ in range(3):
+        bandit.update("B", 0.0, {"x": axes[1]})
+    assert draws_of(bandit.posterior(), "w")[:, 6].std() == pytest.approx(0.371, rel=0.05)
+    chosen = frequencies(bandit, 4000, context={"x": axes[6]})
+    assert chosen[0] == pytest.approx(stats.norm.sf(1), abs=0.04)
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a POSIX timer.")
