@@ -8,10 +8,9 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 from scipy import special, stats
-from scipy.linalg import block_diag
 
 from bayesbandit.arguments import number_in
-from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
+from bayesbandit.problem.conjugacy.linear_gaussian import LARGEST_BLOCK, GaussianMatch
 from bayesbandit.problem.conjugacy.matching import ArmMatch
 from bayesbandit.problem.distributions.families import family_name
 from bayesbandit.problem.distributions.traits import fixed_parameters
@@ -91,9 +90,11 @@ def _log_ratio(true: Problem, assumed: Problem) -> float:
         raise NotImplementedError("a prior has a normalising constant that is not known exactly")
     own, other = true.conjugacy, assumed.conjugacy
     if isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch):
-        if own.factor.shape == other.factor.shape:
+        if own.factor.shape == other.factor.shape and not (own.n_shared or other.n_shared):
             return sum(map(_gaussian, own.centre, own.factor, other.centre, other.factor))
-        return _gaussian(*_joint(own), *_joint(other))
+        if true.layout.size > LARGEST_BLOCK:
+            raise NotImplementedError(f"the priors have over {LARGEST_BLOCK:,} joint parameters")
+        return _gaussian(*own.joint(), *other.joint())
     if isinstance(own, ArmMatch) and isinstance(other, ArmMatch) and own.family == other.family:
         return float(np.sum(_CONJUGATE[own.family](own.prior.T, other.prior.T)))
 
@@ -172,11 +173,6 @@ def _gaussian(
     deviations[np.isclose(deviations, 1, rtol=_SAME_AFTER_SOLVING, atol=0)] = 1.0
     gaps[np.abs(gaps) < _SAME_AFTER_SOLVING] = 0.0
     return float(np.sum(_normal([gaps, deviations], [np.zeros(1), np.ones(1)])))
-
-
-def _joint(match: GaussianMatch) -> tuple[np.ndarray, np.ndarray]:
-    order = np.argsort(match.positions.ravel())
-    return match.centre.ravel()[order], block_diag(*match.factor)[order]
 
 
 _CONJUGATE = {

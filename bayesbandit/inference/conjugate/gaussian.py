@@ -4,6 +4,9 @@ Each block's ε has precision RᵀR with R upper triangular, and mean R⁻¹z. A
 Givens rotations, as in a QR factorisation of the whole design. Those work on each column at its
 own scale, so the result does not depend on the units of a feature or the width of a prior. Only
 columns that nearly repeat earlier ones lose digits, and how many can be read off R.
+
+Where arms share a few ε, as in a hierarchy, those come last in every arm's block. The last rows of
+R are then their marginal, the same in all blocks, and a round's cost is linear in the arms.
 """
 
 from typing import Any
@@ -52,16 +55,18 @@ class GaussianPosterior(ConjugatePosterior):
             self._absorb(rows[:, start : start + step].copy())
 
     def _absorb(self, rows: Rows) -> None:
-        _absorb(self.state, rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows))
+        known, n_shared = self.match.known.for_rows(rows), self.match.n_shared
+        _absorb(self.state, rows.arm, rows.outcomes, rows.weight, known, n_shared)
 
     def fade(self, factor: float) -> None:
-        _fade(self.state, factor)
+        _fade(self.state, factor, self.match.n_shared)
 
     def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         match = self.match
         if not _is_precise(self.state):
             raise _imprecise()
-        return _draw(self.state, match.positions, match.centre, match.packed_factor, boxed_rng, n)
+        layout = match.positions, match.centre, match.packed_factor, match.n_shared
+        return _draw(self.state, *layout, boxed_rng, n)
 
     def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
         if not _is_precise(self.state):
@@ -85,8 +90,8 @@ class GaussianPosterior(ConjugatePosterior):
         point = np.linalg.solve(root, pulled + tilt)[..., 0]
         parameters = np.empty(self.problem.layout.size)
         parameters[self.match.positions] = self.match.centre + np.matvec(self.match.factor, point)
-        log_volume = np.log(np.diagonal(root, axis1=1, axis2=2)).sum()
-        return parameters, np.sum(point**2 - tilt**2) / 2 + log_volume
+        terms = (point**2 - tilt**2) / 2 + np.log(np.diagonal(root, axis1=1, axis2=2))
+        return parameters, terms[0].sum() + terms[1:, : len(terms.T) - self.match.n_shared].sum()
 
     def _is_close(self, state: np.ndarray) -> bool:
         """Each column is compared at its own scale."""
@@ -129,12 +134,15 @@ def _absorb(
     outcomes: np.ndarray,
     weights: np.ndarray,
     known: np.ndarray,
+    n_shared: int,
 ) -> None:
     size = state.shape[3] - 1
     row = np.empty(size + 1)
     for r, i in np.ndindex(arms.shape):
         numbers = known_for(known, r, i, arms[r, i])
         block = state[r, min(arms[r, i], state.shape[1] - 1)]
+        if n_shared and i:
+            _copy_shared(state[r, arms[r, i - 1]], block, n_shared)
         scale, outcome, offset = np.sqrt(weights[r, i]) / numbers[0], outcomes[r, i, 0], numbers[1]
         for j in range(size):
             row[j] = scale * numbers[2 + j]
@@ -142,6 +150,17 @@ def _absorb(
         row[size] = scale * (outcome - offset)
         block[size, size] = max(block[size, size], scale * (abs(offset) - 2 * abs(outcome)))
         _rotate_in(block, row, 0)
+        if n_shared and i == arms.shape[1] - 1:
+            for other in state[r]:
+                _copy_shared(block, other, n_shared)
+
+
+@kernel()
+def _copy_shared(source: np.ndarray, target: np.ndarray, n_shared: int) -> None:
+    first = len(source) - 1 - n_shared
+    for j in range(first, len(source)):
+        for k in range(first, len(source)):
+            target[j, k] = source[j, k]
 
 
 @kernel(fastmath=_REASSOCIATE, error_model="numpy")
@@ -158,7 +177,7 @@ def _rotate_in(block: np.ndarray, row: np.ndarray, first: int) -> None:
 
 
 @kernel()
-def _fade(state: np.ndarray, factor: float) -> None:
+def _fade(state: np.ndarray, factor: float, n_shared: int) -> None:
     """Fade the whole precision, and then make the prior's part up again."""
     size = state.shape[3] - 1
     row = np.empty(size + 1)
@@ -166,11 +185,16 @@ def _fade(state: np.ndarray, factor: float) -> None:
         block = state[r, b]
         block[:size] *= np.sqrt(factor)
         block[size, size] *= np.sqrt(factor)
-        for j in range(size):
+        if b and n_shared:
+            _copy_shared(state[r, b - 1], block, n_shared)
+        for j in range(size - n_shared if b else size):
             block[size, j] = factor * block[size, j] + (1 - factor)
             row[:] = 0.0
             row[j] = np.sqrt(1 - factor)
             _rotate_in(block, row, j)
+        if n_shared and b == state.shape[1] - 1:
+            for other in state[r]:
+                _copy_shared(block, other, n_shared)
 
 
 @kernel()
@@ -205,15 +229,16 @@ def _draw(
     positions: np.ndarray,
     centre: np.ndarray,
     factor: np.ndarray,
+    n_shared: int,
     boxed_rng: Any,
     n: int,
 ) -> np.ndarray:
     rng, (n_blocks, size) = boxed_rng[0], positions.shape
-    draws = np.empty((len(state), n, positions.size))
+    draws = np.empty((len(state), n, positions.size - (n_blocks - 1) * n_shared))
     noise = np.empty(size)
     for r, i, b in np.ndindex(len(state), n, n_blocks):
-        # ε = R⁻¹(z + standard normals), by back substitution.
-        for j in range(size - 1, -1, -1):
+        # ε = R⁻¹(z + standard normals), by back substitution. The first block draws shared ε.
+        for j in range(size - 1 - (n_shared if b else 0), -1, -1):
             total = state[r, b, j, size] + rng.standard_normal()
             for k in range(np.uint64(j + 1), np.uint64(size)):
                 total -= state[r, b, j, k] * noise[k]

@@ -29,6 +29,8 @@ from bayesbandit.problem.reading.probes import Points
 LARGEST_BLOCK = 5000
 # This many take 800 MB, and reading and looking hold several copies.
 _MOST_NUMBERS = 100_000_000
+# Blocks with shared parameters are used where they hold this many times fewer numbers than one.
+_SAVING = 4
 # A long step makes the rounding of a large centre harmless, and a power of two adds none.
 _STEP = 2.0**100
 # A covariance that is worked out in floating point is this far from positive definite, at most.
@@ -37,7 +39,7 @@ _ROUNDING = 1e-8
 
 @dataclass(frozen=True)
 class GaussianMatch:
-    """One block of ε for the whole model, or one per arm where arms share nothing.
+    """One block of ε for the whole model, or one per arm where arms share little or nothing.
 
     Attributes
     ----------
@@ -47,6 +49,8 @@ class GaussianMatch:
         The noise's standard deviation, the offset, and the design within the arm's block.
     roots : list of ndarray
         Each variable's standard deviation given its parents, or a root of its covariance.
+    n_shared : int
+        The last so many ε of every block are the same ones, which all arms share.
     """
 
     positions: np.ndarray
@@ -54,11 +58,12 @@ class GaussianMatch:
     factor: np.ndarray
     known: Known
     roots: list[np.ndarray]
+    n_shared: int
     family = "Gaussian"
 
     @property
     def arms_are_independent(self) -> bool:
-        return len(self.positions) > 1
+        return len(self.positions) > 1 and not self.n_shared
 
     @cached_property
     def packed_factor(self) -> np.ndarray:
@@ -71,6 +76,14 @@ class GaussianMatch:
     def description(self) -> str:
         arms = "independent arms" if self.arms_are_independent else "one joint posterior"
         return f"linear-Gaussian with known noise, {arms}"
+
+    def joint(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and the factor of all the parameters at once."""
+        size = self.positions.max() + 1
+        centre, factor = np.empty(size), np.zeros((size, size))
+        centre[self.positions] = self.centre
+        factor[self.positions[:, :, None], self.positions[:, None]] = self.factor
+        return centre, factor
 
     def claims(
         self, model: ModelGraph, known: np.ndarray
@@ -120,7 +133,8 @@ def match_gaussian(model: ModelGraph) -> GaussianMatch:
             f"{len(positions):,} arms with {positions.shape[1]:,} parameters each; the limit is "
             f"{_MOST_NUMBERS:,}. Use fewer arms or features."
         )
-    block = list(local.slices.values()) or noise
+    shared = [variable for variable in noise if variable not in local.slices]
+    block = [*local.slices.values(), *shared]
     mean = local.pick(mean)
     design = pytensor.grad(mean, block, disconnected_inputs="ignore")
     origin = {variable: pt.constant(np.zeros(variable.type.shape)) for variable in block}
@@ -133,7 +147,8 @@ def match_gaussian(model: ModelGraph) -> GaussianMatch:
     reached = model.layout.join(program(*model.layout.split(steps)), (1 + size,))[:, positions]
     factor = ((reached[1:] - reached[0]) / _STEP).transpose(1, 2, 0)
     positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
-    return GaussianMatch(positions, centre, factor, known, roots)
+    n_shared = int(np.sum(positions[0] == positions[-1])) if local.slices else 0
+    return GaussianMatch(positions, centre, factor, known, roots, n_shared)
 
 
 def _root(rv: Variable, spread: np.ndarray) -> np.ndarray:
@@ -161,14 +176,18 @@ def _root(rv: Variable, spread: np.ndarray) -> np.ndarray:
 def _blocks(
     model: ModelGraph, noise: list[Variable], parameters: dict[Variable, Variable], mean: Variable
 ) -> tuple[ArmSlices, np.ndarray]:
-    """Per-arm slices if every variable has them, and where each block lies in the flat vector."""
-    local = ArmSlices(model, noise)
-    if len(local.slices) == len(noise):
-        axes = local.axes.values()
-        picks = [local.pick(*pair) for pair in zip(parameters.values(), axes, strict=True)]
-        if not local.leaks([*picks, local.pick(mean)]):
-            positions = zip(model.layout.positions().values(), axes, strict=True)
-            by_arm = [np.moveaxis(p, axis, 0).reshape(len(model.arms), -1) for p, axis in positions]
-            return local, np.hstack(by_arm)
+    """Per-arm slices if they save work, and where each block lies in the flat vector."""
+    local, n_arms = ArmSlices(model, noise), len(model.arms)
+    graphs = dict(zip(noise, parameters.values(), strict=True))
+    while True:
+        picks = [local.pick(g, local.axes[v]) if v in local.axes else g for v, g in graphs.items()]
+        if not (leaks := local.leaks([*picks, local.pick(mean)])):
+            break
+        local.share(leaks)
+    places = dict(zip(noise, model.layout.positions().values(), strict=True))
+    own = [np.moveaxis(places.pop(v), a, 0).reshape(n_arms, -1) for v, a in local.axes.items()]
+    blocks = np.hstack([*own, *(np.tile(p.ravel(), (n_arms, 1)) for p in places.values())])
+    if own and (not places or _SAVING * blocks.size * blocks.shape[1] < model.layout.size**2):
+        return local, blocks
     local.share(list(local.slices))
     return local, np.arange(model.layout.size)[None]
