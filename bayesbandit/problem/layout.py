@@ -21,7 +21,7 @@ class Layout:
 
     def inputs(self) -> list[Variable]:
         """A symbolic input for each array."""
-        return [pt.tensor(name, dtype="float64", shape=s) for name, s in self.shapes.items()]
+        return [pt.TensorType("float64", s)(name) for name, s in self.shapes.items()]
 
     def split(self, flat: np.ndarray) -> list[np.ndarray]:
         """A view of each array, with the leading axes of ``flat``."""

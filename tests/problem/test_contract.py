@@ -108,3 +108,13 @@ def test_repr_shows_every_assumption():
     lines += ["reward ~ Bernoulli(sigmoid(level + tau * z))", "each round", "BayesUCB()", "mcmc: "]
     positions = [shown.index(line) for line in lines]
     assert positions == sorted(positions)
+
+
+@pytest.mark.parametrize("inference", both_paths)
+def test_variables_may_be_named_like_dtypes(inference):
+    model = build(
+        lambda: pm.Normal("reward", pm.Normal("half", **ARM) * pm.Data("double", 1.0), **ARM)
+    )
+    bandit = bb.Bandit(model, context=["double"], inference=inference, random_seed=0)
+    bandit.update("C", 9.0, {"double": 1.0}, repeats=20)
+    assert bandit.choose({"double": 1.0}) == "C"

@@ -36,7 +36,7 @@ class ArmSlices:
                 axis = next((a for a in fitting if dims[a : a + 1] == ("arm",)), fitting[0])
                 del shape[axis]
                 self.axes[variable] = axis
-                self.slices[variable] = pt.tensor(variable.name, dtype="float64", shape=shape)
+                self.slices[variable] = pt.TensorType("float64", shape)(variable.name)
 
     def pick(self, graph: Variable, axis: int = 0) -> Variable:
         slices = {(variable, self.axes[variable]): part for variable, part in self.slices.items()}
