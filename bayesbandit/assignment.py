@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from bayesbandit.inference.look import FEW
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.inference.posterior import Belief, best_shares
+from bayesbandit.inference.posterior import Belief, mean_best_shares
 from bayesbandit.policies.base import propensities
 from bayesbandit.policies.situation import Situation
 from bayesbandit.randomness import generator
@@ -12,7 +13,7 @@ from bayesbandit.view import View
 
 MAX_ASSIGNMENTS = 100_000_000
 # The draws behind each context of a table, for a standard error of 0.011, and behind a lone one.
-_TABLE_DRAWS, _LONE_DRAWS = 2048, 16_384
+_TABLE_DRAWS, _LONE_DRAWS = FEW, 16_384
 # A random policy is asked up to this often, in case it draws one number for all replications.
 _MOST_CALLS = 256
 _NUMBERS_AT_ONCE = 1_000_000
@@ -34,7 +35,7 @@ class _Resampled(Belief):
 
     def prob_best(self, contexts: np.ndarray, available: np.ndarray | None) -> np.ndarray:
         if self._is_table:
-            chances = best_shares(self._pool(), available).mean(axis=1)
+            chances = mean_best_shares(self._pool(), available)
         else:
             chances = self._view.look.prob_best(self._distinct, available)[0][None]
         return chances.repeat(len(contexts) // len(chances), axis=0)
@@ -45,11 +46,9 @@ class _Resampled(Belief):
     def _pool(self) -> np.ndarray:
         """Shaped (distinct context, draw, arm)."""
         if not self._values.size:
-            pool = self._view.look.pool
-            if self._is_table:
-                pool = pool[np.linspace(0, len(pool) - 1, _TABLE_DRAWS).astype(int)]
-            pools = np.broadcast_to(pool, (len(self._distinct), *pool.shape))
-            self._values = self.problem.values(pools, self._distinct)
+            self._values = self.problem.values_across(
+                self._view.look.few if self._is_table else self._view.look.pool, self._distinct
+            )
         return self._values
 
 

@@ -19,7 +19,7 @@ from bayesbandit.analysis.diagnosis import Diagnosis, diagnose
 from bayesbandit.analysis.html import titled_facts
 from bayesbandit.analysis.summary import summarize_arms
 from bayesbandit.analysis.trajectory import replay
-from bayesbandit.arguments import whole_number
+from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.labelled import from_dataset, to_dataset
@@ -33,6 +33,7 @@ from bayesbandit.problem.export.observed import observed_model
 from bayesbandit.problem.names import DEFAULT_OUTCOME
 from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.rows import Rows
+from bayesbandit.progress import spinner
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
 from bayesbandit.saving import Resume
 from bayesbandit.theory.entropy import entropy_of
@@ -99,7 +100,6 @@ class Bandit:
         self._rng = generator(resume.seed, "live", log.end[1])
         self._posterior = posterior = agent.start(1, self._rng)
         self._rng.bit_generator.state = resume.random_state or self._rng.bit_generator.state
-        self._part_ways()
         self._settled: Posterior | None = None
         if posterior is not None:
             rows, caches = log.weighted(), resume.caches
@@ -108,17 +108,20 @@ class Bandit:
             elif "settled" in caches:
                 self._settled = posterior.fork(self._rng)
                 self._settled.set_state(caches["settled"], rows)
+        self._part_ways(continues=resume.random_state is not None)
         self._situation = Situation(agent.problem, posterior, log.tally, self._rng)
         self._runs_sampler = agent.runs_sampler
         _fork_hooks.add(weakref.WeakMethod(self._part_ways, _fork_hooks.discard))
 
-    def _part_ways(self) -> None:
+    def _part_ways(self, continues: bool = True) -> None:
         """From the bandit that this one was copied, loaded or forked from."""
         self._lock = threading.RLock()
         self._view: View | None = None
         self._log.provenance = self._log.provenance.branched(len(self._log))
         if not self._is_seeded:
             self._rng.bit_generator.state = np.random.PCG64().state
+        if self._posterior is not None and not (self._is_seeded and continues):
+            self._posterior.decorrelate()
 
     @property
     def arms(self) -> list[Hashable]:
@@ -155,6 +158,7 @@ class Bandit:
                 self._agent.rule.choose(self._situation.set(contexts, mask))[0]
             ]
 
+    @spinner("Assigning")
     def assign(
         self, n: int, context: Context | None = None, *, available: Iterable[Hashable] | None = None
     ) -> pd.DataFrame:
@@ -170,6 +174,7 @@ class Bandit:
             assigned = assignments(self.view(), n, contexts, mask, self._rng)
         return assigned if index is None else assigned.set_axis(index)
 
+    @spinner("Sampling")
     def traffic_split(
         self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
     ) -> xr.DataArray:
@@ -192,6 +197,7 @@ class Bandit:
             rows = self._log.stage_one(position, reward, repeats, contexts)
             self._absorb(rows if repeats else rows[:, :0])
 
+    @spinner("Learning")
     def update_from(
         self,
         table: Table,
@@ -242,18 +248,27 @@ class Bandit:
                 posterior.restore(snapshot)
             raise
 
-    def prob_best(self, context: Context | None = None) -> xr.DataArray:
-        """The posterior probability that each arm is the best, with ties split evenly."""
+    @spinner("Sampling")
+    def prob_best(
+        self, context: Context | None = None, *, tolerance: float | None = None
+    ) -> xr.DataArray:
+        """The posterior probability that each arm is the best, with ties split evenly.
+
+        Its attribute ``standard_error`` is at most ``tolerance``: by default 0.004 where draws are
+        cheap, and otherwise 0.01.
+        """
         contexts = self._problem.contexts.one(context)
-        probabilities, _ = self.view().look.prob_best(contexts)
-        return xr.DataArray(
-            probabilities, {"arm": self._problem.arms.index}, "arm", name="prob_best"
-        )
+        if tolerance is not None:
+            tolerance = number_in("tolerance", tolerance, "[0.0001, 0.02]")
+        chances, error = self.view().look.prob_best(contexts, None, tolerance)
+        coords = {"arm": self._problem.arms.index}
+        return xr.DataArray(chances, coords, "arm", "prob_best", {"standard_error": error})
 
     def entropy(self, context: Context | None = None) -> float:
         """The entropy of ``prob_best`` in nats: what is left of H(P₀)."""
         return entropy_of(self.prob_best(context).values)
 
+    @spinner("Sampling")
     def summary(self, context: Context | None = None) -> pd.DataFrame:
         """By arm: pulls, its value's mean and 89% interval, ``prob_best`` and ``expected_loss``.
 
@@ -261,6 +276,7 @@ class Bandit:
         """
         return summarize_arms(self.view(), self._problem.contexts.one(context))
 
+    @spinner("Sampling")
     def posterior(
         self, context: Context | None = None, *, draws: int = 1000, chains: int = 4
     ) -> xr.DataTree:
@@ -271,11 +287,13 @@ class Bandit:
         draws, chains = whole_number("draws", draws), whole_number("chains", chains)
         return build_tree(self.view(), self._optional(context), draws, chains)
 
+    @spinner("Sampling")
     def diagnose(self, context: Context | None = None) -> Diagnosis:
         """Check the sampler. The report's ``ok`` is True when nothing is wrong."""
         view = self.view()
         return diagnose(view, build_tree(view, self._optional(context), 1000, 4))
 
+    @spinner("Sampling")
     def trajectory(
         self, context: Context | None = None, *, points: int = 50, beliefs: bool = True
     ) -> xr.Dataset:
@@ -287,6 +305,7 @@ class Bandit:
         """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like."""
         return observed_model(self._problem, self.view().log.weighted())
 
+    @spinner("Learning")
     def with_model(self, model: pm.Model, *, context: Sequence[str] | None = None) -> "Bandit":
         """A new bandit with the same history and settings under another model.
 
@@ -347,11 +366,12 @@ def _after_fork() -> None:
             part_ways()
 
 
-_fork_hooks: set[weakref.WeakMethod[Callable[[], None]]] = set()
+_fork_hooks: set[weakref.WeakMethod[Callable[..., None]]] = set()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+@spinner("Loading")
 def load(
     path: str | os.PathLike[str],
     model: pm.Model,

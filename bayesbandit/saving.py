@@ -18,7 +18,7 @@ from bayesbandit.policies import Policy
 from bayesbandit.policies.serialization import policy_from_data, policy_to_data
 from bayesbandit.problem.problem import read_model
 
-SAMPLER_VERSION = 3
+SAMPLER_VERSION = 4
 """Raise it when a sampler's state changes its form. Older files then rebuild from their log."""
 
 

@@ -22,6 +22,7 @@ def describe(view: View) -> dict[str, list[str]]:
         ],
         "Policy": [repr(agent.rule)],
         "Inference": [f"{agent.engine.inference}: {reason}"],
+        "Sampler": [view.live.method] if view.live and view.live.method else [],
         "Discount": [f"{agent.discount:g} per update"] if agent.discount < 1 else [],
         "Rounds": [f"{view.log.pulls().sum():,}"],
     }

@@ -21,7 +21,7 @@ def summarize_arms(view: View, context: np.ndarray) -> pd.DataFrame:
         is_endless = ~(mean < np.inf)
         expected_loss[(is_endless.sum() > is_endless) | ~(mean > -np.inf)] = np.inf
     else:
-        mean, ends = values.mean(axis=0), np.quantile(values, levels, axis=0)
+        mean, ends = values.mean(axis=0), np.quantile(values.T.copy(), levels, axis=1)
         if not np.isfinite(problem.value_bounds).all():
             mean[_too_heavy(values)] = np.nan
             if np.isnan(mean).any():

@@ -6,8 +6,8 @@ from bayesbandit.inference.conjugate.dirichlet import DirichletPosterior
 from bayesbandit.inference.conjugate.gamma import GammaPosterior
 from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
 from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaPosterior
-from bayesbandit.inference.mcmc.particles import ParticlePosterior
 from bayesbandit.inference.posterior import Posterior
+from bayesbandit.inference.sampling import SampledPosterior
 from bayesbandit.problem.problem import Problem
 
 ENGINES: list[type[Posterior]] = [
@@ -16,7 +16,7 @@ ENGINES: list[type[Posterior]] = [
     DirichletPosterior,
     NormalInverseGammaPosterior,
     GaussianPosterior,
-    ParticlePosterior,
+    SampledPosterior,
 ]
 """In order of preference."""
 

@@ -5,23 +5,25 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import count, islice
+from typing import Any
 
 import numpy as np
 
 from bayesbandit.errors import InferenceError
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.inference.posterior import Draws, Posterior, best_shares, prior_chain
+from bayesbandit.inference.posterior import TOLERANCE, Draws, Posterior, best_shares, prior_chain
 from bayesbandit.problem.problem import Problem
 from bayesbandit.randomness import derived_seed
 
 N_CHAINS = 4
-TOLERANCE = 0.004
-"""The standard error aimed at in each probability."""
+FEW = 2048
 # Beyond this error, a P(best) is refused.
 _WORST_ERROR = 0.02
 # Fewer draws would misjudge their own error, and the tails of a value.
-_LEAST_DRAWS, _MOST_DRAWS = 4000, 200_000
+_LEAST_DRAWS, _MOST_DRAWS = 3000, 200_000
+# A small tolerance may take up to this many over its square.
+_MOST_WORTH = 3
 # A look keeps about this many numbers, and makes further draws again when they are needed.
 _MOST_KEPT = 20_000_000
 # Chains that differ by this many of their own standard errors have not mixed.
@@ -34,18 +36,23 @@ class Look:
     def __init__(
         self,
         problem: Problem,
-        chain: Callable[[int], Iterator[Draws]],
+        chain: Callable[[int, int], Iterator[Draws]],
         marginals: Callable[[np.ndarray], Marginals | None],
         seed: int,
+        tolerance: float = TOLERANCE,
     ) -> None:
+        self._tolerance = tolerance
         self.problem, self._chain, self.marginals, self._seed = problem, chain, marginals, seed
         self._begun: dict[int, tuple[list[Draws], Iterator[Draws]]] = {}
         self._lock = threading.Lock()
+        self._last_found: tuple[Any, ...] = (None,)
 
     @classmethod
     def at(cls, posterior: Posterior, seed: int) -> "Look":
         """The posterior must not be updated afterwards: give a fork of one that will be."""
-        return cls(posterior.problem, posterior.chain, posterior.marginals, seed)
+        return cls(
+            posterior.problem, posterior.chain, posterior.marginals, seed, posterior.tolerance
+        )
 
     @classmethod
     def at_prior(cls, problem: Problem, seed: int = 0) -> "Look":
@@ -58,7 +65,13 @@ class Look:
     @cached_property
     def pool(self) -> np.ndarray:
         """A few thousand draws of the parameters, from all chains."""
-        return np.concatenate([self.draws(chain, 2000).parameters for chain in range(N_CHAINS)])
+        n = 2000 if self._tolerance <= TOLERANCE else 1000
+        return np.concatenate([self.draws(chain, n).parameters for chain in range(N_CHAINS)])
+
+    @cached_property
+    def few(self) -> np.ndarray:
+        """Part of the pool, for work that is repeated in every context of a table."""
+        return self.pool[np.linspace(0, len(self.pool) - 1, FEW).astype(int)]
 
     def draws(self, chain: int, n: int) -> Draws:
         """The first ``n`` draws of a chain, with each particle's side by side.
@@ -70,7 +83,7 @@ class Look:
 
         def joined(arrays: list[np.ndarray]) -> np.ndarray:
             shape = (len(arrays) * len(arrays[0]), *arrays[0].shape[1:])
-            return np.stack(arrays, axis=1).reshape(shape)[:n]
+            return np.stack(arrays, axis=int(first.block == 1)).reshape(shape)[:n]
 
         stats = {name: joined([batch.stats[name] for batch in batches]) for name in first.stats}
         return Draws(joined([batch.parameters for batch in batches]), stats)
@@ -79,7 +92,7 @@ class Look:
         self,
         context: np.ndarray,
         available: np.ndarray | None = None,
-        tolerance: float = TOLERANCE,
+        tolerance: float | None = None,
         least_draws: int = 0,
     ) -> tuple[np.ndarray, float]:
         """Each arm's probability of being best, and the largest standard error among them."""
@@ -87,38 +100,57 @@ class Look:
         mask = np.ones(len(self.problem.arms), dtype=bool) if available is None else available
         if marginals is not None and (exact := marginals.prob_best(mask)) is not None:
             return exact, 0.0
-        [(_, estimate, error)] = deque(self._refine(context, available, tolerance, least_draws), 1)
-        return estimate, error
+        key = context.tobytes(), mask.tobytes(), tolerance, least_draws
+        if (found := self._last_found)[0] != key:
+            [(_, *answer)] = deque(self._refine(context, available, tolerance, least_draws), 1)
+            self._last_found = found = key, *answer
+        return found[1].copy(), found[2]
 
     def values(self, context: np.ndarray) -> np.ndarray:
         """Joint draws of the arms' values, shaped (draw, arm): as many as ``prob_best`` needs."""
         kept: list[np.ndarray] = []
-        for values, _, _ in self._refine(context, None, TOLERANCE, 0):
+        for step in self._refine(context, None, None, 0):
+            values, *answer = step
             kept.append(values.reshape(-1, values.shape[-1]))
             if len(kept) * len(kept[0]) >= _LEAST_DRAWS and len(kept) * values.size > _MOST_KEPT:
                 break
+        else:
+            everything = np.ones(len(self.problem.arms), dtype=bool).tobytes()
+            self._last_found = (context.tobytes(), everything, None, 0), *answer
         return np.concatenate(kept)
 
     def _refine(
-        self, context: np.ndarray, available: np.ndarray | None, tolerance: float, least_draws: int
+        self,
+        context: np.ndarray,
+        available: np.ndarray | None,
+        tolerance: float | None,
+        least_draws: int,
     ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         """Add a batch from each chain at a time. Yields its values, then P(best) and its error."""
-        totals = np.zeros(1)
+        tolerance = tolerance or self._tolerance
+        most = max(_MOST_DRAWS, _MOST_WORTH / tolerance**2)
+        totals, blocks = np.zeros(1), []
         chains = zip(*map(self._batches, range(N_CHAINS)), strict=True)
         for n_batches, batches in enumerate(chains, start=1):
             values = self.problem.values(np.stack([batch.parameters for batch in batches]), context)
-            totals = totals + best_shares(values, available)
-            # Each particle is a Markov chain of its own, so their spread gives the error.
-            shares = totals / n_batches
-            n_particles = shares.shape[0] * shares.shape[1]
+            is_best, n_draws = (
+                best_shares(values, available),
+                n_batches * N_CHAINS * values.shape[1],
+            )
+            # Each particle is a Markov chain of its own, and each block of a long chain nearly
+            # so. The spread of their averages gives the error.
+            if (block := batches[0].block) == 1:
+                shares = (totals := totals + is_best) / n_batches
+            else:
+                blocks.append(is_best.reshape(N_CHAINS, -1, block, values.shape[2]).mean(axis=2))
+                shares = np.concatenate(blocks, axis=1)
             inflation = 1 + max(batch.redundancy for batch in batches)
-            within = np.sqrt(shares.var(axis=(0, 1)) * inflation / n_particles)
+            within = np.sqrt(shares.var(axis=(0, 1)) * inflation / (N_CHAINS * shares.shape[1]))
             between = np.sqrt(shares.mean(axis=1).var(axis=0, ddof=1) / N_CHAINS)
             error = float(np.where(between > _DISAGREEMENT * within, between, within).max())
             yield values, shares.mean(axis=(0, 1)), error
-            n_draws = n_batches * n_particles
             if n_draws >= max(least_draws, _LEAST_DRAWS) and (
-                error <= tolerance or n_draws >= _MOST_DRAWS
+                error <= tolerance or n_draws >= most
             ):
                 break
         if error > _WORST_ERROR:
@@ -133,7 +165,9 @@ class Look:
             with self._lock:
                 # It is put back only on success, since an interrupted iterator cannot go on.
                 kept, source = (
-                    self._begun.pop(chain) if chain in self._begun else ([], self._chain(seed))
+                    self._begun.pop(chain)
+                    if chain in self._begun
+                    else ([], self._chain(chain, seed))
                 )
                 while len(kept) <= position and (
                     N_CHAINS * sum(batch.parameters.size for batch in kept) < _MOST_KEPT
@@ -141,5 +175,5 @@ class Look:
                     kept.append(next(source))
                 self._begun[chain] = kept, source
             if position >= len(kept):
-                yield from islice(self._chain(seed), position, None)
+                yield from islice(self._chain(chain, seed), position, None)
             yield kept[position]

@@ -7,11 +7,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 
+TOLERANCE = 0.004
 N_SAMPLES = 512
 """The draws behind a summary that a policy needs every round."""
 
@@ -28,11 +30,14 @@ class Draws:
         The sampler's statistics, with a value for each draw.
     redundancy : float
         By how much shared ancestry inflates the variance of an average, less one.
+    block : int
+        The length of the runs within which consecutive draws are correlated.
     """
 
     parameters: np.ndarray
     stats: Mapping[str, np.ndarray] = field(default_factory=dict)
     redundancy: float = 0.0
+    block: int = 1
 
 
 class Refit(NamedTuple):
@@ -60,7 +65,7 @@ class Belief(ABC):
         return self.sample_values(contexts, 1)[:, 0]
 
     def prob_best(self, contexts: np.ndarray, available: np.ndarray | None) -> np.ndarray:
-        return best_shares(self.sample_values(contexts, N_SAMPLES), available).mean(axis=1)
+        return mean_best_shares(self.sample_values(contexts, N_SAMPLES), available)
 
     def marginals(self, contexts: np.ndarray) -> Marginals | None:
         """The exact distribution of each arm's value, where it is known."""
@@ -78,10 +83,13 @@ class Posterior(Belief):
         The word for it in ``Bandit(inference=...)``.
     is_exact : bool
         Exact posteriors give independent draws, and cost too little to be worth skipping.
+    tolerance : float
+        The standard error in P(best) that a look aims at: larger where draws are dear.
     """
 
     inference: ClassVar[str]
     is_exact: ClassVar[bool]
+    tolerance = TOLERANCE
 
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
         self.problem, self.replications = problem, replications
@@ -89,6 +97,15 @@ class Posterior(Belief):
     @classmethod
     def suits(cls, problem: Problem) -> bool:
         return True
+
+    @property
+    def method(self) -> str:
+        """How it is working now, and why, where the engine has a choice."""
+        return ""
+
+    def decorrelate(self) -> None:
+        """Called on a copy whose draws must owe nothing to where its original's chains stood."""
+        return
 
     def observe(self, rows: Rows, discount: float = 1.0) -> None:
         """Begin a period: discount the past, and absorb rows shaped (replication, row)."""
@@ -117,10 +134,11 @@ class Posterior(Belief):
         """The same posterior with its own randomness. Using either leaves the other as it was."""
 
     @abstractmethod
-    def chain(self, seed: int) -> Iterator[Draws]:
+    def chain(self, index: int, seed: int) -> Iterator[Draws]:
         """Endless batches of draws for a look at one replication. It changes nothing.
 
-        Draw ``i`` of one batch may be correlated with draw ``i`` of the next, and with no other.
+        Chains are independent. Draw ``i`` of one batch may be correlated with draw ``i`` of the
+        next, or else with the rest of its ``block``.
         """
 
     @abstractmethod
@@ -164,6 +182,37 @@ def best_shares(values: np.ndarray, available: np.ndarray | None = None) -> np.n
     return is_best / n_best
 
 
+def mean_best_shares(values: np.ndarray, available: np.ndarray | None = None) -> np.ndarray:
+    """The mean of ``best_shares`` over the draws of values shaped (replication, draw, arm)."""
+    arms = np.arange(values.shape[2]) if available is None else np.flatnonzero(available)
+    if np.isnan(shares := _count_best(values, arms)).any():
+        raise undefined_value()
+    return shares / values.shape[1]
+
+
+@kernel(error_model="numpy")
+def _count_best(values: np.ndarray, arms: np.ndarray) -> np.ndarray:
+    """Draws are the inner loop, which has no branch and so runs on whole vectors."""
+    counts, tops, ties = (
+        np.zeros(values.shape[::2]),
+        np.empty(values.shape[1]),
+        np.empty(values.shape[1]),
+    )
+    for r in range(len(values)):
+        tops[:], ties[:] = -np.inf, 0.0
+        own = np.ascontiguousarray(values[r].T)
+        for arm in arms:
+            for i in range(len(tops)):
+                tops[i] = np.maximum(tops[i], own[arm, i])
+        for arm in arms:
+            for i in range(len(tops)):
+                ties[i] += own[arm, i] == tops[i]
+        shares = 1 / ties
+        for arm in arms:
+            counts[r, arm] = np.dot(shares, 1.0 * (own[arm] == tops))
+    return counts
+
+
 def undefined_value() -> ModelError:
     return ModelError(
         "An arm's value is NaN for some parameters that the model allows. Check "
@@ -176,7 +225,7 @@ def batch_size(problem: Problem) -> int:
     return int(np.clip(500_000 // (problem.layout.size + len(problem.arms)), 100, 20_000))
 
 
-def prior_chain(problem: Problem, seed: int) -> Iterator[Draws]:
+def prior_chain(problem: Problem, index: int, seed: int) -> Iterator[Draws]:
     """Independent draws of a prior that can be drawn from directly."""
     rng = np.random.default_rng(seed)
     while True:

@@ -9,12 +9,10 @@ import pandas as pd
 from bayesbandit.log.provenance import Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.problem.rows import FORGOTTEN, Rows
 
 OPTIONAL = {"id": "", "propensity": np.nan}
 """The columns that exist only once some row has them, and what the other rows then hold."""
-# A row discounted below this weight changes no digit that is reported.
-_FORGOTTEN = 1e-12
 
 
 class Log:
@@ -60,7 +58,7 @@ class Log:
             return rows
         ages = (self.end[1] - 1 if period is None else period) - self["period"][start:stop]
         weight = rows.weight * self.discount**ages
-        return rows.with_weight(weight)[weight > _FORGOTTEN]
+        return rows.with_weight(weight)[weight > FORGOTTEN]
 
     def stage_one(self, arm: int, reward: float, repeats: int, context: np.ndarray) -> Rows:
         """The row, shaped (1, 1), in arrays that the next call reuses: this runs every round."""

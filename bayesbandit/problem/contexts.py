@@ -23,6 +23,7 @@ from bayesbandit.problem.layout import Layout
 type Context = Mapping[str, Any]
 
 _LOG_COLUMNS = {"arm", "reward", "repeats", "period", "id", "propensity"}
+_MOST_REMEMBERED = 10_000
 NO_CONTEXT = np.empty((1, 0))
 
 
@@ -37,6 +38,7 @@ class Contexts:
             for name in names
         }
         self.indexed = {name: index_labels(model, model[name]) for name in names}
+        self._checked: dict[tuple[Any, ...], np.ndarray] = {}
         self._whole = {name for name in names if is_discrete(model[name])}
         self._indices: list[tuple[str, int, Any]] = []
 
@@ -96,6 +98,14 @@ class Contexts:
                 flat = value.reshape(1, -1)
                 if np.count_nonzero(np.isfinite(flat)) == flat.size:
                     return flat
+        if type(context) is dict and all(isinstance(v, int | np.integer) for v in context.values()):
+            # Segments come again and again, and need to be checked only once.
+            if (key := tuple(context.items())) not in self._checked:
+                flat = self._flatten(context, None)
+                if len(self._checked) >= _MOST_REMEMBERED:
+                    return flat
+                self._checked[key] = flat
+            return self._checked[key].copy()
         return self._flatten(context, None)
 
     def table(self, context: Context | None, length: int) -> np.ndarray:

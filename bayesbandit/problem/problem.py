@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numba.core.errors import NumbaError
 from pytensor.compile import SharedVariable
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph import ancestors
 
 from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
 from bayesbandit.problem.conjugacy.matching import ArmMatch, recognise
+from bayesbandit.problem.density import modes
 from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.density.joint import JointDensity
 from bayesbandit.problem.density.verification import VerifiedDensity
 from bayesbandit.problem.distributions.scales import Scales, read_scales
 from bayesbandit.problem.distributions.value_map import ValueMap, value_map
@@ -26,6 +30,9 @@ from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.pickling import dump_model, load_model
 from bayesbandit.problem.reading.refusals import working_on
 from bayesbandit.problem.reading.snapshot import snapshot
+
+WIDE = 40
+"""So many coupled parameters make particles slow."""
 
 
 class Problem:
@@ -48,6 +55,7 @@ class Problem:
         self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
         self.outcomes = [graph.outcome.name]
         self.support, self.values = graph.support, graph.values
+        self.values_across = graph.values_across
 
     @cached_property
     def prior(self) -> Prior:
@@ -62,6 +70,27 @@ class Problem:
     def density(self) -> Density:
         with working_on("The model's density"):
             return VerifiedDensity(self.graph, self.prior)
+
+    @cached_property
+    def suits_a_chain(self) -> bool:
+        """Hints of modes rule a chain out, unless the parameters are too many for particles."""
+        is_wide = self.density.block_size >= WIDE
+        return modes.suits_a_chain(self.graph) and (is_wide or not modes.may_have_modes(self.graph))
+
+    @cached_property
+    def is_wide_and_plain(self) -> bool:
+        """Too wide for particles, and with no hint of modes that would emerge as data come in."""
+        return self.density.block_size >= WIDE and not modes.may_have_modes(self.graph)
+
+    @cached_property
+    def joint_density(self) -> JointDensity | None:
+        """None where a chain would be the wrong tool, or the graph is beyond Numba."""
+        if not self.suits_a_chain:
+            return None
+        try:
+            return JointDensity(self.graph, self.prior, self.likelihood)
+        except (NumbaError, NullTypeGradError, NotImplementedError, UserWarning):
+            return None
 
     @cached_property
     def conjugacy(self) -> ArmMatch | GaussianMatch | str:

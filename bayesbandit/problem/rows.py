@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+FORGOTTEN = 1e-12
+"""A row discounted below this weight changes no digit that is reported."""
+
 
 @dataclass(slots=True)
 class Rows:

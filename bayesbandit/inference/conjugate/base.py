@@ -79,7 +79,7 @@ class ConjugatePosterior(Posterior):
         twin.state, twin._stream = self.state.copy(), Stream(rng)
         return twin
 
-    def chain(self, seed: int) -> Iterator[Draws]:
+    def chain(self, index: int, seed: int) -> Iterator[Draws]:
         stream = Stream(np.random.default_rng(seed))
         while True:
             yield Draws(self._draw(stream.boxed, batch_size(self.problem))[0])

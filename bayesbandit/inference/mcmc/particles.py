@@ -50,6 +50,11 @@ class ParticlePosterior(Posterior):
                 index = replication * n_blocks + block
                 self._put(index, self._populations[index].updated(own, self._rng))
 
+    def rows(self) -> Rows:
+        """All that the first replication has absorbed."""
+        blocks = self._populations[: len(self._density.blocks)]
+        return Rows.concatenate(population.all_rows() for population in blocks)
+
     def fade(self, factor: float) -> None:
         self._budgets = self._budgets - _FADING * (1 - factor)
         for index, population in enumerate(self._populations):
@@ -71,10 +76,14 @@ class ParticlePosterior(Posterior):
         twin.restore((*fresh, rng.bit_generator.state))
         return twin
 
-    def chain(self, seed: int) -> Iterator[Draws]:
+    def chain(self, index: int, seed: int) -> Iterator[Draws]:
         live = self._populations[: len(self._density.blocks)]
         rows = self._to_fit({p.block: own for p in live if len(own := p.all_rows())})
-        return Chain(self._density, rows, live, seed) if rows else prior_chain(self.problem, seed)
+        return (
+            Chain(self._density, rows, live, seed)
+            if rows
+            else prior_chain(self.problem, index, seed)
+        )
 
     def refit(self, rows: Rows, seed: int) -> Refit:
         by_block = self._to_fit(self._by_block(rows))

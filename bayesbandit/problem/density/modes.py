@@ -4,12 +4,16 @@ import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pytensor.graph import Variable
+from pymc.distributions.distribution import DiracDeltaRV
+from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.math import Dot
 
 from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.nodes import core_op
+from bayesbandit.problem.pymc_internals import AnyMixtureRV
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 # Where PyMC's plain families are defined: not mixtures, censored or custom distributions.
@@ -41,6 +45,23 @@ def can_ignore_outliers(model: ModelGraph) -> bool:
     return isinstance(_family(plain), _ROBUST) and not is_discrete(reward)
 
 
+def suits_a_chain(model: ModelGraph) -> bool:
+    """False where the model itself hints at what a gradient cannot cross: walls, jumps or modes."""
+    if model.source.potentials or model.support.depends_on_parameters:
+        return False
+    rvs = [*model.latents, *model.source.observed_RVs, model.outcome]
+    return not any(map(is_discrete, model.latents)) and all(map(_has_one_peak, rvs))
+
+
+def _has_one_peak(rv: Variable) -> bool:
+    """As far as its family tells. A hurdle is a mixture, but each reward has only one source."""
+    op = rv.owner.op
+    if isinstance(op, AnyMixtureRV):
+        is_point = [isinstance(part.owner.op, DiracDeltaRV) for part in rv.owner.inputs[2:]]
+        return len(is_point) > 1 and is_point.count(False) == 1
+    return not isinstance(op, pm.Interpolated | pm.VonMises | CustomDistRV | CustomSymbolicDistRV)
+
+
 def _family(rv: Variable) -> object:
     return getattr(rv.owner.op, "base_rv_op", rv.owner.op)
 
@@ -49,12 +70,23 @@ def _folds(model: ModelGraph) -> bool:
     """Whether some function of the parameters is periodic, or loses a sign that is unknown."""
     variables = [model.outcome, *model.latents, *model.source.observed_RVs]
     arguments = [v for rv in variables for v in rv.owner.inputs if isinstance(v, pt.TensorVariable)]
-    varying = set(model.parameters)
-    for node in toposort(model.plain(arguments)):
+    graphs = model.plain(arguments)
+    nodes, varying = list(toposort(graphs)), set(model.parameters)
+    # A covariance and its Cholesky factor have entries of both signs, and yet determine each other.
+    covariances = [rv.owner.inputs[-1] for rv in variables if isinstance(rv.owner.op, pm.MvNormal)]
+    roots = [node.outputs[0] for node in nodes if isinstance(core_op(node.outputs[0]), Cholesky)]
+    unique = set(ancestors([*roots, *(graphs[arguments.index(c)] for c in covariances)]))
+    unique -= set(model.parameters) - {
+        v for v, rv in zip(model.parameters, model.latents, strict=True) if rv.owner.op.ndim_supp
+    }
+    for node in nodes:
         if inputs := [variable for variable in node.inputs if variable in varying]:
             varying.update(node.outputs)
             op = core_op(node.outputs[0])
-            n_signed = sum(model.bounds[v][0] < 0 < model.bounds[v][1] for v in inputs)
+            if isinstance(op, DimShuffle) and inputs[0] in unique:
+                unique.update(node.outputs)
+            signed = [v for v in inputs if model.bounds[v][0] < 0 < model.bounds[v][1]]
+            n_signed = sum(v not in unique for v in signed)
             if (
                 isinstance(op, ps.Sin | ps.Cos | ps.Tan)
                 or (n_signed and isinstance(op, ps.Sqr | ps.Abs | ps.Pow | ps.Cosh))

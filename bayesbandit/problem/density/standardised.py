@@ -5,7 +5,7 @@ it. In terms of (θ - location) / scale it is nearly Gaussian. With much data th
 the sampler moves in both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -42,12 +42,7 @@ class StandardisedPrior:
         self.layout, self.free = prior.layout, prior.free
         centred: dict[Variable, Variable] = {}
         standard, log_jacobians = dict(zip(prior.free, prior.free, strict=True)), []
-        for rv, free in zip(model.latents, prior.free, strict=True):
-            parameters, change = _change_for(rv)
-            parameters = simplify(model.plain(parameters), prior.constrained)
-            has_funnel = change is _scale_rows or depends_on(parameters[-1:], prior.free)
-            if not (has_funnel and prior.is_regular(rv)):
-                continue
+        for free, parameters, change, _ in changes_of_variable(model, prior):
             [standard[free]] = simplify([change(free, *parameters).standard])
             forward = change(free, *simplify(parameters, centred))
             centred[free], log_jacobian = simplify([forward.centred, forward.log_jacobian])
@@ -68,6 +63,19 @@ class StandardisedPrior:
 
     def standardise(self, points: np.ndarray) -> np.ndarray:
         return self.layout.join(self._standardise(*self.layout.split(points)), points.shape[:1])
+
+
+def changes_of_variable(
+    model: ModelGraph, prior: Prior
+) -> Iterator[tuple[Variable, list[Variable], Callable[..., _Change], bool]]:
+    """Each input that may lie in a funnel, the change's parameters, the change, and whether it
+    acts on each element alone."""
+    for rv, free in zip(model.latents, prior.free, strict=True):
+        parameters, change = _change_for(rv)
+        parameters = simplify(model.plain(parameters), prior.constrained)
+        has_funnel = change is _scale_rows or depends_on(parameters[-1:], prior.free)
+        if has_funnel and prior.is_regular(rv):
+            yield free, parameters, change, change is _shift_and_scale
 
 
 def _change_for(rv: Variable) -> tuple[list[Variable], Callable[..., _Change]]:

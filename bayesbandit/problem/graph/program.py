@@ -133,7 +133,7 @@ def _inline(fgraph: FunctionGraph, node: Any) -> list[Variable]:
     return inline_ofg_node(node)
 
 
-def _rewrite(graph: FunctionGraph, *phases: str) -> None:
+def rewrite(graph: FunctionGraph, *phases: str) -> None:
     rewrite_graph(graph, include=phases, exclude=_UNWANTED_REWRITES)
     in2out(_inline, ignore_newtrees=False).rewrite(graph)
 
@@ -144,7 +144,7 @@ def _batched_graph(
 ) -> FunctionGraph | None:
     core = {variable: variable.type() for variable in inputs}
     graph = FunctionGraph(list(core.values()), graph_replace(outputs, core, strict=False))
-    _rewrite(graph, "canonicalize", "stabilize")
+    rewrite(graph, "canonicalize", "stabilize")
     switch_rewrites.rewrite(graph)
 
     batched = [
@@ -162,7 +162,7 @@ def _batched_graph(
             return None
         graph = FunctionGraph(graph.inputs, slopes)
     phases = ["ShapeOpt", "canonicalize", "stabilize", "specialize", "merge"]
-    _rewrite(graph, *phases, "local_useless_unbatched_blockwise")
+    rewrite(graph, *phases, "local_useless_unbatched_blockwise")
     batch_rewrites.rewrite(graph)
     return None if wrt and not all(map(is_vectorised, graph.apply_nodes)) else graph
 

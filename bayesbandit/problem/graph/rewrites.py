@@ -98,11 +98,16 @@ def _outer_matmul(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     if not isinstance(node.op.core_op, Dot) or node.op.batch_ndim(node) != 2:
         return None
     left, right = node.inputs
-    if not (left.type.broadcastable[2] and right.type.broadcastable[3]):
-        return None
-    for rows, particles in [(left[:, :, 0], right[..., 0]), (right[..., 0], left[:, :, 0])]:
-        if rows.type.broadcastable[1] and particles.type.broadcastable[0]:
-            return [(rows[:, 0] @ particles[0].T)[:, :, None, None]]
+    if left.type.broadcastable[2] and right.type.broadcastable[3]:
+        for rows, particles in [(left[:, :, 0], right[..., 0]), (right[..., 0], left[:, :, 0])]:
+            if rows.type.broadcastable[1] and particles.type.broadcastable[0]:
+                return [(rows[:, 0] @ particles[0].T)[:, :, None, None]]
+    elif left.type.broadcastable[:2] == (True, False) and right.type.broadcastable[:2] == (
+        False,
+        True,
+    ):
+        product = pt.tensordot(right[:, 0], left[0], ([1], [2])).transpose(0, 2, 3, 1)
+        return [pt.specify_shape(product, node.outputs[0].type.shape)]
     return None
 
 

@@ -22,7 +22,7 @@ from bayesbandit.problem.distributions.support import OutcomeSupport
 from bayesbandit.problem.graph.intervals import Intervals
 from bayesbandit.problem.graph.nodes import static_shape
 from bayesbandit.problem.graph.picking import Picker
-from bayesbandit.problem.graph.program import Program, compile_batched
+from bayesbandit.problem.graph.program import Batch, Program, compile_batched
 from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.reading import contract
@@ -150,6 +150,19 @@ class ModelGraph:
         [values] = self.evaluate(self._value_program, parameters, contexts)
         shape = (*parameters.shape[:2], len(self.arms.labels))
         return values if values.shape == shape else np.broadcast_to(values, shape)
+
+    def values_across(self, parameters: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+        """Each arm's value under the same draws in every context, shaped (context, draw, arm)."""
+        columns = self.contexts.layout.split(contexts[:, None])
+        [values] = self._across_program(*self.layout.split(parameters[None]), *columns)
+        return np.broadcast_to(values, (len(contexts), len(parameters), len(self.arms)))
+
+    @cached_property
+    def _across_program(self) -> Program:
+        batches: dict[Variable, Batch] = dict.fromkeys(self.parameters, (1, None))
+        return compile_batched(
+            batches | dict.fromkeys(self.contexts.inputs, (None, 1)), [self.value]
+        )
 
     @cached_property
     def _value_program(self) -> Program:

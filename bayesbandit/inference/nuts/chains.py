@@ -1,0 +1,143 @@
+"""A few chains of NUTS, with the coordinates, metric and step size that they share."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesbandit.inference.nuts import kernel
+from bayesbandit.inference.nuts.adaptation import Metric
+from bayesbandit.problem.density.joint import Features, JointDensity
+from bayesbandit.randomness import Stream
+
+# The usual aim, and one for a posterior in which that has given divergences.
+ACCEPTANCE, CAREFUL_ACCEPTANCE = 0.8, 0.95
+# Divergences may be too rare for a warm-up to meet, but trajectories this poor come before them.
+_NEAR_DIVERGENCE = 0.05
+MAX_DEPTH = 10
+# How fast the step size follows the acceptance rate: under a new metric, and to settle it.
+_FAST_RATE, _SLOW_RATE, _SETTLING_DRAWS = 0.5, 0.25, 15
+# The gradient of a non-centred coordinate has variance 1 + (the data's precision ÷ the prior's).
+_STRONG_DATA = 8.0
+
+
+class Trace(NamedTuple):
+    """Shaped (chain, draw, ·), with ``kernel.STATS`` along the last axis of ``stats``."""
+
+    points: np.ndarray
+    gradients: np.ndarray
+    stats: np.ndarray
+
+    def stat(self, name: str) -> np.ndarray:
+        return self.stats[..., kernel.STATS.index(name)]
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Where each chain is, the gradient that it last saw there, and the tuning that all share."""
+
+    density: JointDensity
+    points: np.ndarray
+    gradients: np.ndarray
+    mask: np.ndarray
+    metric: Metric
+    step_size: float
+    acceptance: float = ACCEPTANCE
+    is_rough: bool = False
+
+    @classmethod
+    def from_arrays(cls, density: JointDensity, *arrays: np.ndarray) -> "Chains":
+        points, gradients, mask, *metric, steps = arrays
+        return cls(
+            density, points, gradients, mask, Metric(*metric), steps[0], is_rough=bool(steps[1])
+        )
+
+    def to_arrays(self) -> list[np.ndarray]:
+        return [
+            self.points,
+            self.gradients,
+            self.mask,
+            *self.metric,
+            np.array([self.step_size, self.is_rough]),
+        ]
+
+    def with_chain(
+        self, index: int, point: np.ndarray, gradient: np.ndarray, step_size: float
+    ) -> "Chains":
+        points, gradients = self.points.copy(), self.gradients.copy()
+        points[index], gradients[index] = point, gradient
+        return replace(self, points=points, gradients=gradients, step_size=float(step_size))
+
+    def run(
+        self,
+        features: Features,
+        start: np.ndarray,
+        n: int,
+        stream: Stream,
+        rate: float = 0.0,
+        depth: int = MAX_DEPTH,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """``n`` transitions of one chain, after a first row for its start."""
+        data, metric = (self.mask, *features), tuple(self.metric)
+        settings = self.step_size, self.acceptance, rate, depth
+        return kernel.sample(_boxed(self.density), data, metric, start, n, *settings, stream.boxed)
+
+    def advanced(
+        self, features: Features, n: int, stream: Stream, rate: float = 0.0, depth: int = MAX_DEPTH
+    ) -> tuple["Chains", Trace]:
+        runs = [self.run(features, start, n, stream, rate, depth) for start in self.points]
+        trace = Trace(*(np.stack(arrays)[:, 1:] for arrays in zip(*runs, strict=True)))
+        step_size = np.exp(np.median(np.log(trace.stat("step_size")[:, n // 2 :]).mean(axis=1)))
+        points, gradients = trace.points[:, -1].copy(), trace.gradients[:, -1].copy()
+        return replace(self, points=points, gradients=gradients, step_size=float(step_size)), trace
+
+    def retuned(self, features: Features, n: int, stream: Stream) -> tuple["Chains", Trace]:
+        """Fitted to a window of draws, which is returned in the coordinates that it was made in."""
+        chains, trace = self.advanced(features, n, stream, _FAST_RATE)
+        return chains.fitted_to(features, trace), trace
+
+    def with_step_settled(self, features: Features, stream: Stream) -> "Chains":
+        chains = self.advanced(features, _SETTLING_DRAWS, stream, _SLOW_RATE)[0]
+        chains, trace = chains.advanced(features, 2 * _SETTLING_DRAWS, stream, _SLOW_RATE / 4)
+        poor = trace.stat("diverging") + (trace.stat("acceptance_rate") < _NEAR_DIVERGENCE)
+        return replace(chains, is_rough=self.is_rough or bool(poor.any()))
+
+    def for_a_look(self, features: Features, stream: Stream) -> "Chains":
+        """With shorter steps where the posterior is rough, since a look reports its far tails."""
+        careful = replace(self, step_size=self.step_size / 2, acceptance=CAREFUL_ACCEPTANCE)
+        return careful.with_step_settled(features, stream) if self.is_rough else self
+
+    def shift(self, index: int, gradient: np.ndarray) -> float:
+        """How far the posterior has moved since a chain did, in squared standard deviations."""
+        change = self.metric.whitened(gradient - self.gradients[index])
+        return float(change @ change)
+
+    def fitted_to(self, features: Features, trace: Trace) -> "Chains":
+        """With the coordinates and the metric that suit these draws."""
+        points, gradients, mask = trace.points, trace.gradients, self.mask
+        groups = self.density.coordinates.groups
+        if (has_forms := groups >= 0).any():
+            _, slopes = self._under(1.0 * has_forms, features, trace)
+            strength = np.log(slopes.var(axis=1).mean(axis=0))
+            shared = np.bincount(groups + 1, strength) / np.bincount(groups + 1).clip(1)
+            mask = 1.0 * (has_forms & ~(shared[groups + 1] > np.log(_STRONG_DATA)))
+            points, gradients = self._under(mask, features, trace)
+            if not np.isfinite(gradients).all():
+                points, gradients, mask = trace.points, trace.gradients, self.mask
+        metric = self.metric.refitted(points, gradients)
+        ends = {"points": points[:, -1].copy(), "gradients": gradients[:, -1].copy()}
+        return replace(self, **ends, mask=mask, metric=metric)
+
+    def _under(self, mask: np.ndarray, features: Features, trace: Trace) -> tuple[Any, Any]:
+        if np.array_equal(mask, self.mask):
+            return trace.points, trace.gradients
+        flat = trace.points.reshape(-1, len(mask))
+        points = self.density.coordinates.converted(flat, self.mask, mask)
+        gradients = np.array([self.density(p, mask, features)[1] for p in points])
+        return points.reshape(trace.points.shape), gradients.reshape(trace.points.shape)
+
+
+@lru_cache(maxsize=32)
+def _boxed(density: JointDensity) -> Any:
+    return kernel.boxed(density.function)

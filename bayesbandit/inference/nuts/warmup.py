@@ -1,0 +1,133 @@
+"""Bring chains to a posterior, and find out whether NUTS can serve it.
+
+From a cold start, each of several dispersed chains first finds its own way down, with a metric of
+its own. Those that stay in a mode of negligible mass are moved to a better one. The chains then
+pool their draws to choose coordinates and a metric. If they still disagree, the posterior has modes
+that NUTS cannot weigh. After more data, chains need only as much of this as the posterior has
+shifted.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from bayesbandit.inference.nuts.adaptation import Metric
+from bayesbandit.inference.nuts.chains import ACCEPTANCE, Chains, Trace
+from bayesbandit.problem.density.joint import Features, JointDensity
+from bayesbandit.randomness import Stream
+
+N_CHAINS = 4
+# Each start is a chance to find a mode, and costs a short warm-up.
+_N_STARTS = 10
+_PRIOR_DRAWS = 200
+# Far from the posterior, long trajectories under a poor metric are wasted.
+_EARLY_DEPTH, _EARLY_WINDOW, _MOST_EARLY_WINDOWS, _EARLY_RATE = 6, 10, 60, 1.0
+# In nats. The rough volume of a mode is uncertain by a few times the root of its dimension as well.
+_NEGLIGIBLE_MASS = 15.0
+# Chains in separate modes are far beyond this R-hat. Slow ones pass it in a few longer windows.
+_DISAGREEMENT, _CHECKS = 1.3, (40, 120, 360)
+NEARBY = 4.0
+"""A squared shift, in standard deviations, that one transition makes up for."""
+
+
+def cold_start(
+    density: JointDensity,
+    features: Features,
+    watched: Callable[[np.ndarray], np.ndarray],
+    stream: Stream,
+    warm: Chains | None = None,
+) -> tuple[Chains | None, bool]:
+    """The chains, if any could start, and whether they agree on the ``watched`` quantities."""
+    mask = 1.0 * (density.coordinates.groups >= 0)
+    if (starts := _dispersed_starts(density, features, mask, stream)) is None:
+        return None, False
+    if warm is not None:
+        starts[:N_CHAINS] = density.coordinates.converted(warm.points, warm.mask, mask)
+    chains = _descended(density, features, starts, mask, stream).retuned(features, 12, stream)[0]
+    for n in _CHECKS:
+        parameters, mask = density.coordinates.parameters, chains.mask
+        chains, trace = chains.retuned(features, n, stream)
+        seen = watched(parameters(trace.points[:, n // 4 :].reshape(-1, density.size), mask))
+        if do_agree := _r_hat(seen.reshape(len(starts), -1, seen.shape[-1])) < _DISAGREEMENT:
+            break
+    chains = chains.with_step_settled(features, stream)
+    points, gradients = chains.points[:N_CHAINS], chains.gradients[:N_CHAINS]
+    return replace(chains, points=points, gradients=gradients), do_agree
+
+
+def settled(chains: Chains, features: Features, stream: Stream) -> Chains:
+    """Chains that were at home under other rows, moved to these."""
+    gradients = [chains.density(p, chains.mask, features)[1] for p in chains.points]
+    shift = np.mean([chains.shift(index, slope) for index, slope in enumerate(gradients)])
+    if shift <= NEARBY:
+        return chains
+    # Half as much data again shifts each coordinate by about one standard deviation.
+    if not shift <= NEARBY + 2 * chains.density.size:
+        chains = _descended(chains.density, features, chains.points, chains.mask, stream)
+        chains = chains.retuned(features, 25, stream)[0]
+    return chains.retuned(features, 50, stream)[0].with_step_settled(features, stream)
+
+
+@np.errstate(all="ignore")
+def _r_hat(draws: np.ndarray) -> float:
+    """The worst over the last axis, on ranks, so that heavy tails hide no disagreement."""
+    ranks = stats.rankdata(draws.reshape(-1, draws.shape[-1]), axis=0).reshape(draws.shape)
+    ratios = ranks.var(axis=(0, 1)) / ranks.var(axis=1).mean(axis=0)
+    return float(np.sqrt(np.nanmax(ratios, initial=1.0)))
+
+
+@np.errstate(all="ignore")
+def _descended(
+    density: JointDensity, features: Features, starts: np.ndarray, mask: np.ndarray, stream: Stream
+) -> Chains:
+    """Chains that have stopped climbing, each in a mode that matters."""
+    found, traces, masses = [], [], []
+    for start in starts:
+        gradient = density(start, mask, features)[1]
+        metric = Metric.diagonal(1 / np.sqrt(np.abs(gradient) + 1))
+        chain = Chains(density, start[None], gradient[None], mask, metric, 0.1)
+        levels: list[float] = []
+        for _ in range(_MOST_EARLY_WINDOWS):
+            chain, trace = chain.advanced(
+                features, _EARLY_WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH
+            )
+            metric = chain.metric.refitted(trace.points, trace.gradients)
+            chain = replace(chain, metric=metric, step_size=float(trace.stat("step_size")[0, -1]))
+            levels.append(trace.stat("lp").mean())
+            is_moving = trace.stat("acceptance_rate").mean() > ACCEPTANCE / 2
+            if len(levels) > 3 and is_moving and levels[-1] < levels[-3] + np.sqrt(density.size):
+                break
+        found.append(chain)
+        traces.append(trace)
+        masses.append(levels[-1] + np.log(metric.scale).sum() + np.log(metric.stretch).sum())
+    gaps = np.nanmax(masses) - np.array(masses)
+    kept = np.resize(np.flatnonzero(gaps < _NEGLIGIBLE_MASS + 3 * density.size**0.5), len(starts))
+    trace = Trace(*(np.concatenate(arrays)[kept] for arrays in zip(*traces, strict=True)))
+    return found[kept[0]].fitted_to(features, trace)
+
+
+@np.errstate(all="ignore")
+def _dispersed_starts(
+    density: JointDensity, features: Features, mask: np.ndarray, stream: Stream
+) -> np.ndarray | None:
+    """Draws of the prior, each pulled towards the origin until its density is not absurd.
+
+    Under a vague prior, a draw may be so far out that no sampler would find its way back.
+    """
+    centred = density.prior.draw_free(stream.rng, _PRIOR_DRAWS)
+    draws = np.ma.masked_invalid(density.coordinates.converted(centred, 0 * mask, mask))
+    origin = np.clip(0.0, draws.min(axis=0).filled(0.0), draws.max(axis=0).filled(0.0))
+    starts = []
+    for draw in draws[: 4 * _N_STARTS].filled(0.0):
+        near = origin + stream.rng.uniform(-1, 1, len(origin))
+        floor = -100 * (abs(density(near, mask, features)[0]) + density.size)
+        for share in [*0.25 ** np.arange(8), 0.0]:
+            lp, gradient = density(point := near + share * (draw - near), mask, features)
+            if floor < lp < np.inf and np.isfinite(gradient).all():
+                starts.append(point)
+                break
+        if len(starts) == _N_STARTS:
+            return np.array(starts)
+    return None

@@ -1,0 +1,164 @@
+"""The posterior of a model with no closed form: particles or NUTS, whichever suits the data so far.
+
+Particles need no compiling, run many replications together, and are right where NUTS is not: modes,
+discrete variables and moving supports. Their cost grows quickly with the parameters, the rows, and
+the distance from the prior. So a live bandit starts with particles, and hands over to NUTS when one
+of those is large. If dispersed chains then disagree, the particles take over again for good.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from bayesbandit.inference.mcmc.particles import ParticlePosterior
+from bayesbandit.inference.nuts.posterior import NutsPosterior
+from bayesbandit.inference.posterior import Draws, Posterior, Refit
+from bayesbandit.problem.problem import WIDE, Problem
+from bayesbandit.problem.rows import Rows
+from bayesbandit.progress import spinner
+
+# Past any of these, particles cost more than the seconds that compiling takes: rounds in one batch,
+# and distinct rows in a batch or in all.
+_LARGE_BATCH, _LONG_BATCH, _LONG = 100, 128, 2048
+# A robust likelihood may take all of an arm's rounds for outliers, unless they are this many.
+_CROWD = 30
+_BEYOND_PARTICLES = (
+    200  # Coupled parameters at which poorly mixing chains are still the better bet.
+)
+# New modes come with new data. A batch that brings this many times the rounds starts cold again, as
+# do single rounds once they are enough to pay for it.
+_BATCH_GROWTH, _ROUND_GROWTH, _LEAST_ROUNDS = 2, 4, 1000
+
+
+class _Course(NamedTuple):
+    """The rounds so far and at the last choice of a sampler, and whether NUTS is ruled out."""
+
+    rounds: float = 0.0
+    checked: float = 0.0
+    needs_particles: bool = False
+
+
+class SampledPosterior(Posterior):
+    inference, is_exact = "mcmc", False
+
+    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
+        super().__init__(problem, replications, rng)
+        self._rng, self._course = rng, _Course(needs_particles=replications > 1)
+        self._sampler: ParticlePosterior | NutsPosterior = ParticlePosterior(
+            problem, replications, rng
+        )
+
+    @property
+    def tolerance(self) -> float:  # type: ignore[override]
+        return self._sampler.tolerance
+
+    @property
+    def method(self) -> str:
+        if isinstance(self._sampler, NutsPosterior):
+            return "NUTS, for a smooth posterior with many parameters or rows"
+        if not self.problem.suits_a_chain:
+            return "particles, since the model may have modes, walls or discrete variables"
+        if self._course.needs_particles:
+            return "particles, since chains of NUTS failed or disagreed"
+        return "particles, while the parameters and rows are few"
+
+    def update(self, rows: Rows) -> None:
+        course = self._course
+        if course.needs_particles or not self.problem.suits_a_chain:
+            self._sampler.update(rows)
+            return
+        added = float(rows.weight.sum())
+        self._course = course._replace(rounds=(rounds := course.rounds + added))
+        is_batch = added >= _LARGE_BATCH
+        if isinstance(self._sampler, NutsPosterior):
+            growth = _BATCH_GROWTH if is_batch else _ROUND_GROWTH
+            is_due = rounds >= max(growth * course.checked, _LEAST_ROUNDS * (not is_batch))
+        else:
+            is_due = (
+                self.problem.is_wide_and_plain
+                or is_batch
+                or rounds >= max(_BATCH_GROWTH * course.checked, _LONG)
+            )
+        if not (is_due and self._start_cold(rows[0], is_batch)):
+            self._sampler.update(rows)
+
+    @spinner("Compiling and tuning")
+    def _start_cold(self, new: Rows, is_batch: bool) -> bool:
+        """Whether the new rows were absorbed."""
+        self._course = self._course._replace(checked=self._course.rounds)
+        rows, density = Rows.concatenate([self._sampler.rows(), new]).merged(), self.problem.density
+        is_wide, sampler = density.block_size >= WIDE, self._sampler
+        if isinstance(sampler, ParticlePosterior) and not self.problem.is_wide_and_plain:
+            is_far = self.problem.prior.is_vague and not density.arms_are_independent
+            is_dear = len(rows) >= _LONG or (is_batch and (is_far or len(rows) >= _LONG_BATCH))
+            fewest = np.bincount(rows.arm, rows.weight, len(self.problem.arms)).min()
+            if not is_dear or (density.can_ignore_outliers and fewest < _CROWD):
+                return False
+        if self.problem.joint_density is not None:
+            nuts = (
+                sampler
+                if isinstance(sampler, NutsPosterior)
+                else NutsPosterior(self.problem, 1, self._rng)
+            )
+            do_agree = nuts.restart(rows, watches_parameters=not is_wide)
+            if do_agree or (do_agree is not None and density.block_size >= _BEYOND_PARTICLES):
+                self._sampler = nuts
+                return True
+        self._course = self._course._replace(needs_particles=True)
+        if isinstance(sampler, ParticlePosterior):
+            return False
+        self._sampler = ParticlePosterior(self.problem, 1, self._rng)
+        self._sampler.update(rows[None])
+        return True
+
+    def fade(self, factor: float) -> None:
+        self._sampler.fade(factor)
+
+    def draw_parameters(self, n: int) -> np.ndarray:
+        return self._sampler.draw_parameters(n)
+
+    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
+        return self._sampler.draw_values(contexts)
+
+    def fork(self, rng: np.random.Generator) -> Self:
+        twin: Self = copy.copy(self)
+        twin._rng, twin._sampler = rng, self._sampler.fork(rng)
+        return twin
+
+    def decorrelate(self) -> None:
+        self._sampler.decorrelate()
+
+    def chain(self, index: int, seed: int) -> Iterator[Draws]:
+        return self._sampler.chain(index, seed)
+
+    def refit(self, rows: Rows, seed: int) -> Refit:
+        return self._sampler.refit(rows, seed)
+
+    def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._sampler.absorbed_likelihood()
+
+    def snapshot(self) -> Any:
+        return self._course, self._sampler, self._sampler.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        self._course, self._sampler, inner = snapshot
+        self._sampler.restore(inner)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        course = [*self._course, isinstance(self._sampler, NutsPosterior)]
+        return self._sampler.get_state() | {"course": np.array(course, dtype=float)}
+
+    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
+        state, sampler = dict(state), self._sampler
+        if "course" not in state:
+            return False
+        rounds, checked, needs_particles, is_nuts = state.pop("course").tolist()
+        if is_nuts and self.problem.joint_density is None:
+            return False
+        if is_nuts != isinstance(sampler, NutsPosterior):
+            sampler = (NutsPosterior if is_nuts else ParticlePosterior)(self.problem, 1, self._rng)
+        if is_ours := sampler.set_state(state, rows):
+            self._sampler, self._course = sampler, _Course(rounds, checked, bool(needs_particles))
+        return is_ours

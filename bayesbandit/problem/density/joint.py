@@ -1,0 +1,165 @@
+"""The whole log posterior and its gradient at one point, compiled by PyTensor's Numba backend.
+
+A chain evaluates this thousands of times on the same rows, so the work is split three ways. What
+depends on the data alone is worked out once for each row, as its *features*. What depends on the
+arm and the parameters alone is worked out once for each arm. Only the rest loops over the rows.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.replace import graph_replace, vectorize_graph
+from pytensor.graph.traversal import toposort
+
+from bayesbandit.problem.density.coordinates import MixedCoordinates
+from bayesbandit.problem.graph.intervals import Intervals, drop_settled_switches
+from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
+from bayesbandit.problem.graph.program import compile_batched, rewrite
+from bayesbandit.problem.graph.rewrites import export_rewrites, switch_rewrites
+from bayesbandit.problem.graph.simplify import simplify, static_shape
+from bayesbandit.problem.layout import Layout
+from bayesbandit.problem.likelihood import Likelihood
+from bayesbandit.problem.prior import Prior
+from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.rows import Rows
+
+_VECTOR = numba.float64[::1]
+_RESULT = numba.types.Tuple((numba.float64, _VECTOR))
+SIGNATURE = _RESULT(_VECTOR, _VECTOR, numba.int64[:, ::1], numba.float64[:, ::1], _VECTOR)
+"""From a point, a mask and the three parts of ``Features``, to the log density and its gradient."""
+
+
+class Features(NamedTuple):
+    """Rows as the compiled density reads them. The first two are shaped (row, feature)."""
+
+    integers: np.ndarray
+    reals: np.ndarray
+    weight: np.ndarray
+
+    def extended(self, more: "Features") -> "Features":
+        return Features(*map(np.concatenate, zip(self, more, strict=True)))
+
+
+class JointDensity:
+    """``function`` has ``SIGNATURE`` for every model, so one compiled sampler serves them all."""
+
+    def __init__(self, model: ModelGraph, prior: Prior, likelihood: Likelihood) -> None:
+        self._model, self.prior, self.size = model, prior, prior.layout.size
+        self._row = [model.arm, likelihood.outcome, *model.contexts.inputs]
+        with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
+            self.coordinates = MixedCoordinates(model, prior)
+            self.function = _compiled(*self._graph(likelihood))
+
+    def __call__(
+        self, point: np.ndarray, mask: np.ndarray, features: Features
+    ) -> tuple[float, np.ndarray]:
+        return self.function(point, mask, *features)
+
+    def features(self, rows: Rows) -> Features:
+        parts = self._features(
+            rows.arm, rows.reward, *self._model.contexts.layout.split(rows.contexts)
+        )
+        integers, reals = (
+            layout.join([parts[int(i)] for i in layout.shapes], rows.shape)
+            for layout in self._layouts
+        )
+        return Features(integers.astype(np.int64), reals, rows.weight.copy())
+
+    def _graph(self, likelihood: Likelihood) -> tuple[list[Variable], list[Variable]]:
+        model, coordinates = self._model, self.coordinates
+        unknowns = [*self.prior.free, *coordinates.masks]
+        support = Intervals(
+            {likelihood.outcome: (model.support.lower.min(), model.support.upper.max())}
+        )
+        terms = [coordinates.log_prior, *simplify([likelihood.graph], coordinates.constrained)]
+        stable = FunctionGraph(
+            [*unknowns, *self._row], drop_settled_switches(terms, support), copy_inputs=False
+        )
+        rewrite(stable, "canonicalize", "stabilize")
+        switch_rewrites.rewrite(stable)
+        log_prior, logp = stable.outputs
+
+        by_arm = _frontier(logp, [model.arm], unknowns, self._row[1:])
+        tables = vectorize_graph(by_arm, {model.arm: pt.constant(np.arange(len(model.arms)))})
+        looked_up = {old: table[model.arm] for old, table in zip(by_arm, tables, strict=True)}
+        [logp] = graph_replace([logp], looked_up) if by_arm else [logp]
+
+        features = _frontier(logp, self._row, self._row, unknowns)
+        self._features = compile_batched(dict.fromkeys(self._row, (None,)), features)
+        matrices, self._layouts = [pt.lmatrix("integers"), pt.dmatrix("reals")], []
+        columns: dict[Variable, Variable] = {}
+        for matrix in matrices:
+            own = {str(i): v for i, v in enumerate(features) if _is_real(v) == _is_real(matrix)}
+            self._layouts.append(layout := Layout({i: static_shape(v) for i, v in own.items()}))
+            columns |= dict(zip(own.values(), _split(matrix, layout), strict=True))
+        columns = {old: new.astype(old.dtype) for old, new in columns.items()}
+
+        point, mask, weight = pt.dvector("point"), pt.dvector("mask"), pt.dvector("weight")
+        flat = [*_split(point, self.prior.layout), *_split(mask, self.prior.layout)]
+        [total] = graph_replace(
+            [log_prior + (weight * vectorize_graph(logp, columns)).sum()],
+            dict(zip(unknowns, flat, strict=True)),
+            strict=False,
+        )
+        graph = FunctionGraph([point, mask, *matrices, weight], [total])
+        export_rewrites.rewrite(graph)
+        [total] = graph.outputs
+        return graph.inputs, [total, pytensor.grad(total, graph.inputs[0])]
+
+
+def _frontier(
+    graph: Variable,
+    first: Iterable[Variable],
+    second: Iterable[Variable],
+    others: Iterable[Variable],
+) -> list[Variable]:
+    """The last variables that depend on some of ``first``, some of ``second`` and no ``others``."""
+    reached, nodes = [set(first), set(second), set(others)], list(toposort([graph]))
+    for node in nodes:
+        for variables in reached:
+            if not variables.isdisjoint(node.inputs):
+                variables.update(node.outputs)
+    inside = reached[0] & reached[1] - reached[2]
+    used = [v for node in nodes if node.outputs[0] not in inside for v in node.inputs]
+    # An index may have become a scalar, which has no batched form.
+    tensors = [
+        v if isinstance(v, pt.TensorVariable) else v.owner.inputs[0]
+        for v in [*used, graph]
+        if v in inside
+    ]
+    return list(dict.fromkeys(tensors))
+
+
+def _is_real(variable: Variable) -> bool:
+    return variable.dtype.startswith("float")
+
+
+def _split(flat: Variable, layout: Layout) -> list[Variable]:
+    parts = []
+    for where, shape in zip(layout.slices.values(), layout.shapes.values(), strict=True):
+        part = flat[..., where] if shape else flat[..., where.start]
+        if len(shape) > 1:
+            part = part.reshape((*tuple(flat.shape)[:-1], *shape))
+        parts.append(pt.specify_shape(part, (*[None] * (flat.ndim - 1), *shape)) if shape else part)
+    return parts
+
+
+def _compiled(inputs: list[Variable], outputs: list[Variable]) -> Any:
+    mode = pytensor.compile.get_mode("NUMBA").excluding("local_greedy_distributor")
+    with warnings.catch_warnings():
+        # An operation that would call back into Python is better left to the interpreter.
+        warnings.filterwarnings("error", "Numba will use object mode")
+        inner = pytensor.function(inputs, outputs, mode, on_unused_input="ignore").vm.jit_fn
+
+        @numba.njit(SIGNATURE)
+        def function(point: Any, mask: Any, integers: Any, reals: Any, weight: Any) -> Any:
+            logp, gradient = inner(point, mask, integers, reals, weight)
+            return logp.item(), np.ascontiguousarray(gradient)
+
+    return function

@@ -1,0 +1,48 @@
+"""The NUTS kernel and its metric, on densities with known moments."""
+
+import numba
+import numpy as np
+import pytest
+from helpers import assert_mean
+from scipy import special
+
+from bayesbandit.inference.nuts import kernel
+from bayesbandit.inference.nuts.adaptation import Metric
+from bayesbandit.problem.density.joint import SIGNATURE
+from bayesbandit.randomness import Stream
+
+SHAPES = np.array([0.5, 2.0, 9.0])
+N = 100_000
+
+
+@numba.njit(SIGNATURE)
+def log_gammas(point, mask, integers, reals, shapes):
+    return np.sum(shapes * point - np.exp(point)), shapes - np.exp(point)
+
+
+TILTED = Metric(np.array([2.0, 1.0, 0.3]), np.array([[0.6, 0.8, 0.0]]), np.array([0.5]))
+
+
+@pytest.mark.parametrize("metric", [Metric.diagonal(np.ones(3)), TILTED], ids=["unit", "tilted"])
+@pytest.mark.parametrize(("step_size", "depth"), [(0.1, 10), (0.45, 10), (0.3, 2)])
+def test_a_transition_keeps_a_skewed_density(metric, step_size, depth):
+    boxed = kernel.boxed(log_gammas)
+    data = np.zeros(3), np.zeros((0, 0), np.int64), np.zeros((0, 0)), SHAPES
+    rng = Stream(np.random.default_rng(0)).boxed
+    points, *_ = kernel.sample(
+        boxed, data, tuple(metric), np.zeros(3), N, step_size, 0.8, 0.0, depth, rng
+    )
+    deviations = (points[1:] - special.digamma(SHAPES)).reshape(50, -1, 3)
+    assert_mean(deviations.mean(axis=1), 0)
+    assert_mean((deviations**2).mean(axis=1), special.polygamma(1, SHAPES))
+
+
+def test_the_metric_of_a_gaussian_whitens_it():
+    rng = np.random.default_rng(0)
+    root = (np.eye(8) + 30 * np.outer(*[rng.normal(size=8)] * 2)) * np.logspace(-3, 3, 8)[:, None]
+    standard = rng.normal(size=(4, 10, 8))
+    metric = Metric.diagonal(np.ones(8)).refitted(
+        standard @ root.T, -standard @ np.linalg.inv(root)
+    )
+    widths = np.linalg.svd(metric.whitened(np.linalg.inv(root)), compute_uv=False)
+    np.testing.assert_array_less(np.abs(np.log(widths)), np.log(2))

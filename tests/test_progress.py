@@ -1,0 +1,22 @@
+"""Long work shows itself in a terminal, and nowhere else."""
+
+import threading
+import time
+
+import pytest
+
+from bayesbandit import progress
+
+
+@pytest.mark.parametrize(("is_terminal", "patience"), [(1, 0), (1, 60), (0, 0)])
+def test_a_spinner_shows_only_long_work_in_a_terminal(capsys, monkeypatch, is_terminal, patience):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(is_terminal))
+    monkeypatch.setattr(progress, "_display", threading.Lock())
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "_PATIENCE", patience)
+    with progress.spinner("Outer"), progress.spinner("Inner"):
+        time.sleep(0.3)
+    printed = capsys.readouterr()
+    assert ("Outer" in printed.err) == (is_terminal and not patience)
+    assert "Inner" not in printed.err
+    assert not printed.out
