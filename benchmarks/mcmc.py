@@ -1,4 +1,4 @@
-"""The MCMC path beside refitting each round, and as the horizon and the arms grow."""
+"""The MCMC path beside a Laplace approximation, and as the horizon and the arms grow."""
 
 from common import Problem, cpu_seconds, data_file, run, show, simulate  # isort: skip
 
@@ -17,7 +17,6 @@ from scipy import stats
 import bayesbandit as bb
 
 MODELS = ["hierarchical", "student_t", "logistic"]
-QUIET = {"quiet": True, "cores": 1, "random_seed": 0}
 
 
 def play(name, horizon, seed, arms=None):
@@ -25,48 +24,6 @@ def play(name, horizon, seed, arms=None):
     problem = Problem(name, horizon, seed, arms)
     bandit = problem.bandit(seed)
     return bandit, *problem.play(bandit.choose, bandit.update)
-
-
-def by_hand(name, history):
-    """The model with its data, as someone who refits would write it."""
-    arm, reward = history["arm"].to_numpy(), history["reward"].to_numpy()
-    with pm.Model() as model:
-        if name == "hierarchical":
-            level, tau = pm.Normal("level", -3, 1.5), pm.HalfNormal("tau", 0.5)
-            p = pm.math.sigmoid(level + tau * pm.Normal("z", shape=10))
-            pm.Bernoulli("reward", p[arm], observed=reward)
-        elif name == "student_t":
-            mean, scale = pm.Normal("mean", shape=10), pm.InverseGamma("scale", 3, 2)
-            pm.StudentT("reward", nu=4, mu=mean[arm], sigma=scale, observed=reward)
-        else:
-            weights, x = pm.Normal("weights", shape=(5, 5)), history.iloc[:, -5:].to_numpy()
-            pm.Bernoulli("reward", logit_p=(weights[arm] * x).sum(axis=1), observed=reward)
-    return model
-
-
-def refitting():
-    rows = []
-    for name in MODELS:
-        first, again = (cpu_seconds(lambda name=name: play(name, 200, 0)) for _ in range(2))
-        model = by_hand(name, play(name, 500, 0)[0].history)
-        compiled = nutpie.compile_pymc_model(model)
-        refits = {
-            "pm.sample": lambda m=model: pm.sample(model=m, nuts_sampler="pymc", chains=1, **QUIET),
-            "nutpie": lambda c=compiled: nutpie.sample(c, chains=1, cores=1, progress_bar=False),
-        }
-        own, times = [], {label: [] for label in refits}
-        for seed in range(20):
-            own.append(play(name, 1000, seed)[1].mean())
-            for label, refit in refits.items():
-                times[label] += [cpu_seconds(refit)] if seed % 4 == 0 else []
-        row = {"model": name, "compile s": first - again, "ms a round": 1e3 * np.mean(own)}
-        for label, seconds in times.items():
-            row |= {
-                f"{label} ms": 1e3 * np.median(seconds),
-                f"÷ {label}": np.median(seconds) / np.mean(own),
-            }
-        rows.append(row)
-    show("20 worlds of 1,000 rounds, beside one-chain refits at 500 rows", rows)
 
 
 def laplace():
@@ -137,20 +94,23 @@ def arms():
 
 def batch():
     log = pd.read_csv(data_file("obd_random.csv.gz"))
-    model = bb.models.hierarchical(80)
+    totals, model = log.groupby("item_id")["click"].agg(["sum", "size"]), bb.models.hierarchical(80)
 
     def absorb():
         bandit = bb.Bandit(model, random_seed=0)
         bandit.update_from(log, arm="item_id", reward="click")
-        return bandit
+        bandit.summary()
 
-    observed = absorb().to_pymc()
-    row = {"bayesbandit s": cpu_seconds(absorb)}
-    for sampler in ("pymc", "nutpie"):
-        options = QUIET | {"nuts_sampler": sampler, "model": observed}
-        pm.sample(10, tune=10, compute_convergence_checks=False, **options)
-        row[f"pm.sample ({sampler}) s"] = cpu_seconds(lambda o=options: pm.sample(**o))
-    show("80 hierarchical arms, 10,000 rows", [row])
+    with pm.Model() as by_hand:
+        logit = pm.Normal("level", -3, 1.5) + pm.HalfNormal("tau", 0.5) * pm.Normal("z", shape=80)
+        pm.Binomial("clicks", totals["size"].to_numpy(), logit_p=logit, observed=totals["sum"])
+    compiled = nutpie.compile_pymc_model(by_hand)
+    absorb()
+    peer_seconds = cpu_seconds(
+        lambda: nutpie.sample(compiled, chains=4, cores=1, progress_bar=False)
+    )
+    row = {"bayesbandit s": cpu_seconds(absorb), "nutpie s": peer_seconds}
+    show("80 hierarchical arms, 10,000 rows, both compiled beforehand", [row])
 
 
 def startup():
@@ -177,4 +137,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    run(refitting, laplace, horizon, in_a_study, arms, batch, startup, memory)
+    run(laplace, horizon, in_a_study, arms, batch, startup, memory)

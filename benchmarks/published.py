@@ -2,7 +2,7 @@
 
 Sources: Russo and Van Roy, "Learning to Optimize via Information-Directed Sampling" (2014
 preprint, Table 1 and §9.2) and "Learning to Optimize via Posterior Sampling" (2014, §8). The
-others come from a plain NumPy simulation.
+others come from plain.py, which does not use the library.
 """
 
 from typing import NamedTuple
