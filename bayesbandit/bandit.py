@@ -129,6 +129,11 @@ class Bandit:
         return list(self._problem.arms.labels)
 
     @property
+    def retired(self) -> list[Hashable]:
+        """The labels of the arms that have been retired."""
+        return [self._problem.arms.labels[position] for position in sorted(self._log.retired)]
+
+    @property
     def inference(self) -> str:
         """How the posterior is computed: "conjugate" or "mcmc"."""
         return self._agent.engine.inference
@@ -149,8 +154,8 @@ class Bandit:
         """The label of the arm to play next, from among ``available`` if that is given."""
         problem = self._problem
         contexts = problem.contexts.one(context)
-        mask = None if available is None else problem.arms.mask(available)
         with self._lock:
+            mask = None if available is None and not self._log.retired else self._allowed(available)
             if self._runs_sampler and self._settled is None and self._posterior is not None:
                 # Choices may move a sampler, and a look must not depend on when it was first taken.
                 self._settled = self._posterior.fork(self._rng)
@@ -168,7 +173,7 @@ class Bandit:
         """
         n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
         contexts = self._problem.contexts.table(context, n)
-        mask = None if available is None else self._problem.arms.mask(available)
+        mask = self._allowed(available)
         index = self._problem.contexts.row_labels(context)
         with self._lock:
             assigned = assignments(self.view(), n, contexts, mask, self._rng)
@@ -180,21 +185,39 @@ class Bandit:
     ) -> xr.DataArray:
         """The probability with which ``assign`` would now give each arm."""
         contexts = self._problem.contexts.one(context)
-        mask = None if available is None else self._problem.arms.mask(available)
+        mask = self._allowed(available)
         [split] = traffic_split(self.view(), contexts, mask)
         return xr.DataArray(split, {"arm": self._problem.arms.index}, "arm", name="traffic_split")
 
+    def retire(self, *arms: Hashable) -> None:
+        """Take arms out of choices, P(best) and losses. Their rows stay, and more may come."""
+        with self._lock:
+            self._log.retire(*arms)
+            self._view = None
+
     def update(
-        self, arm: Hashable, reward: float, context: Context | None = None, *, repeats: int = 1
+        self,
+        arm: Hashable,
+        reward: float,
+        context: Context | None = None,
+        *,
+        repeats: int = 1,
+        propensity: float | None = None,
     ) -> None:
-        """Observe a reward from an arm, or ``repeats`` identical rounds."""
+        """Observe a reward from an arm, or ``repeats`` identical rounds.
+
+        ``propensity`` is the chance with which the arm was played, and is kept for ``evaluate``.
+        """
         problem = self._problem
         position, contexts = problem.arms.position(arm), problem.contexts.one(context)
         reward = problem.support.check_one(position, reward, contexts)
         if type(repeats) is not int or repeats != 1:
             repeats = whole_number("repeats", repeats, 0, _MOST_REPEATS)
+        others = None
+        if propensity is not None:
+            others = {"propensity": number_in("propensity", propensity, "(0, 1]")}
         with self._lock:
-            rows = self._log.stage_one(position, reward, repeats, contexts)
+            rows = self._log.stage_one(position, reward, repeats, contexts, others)
             self._absorb(rows if repeats else rows[:, :0])
 
     @spinner("Learning")
@@ -207,6 +230,7 @@ class Bandit:
         trials: str | None = None,
         context: Mapping[str, str | Sequence[str]] | None = None,
         repeats: str | None = None,
+        propensity: str | None = None,
         check_sums: bool = True,
     ) -> None:
         """Observe every row of a table, or none if any is bad.
@@ -223,11 +247,15 @@ class Bandit:
             The columns of each context, as in ``{"x": ["age", "income"]}``.
         repeats : str, optional
             The column that counts identical rows. By default it is "repeats", if there is one.
+        propensity : str, optional
+            The column of the chances with which the arms were played, with the like default.
         check_sums : bool
             With ``trials``, refuse rows that are the sums of others.
         """
-        rows = rows_from(table, self._problem, arm, reward, trials, context, repeats, check_sums)
-        is_file = isinstance(table, str | os.PathLike) and len(rows) > 0
+        rows = rows_from(
+            table, self._problem, arm, reward, trials, context, repeats, propensity, check_sums
+        )
+        is_file = isinstance(table, str | os.PathLike) and len(rows["arm"]) > 0
         digest = digest_of(table) if is_file else None
         with self._lock:
             provenance = self._log.provenance.with_file(table, digest) if digest else None
@@ -260,7 +288,8 @@ class Bandit:
         contexts = self._problem.contexts.one(context)
         if tolerance is not None:
             tolerance = number_in("tolerance", tolerance, "[0.0001, 0.02]")
-        chances, error = self.view().look.prob_best(contexts, None, tolerance)
+        view = self.view()
+        chances, error = view.look.prob_best(contexts, view.allowed(), tolerance)
         coords = {"arm": self._problem.arms.index}
         return xr.DataArray(chances, coords, "arm", "prob_best", {"standard_error": error})
 
@@ -336,6 +365,9 @@ class Bandit:
                 live = posterior and posterior.fork(generator(seed, "fork"))
                 self._view = View(self._agent, log.copy(), seed, live)
             return self._view
+
+    def _allowed(self, available: Iterable[Hashable] | None) -> np.ndarray | None:
+        return self._log.allowed(None if available is None else self._problem.arms.mask(available))
 
     def _optional(self, context: Context | None) -> np.ndarray | None:
         contexts = self._problem.contexts

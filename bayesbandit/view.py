@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from bayesbandit.agent import Agent
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import Posterior, Refit
@@ -36,6 +38,15 @@ class View:
     @property
     def problem(self) -> Problem:
         return self.agent.problem
+
+    @property
+    def active(self) -> np.ndarray:
+        """True at each arm that has not been retired."""
+        return self.log.active
+
+    def allowed(self, available: np.ndarray | None = None) -> np.ndarray | None:
+        """The available arms that are not retired, or None if nothing limits the choice."""
+        return self.log.allowed(available)
 
     @cached_property
     def rows(self) -> Rows:

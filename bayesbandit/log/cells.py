@@ -47,6 +47,18 @@ def numbers(cells: pd.Series, decimal: str, is_whole: bool = False) -> np.ndarra
     return values
 
 
+def numbers_or_gaps(cells: pd.Series, decimal: str, is_whole: bool = False) -> np.ndarray:
+    """With NaN for each empty cell."""
+    if not cells.hasnans:
+        return numbers(cells, decimal, is_whole)
+    filled, values = np.flatnonzero(cells.notna()), np.full(len(cells), np.nan)
+    try:
+        values[filled] = numbers(cells.iloc[filled], decimal, is_whole) if len(filled) else []
+    except DataError as error:
+        raise DataError(error.problem, None if error.row is None else filled[error.row]) from None
+    return values
+
+
 def _cast(cells: pd.Series) -> pd.Series:
     """The quick way, for integers and for decimals whose mark is clear from the first rows."""
     text = cells.astype(TEXT)

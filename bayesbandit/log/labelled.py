@@ -7,7 +7,7 @@ import xarray as xr
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.provenance import Provenance
-from bayesbandit.log.record import OPTIONAL, Log
+from bayesbandit.log.record import OPTIONAL, Log, columns_of
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.contexts import Contexts
 from bayesbandit.problem.indices import IndexLabels
@@ -26,6 +26,8 @@ def to_dataset(log: Log) -> xr.Dataset:
         {"periods": log.end[1], "outcomes": json.dumps(problem.outcomes)},
     )
     dataset = with_provenance(dataset, log.provenance)
+    if log.retired:
+        dataset["retired"] = "arm", (~log.active).astype(np.int8)
     named = problem.contexts.layout.named(log["contexts"])
     for position, (name, values) in enumerate(named.items()):
         variable = f"{_CONTEXT_PREFIX}{position}"
@@ -61,7 +63,7 @@ def from_dataset(dataset: xr.Dataset, problem: Problem, discount: float) -> Log:
     if lost := [labels[i] for i in np.unique(seen) if positions[i] < 0]:
         raise DataError(
             f"The history has rewards for the arms {listing(lost)}, which the model lacks. "
-            "Keep them in the model, and leave them out of available= when choosing."
+            "Keep them in the model, and call retire() to stop playing them."
         )
     contexts = [_context(dataset, name, problem.contexts) for name in problem.contexts.names]
     rows = Rows(
@@ -75,9 +77,17 @@ def from_dataset(dataset: xr.Dataset, problem: Problem, discount: float) -> Log:
         problem.support.check(rows)
     log = Log(problem, discount)
     others = {name: dataset[name].values for name in ("period", *OPTIONAL) if name in dataset}
-    log.stage(rows, others | ({"id": others["id"].astype(object)} if "id" in others else {}))
+    others |= {"id": others["id"].astype(object)} if "id" in others else {}
+    log.stage(columns_of(rows) | others)
+    known = [problem.arms.by_text.get(label) for label in retired_in(dataset)]
+    log.retire(*(problem.arms.labels[position] for position in known if position is not None))
     log.end, log.provenance = (len(rows), int(dataset.attrs["periods"])), provenance_of(dataset)
     return log
+
+
+def retired_in(dataset: xr.Dataset) -> list[str]:
+    flags = dataset["retired"].values if "retired" in dataset else []
+    return dataset["arm"].values[np.flatnonzero(flags)].tolist()
 
 
 def stored_contexts(dataset: xr.Dataset) -> dict[str, xr.DataArray]:

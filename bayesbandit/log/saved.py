@@ -18,7 +18,7 @@ from bayesbandit.log.provenance import Provenance
 FORMAT = "bayesbandit"
 FORMAT_VERSION = 2
 # The format has these, and a posterior that ignored them would be wrong.
-_NOT_YET_READ = ("retired", "sd")
+_NOT_YET_READ = ("sd",)
 
 _log = logging.getLogger("bayesbandit")
 

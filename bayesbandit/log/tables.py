@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import arm_positions, label_texts, numbers, plain
+from bayesbandit.log.cells import arm_positions, label_texts, numbers, numbers_or_gaps, plain
 from bayesbandit.log.reading import Sheet, Table, read_table
+from bayesbandit.log.record import Columns, columns_of
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.contexts import Contexts
@@ -27,14 +28,15 @@ def rows_from(
     trials: str | None,
     context: ContextColumns | None,
     repeats: str | None,
+    propensity: str | None,
     check_sums: bool,
-) -> Rows:
+) -> Columns:
     if trials is not None and problem.support.family != "Bernoulli":
         raise DataError(
             f"trials is for totals of Bernoulli rewards, and these are {problem.support.family}. "
             "Give one row per round."
         )
-    named = [column for column in (arm, reward, trials, repeats) if column is not None]
+    named = [column for column in (arm, reward, trials, repeats, propensity) if column is not None]
     if len(set(named)) < len(named):
         raise DataError(
             f"The arm, reward, trials and repeats need different columns, not {listing(named)}."
@@ -42,11 +44,14 @@ def rows_from(
     features = _context_columns(problem.contexts, context)
     sheet = read_table(table, [*named, *features])
     if sheet.frame.empty:
-        return Rows.empty(len(features))
+        return columns_of(Rows.empty(len(features)))
     unnamed = {*map(plain, sheet.frame)} - {*map(plain, named + features)}
     if repeats is None and "repeats" in unnamed:
         repeats = "repeats"
+    if propensity is None and "propensity" in unnamed:
+        propensity = "propensity"
     with sheet.naming_rows():
+        others = {} if propensity is None else {"propensity": _propensities(sheet, propensity)}
         rows = Rows(
             arm_positions(sheet[arm], problem.arms),
             numbers(sheet[reward], sheet.decimal, problem.support.is_discrete)[:, None],
@@ -64,7 +69,21 @@ def rows_from(
             if check_sums:
                 refuse_sums(sheet, arm, totals, "check_sums=False", are_arms_known=True)
             rows = _from_totals(rows, totals[trials], reward, trials)
-    return rows if rows.weight.all() else rows[rows.weight > 0]
+            others = {name: values.repeat(2) for name, values in others.items()}
+    columns = columns_of(rows) | others
+    return columns if rows.weight.all() else {n: c[rows.weight > 0] for n, c in columns.items()}
+
+
+def _propensities(sheet: Sheet, column: str) -> np.ndarray:
+    values = numbers_or_gaps(sheet[column], sheet.decimal)
+    if (is_bad := (values <= 0) | (values > 1)).any():
+        row = int(is_bad.argmax())
+        raise DataError(
+            f"{column!r} holds {values[row]:.15g}, but the chance with which an arm was played is "
+            "above 0 and at most 1. Leave it empty where it is unknown.",
+            row=row,
+        )
+    return values
 
 
 def _context(sheet: Sheet, column: Hashable, name: str, contexts: Contexts) -> np.ndarray:
