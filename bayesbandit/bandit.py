@@ -17,7 +17,7 @@ from bayesbandit.analysis.datatree import build_tree
 from bayesbandit.analysis.description import describe
 from bayesbandit.analysis.diagnosis import Diagnosis, diagnose
 from bayesbandit.analysis.html import titled_facts
-from bayesbandit.analysis.summary import summarize_arms
+from bayesbandit.analysis.summary import summarize
 from bayesbandit.analysis.trajectory import replay
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
@@ -298,12 +298,29 @@ class Bandit:
         return entropy_of(self.prob_best(context).values)
 
     @spinner("Sampling")
-    def summary(self, context: Context | None = None) -> pd.DataFrame:
-        """By arm: pulls, its value's mean and 89% interval, ``prob_best`` and ``expected_loss``.
+    def summary(
+        self,
+        context: Context | None = None,
+        *,
+        control: Hashable | None = None,
+        ci_prob: float = 0.89,
+        by: str | Sequence[str] | None = None,
+    ) -> pd.DataFrame:
+        """By arm: pulls, the observed mean, the value's mean and interval, P(best) and the loss.
 
-        The expected loss is what is lost per round, on average, by settling on that arm now.
+        ``expected_loss`` is what is lost per round, on average, by settling on that arm now.
+
+        Parameters
+        ----------
+        control : label, optional
+            Adds ``lift`` over this arm with its interval, ``difference`` and
+            ``prob_beats_control``.
+        ci_prob : float
+            The probability in each equal-tailed interval.
+        by : str or list of str, optional
+            Contexts that name segments. There is then a row for each segment and arm.
         """
-        return summarize_arms(self.view(), self._problem.contexts.one(context))
+        return summarize(self.view(), context, control, ci_prob, by)
 
     @spinner("Sampling")
     def posterior(
