@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.slates import Slate, best_sets
 from bayesbandit.problem.problem import Problem
 
 
@@ -27,6 +28,14 @@ class Policy(ABC):
         """The position of one arm per replication. Override this only if there is a faster way."""
         return now.pick(propensities(self, now))
 
+    def can_play(self, slate: Slate) -> bool:
+        """Whether the best set under ``slate_scores`` is what this policy means on that slate."""
+        return False
+
+    def slate_scores(self, now: Situation) -> np.ndarray:
+        """What a slate is to take for the arms' values, shaped (replication, arm)."""
+        raise NotImplementedError
+
     def for_model(self, problem: Problem) -> "Policy":
         """The policy with its settings read from a model. Raises if it does not suit the model."""
         return self
@@ -46,8 +55,28 @@ class IndexPolicy(Policy):
         return now.split(_by_arm(self, "scores", self.scores(now), now))
 
     def choose(self, now: Situation) -> np.ndarray:
+        return now.best(self.slate_scores(now))
+
+    def can_play(self, slate: Slate) -> bool:
+        return True
+
+    def slate_scores(self, now: Situation) -> np.ndarray:
         scores = _by_arm(self, "scores", self.scores(now), now)
-        return now.best(np.broadcast_to(scores, now.pulls.shape) if len(scores) == 1 else scores)
+        return np.broadcast_to(scores, now.pulls.shape) if len(scores) == 1 else scores
+
+
+def choose_slate(policy: Policy, now: Situation, slate: Slate) -> np.ndarray:
+    """The positions of each replication's set, shaped (replication, slot)."""
+    check_slate(policy, slate)
+    return best_sets(slate, policy.slate_scores(now), now.available, now.rng)
+
+
+def check_slate(policy: Policy, slate: Slate) -> None:
+    if not policy.can_play(slate):
+        raise TypeError(
+            f"{policy!r} cannot play the slate {slate!r}: it gives arms no scores to find the best "
+            "set by. Use Thompson, or an IndexPolicy such as BayesUCB."
+        )
 
 
 def propensities(policy: Policy, now: Situation) -> np.ndarray:
@@ -73,7 +102,7 @@ def check_policy(policy: object) -> Policy:
 
 def _by_arm(policy: Policy, method: str, result: np.ndarray, now: Situation) -> np.ndarray:
     array = np.atleast_2d(np.asarray(result, dtype=float))
-    if array.shape[1:] != now.available.shape:
+    if array.shape[1:] != now.available.shape[-1:]:
         raise ValueError(
             f"{policy!r}.{method} must have shape (replication, arm), not {array.shape}."
         )

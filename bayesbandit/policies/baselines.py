@@ -7,6 +7,7 @@ import numpy as np
 from bayesbandit.arguments import number_in
 from bayesbandit.policies.base import Policy
 from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.slates import Slate, Top
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,13 @@ class Uniform(Policy):
     uses_posterior = False
 
     def probabilities(self, now: Situation) -> np.ndarray:
-        return now.available[None] / now.available.sum()
+        return np.atleast_2d(now.available / now.available.sum(axis=-1, keepdims=True))
+
+    def can_play(self, slate: Slate) -> bool:
+        return isinstance(slate, Top)
+
+    def slate_scores(self, now: Situation) -> np.ndarray:
+        return now.rng.random(now.pulls.shape)
 
 
 @dataclass(frozen=True)
@@ -32,3 +39,10 @@ class EpsilonGreedy(Policy):
         return self.epsilon * Uniform().probabilities(now) + (1 - self.epsilon) * now.split(
             now.mean()
         )
+
+    def can_play(self, slate: Slate) -> bool:
+        return self.epsilon == 0 or Uniform().can_play(slate)
+
+    def slate_scores(self, now: Situation) -> np.ndarray:
+        explores = now.rng.random((len(now.pulls), 1)) < self.epsilon
+        return np.where(explores, Uniform().slate_scores(now), now.mean())

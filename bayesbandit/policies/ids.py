@@ -17,10 +17,10 @@ class IDS(Policy):
         values = now.sample()
         regret, information = regret_and_information(values, now.split(values))
         # In a fixed order, the first of several equal arms would always be the one played.
-        arms = now.rng.permutation(np.flatnonzero(now.available))
-        return _best_mixture(
-            regret, information, arms, now.rng.integers(len(arms), size=len(values))
-        )
+        arms = now.rng.permutation(values.shape[2])
+        available = np.broadcast_to(now.available, regret.shape).copy()
+        starts = now.rng.integers(available.sum(axis=1))
+        return _best_mixture(regret, information, arms, available, starts)
 
 
 def regret_and_information(
@@ -38,12 +38,17 @@ def regret_and_information(
 
 @kernel(error_model="numpy")
 def _best_mixture(
-    regret: np.ndarray, information: np.ndarray, order: np.ndarray, starts: np.ndarray
+    regret: np.ndarray,
+    information: np.ndarray,
+    order: np.ndarray,
+    available: np.ndarray,
+    starts: np.ndarray,
 ) -> np.ndarray:
     """The optimum mixes at most two arms, and for each pair has a closed form."""
     probabilities = np.zeros_like(regret)
     for r in range(len(regret)):
-        arms, cost, gain = np.roll(order, starts[r]), regret[r], information[r]
+        arms = np.roll(order[available[r][order]], starts[r])
+        cost, gain = regret[r], information[r]
         safest = arms[np.argmin(cost[arms])]
         least, first, second, share = np.inf, safest, safest, 0.0
         if cost[safest] > 1e-12 * cost[arms].max():

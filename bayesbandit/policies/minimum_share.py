@@ -49,6 +49,7 @@ class MinimumShare(Policy):
         is_lifted = np.zeros(wanted.shape, dtype=bool)
         while (is_short := ~is_lifted & (result < floors)).any():
             is_lifted |= is_short
-            room = (1 - is_lifted @ floors).clip(0) / (wanted * ~is_lifted).sum(axis=1).clip(1e-300)
+            left = (1 - np.vecdot(is_lifted, floors)).clip(0)
+            room = left / (wanted * ~is_lifted).sum(axis=1).clip(1e-300)
             result = np.where(is_lifted, floors, wanted * room[:, None])
         return result

@@ -23,6 +23,8 @@ class Situation:
     ----------
     rng : numpy.random.Generator
         The source of all of a policy's randomness.
+    available : ndarray of bool
+        Shaped (arm,), or (replication, arm) in a study that draws the available arms.
     """
 
     def __init__(
@@ -101,11 +103,14 @@ class Situation:
 
     def prob_best(self) -> np.ndarray:
         """The probability that each available arm is the best of them."""
+        if self.available.ndim > 1:
+            return self.split(self.sample()).mean(axis=1)
         return self._belief.prob_best(self._contexts, self._mask)
 
     def split(self, scores: np.ndarray) -> np.ndarray:
         """Probability one, shared among the available arms with the highest score."""
-        return best_shares(scores, self._mask)
+        is_by_draw = scores.ndim == 3 and self.available.ndim == 2
+        return best_shares(scores, self.available[:, None] if is_by_draw else self._mask)
 
     def best(self, scores: np.ndarray) -> np.ndarray:
         """The position of the available arm with the highest score. Ties are broken at random."""
@@ -131,17 +136,18 @@ class Situation:
 
 @kernel()
 def _argmax(scores: np.ndarray, available: np.ndarray, arms: np.ndarray) -> int:
-    outcome = _SETTLED
+    outcome, masks = _SETTLED, np.atleast_2d(available)
     for r in range(len(scores)):
+        mask = masks[min(r, len(masks) - 1)]
         # Two passes, because which arm leads is a branch that no processor can predict.
         top, n_top, position = -np.inf, 0, 0
-        for arm in range(len(available)):
-            if available[arm]:
+        for arm in range(len(mask)):
+            if mask[arm]:
                 if np.isnan(scores[r, arm]):
                     return _UNDEFINED
                 top = max(top, scores[r, arm])
-        for arm in range(len(available)):
-            is_top = available[arm] & (scores[r, arm] == top)
+        for arm in range(len(mask)):
+            is_top = mask[arm] & (scores[r, arm] == top)
             n_top, position = n_top + is_top, position + is_top * arm
         arms[r] = position
         if n_top > 1:

@@ -114,6 +114,9 @@ class Recorder:
         parameters = drawn.reshape(-1, problem.layout.size)
         repeated, likelihood = contexts.repeat(_NOISE_DRAWS, axis=0), problem.likelihood
         first, second = (
-            likelihood.draw(self._rng, parameters, repeated, len(parameters)) for _ in range(2)
+            likelihood.draw(self._rng, parameters, repeated, len(parameters)).reshape(
+                len(parameters), -1
+            )
+            for _ in range(2)
         )
         return ((first - second) ** 2 / 2).reshape(len(contexts), _NOISE_DRAWS, -1).mean(axis=1)

@@ -87,7 +87,7 @@ class World:
             # Play reads one round of every replication, so those lie together in memory.
             rewards = np.empty((n, len(truths), n_arms)).swapaxes(0, 1)
             for own, rng, truth, context in zip(rewards, generators, truths, part, strict=True):
-                own[:] = likelihood.draw(rng, truth[None], context, n)
+                own[:] = likelihood.draw(rng, truth[None], context, n).reshape(own.shape)
             if problem.contexts:
                 repeated = (np.broadcast_to(truth, (n, 1, len(truth))) for truth in truths)
                 values = np.stack(

@@ -330,7 +330,7 @@ def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
     Feedback is taken to be immediate. The rate and the order are left out, as they limit nothing.
     """
     result, rule = np.full((len(BOUNDS), len(t)), np.nan), agent.rule
-    if agent.discount < 1 or type(rule) not in (Thompson, HoeffdingUCB):
+    if agent.discount < 1 or not (rule == Thompson() or type(rule) is HoeffdingUCB):
         return result
     setting = _Setting(
         agent.problem, world, getattr(rule, "sigma", None), getattr(rule, "delta", 0.05)
