@@ -1,13 +1,12 @@
 """One round's likelihood as a function of the model's own parameters: to score and to simulate."""
 
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from bayesbandit.errors import ModelError
-from bayesbandit.problem.density.terms import ArmSlices, log_likelihood
 from bayesbandit.problem.distributions.families import can_draw
 from bayesbandit.problem.graph.program import Batch, Program, compile_batched
 from bayesbandit.problem.graph.sampling import Sampler
@@ -21,42 +20,50 @@ _NUMBERS_AT_ONCE = 200_000
 
 
 class Likelihood:
-    """Of one row: its arm, outcome and context are inputs beside the parameters."""
+    """Of one row: its arm, outcomes and context are inputs beside the parameters."""
 
     def __init__(self, model: ModelGraph) -> None:
         self._model = model
-        self.outcome = pt.dscalar("outcome")
+
+    @cached_property
+    def terms(self) -> dict[str, Variable]:
+        """The log probability of each outcome, as a function of the model's ``row_inputs``."""
+        return {outcome.name: self._model.row_logp(outcome) for outcome in self._model.outcomes}
 
     @cached_property
     def graph(self) -> Variable:
-        """The log probability of ``outcome`` from the model's ``arm``."""
-        return log_likelihood(self._model, self.outcome, ArmSlices(self._model, []), {})
+        return reduce(pt.add, self.terms.values())
 
     def pointwise(self, parameters: np.ndarray, rows: Rows) -> np.ndarray:
         """The log probability of one round of each row, shaped (draw, row)."""
-        return self._pointwise(self._program, parameters, rows)
+        return reduce(np.add, self._by_outcome(self._program, parameters, rows))
 
-    def _pointwise(self, program: Program, parameters: np.ndarray, rows: Rows) -> np.ndarray:
+    def by_outcome(self, parameters: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
+        """Each outcome's part of ``pointwise``, which is zero where it is missing."""
+        return dict(zip(self.terms, self._by_outcome(self._program, parameters, rows), strict=True))
+
+    def _by_outcome(self, program: Program, parameters: np.ndarray, rows: Rows) -> np.ndarray:
         model = self._model
-        result = np.empty((len(parameters), len(rows)))
+        result = np.empty((len(model.outcomes), len(parameters), len(rows)))
         step = max(_NUMBERS_AT_ONCE // len(parameters), 1)
         for start in range(0, len(rows), step):
-            part = rows[start : start + step, None]
-            columns = [part.arm, part.reward]
-            columns += model.contexts.layout.split(part.contexts)
-            result.T[start : start + step] = program(
-                *model.layout.split(parameters[None]), *columns
-            )[0]
+            columns = model.row_columns(rows[start : start + step, None])
+            terms = program(*model.layout.split(parameters[None]), *columns)
+            for own, term in zip(result, terms, strict=True):
+                own.T[start : start + step] = term
         return result
 
     @property
     def can_draw(self) -> bool:
-        return can_draw(self._model.outcome)
+        return all(can_draw(outcome.rv) for outcome in self._model.outcomes)
 
     def draw(
         self, rng: np.random.Generator, parameters: np.ndarray, contexts: np.ndarray, n: int
     ) -> np.ndarray:
-        """Every arm's outcome in ``n`` rounds. Each input has a row per round, or one for all."""
+        """The outcomes of ``n`` rounds, drawn jointly and shaped (round, arm, flat).
+
+        Each input has a row per round, or one for all.
+        """
         return self._draw(self._sampler, rng, parameters, contexts, n)
 
     def _draw(
@@ -69,32 +76,68 @@ class Likelihood:
     ) -> np.ndarray:
         model = self._model
         parameters, contexts = (np.broadcast_to(a, (n, a.shape[1])) for a in (parameters, contexts))
-        return sampler(
+        draws = sampler(
             rng, n, *model.layout.split(parameters), *model.contexts.layout.split(contexts)
-        )[0]
+        )
+        if model.has_scalar_outcome:
+            return draws[0][..., None]
+        return model.outcome_layout.join(draws, (n, len(model.arms)))
+
+    def redraw(
+        self, name: str, rng: np.random.Generator, parameters: np.ndarray, rows: Rows
+    ) -> np.ndarray:
+        """One outcome anew for each row, given what the row has of the outcomes that it needs."""
+        model, n = self._model, len(rows)
+        given = np.broadcast_to(
+            rows.outcomes[:, None], (n, len(model.arms), rows.outcomes.shape[1])
+        )
+        [every_arm] = self._conditional_samplers[name](
+            rng,
+            n,
+            *model.layout.split(np.broadcast_to(parameters, (n, model.layout.size))),
+            *model.outcome_layout.split(given),
+            *model.contexts.layout.split(rows.contexts),
+        )
+        return every_arm[np.arange(n), rows.arm]
 
     @cached_property
     def _program(self) -> Program:
         model = self._model
         inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
-        inputs |= dict.fromkeys([model.arm, self.outcome, *model.contexts.inputs], (None, 1))
+        inputs |= dict.fromkeys(model.row_inputs, (None, 1))
         with working_on("The likelihood"):
-            program = compile_batched(inputs, [self.graph])
-            points = model.probes.parameters
+            program = compile_batched(inputs, list(self.terms.values()))
+            points = model.probes.parameters[:, None]
             verify_likelihood(
-                model, lambda i, rows: self._pointwise(program, points[i, None], rows)[0]
+                model, lambda i, rows: self._by_outcome(program, points[i], rows).sum(axis=0)[0]
             )
         return program
 
     @cached_property
     def _sampler(self) -> Sampler:
-        model = self._model
-        if not self.can_draw:
-            raise ModelError(
-                f"The {model.outcome.name} cannot be drawn. Give its CustomDist a dist= or random=."
-            )
+        model, drawn = self._model, {}
+        self._check_can_draw()
         with working_on("The likelihood"):
-            outcomes = model.plain([model.outcome.astype("float64")])
+            for outcome in model.outcomes_in_order:
+                [drawn[outcome.rv]] = model.plain([model.drawn_afresh(outcome.rv)], drawn)
+            outcomes = [drawn[outcome.rv].astype("float64") for outcome in model.outcomes]
             sampler = Sampler(model.inputs, outcomes, by_quantile=True)
             verify_draws(model, partial(self._draw, sampler))
         return sampler
+
+    @cached_property
+    def _conditional_samplers(self) -> dict[str, Sampler]:
+        model = self._model
+        self._check_can_draw()
+        with working_on("The likelihood"):
+            return {
+                outcome.name: Sampler([*model.parameters, *model.round_inputs], [graph])
+                for outcome, graph in zip(model.outcomes, model.distributions, strict=True)
+            }
+
+    def _check_can_draw(self) -> None:
+        for outcome in self._model.outcomes:
+            if not can_draw(outcome.rv):
+                raise ModelError(
+                    f"The {outcome.name} cannot be drawn. Give its CustomDist a dist= or random=."
+                )

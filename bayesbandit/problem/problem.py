@@ -24,6 +24,7 @@ from bayesbandit.problem.distributions.value_map import ValueMap, value_map
 from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
 from bayesbandit.problem.likelihood import Likelihood
 from bayesbandit.problem.names import DEFAULT_OUTCOME
+from bayesbandit.problem.outcomes import Outcomes
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading import contract
 from bayesbandit.problem.reading.model_graph import ModelGraph
@@ -49,11 +50,17 @@ class Problem:
         to the arms' values, shaped (replication, draw, arm).
     """
 
-    def __init__(self, source: pm.Model, context: tuple[str, ...] | None, is_world: bool) -> None:
-        self.graph = graph = ModelGraph(source, DEFAULT_OUTCOME, context, is_world)
+    def __init__(
+        self,
+        source: pm.Model,
+        outcomes: tuple[str, ...],
+        context: tuple[str, ...] | None,
+        is_world: bool,
+    ) -> None:
+        self.graph = graph = ModelGraph(source, outcomes, context, is_world)
         self.declared_context, self._is_world = context, is_world
         self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
-        self.outcomes = [graph.outcome.name]
+        self.outcomes = Outcomes(graph)
         self.support, self.values = graph.support, graph.values
         self.values_across = graph.values_across
 
@@ -114,7 +121,8 @@ class Problem:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (dump_model(self.graph.source), self.declared_context, self._is_world)
+        dumped, outcomes = dump_model(self.graph.source), tuple(self.outcomes.names)
+        return _unpickled, (dumped, outcomes, self.declared_context, self._is_world)
 
 
 _already_read: weakref.WeakKeyDictionary[pm.Model, dict[Any, tuple[Any, Problem]]]
@@ -122,19 +130,33 @@ _already_read = weakref.WeakKeyDictionary()
 
 
 def read_model(
-    model: pm.Model, context: Iterable[str] | None = None, *, is_world: bool = False
+    model: pm.Model,
+    context: Iterable[str] | None = None,
+    *,
+    outcomes: Iterable[str] | None = None,
+    is_world: bool = False,
 ) -> Problem:
     """Read a model, or reuse the last reading if the model has not changed since."""
-    contract.check_outline(model, DEFAULT_OUTCOME)
-    if context is not None:
-        context = (context,) if isinstance(context, str) else tuple(dict.fromkeys(context))
-    version, key = _version(model), (context, is_world)
+    outcomes = outcomes_of(model) if outcomes is None else _names(outcomes)
+    contract.check_outline(model, outcomes)
+    context = None if context is None else _names(context)
+    version, key = _version(model), (outcomes, context, is_world)
     with working_on("The model"):
         readings = _already_read.setdefault(model, {})
         if key not in readings or readings[key][0] != version:
-            source = snapshot(model, DEFAULT_OUTCOME, context or ())
-            readings[key] = version, Problem(source, context, is_world)
+            source = snapshot(model, outcomes, context or ())
+            readings[key] = version, Problem(source, outcomes, context, is_world)
         return readings[key][1]
+
+
+def outcomes_of(model: object) -> tuple[str, ...]:
+    """The outcomes that a model names in an attribute, as those of the catalogue do."""
+    named = getattr(model, "outcomes", None)
+    return _names(named) if isinstance(named, list | tuple) else (DEFAULT_OUTCOME,)
+
+
+def _names(given: Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
 
 
 def data_among(names: Iterable[str], model: object) -> list[str]:
@@ -153,5 +175,7 @@ def _version(model: pm.Model) -> list[Any]:
 
 
 @lru_cache(maxsize=32)
-def _unpickled(dumped: bytes, context: tuple[str, ...] | None, is_world: bool) -> Problem:
-    return Problem(load_model(dumped), context, is_world)
+def _unpickled(
+    dumped: bytes, outcomes: tuple[str, ...], context: tuple[str, ...] | None, is_world: bool
+) -> Problem:
+    return Problem(load_model(dumped), outcomes, context, is_world)

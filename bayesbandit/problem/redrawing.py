@@ -22,7 +22,7 @@ def better_redrawn(problem: Problem, draw: np.ndarray, rows: Rows) -> list[str]:
     """The discrete variables that would fit far better if drawn anew, given a posterior draw."""
     graph, found = problem.graph, []
     for rv in filter(is_discrete, graph.latents):
-        if depends_on([graph.outcome], [rv]):
+        if depends_on([outcome.rv for outcome in graph.outcomes], [rv]):
             where, points = problem.layout.slices[rv.name], np.tile(draw, (1 + _REDRAWS, 1))
             points[1:, where] = problem.prior.draw_parameters(np.random.default_rng(0), _REDRAWS)[
                 :, where

@@ -212,7 +212,7 @@ def test_scalar_distribution(name, form):
     )
     if problem.prior.is_reference:
         assert_same_law(w[0], expected)
-    rewards = problem.likelihood.draw(rng, point, context, N)
+    rewards = problem.likelihood.draw(rng, point, context, N)[..., 0]
     assert_same_law(rewards, expected)
 
     theirs = np.column_stack([x[:50] for x in expected])

@@ -55,6 +55,8 @@ def recognise(model: ModelGraph, prior: Prior) -> ArmMatch | GaussianMatch | str
     """The conjugate structure of a model, or the reason why it has none."""
     source, op = model.source, model.outcome.owner.op
     try:
+        if not model.has_scalar_outcome:
+            raise NotConjugateError("a round has several numbers")
         if source.potentials or source.observed_RVs:
             name = [*source.potentials, *source.observed_RVs][0].name
             raise NotConjugateError(f"{name!r} adds a term to the prior")

@@ -67,13 +67,19 @@ class Density:
         [logp] = self.log_density[2](
             *self.shared.split(particles[: self.shared.size].T[None]),
             *self.local.split(own.T[None]),
-            np.array(((arm,),)),
-            row.outcomes,
-            row.weight[:, None],
-            *self.model.contexts.layout.split(row.contexts[:, None]),
+            *self.columns(row),
         )
         logp = logp.ravel() if row.weight[0] == 1 else logp.ravel() * row.weight[0]
         return logp if len(logp) == particles.shape[1] else logp.repeat(particles.shape[1])
+
+    def columns(self, rows: Rows) -> list[np.ndarray]:
+        """What the programs of the likelihood take after the coordinates."""
+        return [
+            rows.arm[:, None],
+            *self.model.outcome_layout.split(rows.outcomes[:, None]),
+            *self.model.contexts.layout.split(rows.contexts[:, None]),
+            rows.weight[:, None],
+        ]
 
     @cached_property
     def smooth(self) -> np.ndarray | slice:
@@ -177,9 +183,8 @@ class Density:
         local_batch = (1, None) if self.arms_are_independent else (None, None)
         coordinates |= dict.fromkeys(terms.local.slices.values(), local_batch)
         arm_inputs = coordinates | {model.arm: (None, 1), terms.bridge_weight: ()}
-        count = terms.outcome.type("count")
-        columns = [model.arm, terms.outcome, count, *model.contexts.inputs]
-        row_inputs = coordinates | dict.fromkeys(columns, (None, 1))
+        count = terms.bridge_weight.type("count")
+        row_inputs = coordinates | dict.fromkeys([*model.row_inputs, count], (None, 1))
         row = row * count if gradient else row
         jobs = [(shared_inputs, shared), (arm_inputs, arm), (row_inputs, row)]
         if not gradient:
@@ -314,13 +319,12 @@ class Target:
     def _chunks(
         self, shared: list[np.ndarray], local: list[np.ndarray], n_particles: int
     ) -> Iterator[tuple[Rows, float, list[np.ndarray]]]:
-        contexts, length = self.density.model.contexts.layout, max(_CHUNK // n_particles, 4)
+        length = max(_CHUNK // n_particles, 4)
         for factor, power in self._factors:
             for start in range(0, len(factor), length):
                 rows = factor[start : start + length]
                 own = local if len(self._arms) == 1 else [v[rows.arm] for v in local]
-                columns = [rows.arm[:, None], rows.outcomes, rows.weight[:, None]]
-                yield rows, power, shared + own + columns + contexts.split(rows.contexts[:, None])
+                yield rows, power, shared + own + self.density.columns(rows)
 
     def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, arms: np.ndarray) -> None:
         if len(self._arms) == 1:

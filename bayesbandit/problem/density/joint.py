@@ -18,7 +18,7 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import toposort
 
 from bayesbandit.problem.density.coordinates import MixedCoordinates
-from bayesbandit.problem.graph.intervals import Intervals, drop_settled_switches
+from bayesbandit.problem.graph.intervals import drop_settled_switches
 from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
 from bayesbandit.problem.graph.program import compile_batched, rewrite
 from bayesbandit.problem.graph.rewrites import export_rewrites, switch_rewrites
@@ -51,7 +51,7 @@ class JointDensity:
 
     def __init__(self, model: ModelGraph, prior: Prior, likelihood: Likelihood) -> None:
         self._model, self.prior, self.size = model, prior, prior.layout.size
-        self._row = [model.arm, likelihood.outcome, *model.contexts.inputs]
+        self._row = model.row_inputs
         with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
             self.coordinates = MixedCoordinates(model, prior)
             self.function = _compiled(*self._graph(likelihood))
@@ -62,9 +62,7 @@ class JointDensity:
         return self.function(point, mask, *features)
 
     def features(self, rows: Rows) -> Features:
-        parts = self._features(
-            rows.arm, rows.reward, *self._model.contexts.layout.split(rows.contexts)
-        )
+        parts = self._features(*self._model.row_columns(rows))
         integers, reals = (
             layout.join([parts[int(i)] for i in layout.shapes], rows.shape)
             for layout in self._layouts
@@ -74,12 +72,11 @@ class JointDensity:
     def _graph(self, likelihood: Likelihood) -> tuple[list[Variable], list[Variable]]:
         model, coordinates = self._model, self.coordinates
         unknowns = [*self.prior.free, *coordinates.masks]
-        support = Intervals(
-            {likelihood.outcome: (model.support.lower.min(), model.support.upper.max())}
-        )
         terms = [coordinates.log_prior, *simplify([likelihood.graph], coordinates.constrained)]
         stable = FunctionGraph(
-            [*unknowns, *self._row], drop_settled_switches(terms, support), copy_inputs=False
+            [*unknowns, *self._row],
+            drop_settled_switches(terms, model.row_bounds),
+            copy_inputs=False,
         )
         rewrite(stable, "canonicalize", "stabilize")
         switch_rewrites.rewrite(stable)

@@ -6,16 +6,14 @@ of its own. Whatever cannot be shown to be local is shared, which is slower and 
 """
 
 from collections.abc import Iterable
+from functools import reduce
 
-import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
 
 from bayesbandit.problem.density.standardised import StandardisedPrior
-from bayesbandit.problem.distributions.families import is_discrete
-from bayesbandit.problem.graph.intervals import Intervals, drop_settled_switches
+from bayesbandit.problem.graph.intervals import drop_settled_switches
 from bayesbandit.problem.graph.nodes import depends_on, static_shape
-from bayesbandit.problem.graph.picking import Picker
 from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
@@ -40,7 +38,7 @@ class ArmSlices:
 
     def pick(self, graph: Variable, axis: int = 0) -> Variable:
         slices = {(variable, self.axes[variable]): part for variable, part in self.slices.items()}
-        return simplify([Picker(self._model.arm, slices)(graph, axis)])[0]
+        return self._model.of_arm(graph, axis, slices)
 
     def leaks(self, graphs: Iterable[Variable]) -> set[Variable]:
         """The inputs that the graphs still use whole."""
@@ -52,16 +50,14 @@ class ArmSlices:
 
 
 def log_likelihood(
-    model: ModelGraph, outcome: Variable, local: ArmSlices, parameters: dict[Variable, Variable]
+    model: ModelGraph, local: ArmSlices, parameters: dict[Variable, Variable]
 ) -> Variable:
-    """The log probability of ``outcome`` from ``model.arm``, with graphs for the parameters."""
-    observed = outcome.astype("int64") if is_discrete(model.outcome) else outcome
-    rv = model.outcome_of_arm(lambda graph: local.pick(simplify([graph], parameters)[0]))
-    if rv is not None:
-        return simplify([pm.logp(rv, observed, warn_rvs=False).sum()])[0]
-    everywhere = pt.full(len(model.arms), observed)
-    logp = pm.logp(model.with_inputs(model.outcome), everywhere, warn_rvs=False)
-    return local.pick(simplify([logp], parameters)[0])
+    """The log probability of one row, with graphs for the parameters."""
+
+    def pick(graph: Variable) -> Variable:
+        return local.pick(simplify([graph], parameters)[0])
+
+    return reduce(pt.add, (model.row_logp(outcome, pick) for outcome in model.outcomes))
 
 
 class Terms:
@@ -69,11 +65,11 @@ class Terms:
 
     def __init__(self, model: ModelGraph, prior: Prior | StandardisedPrior) -> None:
         self._n_arms = len(model.arms)
-        self.outcome, self.bridge_weight = pt.dscalar("outcome"), pt.dscalar("bridge_weight")
+        self.bridge_weight = pt.dscalar("bridge_weight")
         self.local = local = ArmSlices(model, prior.free)
         reference, bridge = prior.terms
         while True:
-            likelihood = log_likelihood(model, self.outcome, local, prior.constrained)
+            likelihood = log_likelihood(model, local, prior.constrained)
             parts = [self._split(reference), self._split(bridge)]
             leaks = local.leaks([likelihood, *parts[0], *parts[1]])
             if not leaks:
@@ -86,9 +82,8 @@ class Terms:
             base + pt.switch(weight > 0, weight * extra, 0.0) if bridge else base
             for base, extra in zip(*parts, strict=True)
         ]
-        bounds = Intervals({self.outcome: (model.support.lower.min(), model.support.upper.max())})
         self.shared_prior, self.arm_prior, self.likelihood = drop_settled_switches(
-            [*graphs, likelihood], bounds
+            [*graphs, likelihood], model.row_bounds
         )
 
     def _split(self, terms: list[Variable]) -> tuple[Variable, Variable]:

@@ -30,8 +30,7 @@ class VerifiedDensity(Density):
 
     def __init__(self, model: ModelGraph, prior: Prior) -> None:
         super().__init__(model, prior)
-        outcomes = pt.tensor(dtype="float64", shape=(len(model.arms),))
-        for rv, logp in [*prior.logps.items(), (model.outcome, model.logp(outcomes))]:
+        for rv, logp in (prior.logps | {o.rv: model.logp(o) for o in model.outcomes}).items():
             _check_parameters(self, rv, logp)
 
         source, probes, given = model.source, model.probes, {}
@@ -41,7 +40,7 @@ class VerifiedDensity(Density):
             given[source.rvs_to_values[rv]] = drawn.clip(-furthest, furthest)
         self._probed = self.to_blocks(prior.layout.join(given.values(), (len(probes),)))
 
-        no_rows = Rows.empty(model.contexts.layout.size)
+        no_rows = Rows.empty(model.contexts.layout.size, model.outcome_layout.size)
         ours = np.vstack([Target(self, b, no_rows).terms(x) for b, x in enumerate(self._probed)])
         total = pt.add(*(logp.sum() for logp in prior.logps.values()))
         if case := probes.disagreement(total, ours.sum(axis=0), given, LOG_DENSITY_ERROR):

@@ -18,7 +18,10 @@ from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.pymc_internals import AnyMixtureRV, lacks_random, print_name
 
 # Their densities are zero or infinite at the ends of the support.
-_OPEN = (pm.LogNormal, pm.Gamma, pm.InverseGamma, pm.Weibull, pm.Wald, pm.Rice, UnitContinuous)
+_OPEN = (
+    *(pm.LogNormal, pm.Gamma, pm.InverseGamma, pm.Weibull, pm.Wald, pm.Rice),
+    *(UnitContinuous, pm.Dirichlet),
+)
 _LIGHT = (
     *(pm.Normal, pm.TruncatedNormal, pm.HalfNormal, pm.SkewNormal, pm.Rice),
     *(pm.Uniform, pm.Binomial),
@@ -77,6 +80,17 @@ def parameters_of(rv: Variable) -> list[Variable]:
     return list(rv.owner.op.dist_params(rv.owner))
 
 
+def arguments_of(rv: Variable) -> Iterator[Variable]:
+    """The arrays that a distribution takes, with those of the distributions that are its parts."""
+    op, inputs = rv.owner.op, rv.owner.inputs
+    parts = inputs[2:] if isinstance(op, AnyMixtureRV) else inputs[: isinstance(op, CensoredRV)]
+    for variable in inputs:
+        if variable in parts:
+            yield from arguments_of(variable)
+        elif isinstance(variable, pt.TensorVariable) and variable.ndim:
+            yield variable
+
+
 def excludes_ends(rv: Variable) -> bool:
     return isinstance(rv.owner.op, _OPEN)
 
@@ -126,6 +140,8 @@ def _ends(rv: Variable) -> tuple[Variable | float, Variable | float]:
         return 0.0, 1.0
     if isinstance(op, pm.Binomial | pm.BetaBinomial):
         return 0.0, parameters_of(rv)[0]
+    if isinstance(op, pm.Multinomial | pm.DirichletMultinomial):
+        return 0.0, parameters_of(rv)[0][..., None]
     if isinstance(op, pm.HyperGeometric):
         good, bad, drawn = parameters_of(rv)
         return pt.maximum(drawn - bad, 0), pt.minimum(good, drawn)

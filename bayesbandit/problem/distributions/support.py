@@ -21,68 +21,93 @@ from bayesbandit.problem.rows import Rows
 
 if TYPE_CHECKING:
     from bayesbandit.problem.reading.model_graph import ModelGraph
+    from bayesbandit.problem.reading.outcome import Outcome
 
 LARGEST_REWARD = 1e150
 """Beyond this a square overflows."""
 
 
 class OutcomeSupport:
-    """The rewards that are possible under some value of the parameters."""
+    """The values of one outcome that are possible under some value of the parameters."""
 
-    def __init__(self, model: "ModelGraph") -> None:
-        self._arms, self._contexts = model.arms, model.contexts
-        self.family = family_name(model.outcome)
-        self.is_discrete = is_discrete(model.outcome)
-        self._is_open = excludes_ends(model.outcome)
-        ends = model.plain(support_of(model.outcome))
+    def __init__(self, model: "ModelGraph", outcome: "Outcome") -> None:
+        self._model, self._outcome, rv = model, outcome, outcome.rv
+        self.family = family_name(rv)
+        self.is_discrete = is_discrete(rv)
+        self._is_open = excludes_ends(rv)
+        ends = model.plain(support_of(rv))
         self.depends_on_parameters = depends_on(ends, model.parameters)
-        self.lower, self.upper = model.range_of(model.outcome)
-        self._per_context = None
-        if depends_on(ends, model.contexts.inputs) and not self.depends_on_parameters:
-            self._per_context = compile_batched(dict.fromkeys(model.contexts.inputs, (None,)), ends)
+        self.lower, self.upper = model.range_of(rv)
+        self._per_row = None
+        if depends_on(ends, model.round_inputs) and not self.depends_on_parameters:
+            inputs = dict.fromkeys(model.row_inputs, (None,))
+            self._per_row = compile_batched(inputs, [model.of_arm(end) for end in ends])
         self._limits = list(
             zip(*(e.tolist() for e in self.closed(self.lower, self.upper)), strict=True)
         )
 
-    def check_one(self, arm: int, reward: Any, context: np.ndarray) -> float:
-        """The reward as a float. The usual case is settled without NumPy, for speed."""
-        if type(reward) is not float and type(reward) is not int:
-            reward = _as_number(reward)
-        lower, upper = self._limits[arm]
-        if (
-            lower <= reward <= upper
-            and not (self.is_discrete and reward % 1)
-            and not self._per_context
-        ):
-            return float(reward)
+    def as_number(self, value: Any) -> float:
+        if type(value) is float:
+            return value
+        if isinstance(value, np.ndarray) and value.ndim == 0 and not np.ma.is_masked(value):
+            value = value.item()
+        if not isinstance(value, int | Real | Decimal | np.bool_):
+            raise DataError(f"The {self._outcome.name} must be a number, not {value!r:.80}.")
         try:
-            self.check(Rows(np.array([arm]), np.array([[float(reward)]]), context, np.ones(1)))
-        except (DataError, OverflowError) as error:
-            raise DataError(
-                getattr(error, "problem", f"The reward {reward} is too large.")
-            ) from None
-        return float(reward)
+            return float(value)
+        except OverflowError:
+            raise DataError(f"The {self._outcome.name} {value} is too large.") from None
+
+    def surely_holds(self, arm: int, number: float) -> bool:
+        """For a scalar outcome. It settles the usual case without NumPy, for speed."""
+        lower, upper = self._limits[arm]
+        return (
+            lower <= number <= upper and not (self.is_discrete and number % 1) and not self._per_row
+        )
+
+    def check_one(self, arm: int, reward: Any, context: np.ndarray) -> float:
+        """The reward as a float, where it is a round's only outcome."""
+        if type(reward) is not float and type(reward) is not int:
+            reward = self.as_number(reward)
+        if self.surely_holds(arm, reward):
+            return float(reward)
+        number = self.as_number(reward)
+        try:
+            self.check(Rows(np.array([arm]), np.array([[number]]), context, np.ones(1)))
+        except DataError as error:
+            raise DataError(error.problem) from None
+        return number
 
     def check(self, rows: Rows) -> None:
-        """Refuse the first row whose reward is impossible."""
-        lower, upper = self.lower, self.upper
-        if self._per_context:
-            ends = self._per_context(*self._contexts.layout.split(rows.contexts))
-            lower, upper = (np.broadcast_to(e, (len(rows), len(self._arms))) for e in ends)
-        lower, upper = np.atleast_2d(lower, upper)
-        row = _first_impossible(rows.arm, rows.reward, *self.closed(lower, upper), self.is_discrete)
+        """Refuse the first row in which the outcome is impossible. Those it needs must be valid."""
+        model, outcome, places = self._model, self._outcome, rows.arm
+        values = rows.outcomes[:, model.outcome_layout.slices[outcome.name]]
+        ends = [self.lower, self.upper]
+        if self._per_row:
+            is_seen = ~np.isnan(values).all(axis=1) | (not outcome.may_be_missing)
+            seen, places = rows[is_seen], np.cumsum(is_seen) - 1
+            if not len(seen):
+                return
+            ends = self._per_row(*model.row_columns(seen))
+            ends = [np.broadcast_to(end, (len(seen), *outcome.shape)) for end in ends]
+        lower, upper = (end.reshape(len(end), -1) for end in ends)
+        row, element = _first_impossible(
+            places, values, *self.closed(lower, upper), self.is_discrete, outcome.may_be_missing
+        )
         if row < len(rows):
-            where = min(row, len(lower) - 1), int(rows.arm[row])
+            where, number = (places[row], element), values[row, element]
+            is_filler = outcome.may_be_missing and number == 0
             raise DataError(
-                f"The reward {rows.reward[row]:.15g} is impossible for arm "
-                f"{self._arms.labels[where[1]]!r}: this {self.family} likelihood needs "
-                f"{self._describe(lower[where], upper[where])}.",
+                f"The {outcome.name} {number:.15g} is impossible for arm "
+                f"{model.arms.labels[rows.arm[row]]!r}: this {self.family} likelihood needs "
+                f"{self._describe(lower[where], upper[where])}."
+                f"{' Leave it empty where it was not seen.' if is_filler else ''}",
                 row=row,
             )
 
     def contains(self, other: "OutcomeSupport", positions: np.ndarray) -> bool:
         """Whether every reward of ``other``, with its arms at ``positions``, is possible here."""
-        if self._per_context or self.is_discrete > other.is_discrete:
+        if self._per_row or self.is_discrete > other.is_discrete:
             return False
         lower, upper = self.closed(self.lower, self.upper)
         theirs = other.closed(other.lower[positions], other.upper[positions])
@@ -109,21 +134,21 @@ class OutcomeSupport:
 
 @kernel()
 def _first_impossible(
-    arms: np.ndarray, rewards: np.ndarray, least: np.ndarray, most: np.ndarray, is_discrete: bool
-) -> int:
-    """The limits are shaped (row, arm), or (1, arm) where they hold for every row."""
-    for i in range(len(arms)):
-        where, reward = (min(i, len(least) - 1), arms[i]), rewards[i]
-        if not least[where] <= reward <= most[where] or (
-            is_discrete and np.floor(reward) != reward
-        ):
-            return i
-    return len(arms)
-
-
-def _as_number(reward: Any) -> float:
-    if isinstance(reward, np.ndarray) and reward.ndim == 0 and not np.ma.is_masked(reward):
-        reward = reward.item()
-    if not isinstance(reward, Real | Decimal | np.bool_):
-        raise DataError(f"The reward must be a number, not {reward!r:.80}.")
-    return float(reward)
+    places: np.ndarray,
+    values: np.ndarray,
+    least: np.ndarray,
+    most: np.ndarray,
+    is_discrete: bool,
+    may_be_missing: bool,
+) -> tuple[int, int]:
+    """A row and an element of ``values``. Each row has its place among the rows of limits."""
+    for i in range(len(places)):
+        for j in range(values.shape[1]):
+            value = values[i, j]
+            if may_be_missing and np.isnan(value):
+                continue
+            if not least[places[i], j] <= value <= most[places[i], j] or (
+                is_discrete and np.floor(value) != value
+            ):
+                return i, j
+    return len(places), 0

@@ -5,7 +5,12 @@ from pymc.distributions.custom import CustomDistRV
 from pytensor.graph import Constant, Variable
 from pytensor.tensor.random.op import RandomVariable
 
-from bayesbandit.problem.distributions.families import family_name, has_atoms, parameters_of
+from bayesbandit.problem.distributions.families import (
+    family_name,
+    has_atoms,
+    is_discrete,
+    parameters_of,
+)
 from bayesbandit.problem.graph.algebra import is_affine
 from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.reading.model_graph import ModelGraph
@@ -13,7 +18,7 @@ from bayesbandit.problem.reading.model_graph import ModelGraph
 
 def is_fixed(model: ModelGraph) -> bool:
     """Whether θ* is one point, as after ``pm.do``."""
-    return not depends_on([model.value, *model.plain([model.outcome])], model.parameters)
+    return not depends_on([model.value, *model.distributions], model.parameters)
 
 
 def linear_dimension(model: ModelGraph) -> int:
@@ -38,7 +43,12 @@ def fixed_parameters(model: ModelGraph, rv: Variable) -> list[np.ndarray] | None
 
 def reward_measure(model: ModelGraph) -> str:
     """What the likelihood is a density with respect to. Evidence compares only within one kind."""
-    if model.support.is_discrete:
+    if model.has_scalar_outcome:
+        return _measure(model.outcome)
+    return ", ".join(sorted(f"{o.name}: {_measure(o.rv)}" for o in model.outcomes))
+
+
+def _measure(rv: Variable) -> str:
+    if is_discrete(rv):
         return "discrete"
-    with_atoms = f"{family_name(model.outcome)} with point masses"
-    return with_atoms if has_atoms(model.outcome) else "continuous"
+    return f"{family_name(rv)} with point masses" if has_atoms(rv) else "continuous"

@@ -1,5 +1,6 @@
 """Rebuild an ordinary PyMC model, with the history as observed data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from bayesbandit.problem.graph.rewrites import export_rewrites
 from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.outcome import Outcome
 from bayesbandit.problem.reading.snapshot import copying
 from bayesbandit.problem.rows import Rows
 
@@ -43,32 +45,49 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
             return result
 
         result.add_coord(OBSERVATION, np.arange(len(rows)))
-        inputs = [model.arm, *model.contexts.inputs]
-        columns = [rows.arm.copy(), *model.contexts.layout.split(rows.contexts.copy())]
-        data = dict(zip(inputs, map(pt.constant, columns), strict=True))
-        rewards = rows.reward.astype(model.outcome.dtype)
-        likelihood, rv = problem.likelihood, model.outcome_of_arm()
-        if np.any(rows.weight != 1):
-            data[likelihood.outcome] = pt.constant(rows.reward.copy())
-            [logp] = _batched([likelihood.graph], data, parameters)
-            pm.Potential(model.outcome.name, rows.weight.copy() * logp, dims=OBSERVATION)
-        elif rv is not None:
-            op = rv.owner.op
-            arguments = _batched(op.dist_params(rv.owner), data, parameters)
-            rng = pt.random.shared_rng(seed=None)
-            _, batched = op(*arguments, size=len(rows), rng=rng, return_next_rng=True)
-            result.register_rv(batched, model.outcome.name, observed=rewards, dims=(OBSERVATION,))
-        else:
-            _observe_compound(problem, rows, rewards, data, list(parameters.values()))
+        for outcome in model.outcomes:
+            _observe(problem, outcome, rows, parameters)
     return result
 
 
+def _observe(
+    problem: Problem, outcome: Outcome, rows: Rows, parameters: dict[Variable, Variable]
+) -> None:
+    """Add an outcome to the model that is being built, with the rows that have it."""
+    model, result, name, dim = problem.graph, pm.modelcontext(None), outcome.name, OBSERVATION
+    is_missing = np.isnan(rows.outcomes[:, model.outcome_layout.slices[name]])
+    if not (seen := np.flatnonzero(~is_missing.all(axis=1))).size:
+        return
+    if len(seen) < len(rows):
+        result.add_coord(dim := f"{name}_{OBSERVATION}", seen)
+    rows = rows[seen]
+    data = dict(zip(model.row_inputs, map(pt.constant, model.row_columns(rows)), strict=True))
+    if np.any(rows.weight != 1) or is_missing[seen].any():
+        [logp] = _batched([problem.likelihood.terms[name]], data, parameters)
+        pm.Potential(name, rows.weight * logp, dims=dim)
+        return
+    observed = data[outcome.seen].data.astype(outcome.rv.dtype)
+    dims = (dim, *model.source.named_vars_to_dims[name][1:])
+    if (rv := model.outcome_of_arm(outcome)) is None:
+        logp, random = _compound(problem, outcome, rows, data)
+        flat = pt.concatenate([variable.ravel() for variable in parameters.values()])
+        signature = f"(p)->({','.join(f'n{axis}' for axis in range(len(outcome.shape)))})"
+        options = {"signature": signature, "dtype": observed.dtype.name, "dims": dims}
+        pm.CustomDist(name, flat, logp=logp, random=random, observed=observed, **options)
+        return
+    op, rng = rv.owner.op, pt.random.shared_rng(seed=None)
+    arguments = _batched(op.dist_params(rv.owner), data, parameters)
+    size = observed.shape[: observed.ndim - op.ndim_supp]
+    _, batched = op(*arguments, size=size, rng=rng, return_next_rng=True)
+    result.register_rv(batched, name, observed=observed, dims=dims)
+
+
 def _prior_only(model: ModelGraph) -> pm.Model:
-    """A copy without the reward, the contexts and whatever depends on a context."""
+    """A copy without the outcomes, the contexts and whatever depends on them."""
     source = model.source
     with copying():
         graph, copies = fgraph_from_model(source)
-    per_round = [model.outcome, *(source[name] for name in model.contexts.names)]
+    per_round = [*(outcome.rv for outcome in model.outcomes), *model.context_data]
     for variable in source.named_vars.values():
         if depends_on([variable], per_round):
             graph.remove_output(graph.outputs.index(copies[variable]))
@@ -84,29 +103,21 @@ def _batched(
     return graph_replace(batched.outputs, parameters, strict=False)
 
 
-def _observe_compound(
-    problem: Problem,
-    rows: Rows,
-    rewards: np.ndarray,
-    data: dict[Variable, Variable],
-    variables: list[Variable],
-) -> None:
+def _compound(
+    problem: Problem, outcome: Outcome, rows: Rows, data: dict[Variable, Variable]
+) -> tuple[Callable[..., Variable], Callable[..., np.ndarray]]:
     """Mixtures, truncations and the like cannot be indexed by arm, so they become a CustomDist."""
     model, likelihood = problem.graph, problem.likelihood
-    arms, contexts = rows.arm, rows.contexts.copy()
 
     def logp(value: Variable, flat: Variable) -> Variable:
         parts = {own: flat.ravel()[model.layout.slices[own.name]] for own in model.parameters}
         parameters = {
             v: pt.specify_shape(p.reshape(v.type.shape), v.type.shape) for v, p in parts.items()
         }
-        given = data | {likelihood.outcome: value.astype("float64")}
-        return _batched([likelihood.graph], given, parameters)[0]
+        given = data | {outcome.seen: value.astype("float64")}
+        return _batched([likelihood.terms[outcome.name]], given, parameters)[0]
 
     def random(flat: np.ndarray, rng: np.random.Generator, size: Any) -> np.ndarray:
-        every_arm = likelihood.draw(rng, flat.reshape(1, -1), contexts, len(arms))
-        return every_arm[np.arange(len(arms)), arms]
+        return likelihood.redraw(outcome.name, rng, flat.ravel(), rows)
 
-    flat = pt.concatenate([variable.ravel() for variable in variables])
-    options = {"signature": "(p)->()", "dtype": model.outcome.dtype, "dims": OBSERVATION}
-    pm.CustomDist(model.outcome.name, flat, logp=logp, random=random, observed=rewards, **options)
+    return logp, random

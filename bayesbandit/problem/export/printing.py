@@ -29,14 +29,17 @@ _LONGEST, _DEEPEST = 60, 12
 
 
 def formulas(model: ModelGraph) -> tuple[list[str], str, str]:
-    """The lines of the prior, the likelihood, and what an arm is worth."""
+    """The lines of the prior, those of the likelihood as one text, and what an arm is worth."""
     source, name, printer = model.source, model.outcome.name, _Printer(model)
     prior = [f"{rv.name} ~ {printer.distribution(rv)}{_order(model, rv)}" for rv in model.latents]
     prior += [f"{rv.name} ~ {printer.distribution(rv)}, observed" for rv in source.observed_RVs]
     prior += [f"{v.name} ~ Potential({printer.definition(v)})" for v in source.potentials]
     derived = {v.name: f"{v.name} = {printer.definition(v)}" for v in source.deterministics}
     value = derived.pop(VALUE, f"the mean of {name}")
-    return [*prior, *derived.values()], f"{name} ~ {printer.distribution(model.outcome)}", value
+    outcomes = model.outcomes_in_order
+    likelihood = [derived.pop(v.name) for v in source.deterministics if model.is_per_round(v)]
+    likelihood += [f"{o.name} ~ {printer.distribution(o.rv)}" for o in outcomes]
+    return [*prior, *derived.values()], "\n".join(likelihood), value
 
 
 def _order(model: ModelGraph, rv: Variable) -> str:

@@ -20,7 +20,9 @@ def named_draws(
     """
     draws = model.layout.named(parameters)
     draws |= {rv.name: draws[rv.name].astype(np.int64) for rv in model.latents if is_discrete(rv)}
-    deterministics = [v for v in model.source.deterministics if v.name != VALUE]
+    deterministics = [
+        v for v in model.source.deterministics if v.name != VALUE and not model.is_per_round(v)
+    ]
     graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
     has_value = context is not None or not depends_on([model.value], model.contexts.inputs)
     if context is None:

@@ -12,9 +12,10 @@ from bayesbandit.problem.names import VALUE
 
 MAX_ARMS = 100_000
 MAX_PARAMETERS = 1_000_000
+_LOG_COLUMNS = {"arm", "repeats", "period", "id", "propensity"}
 
 
-def check_outline(model: object, name: str) -> None:
+def check_outline(model: object, outcomes: Sequence[str]) -> None:
     """The checks that need no look at the graph."""
     if not isinstance(model, pm.Model):
         hint = " Call the function to get one." if callable(model) else ""
@@ -34,6 +35,13 @@ def check_outline(model: object, name: str) -> None:
             "Variables from pymc.dims are not supported. Write the model with the ordinary "
             "distributions, as in pm.Normal('mu', dims='arm')."
         )
+    if not outcomes:
+        raise ModelError(f"outcomes is empty. Name some of {_names(model.free_RVs)}.")
+    for name in outcomes:
+        _check_outcome(model, name)
+
+
+def _check_outcome(model: pm.Model, name: str) -> None:
     outcome = model.named_vars.get(name)
     if outcome in model.observed_RVs:
         raise ModelError(
@@ -43,21 +51,30 @@ def check_outline(model: object, name: str) -> None:
     if outcome not in model.free_RVs:
         raise ModelError(
             f"The model needs a random variable named {name!r}, such as "
-            f"pm.Bernoulli({name!r}, p, dims='arm'). It has {_names(model.basic_RVs) or 'none'}."
+            f"pm.Bernoulli({name!r}, p, dims='arm'). It has {_names(model.basic_RVs) or 'none'}. "
+            "If what is drawn each round has other names, list them in outcomes=[...]."
         )
-    if tuple(model.named_vars_to_dims.get(name, ())) != ("arm",):
-        raise ModelError(f"{name!r} must have one value per arm. Give it dims='arm'.")
-    if outcome.owner.op.ndim_supp > 0:
+    if name in _LOG_COLUMNS | {VALUE}:
+        raise ModelError(f"An outcome cannot be named {name!r}, which has a use here. Rename it.")
+    dims = tuple(model.named_vars_to_dims.get(name, ()))
+    if dims[:1] != ("arm",) or "arm" in dims[1:]:
         raise ModelError(
-            f"{name!r} must have a scalar distribution, since one arm is seen each round. "
-            "Put the correlation between arms in the prior."
+            f"{name!r} must have one value per arm. Give it dims='arm', or for a vector "
+            "dims=('arm', ...)."
+        )
+    if outcome.owner.op.ndim_supp >= outcome.ndim:
+        raise ModelError(
+            f"{name!r} must have a scalar distribution along 'arm', since one arm is seen each "
+            "round. Put the correlation between arms in the prior."
         )
 
 
-def check_graph(model: pm.Model, name: str, context: Sequence[str] | None, is_world: bool) -> None:
-    """Check a snapshot: who depends on the outcome, on the context, and on nothing."""
-    outcome = model[name]
-    latents = [rv for rv in model.free_RVs if rv is not outcome]
+def check_graph(
+    model: pm.Model, names: Sequence[str], context: Sequence[str] | None, is_world: bool
+) -> None:
+    """Check a snapshot: who depends on the outcomes, on the context, and on nothing."""
+    outcomes = [model[name] for name in names]
+    latents = [rv for rv in model.free_RVs if rv not in outcomes]
     evidence = [*model.observed_RVs, *model.potentials]
     value = model.named_vars.get(VALUE)
     if value is not None and (value in model.basic_RVs or value in model.potentials):
@@ -68,13 +85,16 @@ def check_graph(model: pm.Model, name: str, context: Sequence[str] | None, is_wo
             "Broadcast it, and give it dims='arm'."
         )
 
-    others = [*latents, *evidence, *model.deterministics]
-    if after := [v for v in others if v is not outcome and depends_on([v], [outcome])]:
-        raise ModelError(
-            f"{_names(after)} cannot depend on {name!r}, which is drawn anew each round. To value "
-            f"an arm by something other than its mean reward, write {VALUE!r} as a "
-            "function of the parameters."
-        )
+    steps = set(ancestors(outcomes)) - {value}
+    others = [*latents, *evidence, *(v for v in model.deterministics if v not in steps)]
+    for outcome in outcomes:
+        if after := [v for v in others if depends_on([v], [outcome])]:
+            raise ModelError(
+                f"{_names(after)} cannot depend on {outcome.name!r}, which is drawn anew each "
+                f"round. To value an arm by something other than its mean reward, write {VALUE!r} "
+                "as a function of the parameters. Whatever else is drawn each round belongs in "
+                "outcomes=[...]."
+            )
     for rv in latents:
         if isinstance(rv.owner.op, pm.Flat | pm.HalfFlat):
             raise ModelError(
@@ -82,28 +102,28 @@ def check_graph(model: pm.Model, name: str, context: Sequence[str] | None, is_wo
                 "choice from. Use a wide proper prior, such as pm.Normal or pm.HalfNormal."
             )
 
-    per_round = [outcome] if value is None else [outcome, value]
+    per_round = outcomes if value is None else [*outcomes, value]
     used = set(ancestors([*per_round, *evidence]))
     if not is_world and (unused := [rv for rv in latents if rv not in used]):
         raise ModelError(
-            f"Nothing depends on {_names(unused)}. Only {name!r} is drawn each round: remove "
-            f"other outcomes, or fold them into {name!r} with a hurdle or mixture likelihood."
+            f"Nothing depends on {_names(unused)}. Remove it, or if it is seen each round, "
+            f"say so with outcomes={[*names, *(rv.name for rv in unused)]}."
         )
-    _check_context(model, context, [*latents, *evidence], per_round)
+    _check_context(model, context, [*latents, *evidence], outcomes)
 
 
 def _check_context(
     model: pm.Model,
     context: Sequence[str] | None,
     priors: list[Variable],
-    per_round: list[Variable],
+    outcomes: list[Variable],
 ) -> None:
-    outcome, data = per_round[0].name, {variable.name: variable for variable in model.data_vars}
+    outcome, data = _names(outcomes), {variable.name: variable for variable in model.data_vars}
     if context is None:
-        reached = set(ancestors(per_round[:1], blockers=priors))
+        reached = set(ancestors(outcomes, blockers=priors))
         if direct := [name for name, variable in data.items() if variable in reached]:
             raise UndeclaredContextError(
-                f"{outcome!r} depends on the pm.Data {_names(data[n] for n in direct)}. Say which "
+                f"{outcome} depends on the pm.Data {_names(data[n] for n in direct)}. Say which "
                 f"of them change each round, as in context={direct}, or that none does: context=[] "
                 "(or {}, where values are passed)."
             )
@@ -118,7 +138,7 @@ def _check_context(
         if depends_on([*priors, *observations], [data[name]]):
             raise ModelError(
                 f"The context {name!r} feeds a prior, but parameters are drawn only once. "
-                f"Use it only in the parameters of {outcome!r} and in {VALUE!r}."
+                f"Use it only in the parameters of {outcome} and in {VALUE!r}."
             )
 
 

@@ -32,7 +32,8 @@ def same_likelihood(first: Problem, second: Problem) -> bool:
 
 def _likelihood_of(model: ModelGraph) -> tuple[Any, ...]:
     labels = list(model.arms.by_text), repr(list(model.contexts.coords.items()))
-    return labels, distribution_of(model, model.outcome), structure(model.inputs, [model.value])
+    outcomes = [distribution_of(model, outcome.rv) for outcome in model.outcomes]
+    return labels, outcomes, structure(model.inputs, [model.value])
 
 
 def distribution_of(model: ModelGraph, rv: Variable) -> tuple[Any, ...]:
@@ -43,7 +44,7 @@ def distribution_of(model: ModelGraph, rv: Variable) -> tuple[Any, ...]:
     if any(isinstance(op, CustomSymbolicDistRV) for op in all_ops([fresh])):
         with suppress(NotImplementedError):
             graphs.append(pm.logp(model.with_inputs(fresh), value, warn_rvs=False))
-    return structure([*model.inputs, value], model.plain(graphs))
+    return structure([*model.parameters, *model.round_inputs, value], model.plain(graphs))
 
 
 def _bridge(problem: Problem) -> tuple[Any, ...]:

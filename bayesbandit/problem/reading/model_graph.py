@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph import Constant, Variable
+from pytensor.graph import Constant, Variable, ancestors
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
 
@@ -14,22 +14,28 @@ from bayesbandit.errors import ModelError
 from bayesbandit.problem.arms import Arms
 from bayesbandit.problem.contexts import Contexts
 from bayesbandit.problem.distributions.families import (
+    arguments_of,
     is_discrete,
     parameters_of,
     support_of,
 )
 from bayesbandit.problem.distributions.support import OutcomeSupport
 from bayesbandit.problem.graph.intervals import Intervals
-from bayesbandit.problem.graph.nodes import static_shape
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.picking import Picker
 from bayesbandit.problem.graph.program import Batch, Program, compile_batched
 from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.reading import contract
+from bayesbandit.problem.reading.outcome import Outcome
 from bayesbandit.problem.reading.probes import Probes
 from bayesbandit.problem.reading.unsupported import refuse_unsupported
 from bayesbandit.problem.reading.value import read_worth
 from bayesbandit.problem.reading.verification import verify_supports, verify_value
+from bayesbandit.problem.rows import Rows
+
+type Pick = Callable[[Variable], Variable]
+"""From a plain graph with an element for each arm, to that of one row's arm."""
 
 # A value can take a hundred temporaries of its own size, as a truncated mean does.
 _DRAWS_AT_ONCE = 2048
@@ -42,8 +48,11 @@ class ModelGraph:
     ----------
     source : pymc.Model
         The copy.
-    outcome : Variable
-        What is drawn each round, with an element for each arm.
+    outcomes : list of Outcome
+        What is drawn each round. ``outcome_layout`` places them in a row, and
+        ``outcomes_in_order`` has each after those that it needs.
+    outcome, support : Variable, OutcomeSupport
+        The first of them, which is all of them if ``has_scalar_outcome``.
     arm : Variable
         An input for the position of one row's arm.
     parameters : list of Variable
@@ -54,13 +63,21 @@ class ModelGraph:
     """
 
     def __init__(
-        self, source: pm.Model, outcome: str, context: Sequence[str] | None, is_world: bool
+        self,
+        source: pm.Model,
+        outcomes: Sequence[str],
+        context: Sequence[str] | None,
+        is_world: bool,
     ) -> None:
         self.arms = Arms(source.coords["arm"])
         self.source = source
-        contract.check_graph(source, outcome, context, is_world)
-        self.outcome = source[outcome]
-        self.latents = [rv for rv in source.free_RVs if rv is not self.outcome]
+        contract.check_graph(source, outcomes, context, is_world)
+        self.outcomes = [Outcome(source[name], is_alone=len(outcomes) == 1) for name in outcomes]
+        self.outcomes_in_order = sorted(self.outcomes, key=lambda o: source.free_RVs.index(o.rv))
+        self.outcome_layout = Layout({o.name: o.shape for o in self.outcomes})
+        self.outcome = self.outcomes[0].rv
+        self.has_scalar_outcome = list(self.outcome_layout.shapes.values()) == [()]
+        self.latents = [rv for rv in source.free_RVs if rv.name not in outcomes]
         self.layout = Layout({rv.name: static_shape(rv) for rv in self.latents})
         if self.layout.size > contract.MAX_PARAMETERS:
             raise ModelError(
@@ -74,14 +91,20 @@ class ModelGraph:
         self.context_data = [source[name] for name in self.contexts.names]
         pairs = zip(self.latents + self.context_data, self.inputs, strict=True)
         self._stand_ins = {v: new.astype("int64") if is_discrete(v) else new for v, new in pairs}
+        self._stand_ins |= {o.rv: o.typed(o.every_arm) for o in self.outcomes}
 
         refuse_unsupported(self, is_world)
-        self.bounds = self._parameter_bounds()
+        for outcome in self.outcomes:
+            outcome.needs = self._needs(outcome)
+        self.bounds = self._input_bounds()
         self.value, self.mean, written = read_worth(self)
-        self.support = OutcomeSupport(self)
+        for outcome in self.outcomes:
+            outcome.support = OutcomeSupport(self, outcome)
+        self.support = self.outcomes[0].support
         if self.contexts:
-            graphs = [self.value, *self.plain([self.outcome])]
-            self.contexts.guard_indices(graphs, self.parameters)
+            graphs = [self.value, *self.distributions]
+            unknown = [*self.parameters, *(o.every_arm for o in self.outcomes)]
+            self.contexts.guard_indices(graphs, unknown)
         self.probes = Probes(self)
         verify_supports(self)
         verify_value(self, written)
@@ -90,34 +113,100 @@ class ModelGraph:
     def inputs(self) -> list[Variable]:
         return [*self.parameters, *self.contexts.inputs]
 
+    @property
+    def round_inputs(self) -> list[Variable]:
+        """What plain graphs have for the things that change each round."""
+        return [*(o.every_arm for o in self.outcomes), *self.contexts.inputs]
+
+    @property
+    def row_inputs(self) -> list[Variable]:
+        """What the graphs of one row have for them. ``row_columns`` gives their values."""
+        return [self.arm, *(o.seen for o in self.outcomes), *self.contexts.inputs]
+
+    def row_columns(self, rows: Rows) -> list[np.ndarray]:
+        outcomes = self.outcome_layout.split(rows.outcomes)
+        return [rows.arm, *outcomes, *self.contexts.layout.split(rows.contexts)]
+
+    @property
+    def row_bounds(self) -> Intervals:
+        """Of outcomes that have passed the checks."""
+        return Intervals(
+            {o.seen: (o.support.lower.min(), o.support.upper.max()) for o in self.outcomes}
+        )
+
+    @cached_property
+    def distributions(self) -> list[Variable]:
+        """Each outcome's random graph in plain form, given those that it needs."""
+        return self.plain([self.drawn_afresh(o.rv) for o in self.outcomes])
+
     def plain(
         self, graphs: Iterable[Variable], replacements: Mapping[Variable, Variable] | None = None
     ) -> list[Variable]:
         """Graphs of the model in plain form, as functions of ``inputs``."""
         return simplify(list(graphs), self._stand_ins | dict(replacements or {}))
 
+    def is_per_round(self, variable: Variable) -> bool:
+        """Whether a variable of the source is an outcome, or a step from one to another."""
+        return depends_on([variable], [outcome.rv for outcome in self.outcomes])
+
     def drawn_afresh(self, rv: Variable) -> Variable:
-        """A latent variable's own distribution, where ``plain`` would put its input."""
+        """A variable's own distribution, where ``plain`` would put its input."""
         return rv.owner.clone().outputs[rv.index]
 
     def with_inputs(self, rv: Variable) -> Variable:
         """A distribution, still as PyMC knows it, with inputs for its parents."""
-        typed = {old: new.astype(old.dtype) for old, new in self._stand_ins.items()}
+        typed = {
+            old: new.astype(old.dtype) for old, new in self._stand_ins.items() if old is not rv
+        }
         return graph_replace(rv, typed, strict=False)
 
-    def outcome_of_arm(self, pick: Callable[[Variable], Variable] | None = None) -> Variable | None:
-        """The outcome of ``arm`` alone, or None for a distribution that is built from others."""
-        op = self.outcome.owner.op
+    def of_arm(
+        self, graph: Variable, axis: int = 0, slices: Mapping[tuple[Variable, int], Variable] = {}
+    ) -> Variable:
+        """The element of a plain graph for ``arm``, with what one row has seen of the outcomes."""
+        seen = {(o.every_arm, 0): o.seen for o in self.outcomes}
+        return simplify([Picker(self.arm, seen | dict(slices))(graph, axis)])[0]
+
+    def outcome_of_arm(self, outcome: Outcome, pick: Pick | None = None) -> Variable | None:
+        """An outcome of ``arm`` alone, or None for a distribution that is built from others."""
+        op = outcome.rv.owner.op
         if not isinstance(op, RandomVariable):
             return None
-        pick = pick or (lambda variable: Picker(self.arm, {})(variable, 0))
-        picked = simplify([pick(variable) for variable in self.plain(parameters_of(self.outcome))])
-        return op.make_node(self.outcome.owner.inputs[0], None, *picked).default_output()
+        picked = map(pick or self.of_arm, self.plain(parameters_of(outcome.rv)))
+        return op.make_node(outcome.rv.owner.inputs[0], None, *picked).default_output()
 
-    def logp(self, outcomes: Variable) -> Variable:
-        """PyMC's own log probability of an outcome for each arm, as a function of ``inputs``."""
-        rv = self.with_inputs(self.outcome)
-        return pm.logp(rv, outcomes.astype(rv.dtype), warn_rvs=False)
+    def row_logp(self, outcome: Outcome, pick: Pick | None = None) -> Variable:
+        """The log probability of what a row has of an outcome: zero, if that is nothing.
+
+        ``pick`` may stand in for ``of_arm``, to put the parameters in other terms as well.
+        """
+        value = outcome.typed(outcome.seen)
+        if (rv := self.outcome_of_arm(outcome, pick)) is not None:
+            [logp] = simplify([pm.logp(rv, value, warn_rvs=False)])
+        else:
+            everywhere = pt.full((len(self.arms), *outcome.shape), value)
+            logp = pm.logp(self.with_inputs(outcome.rv), everywhere, warn_rvs=False)
+            logp = (pick or self.of_arm)(simplify([logp])[0])
+        return simplify([self._where_seen(outcome, logp).sum()])[0]
+
+    def _where_seen(self, outcome: Outcome, logp: Variable) -> Variable:
+        """A term that is switched off must still have a finite slope, so it gets an easy row."""
+        if not outcome.may_be_missing:
+            return logp
+        is_missing = pt.isnan(outcome.seen)
+        contexts = map(pt.constant, self.contexts.layout.split(self.probes.contexts[0]))
+        easy = dict(zip(self.contexts.inputs, contexts, strict=True))
+        easy |= {other.seen: other.harmless for other in outcome.needs}
+        given = {v: pt.switch(is_missing.all(), number, v) for v, number in easy.items()}
+        given[outcome.seen] = pt.switch(is_missing, outcome.harmless, outcome.seen)
+        [logp] = simplify([logp], given)
+        return pt.switch(is_missing.any(axis=tuple(range(logp.ndim, is_missing.ndim))), 0.0, logp)
+
+    def logp(self, outcome: Outcome) -> Variable:
+        """PyMC's own log probability of an outcome's ``every_arm``, for each arm."""
+        rv = self.with_inputs(outcome.rv)
+        logp = pm.logp(rv, outcome.every_arm.astype(rv.dtype), warn_rvs=False)
+        return logp.sum(axis=tuple(range(1, logp.ndim))) if logp.ndim > 1 else logp
 
     def range_of(self, rv: Variable) -> list[np.ndarray]:
         """The least and the most that each element can be, under any parameters and context."""
@@ -168,10 +257,26 @@ class ModelGraph:
     def _value_program(self) -> Program:
         return self.compile([self.value])
 
-    def _parameter_bounds(self) -> Intervals:
+    def _needs(self, outcome: Outcome) -> list[Outcome]:
+        others = [o for o in self.outcomes if o is not outcome]
+        reached = set(ancestors([outcome.rv], blockers=[o.rv for o in others]))
+        needs = [o for o in others if o.rv in reached]
+        if needs:
+            arguments = [self.of_arm(graph) for graph in self.plain(arguments_of(outcome.rv))]
+            if whole := [o.name for o in needs if depends_on(arguments, [o.every_arm])]:
+                raise ModelError(
+                    f"{outcome.name!r} of one arm may depend on {whole[0]!r} of other arms, which "
+                    f"are not played. Use {whole[0]!r} element by element, as in "
+                    f"pt.where({whole[0]}, a, b)."
+                )
+        return needs
+
+    def _input_bounds(self) -> Intervals:
+        inputs = dict(zip(self.latents, self.parameters, strict=True))
+        inputs |= {o.rv: o.every_arm for o in self.outcomes_in_order}
         known: dict[Variable, tuple[float, float]] = {}
-        for rv, parameter in zip(self.latents, self.parameters, strict=True):
+        for rv, stand_in in inputs.items():
             lower, upper = self.plain(support_of(rv))
             bounds = Intervals(known)
-            known[parameter] = bounds[lower][0], bounds[upper][1]
+            known[stand_in] = bounds[lower][0], bounds[upper][1]
         return Intervals(known)

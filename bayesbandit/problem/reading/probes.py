@@ -6,6 +6,7 @@ Whatever we derive from a model is compared with these before it is used.
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,7 +46,7 @@ _JITTERS, _JITTER_MARGIN = 3, 10
 
 
 class Probes:
-    """``parameters`` and ``contexts`` are flat, and ``outcomes`` has a column for each arm.
+    """``parameters`` and ``contexts`` are flat, and ``outcomes`` is shaped (point, arm, flat).
 
     Each has a row for each point. Checks that go arm by arm take only those in ``arms``.
     """
@@ -59,20 +60,32 @@ class Probes:
         self.parameters = model.layout.join([self._points[rv] for rv in model.latents], (self._n,))
         self.contexts = self._valid_contexts() if model.contexts else np.empty((self._n, 0))
         self._points |= self._in_contexts(self.contexts)
-        self.drawn_outcomes = self._draw(model.outcome)
-        # PyMC's draws go astray far out in the tail of a truncated distribution.
-        self.outcomes = self.drawn_outcomes.clip(model.support.lower, model.support.upper)
+        self.drawn_outcomes: dict[Variable, np.ndarray] = {}
+        for outcome in model.outcomes_in_order:
+            self.drawn_outcomes[outcome.rv] = drawn = self._draw(outcome.rv)
+            # PyMC's draws go astray far out in the tail of a truncated distribution.
+            drawn = drawn.clip(outcome.support.lower, outcome.support.upper)
+            self._points |= dict.fromkeys([outcome.rv, outcome.every_arm], drawn)
+        drawn = [self._points[outcome.rv] for outcome in model.outcomes]
+        self.outcomes = model.outcome_layout.join(drawn, (self._n, len(model.arms)))
         self.arms = np.unique(np.linspace(0, len(model.arms) - 1, _MOST_ARMS).astype(np.int64))
 
     def __len__(self) -> int:
         return self._n
 
+    @cached_property
+    def centres(self) -> np.ndarray:
+        """Like ``parameters``, with each variable at the centre that PyMC would start it from."""
+        model, centres = self._model, self.parameters.copy()
+        for rv, own in zip(model.latents, model.layout.split(centres), strict=True):
+            with suppress(NotImplementedError):
+                own[:] = self.evaluate(support_point(model.drawn_afresh(rv)), self.at(centres))
+        return centres
+
     def rows(self, point: int) -> Rows:
         """A round of each of ``arms``."""
         contexts, n = self.contexts[point, None], len(self.arms)
-        return Rows(
-            self.arms, self.outcomes[point, self.arms, None], contexts.repeat(n, 0), np.ones(n)
-        )
+        return Rows(self.arms, self.outcomes[point, self.arms], contexts.repeat(n, 0), np.ones(n))
 
     def at(self, parameters: np.ndarray) -> Points:
         """Other parameters, to be given in place of those that were drawn."""
@@ -128,7 +141,7 @@ class Probes:
         graph = self._model.drawn_afresh(rv)
         draws = np.full((len(self), *static_shape(rv)), np.nan)
         if can_draw(rv):
-            draws[:] = self.evaluate(_without_rejection(graph, self._model.latents))
+            draws[:] = self.evaluate(_without_rejection(graph, list(self._points)))
         if not np.isfinite(draws).all():
             with suppress(NotImplementedError):
                 draws = np.where(np.isfinite(draws), draws, self.evaluate(support_point(graph)))
@@ -137,11 +150,12 @@ class Probes:
     def _valid_contexts(self) -> np.ndarray:
         """Random ones under which PyMC can work out a round, or else zeros."""
         model, contexts = self._model, self._model.contexts
-        graphs = [*model.outcome.owner.inputs, model.source.named_vars.get(VALUE)]
+        rvs = [outcome.rv for outcome in model.outcomes]
+        graphs = [*(v for rv in rvs for v in rv.owner.inputs), model.source.named_vars.get(VALUE)]
         undefined = pt.add(*(pt.isnan(v).sum() for v in graphs if isinstance(v, pt.TensorVariable)))
         undefined = _without_rejection(undefined, model.latents)
         # PyMC's densities of counts are not normalised between fractional limits.
-        limits = support_of(model.outcome) if is_discrete(model.outcome) else ()
+        limits = [end for rv in rvs if is_discrete(rv) for end in support_of(rv)]
         is_whole = depends_on(limits, model.context_data)
 
         sizes = [where.stop - where.start for where in contexts.layout.slices.values()]

@@ -32,7 +32,7 @@ def copying() -> Iterator[None]:
         yield
 
 
-def snapshot(model: pm.Model, outcome: str, contexts: Collection[str]) -> pm.Model:
+def snapshot(model: pm.Model, outcomes: Collection[str], contexts: Collection[str]) -> pm.Model:
     # PyMC cannot copy a model with initial values, and we have no use for them.
     stripped = object.__new__(type(model))
     vars(stripped).update(vars(model))
@@ -48,7 +48,7 @@ def snapshot(model: pm.Model, outcome: str, contexts: Collection[str]) -> pm.Mod
         order = list(model.named_vars)
         for variables in (frozen.free_RVs, frozen.deterministics):
             variables.sort(key=lambda variable: order.index(variable.name))
-        return _mend_transforms(_unfold_atoms(frozen, outcome))
+        return _mend_transforms(_unfold_atoms(frozen, outcomes))
 
 
 def _fixed_data(graph: FunctionGraph, contexts: Collection[str]) -> dict[Variable, Variable]:
@@ -79,9 +79,9 @@ def _mend_transforms(model: pm.Model) -> pm.Model:
     return change_value_transforms(model, transforms) if transforms else model
 
 
-def _unfold_atoms(model: pm.Model, outcome: str) -> pm.Model:
+def _unfold_atoms(model: pm.Model, outcomes: Collection[str]) -> pm.Model:
     """Write each prior with point masses as a function of priors that have none."""
-    folded = [rv for rv in model.free_RVs if rv.name != outcome and has_atoms(rv)]
+    folded = [rv for rv in model.free_RVs if rv.name not in outcomes and has_atoms(rv)]
     if not folded:
         return model
     return pm.do(model, {rv: _unfolded(model, rv, rv.name) for rv in folded})

@@ -44,8 +44,8 @@ def refuse_unsupported(model: "ModelGraph", is_world: bool) -> None:
     for rv in source.basic_RVs:
         if isinstance(rv.owner.op, RandomVariable):
             _check_parameters(model, rv)
-    if not is_world:
-        _check_point_masses(model, model.outcome)
+    for outcome in [] if is_world else model.outcomes:
+        _check_point_masses(model, outcome.rv)
 
 
 def _check_shape_is_fixed(model: "ModelGraph", node: Apply) -> None:
@@ -57,7 +57,9 @@ def _check_shape_is_fixed(model: "ModelGraph", node: Apply) -> None:
         sizes = [e for i in indices if isinstance(i, slice) for e in (i.start, i.stop, i.step)]
         sizes += [i for i in indices if getattr(i, "dtype", None) == "bool"]
     sizes = model.plain(size for size in sizes if isinstance(size, Variable))
-    if culprits := [v.name for v in model.inputs if sizes and depends_on(sizes, [v])]:
+    if culprits := [
+        v.name for v in [*model.parameters, *model.round_inputs] if sizes and depends_on(sizes, [v])
+    ]:
         raise ModelError(
             f"The shape of an array depends on the value of {listing(culprits)}. Keep its full "
             "length and mask it, as in pt.where(np.arange(n) < k, w, 0)."
@@ -84,7 +86,7 @@ def _check_parameters(model: "ModelGraph", rv: Variable) -> None:
             f"A parameter of {rv.name!r} is infinite or NaN, as a precision of zero makes it. "
             "Give it a finite scale."
         )
-    for parameter in parameters if rv is model.outcome else []:
+    for parameter in parameters if rv.name in model.outcome_layout.shapes else []:
         if (length := static_shape(parameter)[0]) not in (1, len(model.arms)):
             raise ModelError(
                 f"A parameter of {rv.name!r} has {length} values for {len(model.arms)} arms. "
@@ -93,11 +95,11 @@ def _check_parameters(model: "ModelGraph", rv: Variable) -> None:
 
 
 def _check_point_masses(model: "ModelGraph", rv: Variable) -> None:
-    ops = [node.op for node in toposort([rv], blockers=model.latents)]
+    ops = [node.op for node in toposort([rv], blockers=set(model.source.free_RVs) - {rv})]
     insides = [op.inner_outputs for op in ops if isinstance(op, CustomSymbolicDistRV)]
     is_hidden = any(is_misread(node) for inside in insides for node in toposort(inside))
     is_moving = isinstance(rv.owner.op, PointMassMixtureRV) and depends_on(
-        model.plain([is_atom(rv, pt.zeros(len(model.arms)))]), model.parameters
+        model.plain([is_atom(rv, pt.zeros(static_shape(rv)))]), model.parameters
     )
     if is_hidden or is_moving:
         raise ModelError(

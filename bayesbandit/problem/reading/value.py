@@ -32,6 +32,8 @@ class Worth(NamedTuple):
 def read_worth(model: "ModelGraph") -> Worth:
     mean, obstacle = None, None
     try:
+        if not model.has_scalar_outcome:
+            raise NoMeanError("has several numbers, which could be traded off in any way")
         found = Mean(model.with_inputs(model.outcome))
         if not all(_exceeds_one(model, index) for index in model.plain(found.tail_indices)):
             raise NoMeanError(
@@ -46,7 +48,7 @@ def read_worth(model: "ModelGraph") -> Worth:
     if (written := model.source.named_vars.get(VALUE)) is not None:
         return Worth(model.plain([written.astype("float64")])[0], mean, written)
     if obstacle:
-        raise ask_for_value(model.outcome.name, obstacle)
+        raise ask_for_value("round" if model.outcomes[1:] else model.outcome.name, obstacle)
     return Worth(mean, mean, found.graph if found.is_from_pymc else None)
 
 

@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from bayesbandit.errors import ModelError
+from bayesbandit.problem.arms import listing
 from bayesbandit.problem.distributions.families import is_discrete, support_of
 from bayesbandit.problem.graph.picking import Picker
 from bayesbandit.problem.graph.program import compile_batched
@@ -37,8 +38,8 @@ _UNSEEN = 1e-14
 def verify_supports(model: "ModelGraph") -> None:
     """What PyMC draws, and finds possible, lies within the bounds that we hold it to."""
     probes = model.probes
-    drawn = [*model.layout.split(probes.parameters), probes.drawn_outcomes]
-    for rv, draws in zip([*model.latents, model.outcome], drawn, strict=True):
+    drawn = dict(zip(model.latents, model.layout.split(probes.parameters), strict=True))
+    for rv, draws in (drawn | probes.drawn_outcomes).items():
         lower, upper = model.range_of(rv)
         if (outside := _outside(rv, draws, lower, upper)).any():
             value = rv.type()
@@ -58,17 +59,22 @@ def verify_prior_draws(model: "ModelGraph", draws: np.ndarray) -> None:
 def verify_draws(model: "ModelGraph", draw: Callable[..., np.ndarray]) -> None:
     """Our outcomes lie in the support wherever PyMC's do."""
     probes, rng = model.probes, np.random.default_rng(0)
-    lower, upper = map(probes.evaluate, support_of(model.outcome))
-    is_sound = ~_outside(model.outcome, probes.drawn_outcomes, lower, upper)
+    limits = {}
+    for outcome in model.outcomes:
+        # The limits of one that needs others move with their draws.
+        ends = model.range_of(outcome.rv) if outcome.needs else support_of(outcome.rv)
+        lower, upper = (probes.evaluate(pt.as_tensor(end)) for end in ends)
+        is_sound = ~_outside(outcome.rv, probes.drawn_outcomes[outcome.rv], lower, upper)
+        limits[outcome.rv] = lower, upper, is_sound
     for i in range(len(probes)):
         try:
-            draws = draw(rng, probes.parameters[i, None], probes.contexts[i, None], DRAWS)
+            flat = draw(rng, probes.parameters[i, None], probes.contexts[i, None], DRAWS)
         except ModelError:
             continue
-        if (outside := _outside(model.outcome, draws, lower[i], upper[i]) & is_sound[i]).any():
-            raise misread(
-                f"the draws of {model.outcome.name!r}", f"the impossible {draws[outside][0]:g}"
-            )
+        for rv, draws in zip(limits, model.outcome_layout.split(flat), strict=True):
+            lower, upper, is_sound = (array[i] for array in limits[rv])
+            if (outside := _outside(rv, draws, lower, upper) & is_sound).any():
+                raise misread(f"the draws of {rv.name!r}", f"the impossible {draws[outside][0]:g}")
 
 
 @np.errstate(invalid="ignore")
@@ -83,10 +89,10 @@ def verify_likelihood(
     """``ours`` gives the log probability of each of some rows, at the probe of that number."""
     probes = model.probes
     found = [ours(point, probes.rows(point)) for point in range(len(probes))]
-    outcome = pt.tensor(dtype="float64", shape=(len(model.arms),))
-    logp, given = model.logp(outcome)[probes.arms], {outcome: probes.outcomes, **(given or {})}
+    logp = pt.add(*map(model.logp, model.outcomes))[probes.arms]
     if case := probes.disagreement(logp, np.array(found), given, LOG_DENSITY_ERROR):
-        raise misread(f"the likelihood of {model.outcome.name!r}", f"a log probability of {case}")
+        names = listing([outcome.name for outcome in model.outcomes])
+        raise misread(f"the likelihood of {names}", f"a log probability of {case}")
 
 
 def verify_value(model: "ModelGraph", written: Variable | None) -> None:
