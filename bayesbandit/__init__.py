@@ -9,10 +9,14 @@ __version__ = version("bayesbandit")
 # Names load on first use, so that `bayesbandit --help` need not import PyMC.
 _MODULES = {
     "bandit": ["Bandit", "load"],
+    "conversion": ["from_pymc", "from_bambi"],
+    "evaluation": ["evaluate"],
+    "priors": ["fit_prior"],
     "errors": ["DataError", "InferenceError", "ModelError"],
     "policies": [
         *("Policy", "IndexPolicy", "Thompson", "TopTwo", "IDS", "BayesUCB", "EpsilonGreedy"),
         *("UCB", "HoeffdingUCB", "UCB1", "KLUCB", "Uniform", "MinimumShare"),
+        *("Slate", "Cascade"),
     ],
     "studies": ["simulate"],
     "theory": ["prior_entropy", "regret_bounds"],
@@ -24,8 +28,12 @@ __all__ = [*_HOMES, *_SUBMODULES]
 if TYPE_CHECKING:
     from bayesbandit.bandit import Bandit as Bandit
     from bayesbandit.bandit import load as load
+    from bayesbandit.conversion import from_bambi as from_bambi
+    from bayesbandit.conversion import from_pymc as from_pymc
     from bayesbandit.errors import *  # noqa: F403
+    from bayesbandit.evaluation import evaluate as evaluate
     from bayesbandit.policies import *  # noqa: F403
+    from bayesbandit.priors import fit_prior as fit_prior
     from bayesbandit.studies import simulate as simulate
     from bayesbandit.theory import prior_entropy as prior_entropy
     from bayesbandit.theory import regret_bounds as regret_bounds
