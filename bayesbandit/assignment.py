@@ -96,8 +96,11 @@ def assignments(
         rng.shuffle(arms)
         chances = split[arms]
     else:
-        distinct, which = np.unique(contexts, axis=0, return_inverse=True)
-        splits = traffic_split(view, distinct, available)[which]
+        # A context that no value needs may be left out, as NaN.
+        _, first, which = np.unique(
+            np.nan_to_num(contexts), axis=0, return_index=True, return_inverse=True
+        )
+        splits = traffic_split(view, contexts[first], available)[which]
         ends = splits.cumsum(axis=1)
         arms = (rng.random((n, 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
         chances = splits[np.arange(n), arms]

@@ -28,6 +28,8 @@ from bayesbandit.log.reading import Table
 from bayesbandit.log.record import Log
 from bayesbandit.log.tables import rows_from
 from bayesbandit.policies import Policy, Situation, Thompson
+from bayesbandit.policies.base import choose_slate
+from bayesbandit.policies.slates import NO_ARM, Slate, as_slate
 from bayesbandit.problem.contexts import Context
 from bayesbandit.problem.export.observed import observed_model
 from bayesbandit.problem.names import DEFAULT_OUTCOME
@@ -149,19 +151,27 @@ class Bandit:
             return self._log.to_frame()
 
     def choose(
-        self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
+        self,
+        context: Context | None = None,
+        *,
+        available: Iterable[Hashable] | None = None,
+        slate: int | Slate | None = None,
     ) -> Any:
-        """The label of the arm to play next, from among ``available`` if that is given."""
-        problem = self._problem
-        contexts = problem.contexts.one(context)
+        """The label of the arm to play next, from among ``available`` if that is given.
+
+        With ``slate``, which is a number, a ``Cascade`` or a ``Slate``, it is a list of arms.
+        """
+        labels, contexts = self._problem.arms.labels, self._problem.contexts.for_value(context)
         with self._lock:
             mask = None if available is None and not self._log.retired else self._allowed(available)
             if self._runs_sampler and self._settled is None and self._posterior is not None:
                 # Choices may move a sampler, and a look must not depend on when it was first taken.
                 self._settled = self._posterior.fork(self._rng)
-            return problem.arms.labels[
-                self._agent.rule.choose(self._situation.set(contexts, mask))[0]
-            ]
+            now = self._situation.set(contexts, mask)
+            if slate is None:
+                return labels[self._agent.rule.choose(now)[0]]
+            [arms] = choose_slate(self._agent.rule, now, as_slate(slate))
+            return [labels[arm] for arm in arms if arm != NO_ARM]
 
     @spinner("Assigning")
     def assign(
@@ -172,7 +182,7 @@ class Bandit:
         ``context`` is one context for all, or a table of ``n``, whose pandas index is kept.
         """
         n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
-        contexts = self._problem.contexts.table(context, n)
+        contexts = self._problem.contexts.for_value(context, n)
         mask = self._allowed(available)
         index = self._problem.contexts.row_labels(context)
         with self._lock:
@@ -184,7 +194,7 @@ class Bandit:
         self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
     ) -> xr.DataArray:
         """The probability with which ``assign`` would now give each arm."""
-        contexts = self._problem.contexts.one(context)
+        contexts = self._problem.contexts.for_value(context)
         mask = self._allowed(available)
         [split] = traffic_split(self.view(), contexts, mask)
         return xr.DataArray(split, {"arm": self._problem.arms.index}, "arm", name="traffic_split")
@@ -285,7 +295,7 @@ class Bandit:
         Its attribute ``standard_error`` is at most ``tolerance``: by default 0.004 where draws are
         cheap, and otherwise 0.01.
         """
-        contexts = self._problem.contexts.one(context)
+        contexts = self._problem.contexts.for_value(context)
         if tolerance is not None:
             tolerance = number_in("tolerance", tolerance, "[0.0001, 0.02]")
         view = self.view()
@@ -344,7 +354,7 @@ class Bandit:
         self, context: Context | None = None, *, points: int = 50, beliefs: bool = True
     ) -> xr.Dataset:
         """``pulls`` over ``t``, and with ``beliefs`` a rough ``prob_best`` and ``entropy``."""
-        contexts = self._problem.contexts.one(context) if beliefs else None
+        contexts = self._problem.contexts.for_value(context) if beliefs else None
         return replay(self.view(), contexts, whole_number("points", points))
 
     def to_pymc(self) -> pm.Model:
@@ -388,7 +398,7 @@ class Bandit:
 
     def _optional(self, context: Context | None) -> np.ndarray | None:
         contexts = self._problem.contexts
-        return None if context is None and contexts else contexts.one(context)
+        return None if context is None and contexts.needed else contexts.for_value(context)
 
     def __repr__(self) -> str:
         facts = describe(self.view())

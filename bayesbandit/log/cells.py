@@ -86,7 +86,7 @@ def _parse(cells: pd.Series, decimal: str, is_whole: bool) -> np.ndarray:
             is_doubtful &= ~text.str.contains(decimal, regex=False)
         _refuse(cells, codes, is_doubtful, _TWO_WAYS)
         mark = decimal
-    fits = text.str.fullmatch(_NUMBER.format(_THOUSANDS[mark], mark))
+    fits = text.str.fullmatch(f"({_NUMBER.format(_THOUSANDS[mark], mark)}|[+-]?inf(inity)?)")
     _refuse(cells, codes, ~fits, f"which is not a plain number like 1234{mark}5.")
     text = text.str.replace(_THOUSANDS[mark], "", regex=True).str.replace(",", ".")
     values = text.astype("double[pyarrow]").to_numpy(float, copy=True)

@@ -176,12 +176,7 @@ class Log:
     def to_frame(self) -> pd.DataFrame:
         contexts = self.problem.contexts
         frames = [pd.DataFrame({"arm": self.problem.arms.index[self["arm"]]} | self.flat_columns())]
-        for name, where in contexts.layout.slices.items():
-            values = self["contexts"][:, where]
-            if labels := contexts.segments(name):
-                values = np.array(labels)[values.astype(np.intp)]
-            frames.append(pd.DataFrame(values, columns=contexts.columns(name), copy=True))
-        return pd.concat(frames, axis=1)
+        return pd.concat([*frames, contexts.to_frame(self["contexts"])], axis=1)
 
     def _reserve(self, n_rows: int) -> None:
         if n_rows > (capacity := len(self._columns["arm"])):

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
-import pandas as pd
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.cells import arm_positions, label_texts, numbers, numbers_or_gaps, plain
@@ -88,7 +87,7 @@ def _propensities(sheet: Sheet, column: str) -> np.ndarray:
 
 def _context(sheet: Sheet, column: Hashable, name: str, contexts: Contexts) -> np.ndarray:
     cells = sheet[column]
-    if contexts.segments(name) and pd.to_numeric(cells[:1].astype(str), "coerce").hasnans:
+    if contexts.segments(name):
         return contexts.positions(name, label_texts(cells))
     return numbers(cells, sheet.decimal)
 

@@ -75,6 +75,6 @@ def _add(
             for r in range(len(arms)):
                 pulls[r, arms[r, i]] += repeats[r, i]
                 totals[r, arms[r, i]] += repeats[r, i] * outcomes[r, i, 0]
-            added += repeats[0, i]
+            added += repeats[:, i].sum() / len(repeats)
             i += 1
     return added

@@ -71,7 +71,7 @@ class Rows:
         """In order of arm, with identical rounds in one row that has their summed weight."""
         if len(self) < 2:
             return self.copy()
-        keys = [*self.outcomes.T, self.arm]
+        keys = [*np.where(np.isnan(self.outcomes), np.inf, self.outcomes).T, self.arm]
         if self.contexts.size:
             # Sorting each context as one string of bytes is exact, and far faster than by column.
             packed = np.ascontiguousarray(self.contexts).view(f"V{self.contexts[0].nbytes}")
