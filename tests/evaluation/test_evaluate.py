@@ -1,0 +1,300 @@
+"""Offline evaluation, against formulas worked out here and against known truths."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from evaluation import WORLDS, measure
+from helpers import ARM, assert_mean, build
+from scipy import stats
+
+import bayesbandit as bb
+from bayesbandit import evaluate
+from bayesbandit.evaluation.weighting import stabilising_factors
+
+CLICKS = bb.models.beta_bernoulli(list("ABC"))
+LINES = bb.models.linear(list("AB"), ["one", "x"])
+EVEN = dict.fromkeys("ABC", 1 / 3)
+METHODS = ["dr", "snips", "ips"]
+
+
+def seen(log, model=CLICKS, **settings):
+    bandit = bb.Bandit(model, random_seed=0, **settings)
+    bandit.update_from(log)
+    return bandit
+
+
+def clicks(n, split=(1 / 3, 1 / 3, 1 / 3), rates=(0.1, 0.3, 0.6), seed=0):
+    rng = np.random.default_rng(seed)
+    arm = rng.choice(3, n, p=split)
+    reward = 1 * (rng.random(n) < np.take(rates, arm))
+    return pd.DataFrame(
+        {"arm": np.take(list("ABC"), arm), "reward": reward, "propensity": np.take(split, arm)}
+    )
+
+
+def lines(n, seed=0, noise=1.0):
+    """A is worth x and B nothing. A is played more where it is better."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal(n)
+    first = np.where(x > 0, 0.8, 0.2)
+    is_first = rng.random(n) < first
+    return pd.DataFrame(
+        {"arm": np.where(is_first, "A", "B"), "reward": rng.normal(x * is_first, noise)}
+        | {"propensity": np.where(is_first, first, 1 - first), "one": 1.0, "x": x}
+    )
+
+
+def one(bandit, policy, **options):
+    return evaluate(bandit, {"it": policy}, **options).loc["it"]
+
+
+def test_ips_and_snips_are_the_textbook_estimates():
+    log = clicks(500, (0.2, 0.3, 0.5))
+    policy = {"A": 0.5, "C": 0.5}
+    weight = log["arm"].map(policy).fillna(0) / log["propensity"]
+    ips, snips = (one(seen(log), policy, method=method) for method in ("ips", "snips"))
+    assert list(ips.index) == ["value", "lb", "ub", "ess"]
+    assert ips["value"] == pytest.approx((weight * log["reward"]).mean())
+    assert snips["value"] == pytest.approx(np.average(log["reward"], weights=weight))
+    assert ips["ess"] == pytest.approx(weight.sum() ** 2 / (weight**2).sum())
+
+
+@pytest.mark.skipif("BAYESBANDIT_DATA" not in os.environ, reason="needs BAYESBANDIT_DATA")
+def test_the_open_bandit_dataset():
+    log = pd.read_csv(Path(os.environ["BAYESBANDIT_DATA"]) / "obd_men.csv.gz")
+    bandit = bb.Bandit(bb.models.beta_bernoulli(34), random_seed=0)
+    columns = {"arm": "item_id", "reward": "click", "propensity": "propensity_score"}
+    bandit.update_from(log[log["policy"] == "thompson"], **columns)
+    dr, snips, ips = (one(bandit, dict.fromkeys(range(34), 1 / 34), method=m) for m in METHODS)
+    assert [ips["value"], snips["value"]] == pytest.approx([0.003009, 0.003189], abs=5e-7)
+    assert round(dr["ess"]) == 656
+    assert all(found["lb"] < 0.0046 < found["ub"] for found in (dr, snips, ips))
+
+
+@pytest.mark.parametrize("n_clicks", [0, 1, 5, 50, 500])
+def test_clicks_under_equal_weights_get_the_interval_of_clopper_and_pearson(n_clicks):
+    log = clicks(1000).assign(reward=np.random.default_rng(1).permutation(1000) < n_clicks)
+    found = one(seen(log), EVEN, method="snips", ci_prob=0.9)
+    exact = stats.binomtest(n_clicks, 1000).proportion_ci(0.9)
+    assert [found["lb"], found["ub"]] == pytest.approx(exact, abs=0.01 * (exact.high - exact.low))
+
+
+def test_every_way_to_write_a_policy_agrees():
+    bandit = seen(lines(400), LINES, context=["x"])
+
+    def first(contexts):
+        return 1.0 * (contexts["x"] > 0)
+
+    policies = {
+        "labels": lambda c: np.where(first(c), "A", "B"),
+        "sorted": lambda c: first(c.sort_values("x")).map({1.0: "A", 0.0: "B"}),
+        "array": lambda c: np.column_stack([first(c), 1 - first(c)]),
+        "frame": lambda c: pd.DataFrame({"B": 1 - first(c), "A": first(c)}),
+    }
+    found = evaluate(bandit, policies)
+    np.testing.assert_allclose(found, found.iloc[[0] * len(found)])
+    assert found["lb"].iloc[0] < stats.norm.pdf(0) < found["ub"].iloc[0]
+    fixed = evaluate(bandit, {"label": "B", "dict": {"B": 1}, "function": lambda c: "B"})
+    np.testing.assert_allclose(fixed, fixed.iloc[[0] * 3])
+
+
+def test_a_function_sees_the_contexts_alone():
+    shown = []
+    one(seen(lines(100), LINES, context=["x"]), lambda contexts: shown.append(contexts) or "A")
+    assert list(shown[0]) == ["one", "x"]
+
+
+def test_a_bandit_is_its_traffic_split_with_arms_and_contexts_matched_by_name():
+    trained = seen(clicks(30, seed=1), bb.models.beta_bernoulli(list("CAB")))
+    trained.retire("A")
+    found = evaluate(seen(clicks(600)), {"bandit": trained, "split": trained.traffic_split()})
+    np.testing.assert_allclose(found.loc["bandit"], found.loc["split"])
+
+    trained = seen(lines(3000, 1), bb.models.linear(list("BA"), ["x", "one"]), context=["x"])
+    policies = {"bandit": trained, "rule": lambda c: np.where(c["x"] > 0, "A", "B")}
+    values = evaluate(seen(lines(300), LINES, context=["x"]), policies)["value"]
+    assert values["bandit"] == pytest.approx(values["rule"], abs=0.05)
+
+
+def test_a_bandit_that_learnt_from_the_log_is_pointed_out():
+    bandit = seen(clicks(200))
+    with pytest.warns(UserWarning, match="learnt from these very rows"):
+        one(bandit, bandit)
+
+
+def test_a_good_outcome_model_narrows_the_interval():
+    bandit = seen(
+        lines(4000, noise=0.1), bb.models.linear(list("AB"), ["one", "x"], noise=0.1), context=["x"]
+    )
+    dr, snips = (one(bandit, {"A": 0.5, "B": 0.5}, method=m) for m in ("dr", "snips"))
+    assert dr["ub"] - dr["lb"] < 0.8 * (snips["ub"] - snips["lb"])
+
+
+def test_a_model_that_omits_the_confounder_leaves_no_bias():
+    model = bb.models.gaussian(list("AB"))
+    values = [one(seen(lines(1000, seed), model), "A")["value"] for seed in range(60)]
+    assert_mean(values, 0.0)  # A's sample mean is 0.48.
+
+
+def test_the_outcome_model_never_sees_the_rows_that_it_predicts():
+    """With a weight for each of 60 features of noise, a model fitted to them would explain much."""
+    model, rng = bb.models.linear(list("AB"), 60, sigma=10.0), np.random.default_rng(0)
+    log = pd.DataFrame(rng.standard_normal((200, 60)), columns=model.coords["feature"])
+    log = log.assign(arm=rng.choice(list("AB"), 200), reward=rng.normal(size=200), propensity=0.5)
+    bandit = bb.Bandit(model, context=["x"], random_seed=0)
+    bandit.update_from(log, context={"x": list(model.coords["feature"])})
+    view = bandit.view()
+    rounds = bb.evaluation.rounds.read_rounds(view.log, None)
+    target = bb.evaluation.targets.chances_under("A", view.log)
+    [[explained, _]] = bb.evaluation.prediction.predictions(view, rounds, [target])
+    assert abs(np.corrcoef(explained, rounds.earned)[0, 1]) < 4 / np.sqrt(200)
+
+
+def test_a_stabilising_factor_depends_on_earlier_rounds_alone():
+    rng, every = np.random.default_rng(0), np.arange(500)
+    weight = 4.0 * (rng.random(500) < 0.25)
+    whole = stabilising_factors(weight, np.ones(500), every)
+    for cut in (1, 37, 250):
+        changed = stabilising_factors(np.where(every < cut, weight, 0), np.ones(500), every)
+        np.testing.assert_array_equal(changed[: cut + 1], whole[: cut + 1])
+        assert changed[-1] == 0
+
+
+@pytest.mark.parametrize("arrangement", ["arm", "reward", "grouped"])
+def test_a_table_that_lost_its_order_gives_no_bias(arrangement):
+    found = []
+    for seed in range(40):
+        log = clicks(1500, (0.2, 0.3, 0.5), seed=seed)
+        if arrangement == "grouped":
+            log = log.value_counts().reset_index(name="repeats")
+        else:
+            log = log.sort_values(arrangement)
+        found.append(evaluate(seen(log), {"A": "A", "even": EVEN})["value"])
+    assert_mean(found, [0.1, 1 / 3])
+    assert np.std(found, axis=0)[0] < 1.5 * np.sqrt(0.1 * 0.9 / 300)
+
+
+def test_totals_of_clicks_count_as_their_rounds():
+    log = clicks(900)
+    totals = log.groupby(["arm", "propensity"])["reward"].agg(reward="sum", n="size").reset_index()
+    bandit = bb.Bandit(CLICKS)
+    bandit.update_from(totals, trials="n")
+    np.testing.assert_allclose(*(one(b, "B", method="snips") for b in (bandit, seen(log))))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_arm_that_was_never_played_gets_no_value(method):
+    bandit = seen(clicks(2000, (0.5, 0.5, 0.0)))
+    with pytest.warns(UserWarning, match="does not cover"):
+        found = evaluate(bandit, {"C": "C", "even": EVEN, "A": "A"}, method=method)
+    assert found["value"].isna().tolist() == [True, True, False]
+    assert found.loc["C", ["lb", "ub", "ess"]].tolist() == [0, 1, 0]
+    # The other two arms give 0.4 / 3, and C anything from 0 to 1 / 3.
+    assert found.loc["even", ["lb", "ub"]].tolist() == pytest.approx([0.133, 0.467], abs=0.03)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_contexts_in_which_an_arm_was_never_played_are_noticed(method):
+    for seed in range(10):
+        log = lines(3000, seed)
+        log.loc[log["x"] < -0.5, ["arm", "propensity"]] = "B", 1.0
+        with pytest.warns(UserWarning, match="does not cover"):
+            assert np.isnan(one(seen(log, LINES, context=["x"]), "A", method=method)["value"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_arm_that_was_dropped_or_added_is_judged_on_its_own_time(order):
+    parts = [clicks(1500), clicks(3000, (0.0, 0.5, 0.5), seed=1)][::order]
+    with pytest.warns(UserWarning, match="part of the log that covers it"):
+        found = one(seen(pd.concat(parts)), "A")
+    own = pd.concat(parts).query("arm == 'A'")["reward"]
+    assert found["value"] == pytest.approx(own.mean(), abs=own.sem())
+    assert found["ub"] - found["lb"] < 2 * (4 * own.sem())
+
+
+def test_propensities_that_cannot_be_right_are_noticed():
+    with pytest.warns(UserWarning, match="weights average 3"):
+        assert np.isnan(one(seen(clicks(2000).assign(propensity=1 / 9)), EVEN)["value"])
+
+
+def test_rows_without_a_propensity_are_left_out_and_counted():
+    bandit = seen(clicks(300))
+    before = one(bandit, "C", method="snips")
+    bandit.update("C", 0, repeats=1000)
+    with pytest.warns(UserWarning, match="1,000 of the rounds have no propensity"):
+        np.testing.assert_allclose(one(bandit, "C", method="snips"), before)
+
+
+@pytest.mark.parametrize("has_context", [False, True])
+def test_values_are_in_the_units_of_expected_reward(has_context):
+    def body():
+        p = pm.Beta("p", 1, 1, **ARM)
+        pm.Bernoulli("reward", p, **ARM)
+        price = pm.Data("price", 1.0) if has_context else 20.0
+        pm.Deterministic("expected_reward", price * p - np.array([0, 1, 2]), **ARM)
+
+    log = clicks(600).assign(price=np.tile([10.0, 30.0], 300) if has_context else 20.0)
+    bandit = seen(log, build(body), context=["price"] * has_context)
+    profit = (log["price"] * log["reward"] - 2)[log["arm"] == "C"]
+    assert one(bandit, "C", method="snips")["value"] == pytest.approx(profit.mean())
+
+
+def test_a_value_that_no_single_round_shows_needs_a_stated_reward():
+    log = clicks(600)
+    bandit = seen(log, bb.models.dirichlet_categorical(list("ABC"), [1, 5, 2]))
+    with pytest.raises(bb.ModelError, match="reward="):
+        one(bandit, "C")
+    found = one(bandit, "C", method="snips", reward=lambda history: 1 + 4 * history["reward"])
+    assert found["value"] == pytest.approx(1 + 4 * log["reward"][log["arm"] == "C"].mean())
+
+
+def test_it_is_repeatable_and_leaves_the_bandit_alone():
+    model = bb.models.hierarchical(list("ABC"))
+    bandit, twin = (seen(clicks(90), model) for _ in range(2))
+    pd.testing.assert_series_equal(one(bandit, "C"), one(bandit, "C"))
+    assert [bandit.choose() for _ in range(20)] == [twin.choose() for _ in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("policy", "error", "message"),
+    [
+        ("D", bb.DataError, "'it': Unknown arm 'D'"),
+        ({"A": 0.5, "B": 0.4}, bb.DataError, "add up to 1"),
+        ({"A": 1.5, "B": -0.5}, bb.DataError, "at least 0"),
+        ({"A": np.nan}, bb.DataError, "add up to 1"),
+        ({"A": "all"}, bb.DataError, "one probability"),
+        ([0.5, 0.5, 0], TypeError, "a dict of probabilities"),
+        (bb.Thompson(), TypeError, "rule for learning"),
+        (lambda c: ["A", "B"], bb.DataError, "an arm for each row"),
+        (lambda c: [None] * len(c), bb.DataError, "Unknown arm"),
+    ],
+)
+def test_bad_policies_are_refused(policy, error, message):
+    with pytest.raises(error, match=message):
+        one(seen(clicks(30)), policy)
+
+
+def test_bad_arguments_are_refused():
+    bandit = seen(clicks(30))
+    with pytest.raises(bb.DataError, match="no propensities"):
+        one(seen(clicks(30).drop(columns="propensity")), "A")
+    with pytest.raises(ValueError, match="method must be"):
+        one(bandit, "A", method="dm")
+    with pytest.raises(ValueError, match="ci_prob"):
+        one(bandit, "A", ci_prob=95)
+    with pytest.raises(TypeError, match="dict from names"):
+        evaluate(bandit, ["A"])
+    with pytest.raises(bb.DataError, match="no column 'spend'"):
+        one(bandit, "A", reward="spend")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["equal arms", "clear winner", "contexts"])
+def test_intervals_hold_on_logs_from_thompson_sampling(name):
+    records = measure(WORLDS[name], True, ["dr"], replications=200)
+    for _, own in records[~records["withheld"]].groupby("policy"):
+        assert stats.binom.cdf(own["held"].sum(), len(own), 0.95) > 0.001
