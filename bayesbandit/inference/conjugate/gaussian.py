@@ -142,7 +142,7 @@ def _absorb(
         numbers = known_for(known, r, i, arms[r, i])
         block = state[r, min(arms[r, i], state.shape[1] - 1)]
         if n_shared and i:
-            _copy_shared(state[r, arms[r, i - 1]], block, n_shared)
+            _share(state, r, arms[r, i - 1], arms[r, i], arms[r, i] + 1, n_shared)
         scale, outcome, offset = np.sqrt(weights[r, i]) / numbers[0], outcomes[r, i, 0], numbers[1]
         for j in range(size):
             row[j] = scale * numbers[2 + j]
@@ -151,16 +151,18 @@ def _absorb(
         block[size, size] = max(block[size, size], scale * (abs(offset) - 2 * abs(outcome)))
         _rotate_in(block, row, 0)
         if n_shared and i == arms.shape[1] - 1:
-            for other in state[r]:
-                _copy_shared(block, other, n_shared)
+            _share(state, r, arms[r, i], 0, state.shape[1], n_shared)
 
 
-@kernel()
-def _copy_shared(source: np.ndarray, target: np.ndarray, n_shared: int) -> None:
-    first = len(source) - 1 - n_shared
-    for j in range(first, len(source)):
-        for k in range(first, len(source)):
-            target[j, k] = source[j, k]
+@kernel(inline="always")
+def _share(state: np.ndarray, r: int, source: int, start: int, stop: int, n_shared: int) -> None:
+    """Copy the shared rows of one block to a range of blocks."""
+    end = state.shape[3]
+    for j in range(end - 1 - n_shared, end):
+        for k in range(end - 1 - n_shared, end):
+            value = state[r, source, j, k]
+            for b in range(np.uint64(start), np.uint64(stop)):
+                state[r, b, j, k] = value
 
 
 @kernel(fastmath=_REASSOCIATE, error_model="numpy")
@@ -186,15 +188,14 @@ def _fade(state: np.ndarray, factor: float, n_shared: int) -> None:
         block[:size] *= np.sqrt(factor)
         block[size, size] *= np.sqrt(factor)
         if b and n_shared:
-            _copy_shared(state[r, b - 1], block, n_shared)
+            _share(state, r, b - 1, b, b + 1, n_shared)
         for j in range(size - n_shared if b else size):
             block[size, j] = factor * block[size, j] + (1 - factor)
             row[:] = 0.0
             row[j] = np.sqrt(1 - factor)
             _rotate_in(block, row, j)
         if n_shared and b == state.shape[1] - 1:
-            for other in state[r]:
-                _copy_shared(block, other, n_shared)
+            _share(state, r, b, 0, state.shape[1], n_shared)
 
 
 @kernel()
@@ -235,20 +236,27 @@ def _draw(
 ) -> np.ndarray:
     rng, (n_blocks, size) = boxed_rng[0], positions.shape
     draws = np.empty((len(state), n, positions.size - (n_blocks - 1) * n_shared))
-    noise = np.empty(size)
-    for r, i, b in np.ndindex(len(state), n, n_blocks):
-        # ε = R⁻¹(z + standard normals), by back substitution. The first block draws shared ε.
-        for j in range(size - 1 - (n_shared if b else 0), -1, -1):
-            total = state[r, b, j, size] + rng.standard_normal()
-            for k in range(np.uint64(j + 1), np.uint64(size)):
-                total -= state[r, b, j, k] * noise[k]
-            noise[j] = total / state[r, b, j, j]
-        for j in range(size):
-            if factor.shape[2] == 1:
-                total = factor[b, j, 0] * noise[j]
-            else:
-                total = 0.0
-                for k in range(size):
-                    total += factor[b, j, k] * noise[k]
-            draws[r, i, positions[b, j]] = centre[b, j] + total
+    noise = np.empty((n_blocks, size))
+    for r in range(len(state)):
+        for i in range(n):
+            # ε = R⁻¹(z + standard normals), by back substitution. Blocks take turns, so that no
+            # division waits for the one before. The first block draws the shared ε.
+            for j in range(size - 1, -1, -1):
+                for b in range(n_blocks):
+                    if b and j >= size - n_shared:
+                        noise[b, j] = noise[0, j]
+                        continue
+                    total = state[r, b, j, size] + rng.standard_normal()
+                    for k in range(np.uint64(j + 1), np.uint64(size)):
+                        total -= state[r, b, j, k] * noise[b, k]
+                    noise[b, j] = total / state[r, b, j, j]
+            for j in range(size):
+                for b in range(1 if j >= size - n_shared else n_blocks):
+                    if factor.shape[2] == 1:
+                        total = factor[b, j, 0] * noise[b, j]
+                    else:
+                        total = 0.0
+                        for k in range(size):
+                            total += factor[b, j, k] * noise[b, k]
+                    draws[r, i, np.uint64(positions[b, j])] = centre[b, j] + total
     return draws
