@@ -24,6 +24,7 @@ class Likelihood:
 
     def __init__(self, model: ModelGraph) -> None:
         self._model = model
+        self._samplers: dict[bool, Sampler] = {}
 
     @cached_property
     def terms(self) -> dict[str, Variable]:
@@ -57,14 +58,25 @@ class Likelihood:
     def can_draw(self) -> bool:
         return all(can_draw(outcome.rv) for outcome in self._model.outcomes)
 
+    @property
+    def draws_in_bulk(self) -> bool:
+        """False where rounds are drawn one at a time, which is a hundred times slower."""
+        return self._sampler(by_quantile=False).is_vectorised
+
     def draw(
-        self, rng: np.random.Generator, parameters: np.ndarray, contexts: np.ndarray, n: int
+        self,
+        rng: np.random.Generator,
+        parameters: np.ndarray,
+        contexts: np.ndarray,
+        n: int,
+        by_quantile: bool = True,
     ) -> np.ndarray:
         """The outcomes of ``n`` rounds, drawn jointly and shaped (round, arm, flat).
 
-        Each input has a row per round, or one for all.
+        Each input has a row per round, or one for all. Draws ``by_quantile`` move smoothly with the
+        parameters, which a comparison gains from, but some are much slower.
         """
-        return self._draw(self._sampler, rng, parameters, contexts, n)
+        return self._draw(self._sampler(by_quantile), rng, parameters, contexts, n)
 
     def _draw(
         self,
@@ -113,17 +125,19 @@ class Likelihood:
             )
         return program
 
-    @cached_property
-    def _sampler(self) -> Sampler:
-        model, drawn = self._model, {}
+    def _sampler(self, by_quantile: bool) -> Sampler:
+        if by_quantile in self._samplers:
+            return self._samplers[by_quantile]
+        model = self._model
+        drawn: dict[Variable, Variable] = {}
         self._check_can_draw()
         with working_on("The likelihood"):
             for outcome in model.outcomes_in_order:
                 [drawn[outcome.rv]] = model.plain([model.drawn_afresh(outcome.rv)], drawn)
             outcomes = [drawn[outcome.rv].astype("float64") for outcome in model.outcomes]
-            sampler = Sampler(model.inputs, outcomes, by_quantile=True)
+            sampler = Sampler(model.inputs, outcomes, by_quantile)
             verify_draws(model, partial(self._draw, sampler))
-        return sampler
+        return self._samplers.setdefault(by_quantile, sampler)
 
     @cached_property
     def _conditional_samplers(self) -> dict[str, Sampler]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ from bayesbandit.problem.density.blocks import Density
 from bayesbandit.problem.density.joint import JointDensity
 from bayesbandit.problem.density.verification import VerifiedDensity
 from bayesbandit.problem.distributions.scales import Scales, read_scales
-from bayesbandit.problem.distributions.value_map import ValueMap, value_map
+from bayesbandit.problem.distributions.value_map import ValueMap, value_map, valued_outcome
 from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
+from bayesbandit.problem.infinity import has_limit
 from bayesbandit.problem.likelihood import Likelihood
 from bayesbandit.problem.names import DEFAULT_OUTCOME
 from bayesbandit.problem.outcomes import Outcomes
@@ -63,6 +64,7 @@ class Problem:
         self.outcomes = Outcomes(graph)
         self.support, self.values = graph.support, graph.values
         self.values_across = graph.values_across
+        self.contexts.note_uses(graph.value, partial(has_limit, self))
 
     @cached_property
     def prior(self) -> Prior:
@@ -108,6 +110,12 @@ class Problem:
     @cached_property
     def value_map(self) -> ValueMap | None:
         return value_map(self.graph, self.prior)
+
+    @cached_property
+    def valued_outcome(self) -> int | None:
+        """The column of ``outcomes.layout`` whose mean is an arm's value, if there is one."""
+        with working_on("The value"):
+            return valued_outcome(self.graph, self.prior)
 
     @cached_property
     def scales(self) -> Scales:

@@ -34,7 +34,7 @@ def funnel():
     visit = pm.Bernoulli("visit", v, **ARM)
     bought = pm.Bernoulli("bought", pm.Deterministic("chance", visit * c, **ARM), **ARM)
     pm.HurdleLogNormal("spend", psi=bought, mu=mu, sigma=0.5, default_transform=None, **ARM)
-    worth(v * c * pt.exp(mu))
+    worth(v * c * pt.exp(mu + 0.125))
 
 
 def funnel_logps(at, arm, y, x):
@@ -283,6 +283,20 @@ def test_a_table_names_the_bad_row(bad):
     rows = rows_of([(0, [nan, 1, nan], []), (0, [2, 1, 1], []), (1, bad, []), (1, [0, 0, 0], [])])
     with pytest.raises(bb.DataError, match=r"^Row 2"):
         problem_of("funnel").outcomes.check(rows)
+
+
+@pytest.mark.parametrize(("name", "column"), [("funnel", 0), ("votes", 1), ("panel", None)])
+def test_the_outcome_whose_mean_is_the_value_is_found(name, column):
+    assert problem_of(name).valued_outcome == column
+
+
+def test_a_negated_mean_is_seen_through_under_a_context():
+    def body():
+        mean = pm.Normal("w", **ARM) * pm.Data("x", 1.0)
+        pm.Normal("reward", mean, **ARM)
+        worth(-mean)
+
+    np.testing.assert_array_equal(read_model(build(body), ["x"]).value_map, [[-1] * 3, [0] * 3])
 
 
 def pair(second, value=lambda p, first: p):

@@ -41,7 +41,7 @@ class Density:
         self, model: ModelGraph, prior: Prior, standardised: StandardisedPrior | None = None
     ) -> None:
         self.model, self.prior = model, prior
-        self._terms = terms = Terms(model, standardised or self.prior)
+        self.terms = terms = Terms(model, standardised or self.prior)
         local, self._graphs = terms.local, (terms.shared_prior, terms.arm_prior, terms.likelihood)
         self.shared = Layout({v.name: v.type.shape for v in terms.shared})
         self.local = Layout({v.name: part.type.shape for v, part in local.slices.items()})
@@ -177,7 +177,7 @@ class Density:
 
     def _compile(self, graphs: Sequence[Variable], gradient: bool = False) -> list[Any]:
         """Compile three graphs, each batched as (row or arm, particle)."""
-        terms, model, (shared, arm, row) = self._terms, self.model, graphs
+        terms, model, (shared, arm, row) = self.terms, self.model, graphs
         coordinates: dict[Variable, Batch] = dict.fromkeys(terms.shared, (1, None))
         shared_inputs = coordinates | {terms.bridge_weight: ()}
         local_batch = (1, None) if self.arms_are_independent else (None, None)

@@ -1,6 +1,7 @@
 """Find out whether an arm's value is a known multiple of its mean reward, plus a constant."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +14,14 @@ from pytensor.tensor.subtensor import Subtensor
 
 from bayesbandit.problem.contexts import NO_CONTEXT
 from bayesbandit.problem.distributions.families import is_discrete
+from bayesbandit.problem.distributions.means import Mean, NoMeanError
+from bayesbandit.problem.graph.algebra import is_affine
 from bayesbandit.problem.graph.nodes import core_op, depends_on
+from bayesbandit.problem.graph.program import structure
+from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.outcome import Outcome
 
 _PROBES = 256
 # An affine map holds to the first of these, and a shift under the second is only rounding.
@@ -38,6 +44,9 @@ def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
     n_arms, mean = len(model.arms), model.mean
     if model.value is mean:
         return ValueMap(np.ones(n_arms), np.zeros(n_arms))
+    for sign, graph in [(1.0, mean), (-1.0, -mean)] if mean is not None else []:
+        if structure(model.inputs, [graph]) == structure(model.inputs, [model.value]):
+            return ValueMap(np.full(n_arms, sign), np.zeros(n_arms))
     if mean is None or model.contexts or any(map(is_discrete, model.latents)):
         return None
     # Analytic functions that agree at random points agree everywhere. A cap or a switch in the
@@ -56,6 +65,38 @@ def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
         if not np.all(np.abs(values - scale * means - shift) <= _FIT_ERROR * size):
             return None
     return ValueMap(scale, np.where(np.abs(shift) < _SHIFT_ERROR * size.min(axis=0), 0.0, shift))
+
+
+def valued_outcome(model: ModelGraph, prior: Prior) -> int | None:
+    """Found at random points, which is good enough to set a sample mean beside a value."""
+    points = prior.draw_parameters(np.random.default_rng(0), _PROBES)
+    points, contexts = points.reshape(len(model.probes), -1, points.shape[1]), model.probes.contexts
+    values = model.values(points, contexts)
+    for outcome, mean in _marginal_means(model).items():
+        [means] = model.evaluate(model.compile([mean]), points, contexts)
+        means = np.broadcast_to(means, values.shape + outcome.shape).reshape(*values.shape, -1)
+        is_value = np.isclose(means, values[..., None], _FIT_ERROR, 0, equal_nan=True)
+        if (found := np.flatnonzero(is_value.all(axis=(0, 1, 2)))).size:
+            return int(model.outcome_layout.slices[outcome.name].start + found[0])
+    return None
+
+
+def _marginal_means(model: ModelGraph) -> dict[Outcome, Variable]:
+    """Of those outcomes whose mean is known, and affine in the outcomes that they need."""
+    means: dict[Outcome, Variable] = {}
+    for outcome in model.outcomes_in_order:
+        with suppress(NoMeanError):
+            [mean] = simplify([Mean(model.with_inputs(outcome.rv)).graph.astype("float64")])
+            given = {o.every_arm: means[o] for o in outcome.needs if o in means}
+            as_reals = {
+                v: v.owner.inputs[0]
+                for v in ancestors([mean])
+                if isinstance(core_op(v), ps.Cast) and v.owner.inputs[0] in given
+            }
+            [mean] = simplify([mean], as_reals)
+            if len(given) == len(outcome.needs) and is_affine(mean, given):
+                [means[outcome]] = simplify([mean], given)
+    return means
 
 
 def _kinks(graph: Variable, model: ModelGraph) -> Counter[type]:

@@ -35,8 +35,9 @@ def observations(rows: Rows) -> Rows:
     return rows.with_weight(np.ones(len(rows)))
 
 
-def observed_model(problem: Problem, rows: Rows) -> pm.Model:
-    model, rows = problem.graph, observations(rows)
+def observed_model(problem: Problem, rows: Rows, are_rounds: bool = True) -> pm.Model:
+    """Rows that only stand in for totals are no observations, and so become Potentials."""
+    model, rows = problem.graph, observations(rows) if are_rounds else rows
     with _prior_only(model) as result:
         parameters = {own: result[own.name].astype("float64") for own in model.parameters}
         if VALUE not in result.named_vars and not depends_on([model.value], model.contexts.inputs):
@@ -46,12 +47,16 @@ def observed_model(problem: Problem, rows: Rows) -> pm.Model:
 
         result.add_coord(OBSERVATION, np.arange(len(rows)))
         for outcome in model.outcomes:
-            _observe(problem, outcome, rows, parameters)
+            _observe(problem, outcome, rows, parameters, are_rounds)
     return result
 
 
 def _observe(
-    problem: Problem, outcome: Outcome, rows: Rows, parameters: dict[Variable, Variable]
+    problem: Problem,
+    outcome: Outcome,
+    rows: Rows,
+    parameters: dict[Variable, Variable],
+    are_rounds: bool,
 ) -> None:
     """Add an outcome to the model that is being built, with the rows that have it."""
     model, result, name, dim = problem.graph, pm.modelcontext(None), outcome.name, OBSERVATION
@@ -62,7 +67,7 @@ def _observe(
         result.add_coord(dim := f"{name}_{OBSERVATION}", seen)
     rows = rows[seen]
     data = dict(zip(model.row_inputs, map(pt.constant, model.row_columns(rows)), strict=True))
-    if np.any(rows.weight != 1) or is_missing[seen].any():
+    if not are_rounds or np.any(rows.weight != 1) or is_missing[seen].any():
         [logp] = _batched([problem.likelihood.terms[name]], data, parameters)
         pm.Potential(name, rows.weight * logp, dims=dim)
         return

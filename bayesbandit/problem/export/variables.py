@@ -24,11 +24,10 @@ def named_draws(
         v for v in model.source.deterministics if v.name != VALUE and not model.is_per_round(v)
     ]
     graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
-    has_value = context is not None or not depends_on([model.value], model.contexts.inputs)
+    lacking = model.contexts.lacking(context)
+    has_value = not depends_on([model.value], lacking)
+    graphs = {name: g for name, g in graphs.items() if not depends_on([g], lacking)}
     if context is None:
-        graphs = {
-            name: g for name, g in graphs.items() if not depends_on([g], model.contexts.inputs)
-        }
         context = np.zeros((1, model.contexts.layout.size))
     if graphs:
         results = model.evaluate(_verified(model, graphs), parameters, context)

@@ -76,6 +76,10 @@ class Sampler:
         else:
             self._reference = Reference(inputs, outputs)
 
+    @property
+    def is_vectorised(self) -> bool:
+        return self._program is not None
+
     def __call__(self, rng: np.random.Generator, n: int, *inputs: np.ndarray) -> list[np.ndarray]:
         try:
             if self._program is None:
