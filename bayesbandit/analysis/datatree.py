@@ -42,6 +42,7 @@ def _labelled(
     source, variables = problem.graph.source, {}
     for name, array in arrays.items():
         named = ("arm",) if name == "expected_reward" else source.named_vars_to_dims.get(name, ())
+        named = named[1:] if name in problem.outcomes.names else named
         own = [*named, *[None] * array.ndim][: array.ndim - len(leading)]
         dims = [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)]
         variables[name] = [*leading, *dims], array
@@ -68,15 +69,21 @@ def _prior(
 
 def _data(problem: Problem, rows: Rows) -> dict[str, xr.Dataset]:
     index = {OBSERVATION: np.arange(len(rows))}
-    observed = xr.Dataset(
-        {problem.outcomes[0]: (OBSERVATION, rows.reward.astype(problem.graph.outcome.dtype))}, index
-    )
-    constant = _labelled(
-        problem, problem.contexts.layout.named(rows.contexts.copy()), (OBSERVATION,)
-    )
+    constant = _labelled(problem, problem.contexts.named(rows.contexts.copy()), (OBSERVATION,))
     constant["played_arm"] = OBSERVATION, problem.arms.storable[rows.arm]
     constant["repeats"] = OBSERVATION, rows.weight.copy()
+    observed = xr.Dataset({name: _outcome(problem, rows, name) for name in problem.outcomes.names})
     return {"observed_data": observed, "constant_data": constant.assign_coords(index)}
+
+
+def _outcome(problem: Problem, rows: Rows, name: str) -> xr.DataArray:
+    """As ``to_pymc`` observes it: one that some rows lack has a dim of its own."""
+    values = problem.outcomes.layout.named(rows.outcomes)[name]
+    seen = np.flatnonzero(~np.isnan(values).all(axis=tuple(range(1, values.ndim))))
+    dim, values = OBSERVATION if len(seen) == len(rows) else f"{name}_{OBSERVATION}", values[seen]
+    if not np.isnan(values).any():
+        values = values.astype(problem.outcomes.dtypes[name])
+    return _labelled(problem, {name: values}, (dim,))[name].assign_coords({dim: seen})
 
 
 def _facts(view: View, context: np.ndarray | None) -> xr.Dataset:
@@ -84,9 +91,11 @@ def _facts(view: View, context: np.ndarray | None) -> xr.Dataset:
     attrs: dict[str, object] = {"policy": repr(agent.rule), "discount": agent.discount}
     attrs["inference"] = agent.engine.inference
     facts = xr.Dataset({"pulls": ("arm", pulls)}, {"arm": agent.problem.arms.storable}, attrs)
+    facts["retired"] = "arm", ~view.active
     if context is None:
         return facts
-    prior, (probabilities, error) = prior_best(agent.problem, context), view.look.prob_best(context)
+    prior = prior_best(agent.problem, context)
+    probabilities, error = view.look.prob_best(context, view.allowed())
     rounds = int(pulls.sum())
     bounds = agent_bounds(agent, agent.problem, np.array([max(rounds, 1)]))
     return facts.assign_coords(bound=list(BOUNDS)).assign(

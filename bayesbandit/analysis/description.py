@@ -12,8 +12,10 @@ def describe(view: View) -> dict[str, list[str]]:
     else:
         reason = getattr(problem.conjugacy, "description", str(problem.conjugacy))
     prior, likelihood, value = formulas(problem.graph)
+    retired = problem.arms.index[~view.active].tolist()
     facts = {
         "Arms": [listing(problem.arms.labels, most=10)],
+        "Retired": [listing(retired, most=10)] if retired else [],
         "Prior": [*prior, "(drawn once)"],
         "Likelihood": [likelihood, "(drawn each round)"],
         "Value": [value],

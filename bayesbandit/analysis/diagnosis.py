@@ -1,4 +1,4 @@
-"""Whether the posterior can be trusted."""
+"""Whether the posterior can be trusted: the model, and the sampler that fitted it."""
 
 from dataclasses import dataclass
 from math import log, sqrt
@@ -7,11 +7,16 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
+from bayesbandit.analysis.datatree import build_tree
+from bayesbandit.analysis.fit_checks import check_fit
 from bayesbandit.analysis.html import titled_facts
+from bayesbandit.analysis.prior_checks import PriorChecks
+from bayesbandit.analysis.standing import Standing
 from bayesbandit.problem.redrawing import better_redrawn
 from bayesbandit.randomness import generator
 from bayesbandit.view import View
 
+_DRAWS, _CHAINS = 1000, 4
 _LARGEST_R_HAT = 1.01
 _LEAST_ESS = 400
 _FALSE_ALARM = 1e-4
@@ -27,6 +32,11 @@ class Diagnosis:
 
     Attributes
     ----------
+    model_problems : list of str
+        Where the model or its prior is at odds with the data, in a way that could change the
+        decision. ``problems`` has these and ``sampler_problems``.
+    remarks : list of str
+        Misfits that are real, but too small to change the decision.
     r_hat, ess_bulk, ess_tail : float
         ArviZ's diagnostics, at their worst over the variables.
     divergences : int
@@ -58,9 +68,20 @@ class Diagnosis:
     prior_entropy: float | None
     entropy: float | None
     better_redrawn: list[str]
+    model_problems: list[str]
+    remarks: list[str]
 
     @property
     def problems(self) -> list[str]:
+        # A variable that is drawn once explains every other symptom.
+        return [
+            f"{name!r} is drawn once, not each round, but the rewards vary as if it were drawn "
+            "anew. Fold it into the reward's distribution with pm.Mixture or a hurdle."
+            for name in self.better_redrawn
+        ] or self.sampler_problems + self.model_problems
+
+    @property
+    def sampler_problems(self) -> list[str]:
         found = {
             "Independent chains disagree (R-hat).": self.r_hat > _LARGEST_R_HAT,
             "The effective sample size is low.": min(self.ess_bulk, self.ess_tail) < _LEAST_ESS,
@@ -72,11 +93,7 @@ class Diagnosis:
                 self.likelihood_mismatch > _LARGEST_MISMATCH
             ),
         }
-        return [
-            f"{name!r} is drawn once, not each round, but the rewards vary as if it were drawn "
-            "anew. Fold it into the reward's distribution with pm.Mixture or a hurdle."
-            for name in self.better_redrawn
-        ] or [problem for problem, is_found in found.items() if is_found]
+        return [problem for problem, is_found in found.items() if is_found]
 
     @property
     def ok(self) -> bool:
@@ -103,12 +120,11 @@ class Diagnosis:
         facts["Log evidence"] = f"{self.log_evidence:,.2f}{error}"
         if self.entropy is not None:
             facts["H(P₀)"] = f"{self.prior_entropy:.3f} nats; now {self.entropy:.3f}"
-        return facts
+        return facts | ({"Minor misfits": " ".join(self.remarks)} if self.remarks else {})
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [self.verdict, *(f"  {name:<19}{text}" for name, text in self.facts.items())]
-        )
+        facts = [f"  {name:<19}{text}" for name, text in self.facts.items()]
+        return "\n".join([*(self.problems or [self.verdict]), *facts])
 
     def _repr_html_(self) -> str:
         return titled_facts(
@@ -116,7 +132,18 @@ class Diagnosis:
         )
 
 
-def diagnose(view: View, tree: xr.DataTree) -> Diagnosis:
+@np.errstate(all="ignore")
+def check_model(standing: Standing) -> tuple[list[str], list[str]]:
+    """The findings that could change the decision, and those that could not."""
+    findings = [*PriorChecks(standing).findings(), *check_fit(standing)]
+    return [f.text for f in findings if f.matters], [f.text for f in findings if not f.matters]
+
+
+def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
+    return diagnose(view, build_tree(view, context, _DRAWS, _CHAINS), context)
+
+
+def diagnose(view: View, tree: xr.DataTree, context: np.ndarray | None = None) -> Diagnosis:
     engine, facts, refit = view.agent.engine, tree["bandit"], view.refit
     distance = None
     if view.live is not None:
@@ -135,6 +162,7 @@ def diagnose(view: View, tree: xr.DataTree) -> Diagnosis:
         float(facts["prior_entropy"]) if "entropy" in facts else None,
         float(facts["entropy"]) if "entropy" in facts else None,
         better_redrawn(view.problem, refit.parameters[0], view.rows),
+        *check_model(Standing(view, context)),
     )
 
 

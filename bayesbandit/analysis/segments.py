@@ -4,10 +4,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import product
 
 import numpy as np
+import pandas as pd
 
 from bayesbandit.errors import DataError
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.contexts import Context
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
 from bayesbandit.view import View
 
 # Each segment takes a look of its own, and nobody reads a longer table.
@@ -19,7 +22,11 @@ def segment_contexts(
 ) -> dict[tuple[Hashable, ...], Context]:
     """For each combination of the labels of ``by``, the context with those labels filled in."""
     contexts = view.problem.contexts
-    if context is not None and not isinstance(context, Mapping):
+    if isinstance(context, pd.Series | pd.DataFrame):
+        # A row has a value in every column, so those of ``by`` are passed over.
+        named = contexts.named(contexts.for_value(context)[0])
+        context = {name: named[name] for name in contexts.needed if name not in by}
+    elif context is not None and not isinstance(context, Mapping):
         contexts.check_names(context)
     for name in by:
         if name not in contexts.names:
@@ -36,13 +43,15 @@ def segment_contexts(
     return {key: {**(context or {}), **dict(zip(by, key, strict=True))} for key in product(*labels)}
 
 
-def rows_in(view: View, table: np.ndarray, context: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """Which rows of a table of contexts agree with ``context`` in each of ``names``."""
-    agrees = np.ones(len(table), dtype=bool)
-    for name in names:
-        where = view.problem.contexts.layout.slices[name]
-        agrees &= (table[:, where] == context[:, where]).all(axis=1)
-    return agrees
+def rows_in(
+    problem: Problem, rows: Rows, context: np.ndarray, names: Sequence[str] | None = None
+) -> Rows:
+    """Those that agree with ``context`` in each of ``names``: by default, all that values need."""
+    agrees = np.ones(len(rows), dtype=bool)
+    for name in problem.contexts.needed if names is None else names:
+        where = problem.contexts.layout.slices[name]
+        agrees &= (rows.contexts[:, where] == context[:, where]).all(axis=1)
+    return rows if agrees.all() else rows[agrees]
 
 
 def _labels(view: View, name: str) -> Sequence[Hashable]:

@@ -9,6 +9,9 @@ from bayesbandit.analysis.lift import against_control, interval_levels
 from bayesbandit.analysis.segments import rows_in, segment_contexts
 from bayesbandit.arguments import number_in
 from bayesbandit.problem.contexts import Context
+from bayesbandit.problem.distributions.value_map import ValueMap
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
 from bayesbandit.view import View
 
 CI_PROB = 0.89
@@ -26,11 +29,11 @@ def summarize(
     position = None if control is None else problem.arms.position(control)
     names = list(dict.fromkeys([by] if isinstance(by, str) else by or ()))
     if not names:
-        return summarize_arms(view, problem.contexts.one(context), position, ci_prob)
+        return summarize_arms(view, problem.contexts.for_value(context), position, ci_prob)
     tables = {}
     for labels, own in segment_contexts(view, names, context).items():
-        flat = problem.contexts.one(own)
-        rows = view.log.rows[rows_in(view, view.log["contexts"], flat, names)]
+        flat = problem.contexts.for_value(own)
+        rows = rows_in(problem, view.log.rows, flat, names)
         pulls = np.bincount(rows.arm, rows.weight, len(problem.arms)).astype(np.int64)
         tables[labels] = summarize_arms(view, flat, position, ci_prob).assign(pulls=pulls)
     return pd.concat(tables, names=names)
@@ -43,12 +46,12 @@ def summarize_arms(
     """A mean is infinite where that is known, and NaN where draws are too wild to give one."""
     problem, look = view.problem, view.look
     values = look.values(context)
-    losses = values.max(axis=1, keepdims=True) - values
+    losses = values[:, view.active].max(axis=1, keepdims=True) - values
     expected_loss = losses.mean(axis=0)
     levels = interval_levels(ci_prob)
     if (marginals := look.marginals(context)) is not None:
         mean, ends = marginals.mean()[0], marginals.quantile(levels[:, None, None])[:, 0]
-        is_endless = ~(mean < np.inf)
+        is_endless = ~(mean < np.inf) & view.active
         expected_loss[(is_endless.sum() > is_endless) | ~(mean > -np.inf)] = np.inf
     else:
         mean, ends = values.mean(axis=0), np.quantile(values.T.copy(), levels, axis=1)
@@ -56,9 +59,12 @@ def summarize_arms(
             mean[_too_heavy(values)] = np.nan
             if np.isnan(mean).any():
                 expected_loss[_too_heavy(losses)] = np.nan
-    columns = {"pulls": view.log.pulls(), "observed": _observed(view, context), "mean": mean}
+    expected_loss[~view.active] = np.nan
+    observed = observed_values(problem, rows_in(problem, view.log.weighted(), context))
+    columns = {"pulls": view.log.pulls(), "observed": observed, "mean": mean}
     columns |= dict(zip(interval_columns(ci_prob), ends, strict=True))
-    columns |= {"prob_best": look.prob_best(context)[0], "expected_loss": expected_loss}
+    columns |= {"prob_best": look.prob_best(context, view.allowed())[0]}
+    columns |= {"expected_loss": expected_loss}
     if control is not None:
         columns |= against_control(values, mean, control, ci_prob)
     return pd.DataFrame(columns, index=problem.arms.index)
@@ -69,15 +75,34 @@ def interval_columns(ci_prob: float = CI_PROB) -> list[str]:
     return [f"eti{100 * ci_prob:.10g}_{end}" for end in ("lb", "ub")]
 
 
-def _observed(view: View, context: np.ndarray) -> np.ndarray:
-    """The mean reward in this very context, in the units of a value, where it has such units."""
-    problem, n_arms = view.problem, len(view.problem.arms)
-    if (mapping := problem.value_map) is None:
-        return np.full(n_arms, np.nan)
-    rows = view.log.weighted()
-    weight = rows.weight * rows_in(view, rows.contexts, context, problem.contexts.names)
-    totals, counts = (np.bincount(rows.arm, w, n_arms) for w in (weight * rows.reward, weight))
-    return mapping.scale * totals / counts + mapping.shift
+def measured_by(problem: Problem) -> tuple[int, ValueMap] | None:
+    """The column of outcomes whose mean gives an arm's value, and how, if there is one."""
+    if problem.value_map is not None:
+        return 0, problem.value_map
+    n_arms, column = len(problem.arms), problem.valued_outcome
+    return None if column is None else (column, ValueMap(np.ones(n_arms), np.zeros(n_arms)))
+
+
+@np.errstate(invalid="ignore")
+def observed_means(problem: Problem, rows: Rows, column: int) -> np.ndarray:
+    """Each arm's mean of one outcome, over the rows that have it."""
+    seen = rows.outcomes[:, column]
+    weight, n_arms = rows.weight * ~np.isnan(seen), len(problem.arms)
+    totals = np.bincount(rows.arm, weight * np.nan_to_num(seen), n_arms)
+    return totals / np.bincount(rows.arm, weight, n_arms)
+
+
+def observed_values(problem: Problem, rows: Rows) -> np.ndarray:
+    """Each arm's mean outcome in the units of its value. NaN where the two are not comparable."""
+    if (measure := measured_by(problem)) is None:
+        return np.full(len(problem.arms), np.nan)
+    column, (scale, shift) = measure
+    outcomes = problem.outcomes
+    name = next(n for n, where in outcomes.layout.slices.items() if column < where.stop)
+    if outcomes.needs[name] and np.isnan(rows.outcomes[:, column]).any():
+        # Spend that is given only for buyers is no sample of everyone's spend.
+        return np.full(len(problem.arms), np.nan)
+    return scale * observed_means(problem, rows, column) + shift
 
 
 def _too_heavy(draws: np.ndarray) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from bayesbandit.inference.posterior import best_shares
+from bayesbandit.inference.look import Look
+from bayesbandit.inference.posterior import mean_best_shares
 from bayesbandit.randomness import generator
 from bayesbandit.theory.entropy import prior_best
 from bayesbandit.view import View
@@ -25,14 +26,17 @@ def replay(view: View, context: np.ndarray | None, points: int) -> xr.Dataset:
         return trajectory
 
     posterior, period = agent.engine(problem, 1, generator(view.seed, "replay")), 0
-    chances = [prior_best(problem, context).probabilities]
+    if (allowed := view.allowed()) is None:
+        chances = [prior_best(problem, context).probabilities]
+    else:
+        chances = [Look.at_prior(problem).prob_best(context, allowed)[0]]
     for start, end in pairwise(ends):
         latest = periods[end - 1]
         posterior.observe(
             view.log.weighted(start, end, latest)[None], agent.discount ** (latest - period)
         )
         period = latest
-        chances.append(best_shares(posterior.sample_values(context, _DRAWS)[0]).mean(axis=0))
+        chances.append(mean_best_shares(posterior.sample_values(context, _DRAWS), allowed)[0])
     return trajectory.assign(
         prob_best=(("t", "arm"), chances), entropy=("t", special.entr(chances).sum(axis=1))
     )

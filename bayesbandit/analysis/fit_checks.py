@@ -1,0 +1,286 @@
+"""Posterior predictive checks: could the model have produced the level and spread that were seen?
+
+Each arm is checked as a whole and in slices of its contexts, and so are the contenders together.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from bayesbandit.analysis.replicates import Comparison, Replicates
+from bayesbandit.analysis.standing import Finding, Standing
+from bayesbandit.analysis.wording import context_columns, counted, number, setting, told_apart
+from bayesbandit.problem.rows import Rows
+from bayesbandit.randomness import generator
+
+# A bound on the chance of a false alarm, shared among all the tests of one outcome.
+_FALSE_ALARM = 0.02
+# A context with more distinct values is cut into fifths, unless the values are labels.
+_MOST_VALUES, _PARTS = 12, 5
+_MOST_JOINT_CONTEXTS = 64
+# The exact test is slow, and is needed only for the most suspicious slices.
+_MOST_TRIES = 6
+# A level is wrong whatever the lead if it is off by this share of itself, or of a round's spread.
+_GROSS_LEVEL = 0.25
+# Ratios of the observed standard deviation to the model's.
+_TOO_NARROW, _FAR_TOO_NARROW, _TOO_WIDE = 1.2, 2.0, 1 / 3
+# A few rounds that happen to be alike, as before the first sale, do not show a model too wide.
+_LEAST_ALIKE = 30
+# A lead of this many standard deviations leaves a doubt of one in a thousand.
+_SAFE_LEAD = 3.1
+# An outlier is this many nats less likely than the least likely of thousands of replicates.
+_OUTLYING, _OUTLIER_COPIES, _OUTLIER_DRAWS = 30.0, 4000, 16
+
+
+@dataclass(frozen=True)
+class _Slicing:
+    """A division of contexts: each one's part, and the words for a part."""
+
+    part: np.ndarray
+    describe: Callable[[int], str]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """Some groups of a comparison: those of one arm, or of all, in part of the contexts."""
+
+    groups: np.ndarray
+    arm: int | None
+    where: str
+
+
+def check_fit(standing: Standing) -> Iterator[Finding]:
+    view = standing.view
+    rows = view.rows[view.active[view.rows.arm]]
+    if not len(rows) or not view.problem.likelihood.can_draw:
+        return
+    rng = generator(view.seed, "fit")
+    outcomes = view.problem.outcomes
+    joint = Replicates.of(view.problem, standing.parameters, rows, rng)
+    for name, where in outcomes.layout.slices.items():
+        replicates, is_seen = joint, ~np.isnan(rows.outcomes[:, where]).all(axis=1)
+        if outcomes.needs[name] and 0 < is_seen.sum() < len(rows):
+            # Whether it was recorded may depend on the outcomes that it needs.
+            replicates = Replicates.of(view.problem, standing.parameters, rows[is_seen], rng, name)
+        slicings = list(_slicings(replicates))
+        for column, word in enumerate(outcomes.columns(name), where.start):
+            check = _OutcomeCheck(standing, replicates, slicings, name, column, word)
+            yield from filter(None, check.findings(rows))
+
+
+@dataclass(frozen=True)
+class _OutcomeCheck:
+    standing: Standing
+    replicates: Replicates
+    slicings: list[_Slicing]
+    outcome: str
+    column: int
+    name: str
+
+    def findings(self, rows: Rows) -> Iterator[Finding | None]:
+        if len((comparison := self.replicates.compared(rows, self.column)).arm):
+            yield self.level(comparison)
+            # The level of a success or failure settles its spread.
+            support = self.standing.view.problem.outcomes.supports[self.outcome]
+            if not (support.is_discrete and np.all(support.upper - support.lower <= 1)):
+                yield self.spread(comparison) or self.outlier(comparison, rows)
+
+    def level(self, raw: Comparison) -> Finding | None:
+        return _worst(
+            self._first_misfit(tested, partial(self._level_finding, raw, tested))
+            for tested in _raw_and_clipped(raw)
+        )
+
+    def spread(self, raw: Comparison) -> Finding | None:
+        return _worst(
+            self._first_misfit(tested.squared(), partial(self._spread_finding, raw, tested))
+            for tested in _raw_and_clipped(raw)
+        )
+
+    def outlier(self, comparison: Comparison, rows: Rows) -> Finding | None:
+        """One wild round proves nothing in a permutation test, though it may decide the leader."""
+        own = comparison.group
+        distances = np.abs(comparison.seen - comparison.modelled[own])
+        worst = int(distances.argmax())
+        group, value = own[worst], comparison.seen[worst]
+        if comparison.copies.min() <= value <= comparison.copies.max():
+            return None
+        arm, logp = comparison.arm[group], self._log_predictive
+        picked = np.flatnonzero((rows.arm == arm) & (rows.outcomes[:, self.column] == value))[:1]
+        real = rows[picked]
+        same = np.flatnonzero(comparison.arm == arm)[:_OUTLIER_COPIES]
+        settings = comparison.setting[same]
+        outcomes = self.replicates.outcomes[settings, : _OUTLIER_COPIES // len(same), arm]
+        n = outcomes.shape[0] * outcomes.shape[1]
+        copies = Rows(
+            np.full(n, arm),
+            outcomes.reshape(n, -1),
+            self.replicates.examples.contexts[settings].repeat(outcomes.shape[1], axis=0),
+            np.ones(n),
+        )
+        if not logp(real)[0] < np.nanmin(logp(copies)) - _OUTLYING:
+            return None
+        error = np.sqrt(comparison.excess()[1][same].sum())
+        label = self.standing.view.problem.arms.labels[arm]
+        return Finding(
+            f"Arm {label!r} had a {self.name} of {number(value)}, where the model expects "
+            f"{number(comparison.modelled[group], 3)} ± "
+            f"{number(np.sqrt(comparison.variance[group]), 2)}. Check that row. If it is real, "
+            "use a likelihood with heavier tails, such as StudentT or LogNormal.",
+            bool(distances[worst] * comparison.weight[worst] > error),
+        )
+
+    def _log_predictive(self, rows: Rows) -> np.ndarray:
+        parameters = self.standing.parameters
+        draws = parameters[:: len(parameters) // _OUTLIER_DRAWS]
+        logp = self.standing.view.problem.likelihood.by_outcome(draws, rows)[self.outcome]
+        return special.logsumexp(np.fmax(logp, -np.inf), axis=0)
+
+    def _first_misfit(
+        self, tested: Comparison, judge: Callable[[_Slice], Finding | None]
+    ) -> Finding | None:
+        suspects, level = self._suspects(tested)
+        judged = [(finding, own) for own in suspects if (finding := judge(own))]
+        judged.sort(key=lambda pair: not pair[0].matters)
+        surprising = (
+            finding
+            for finding, own in judged[:_MOST_TRIES]
+            if tested.is_surprising(own.groups, level)
+        )
+        return next(surprising, None)
+
+    def _suspects(self, tested: Comparison) -> tuple[list[_Slice], float]:
+        """The slices that a Normal approximation rejects, worst first, and the level of a test."""
+        excess, variance = tested.excess()
+        n_arms, tables, n_tests = len(self.standing.view.problem.arms), [], 0
+        # The contenders together count as one more arm.
+        pooled = np.flatnonzero(self.standing.contenders[tested.arm])
+        groups = np.append(np.arange(len(tested.arm)), pooled)
+        arms = np.append(tested.arm, np.full(len(pooled), n_arms))
+        for slicing in self.slicings:
+            which, cells = pd.factorize(slicing.part[tested.setting[groups]] * (n_arms + 1) + arms)
+            total, spread = (np.bincount(which, x[groups]) for x in (excess, variance))
+            tables.append((slicing, cells, which, np.nan_to_num(total**2 / spread / 2)))
+            n_tests += len(cells)
+        # Each slice is tested for level and for spread, raw and clipped.
+        level, found = _FALSE_ALARM / (4 * n_tests), []
+        for slicing, cells, which, surprise in tables:
+            for cell in np.argsort(-surprise)[:_MOST_TRIES]:
+                if surprise[cell] > -np.log(level):
+                    part, arm = divmod(int(cells[cell]), n_arms + 1)
+                    who = arm if arm < n_arms else None
+                    own = _Slice(groups[which == cell], who, slicing.describe(part))
+                    found.append((surprise[cell], own))
+        ranked = [own for _, own in sorted(found, key=lambda pair: -pair[0])]
+        alone = [own for own in ranked if own.arm is not None]
+        together = [own for own in ranked if own.arm is None]
+        # One arm is easier to act on, but several together may be the only proof.
+        half = _MOST_TRIES // 2
+        return alone[:half] + together[:half] + alone[half : 2 * _MOST_TRIES], level
+
+    def _level_finding(self, raw: Comparison, tested: Comparison, own: _Slice) -> Finding | None:
+        mean = partial(np.average, weights=raw.rounds[own.groups], axis=0)
+        sound = tested if raw.has_wild_copies(own.groups) else raw
+        observed, modelled = mean(raw.observed[own.groups]), mean(sound.modelled[own.groups])
+        miss = abs(observed - modelled)
+        if miss < abs(mean((tested.observed - tested.modelled)[own.groups])) / 2:
+            # Clipping has moved a mean that fits, so it is the shape that does not.
+            return None
+        scale = np.sqrt(mean(sound.variance[own.groups]))
+        if raw.seen.min() >= 0:
+            scale = min(scale, max(observed, modelled))
+        means = self.replicates.outcomes[..., self.column].mean(axis=1)
+        levels = mean(means[raw.setting[own.groups]])
+        active = self.standing.view.active
+        if own.arm is None:
+            gaps = np.diff(np.sort(levels[active]))
+        else:
+            gaps = np.abs(levels - levels[own.arm])[active & (np.arange(len(active)) != own.arm)]
+        remedy = (
+            "Give the model a term that can follow this: an intercept, an interaction or a curve."
+            if own.where
+            else "Widen the priors, or use a likelihood of another shape."
+        )
+        if not own.where and self.standing.view.problem.contexts:
+            remedy = "Add an intercept for each arm, or widen the priors."
+        seen, expected = told_apart(observed, modelled)
+        return Finding(
+            f"The model misses the level of {self._subject(own)}: the mean {self.name} of "
+            f"{counted(raw.rounds[own.groups].sum())} is {seen}, and the model expects "
+            f"{expected}. {remedy}",
+            # Two such misses could swap two arms.
+            bool(miss > _GROSS_LEVEL * scale or 2 * miss > gaps.min(initial=np.inf)),
+        )
+
+    def _spread_finding(self, raw: Comparison, tested: Comparison, own: _Slice) -> Finding | None:
+        is_wild = tested is not raw and raw.has_wild_copies(own.groups)
+        observed, modelled = (raw.typical_scatter if is_wild else raw.scatter)(own.groups)
+        ratio, (seen, expected) = observed / modelled, told_apart(observed, modelled)
+        facts = (
+            f"for {self._subject(own)}: the {self.name} has a {'median' if is_wild else 'standard'}"
+            f" deviation of {seen} from the model's prediction, and the model expects {expected}"
+        )
+        lead = self.standing.lead
+        if ratio > _TOO_NARROW:
+            return Finding(
+                f"The likelihood is too narrow {facts}, so it is too sure of every difference. "
+                "Make the noise an unknown, or allow more of it, as StudentT does for "
+                "measurements and NegativeBinomial for counts.",
+                bool(ratio > _FAR_TOO_NARROW or lead / ratio < _SAFE_LEAD),
+            )
+        if ratio < _TOO_WIDE and raw.rounds[own.groups].sum() >= _LEAST_ALIKE:
+            return Finding(
+                f"The likelihood is too wide {facts}, so it learns too slowly. Make the noise an "
+                "unknown, with a prior on the scale of the data.",
+                lead < _SAFE_LEAD,
+            )
+        return None
+
+    def _subject(self, own: _Slice) -> str:
+        labels = self.standing.view.problem.arms.labels
+        who = "the contending arms" if own.arm is None else f"arm {labels[own.arm]!r}"
+        return f"{who} where {own.where}" if own.where else who
+
+
+def _raw_and_clipped(raw: Comparison) -> Iterator[Comparison]:
+    yield raw
+    yield raw.clipped()
+
+
+def _worst(findings: Iterator[Finding | None]) -> Finding | None:
+    """The first that matters, or else the first."""
+    first = None
+    for finding in filter(None, findings):
+        if finding.matters:
+            return finding
+        first = first or finding
+    return first
+
+
+def _slicings(replicates: Replicates) -> Iterator[_Slicing]:
+    contexts = replicates.examples.contexts
+    columns = context_columns(replicates.problem.contexts)
+    yield _Slicing(np.zeros(len(contexts), np.intp), lambda part: "")
+    varying = np.flatnonzero((contexts != contexts[0]).any(axis=0))
+    for j in varying:
+        values, part = np.unique(contexts[:, j], return_inverse=True)
+        if len(values) <= _MOST_VALUES or columns[j][1]:
+            yield _Slicing(part, lambda i, j=j, values=values: setting(columns[j], values[i]))
+        else:
+            edges = np.quantile(contexts[:, j], np.linspace(0, 1, _PARTS + 1), method="nearest")
+            part = edges[1:-1].searchsorted(contexts[:, j])
+            yield _Slicing(part, partial(_range, columns[j][0], edges))
+    if len(varying) > 1 and len(contexts) <= _MOST_JOINT_CONTEXTS:
+        distinct, part = np.unique(contexts, axis=0, return_inverse=True)
+        yield _Slicing(
+            part, lambda i: " and ".join(setting(columns[j], distinct[i, j]) for j in varying)
+        )
+
+
+def _range(name: str, edges: np.ndarray, part: int) -> str:
+    low, high = told_apart(edges[part], edges[part + 1])
+    return f"{name} is from {low} to {high}"
