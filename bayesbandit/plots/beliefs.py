@@ -1,16 +1,24 @@
 """Plots of one bandit. Those over time take it, or its ``trajectory`` to save replaying it."""
 
-import arviz as az
+import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from bayesbandit.analysis.standing import Standing
 from bayesbandit.bandit import Bandit
 from bayesbandit.plots.studies import study_entropy
-from bayesbandit.plots.style import COLOURS, GREY, legend, panels, quiet_arviz, text
+from bayesbandit.plots.style import COLOURS, GREY, legend, panels, text
 from bayesbandit.problem.contexts import Context
+
+# More arms than this would make a plot taller than anyone reads.
+_MOST_ARMS = 100
+# A posterior within this share of the axis cannot be read beside its prior.
+_ZOOM = 0.2
+_LEVELS = [0.055, 0.25, 0.5, 0.75, 0.945]
 
 
 def allocation(source: Bandit | xr.Dataset) -> Figure:
@@ -68,35 +76,46 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
     return figure
 
 
-@quiet_arviz()
 def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
-    """Each arm's value under the prior and the posterior: median, and 50% and 89% intervals."""
-    bandit.view().problem.contexts.one(context)
-    tree = bandit.posterior(context)
-    n_arms, colours = len(bandit.arms), {"prior": "#999999", "posterior": COLOURS[0]}
-    groups = {
-        n: tree[n].dataset[["expected_reward"]].assign_coords(arm=range(n_arms)) for n in colours
-    }
-    collection = az.plot_forest(
-        groups,
-        combined=True,
-        labels=["arm"],
-        point_estimate="median",
-        ci_kind="eti",
-        ci_probs=(0.5, 0.89),
-        backend="matplotlib",
-        color=list(colours.values()),
-        figure_kwargs={"figsize": (7, max(3.8, 1.2 + 0.19 * n_arms)), "layout": "constrained"},
+    """Each arm's value under the prior and the posterior: median, and 50% and 89% intervals.
+
+    Posteriors that are too narrow to read beside their priors get a second panel. Of over 100 arms,
+    those with the highest values are shown.
+    """
+    view = bandit.view()
+    standing = Standing(view, view.problem.contexts.for_value(context))
+    prior, posterior = (
+        np.quantile(draws, _LEVELS, axis=0) for draws in (standing.prior_values, standing.values)
     )
-    figure = collection.viz["figure"].item()
-    names, ax = figure.axes
-    for label, arm in zip(names.texts, bandit.arms, strict=True):
-        label.set(text=text(arm), fontsize="small" if n_arms > 12 else "medium")
-    names.set_axis_off()
-    ax.margins(y=0.4 / n_arms)
-    ax.set(title="Prior and posterior", xlabel="value (median, 50% and 89% intervals)")
+    shown = np.sort(np.lexsort([-posterior[2], ~view.active])[:_MOST_ARMS])
+    prior, posterior, places = prior[:, shown], posterior[:, shown], np.arange(len(shown))
+    is_zoomed = np.ptp(posterior) < _ZOOM * np.ptp([prior, posterior])
+    size = (7, max(2.6, 1.2 + 0.19 * len(shown)))
+    figure, [axes] = plt.subplots(
+        1, 1 + is_zoomed, sharey=True, squeeze=False, figsize=size, layout="constrained"
+    )
+    colours = {"prior": "#999999", "posterior": COLOURS[0]}
+    _intervals(axes[0], prior, places - 0.18, colours["prior"])
+    for ax in axes:
+        _intervals(ax, posterior, places + 0.18, colours["posterior"])
+        ax.spines[["top", "right"]].set_visible(False)
+    labels = [text(arm) for arm in view.problem.arms.labels]
+    labels = [labels[arm] + ("" if view.active[arm] else " (retired)") for arm in shown]
+    axes[0].set_yticks(places, labels, fontsize="small" if len(shown) > 12 else "medium")
+    axes[0].set_ylim(len(shown) - 0.4, -0.6)
+    some = f": top {len(shown)} of {len(view.active):,}" if len(shown) < len(view.active) else ""
+    axes[-1].set_title("Posterior, enlarged")
+    axes[0].set_title(f"Prior and posterior{some}")
+    figure.supxlabel("value (median, 50% and 89% intervals)", fontsize="medium")
     legend(figure, [(Line2D([], [], color=c, linewidth=3), name) for name, c in colours.items()])
     return figure
+
+
+def _intervals(ax: Axes, quantiles: np.ndarray, places: np.ndarray, colour: str) -> None:
+    """ArviZ's forest plot makes artists for each arm, which is slow for many."""
+    ax.hlines(places, quantiles[0], quantiles[4], color=colour, linewidth=1)
+    ax.hlines(places, quantiles[1], quantiles[3], color=colour, linewidth=3)
+    ax.scatter(quantiles[2], places, s=14, color="white", edgecolors=colour, zorder=3)
 
 
 def _leaders(
