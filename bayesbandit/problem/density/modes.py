@@ -21,7 +21,10 @@ _PLAIN_MODULES = {
     "pytensor.tensor.random.basic",
     *(f"pymc.distributions.{name}" for name in ("continuous", "multivariate", "timeseries")),
 }
-_ROBUST = pm.StudentT, pm.SkewStudentT, pm.Cauchy, pm.Mixture, CustomDistRV, CustomSymbolicDistRV
+_ROBUST = (
+    *(pm.StudentT, pm.MvStudentT, pm.SkewStudentT, pm.Cauchy, pm.Mixture),
+    *(CustomDistRV, CustomSymbolicDistRV),
+)
 
 
 def prior_has_modes(model: ModelGraph) -> bool:
@@ -40,16 +43,16 @@ def may_have_modes(model: ModelGraph) -> bool:
 
 def can_ignore_outliers(model: ModelGraph) -> bool:
     """Whether the likelihood may give up on some rows, and so have a mode for each cluster."""
-    reward = model.outcome
-    plain = reward.owner.inputs[0] if isinstance(reward.owner.op, pm.Censored) else reward
-    return isinstance(_family(plain), _ROBUST) and not is_discrete(reward)
+    rvs = [outcome.rv for outcome in model.outcomes if not outcome.support.is_discrete]
+    plain = [rv.owner.inputs[0] if isinstance(rv.owner.op, pm.Censored) else rv for rv in rvs]
+    return any(isinstance(_family(rv), _ROBUST) for rv in plain)
 
 
 def suits_a_chain(model: ModelGraph) -> bool:
     """False where the model itself hints at what a gradient cannot cross: walls, jumps or modes."""
-    if model.source.potentials or model.support.depends_on_parameters:
+    if model.source.potentials or any(o.support.depends_on_parameters for o in model.outcomes):
         return False
-    rvs = [*model.latents, *model.source.observed_RVs, model.outcome]
+    rvs = model.source.basic_RVs
     return not any(map(is_discrete, model.latents)) and all(map(_has_one_peak, rvs))
 
 
@@ -68,7 +71,7 @@ def _family(rv: Variable) -> object:
 
 def _folds(model: ModelGraph) -> bool:
     """Whether some function of the parameters is periodic, or loses a sign that is unknown."""
-    variables = [model.outcome, *model.latents, *model.source.observed_RVs]
+    variables = model.source.basic_RVs
     arguments = [v for rv in variables for v in rv.owner.inputs if isinstance(v, pt.TensorVariable)]
     graphs = model.plain(arguments)
     nodes, varying = list(toposort(graphs)), set(model.parameters)
