@@ -14,6 +14,7 @@ from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 
 TOLERANCE = 0.004
+_WIDEST = 250
 N_SAMPLES = 512
 """The draws behind a summary that a policy needs every round."""
 
@@ -97,6 +98,11 @@ class Posterior(Belief):
     @classmethod
     def suits(cls, problem: Problem) -> bool:
         return True
+
+    @classmethod
+    def widest(cls, problem: Problem) -> int:
+        """How many replications are best played side by side."""
+        return _WIDEST
 
     @property
     def method(self) -> str:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from bayesbandit.errors import InferenceError
 from bayesbandit.inference.mcmc.particles import ParticlePosterior
+from bayesbandit.inference.mcmc.stack import StackedPosterior
 from bayesbandit.inference.nuts.posterior import NutsPosterior
 from bayesbandit.inference.posterior import Draws, Posterior, Refit
 from bayesbandit.problem.problem import WIDE, Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.problem.rows import FORGOTTEN, Rows
 from bayesbandit.progress import spinner
 
 # Past any of these, particles cost more than the seconds that compiling takes: rounds in one batch,
@@ -30,6 +32,8 @@ _BEYOND_PARTICLES = (
 # New modes come with new data. A batch that brings this many times the rounds starts cold again, as
 # do single rounds once they are enough to pay for it.
 _BATCH_GROWTH, _ROUND_GROWTH, _LEAST_ROUNDS = 2, 4, 1000
+# The replications that are played side by side. More would gain little, and leave workers idle.
+_STACKED, _SEPARATE = 100, 10
 
 
 class _Course(NamedTuple):
@@ -40,22 +44,38 @@ class _Course(NamedTuple):
     needs_particles: bool = False
 
 
+class _Unfitted(NamedTuple):
+    """All the rows, and why the sampler failed on them if it has tried."""
+
+    rows: Rows
+    failure: str
+
+
 class SampledPosterior(Posterior):
     inference, is_exact = "mcmc", False
 
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
         super().__init__(problem, replications, rng)
         self._rng, self._course = rng, _Course(needs_particles=replications > 1)
-        self._sampler: ParticlePosterior | NutsPosterior = ParticlePosterior(
-            problem, replications, rng
-        )
+        self._unfitted: _Unfitted | None = None
+        is_stacked = replications > 1 and StackedPosterior.suits(problem)
+        particles = StackedPosterior if is_stacked else ParticlePosterior
+        self._sampler: ParticlePosterior | NutsPosterior = particles(problem, replications, rng)
+
+    @classmethod
+    def widest(cls, problem: Problem) -> int:
+        if StackedPosterior.suits(problem):
+            return _STACKED
+        return 1 if problem.suits_a_chain and problem.is_wide_and_plain else _SEPARATE
 
     @property
     def tolerance(self) -> float:  # type: ignore[override]
-        return self._sampler.tolerance
+        return self._fitted.tolerance
 
     @property
     def method(self) -> str:
+        if self._unfitted is not None:
+            return "none yet, since the sampler failed on the latest rows"
         if isinstance(self._sampler, NutsPosterior):
             return "NUTS, for a smooth posterior with many parameters or rows"
         if not self.problem.suits_a_chain:
@@ -63,6 +83,42 @@ class SampledPosterior(Posterior):
         if self._course.needs_particles:
             return "particles, since chains of NUTS failed or disagreed"
         return "particles, while the parameters and rows are few"
+
+    def observe(self, rows: Rows, discount: float = 1.0) -> None:
+        """Rows that a live sampler fails on are kept, and it tries again when next asked."""
+        if self._unfitted is None:
+            before = self.snapshot() if self.replications == 1 else None
+            try:
+                return super().observe(rows, discount)
+            except InferenceError as error:
+                if before is None:
+                    raise
+                self.restore(before)
+                old, failure = self._sampler.rows(), str(error)
+        else:
+            old, failure = self._unfitted.rows, ""
+        merged = Rows.concatenate([old.with_weight(discount * old.weight), rows[0]]).merged()
+        self._unfitted = _Unfitted(merged[merged.weight > FORGOTTEN], failure)
+        return None
+
+    @property
+    def _fitted(self) -> ParticlePosterior | NutsPosterior:
+        if self._unfitted is None:
+            return self._sampler
+        rows, failure = self._unfitted
+        if not failure:
+            fresh = SampledPosterior(self.problem, 1, self._rng)
+            try:
+                fresh.update(rows[None])
+            except InferenceError as error:
+                self._unfitted = _Unfitted(rows, failure := str(error))
+            else:
+                self._sampler, self._course, self._unfitted = fresh._sampler, fresh._course, None
+                return self._sampler
+        raise InferenceError(
+            f"{failure} Every row is kept: more rows may settle it, or give them to another model "
+            "with with_model."
+        )
 
     def update(self, rows: Rows) -> None:
         course = self._course
@@ -117,10 +173,10 @@ class SampledPosterior(Posterior):
         self._sampler.fade(factor)
 
     def draw_parameters(self, n: int) -> np.ndarray:
-        return self._sampler.draw_parameters(n)
+        return self._fitted.draw_parameters(n)
 
     def draw_values(self, contexts: np.ndarray) -> np.ndarray:
-        return self._sampler.draw_values(contexts)
+        return self._fitted.draw_values(contexts)
 
     def fork(self, rng: np.random.Generator) -> Self:
         twin: Self = copy.copy(self)
@@ -131,22 +187,24 @@ class SampledPosterior(Posterior):
         self._sampler.decorrelate()
 
     def chain(self, index: int, seed: int) -> Iterator[Draws]:
-        return self._sampler.chain(index, seed)
+        return self._fitted.chain(index, seed)
 
     def refit(self, rows: Rows, seed: int) -> Refit:
-        return self._sampler.refit(rows, seed)
+        return self._fitted.refit(rows, seed)
 
     def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._sampler.absorbed_likelihood()
+        return self._fitted.absorbed_likelihood()
 
     def snapshot(self) -> Any:
-        return self._course, self._sampler, self._sampler.snapshot()
+        return self._course, self._unfitted, self._sampler, self._sampler.snapshot()
 
     def restore(self, snapshot: Any) -> None:
-        self._course, self._sampler, inner = snapshot
+        self._course, self._unfitted, self._sampler, inner = snapshot
         self._sampler.restore(inner)
 
     def get_state(self) -> dict[str, np.ndarray]:
+        if self._unfitted is not None:
+            return {}
         course = [*self._course, isinstance(self._sampler, NutsPosterior)]
         return self._sampler.get_state() | {"course": np.array(course, dtype=float)}
 

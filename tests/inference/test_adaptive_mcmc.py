@@ -49,7 +49,7 @@ def test_agrees_with_nuts_after_a_thousand_rounds(name):
     expected = np.bincount(values.argmax(axis=-1).ravel(), minlength=len(bandit.arms)) / 20_000
     np.testing.assert_allclose(bandit.prob_best(context), expected, atol=0.03)
     np.testing.assert_allclose(frequencies(bandit, 4000, context=context), expected, atol=0.04)
-    assert bandit.diagnose(context).ok
+    assert not bandit.diagnose(context).sampler_problems
 
 
 def calibration_p_value(model, replications):
@@ -109,10 +109,10 @@ def test_forced_mcmc_has_the_regret_of_the_exact_path(name):
     assert stats.binomtest(starved, len(sampled), 0.01, "greater").pvalue > 0.001
 
 
-def test_a_struggling_sampler_grows_and_then_gives_up_intact(monkeypatch):
-    model = build(lambda: pm.StudentT("reward", nu=3, mu=pm.Normal("mu", **ARM), **ARM), 2)
-    bandit, twin = (bb.Bandit(model, random_seed=0) for _ in "ab")
-    sizes = []
+def test_a_struggling_sampler_grows_and_then_gives_up_with_every_row_kept(monkeypatch, tmp_path):
+    model = bb.models.gaussian(2)
+    bandit, sizes = bb.Bandit(model, inference="mcmc", discount=0.5, random_seed=0), []
+    bandit.update(1, 3.0)
 
     def collapse(particles, *_, **__):
         sizes.append(particles.size)
@@ -120,11 +120,19 @@ def test_a_struggling_sampler_grows_and_then_gives_up_intact(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(smc, "step", collapse)
-        with pytest.raises(bb.InferenceError, match="Nothing was changed"):
-            bandit.update("A", 30.0, repeats=100)
-    assert sizes == sorted(sizes)
-    assert sizes[-1] == sampler.MOST_PARTICLES
-    assert [bandit.choose() for _ in range(200)] == [twin.choose() for _ in range(200)]
+        bandit.update(0, 1.0, repeats=80)
+        assert sizes == sorted(sizes)
+        assert sizes[-1] == sampler.MOST_PARTICLES
+        for ask in bandit.choose, bandit.summary:
+            with pytest.raises(bb.InferenceError, match="Every row is kept"):
+                ask()
+        bandit.save(tmp_path / "stalled.nc")
+    bandit.update(1, 2.0)
+    assert bandit.history["repeats"].tolist() == [1, 80, 1]
+    assert len(bb.load(tmp_path / "stalled.nc", model).history) == 2
+    # The discount leaves 40 rewards of 1 against weights of 1/4 and 1 on rewards of 3 and 2.
+    exact = stats.norm.cdf((40 / 41 - 2.75 / 2.25) / np.sqrt(1 / 41 + 1 / 2.25))
+    assert bandit.prob_best()[0] == pytest.approx(exact, abs=4 * 0.004)
 
 
 def test_the_catalogues_student_t_takes_tied_rewards():

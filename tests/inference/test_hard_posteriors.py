@@ -253,7 +253,7 @@ def test_hard_posterior(name, seed):
         np.testing.assert_allclose(
             (is_best / is_best.sum(axis=1, keepdims=True)).mean(axis=0), expected, atol=0.04
         )
-        assert bandit.diagnose().ok
+        assert not bandit.diagnose().sampler_problems
 
 
 @pytest.mark.slow

@@ -183,20 +183,27 @@ def _redraw(state: State, options: np.ndarray, is_by_arm: bool, rng: np.random.G
     return State(target, position, terms, None, state.metric), [info]
 
 
+def pcn_proposal(
+    current: np.ndarray, step_size: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """From whitened points shaped (..., coordinate, particle), with the log Hastings ratio."""
+    size, radius = current.shape[-2], np.square(current).sum(axis=-2)
+    nu = 4.0 + 2 * size  # The tails must lighten with the dimension, or few draws are accepted.
+    proposed = rng.standard_normal(current.shape)
+    if step_size == 1:
+        proposed *= np.sqrt(nu / rng.chisquare(nu, radius.shape))[..., None, :]
+    else:
+        variance = (nu + radius) / rng.chisquare(nu + size, radius.shape)
+        proposed *= step_size * np.sqrt(variance)[..., None, :]
+        proposed += sqrt(1 - step_size**2) * current
+    new_radius = np.square(proposed).sum(axis=-2)
+    return proposed, (nu + size) / 2 * np.log((nu + new_radius) / (nu + radius))
+
+
 def _pcn_step(state: State, step_size: float, rng: np.random.Generator) -> tuple[State, Info]:
     state, metric = _with_metric(state)
-    smooth = state.target.density.smooth
-    current = metric.whiten(state.position[smooth])
-    (size, n), radius = current.shape, np.square(current).sum(axis=0)
-    nu = 4.0 + 2 * size  # The tails must lighten with the dimension, or few draws are accepted.
-    if step_size == 1:
-        variance = nu / rng.chisquare(nu, n)
-    else:
-        variance = (nu + radius) / rng.chisquare(nu + size, n)
-    noise = step_size * np.sqrt(variance) * rng.standard_normal(current.shape)
-    proposed = sqrt(1 - step_size**2) * current + noise
-    log_ratio = (nu + size) / 2 * np.log((nu + np.square(proposed).sum(axis=0)) / (nu + radius))
-    position = state.position.copy()
+    smooth, position = state.target.density.smooth, state.position.copy()
+    proposed, log_ratio = pcn_proposal(metric.whiten(position[smooth]), step_size, rng)
     position[smooth] = metric.colour(proposed)
     return _metropolis(state, State.at(state.target, position), log_ratio, rng)
 

@@ -9,9 +9,11 @@ Each half of the population uses the fit to the other half. A particle that help
 proposal would be drawn toward the centre.
 """
 
+import copy
+
 import numpy as np
 
-_PARTICLES_PER_DIMENSION = 3  # With fewer, correlations are mostly noise, and the fit is diagonal.
+PARTICLES_PER_DIMENSION = 3  # With fewer, correlations are mostly noise, and the fit is diagonal.
 _OUTLIER = 4  # A particle this many times the usual squared distance away counts for less.
 _JITTER = 1e-12  # It keeps a covariance of copies invertible.
 _FLAT = 0.02  # Only a wall, which has no gradient, makes a whitened curvature as small as this.
@@ -33,22 +35,25 @@ def resolution(points: np.ndarray) -> np.ndarray:
 
 
 class Metric:
-    """Maps between coordinates and a standard normal. Arrays are (coordinate, particle)."""
+    """Maps between coordinates and a standard normal. Arrays are (..., coordinate, particle).
+
+    With leading axes, each population has a fit of its own.
+    """
 
     def __init__(self, position: np.ndarray, gradient: np.ndarray | None) -> None:
-        points = _halves(position)[::-1]
-        size, n = points.shape[1:]
+        points = np.flip(_halves(position), axis=-3)
+        size, n = points.shape[-2:]
         median, spread = robust_spread(points)
         points = (points - median) / spread
-        distance = np.square(points).sum(axis=1, keepdims=True)
+        distance = np.square(points).sum(axis=-2, keepdims=True)
         if gradient is not None:
-            slopes = (_halves(gradient)[::-1] * spread).clip(-HUGE, HUGE)
-            steepness = np.square(slopes).sum(axis=1, keepdims=True)
+            slopes = (np.flip(_halves(gradient), axis=-3) * spread).clip(-HUGE, HUGE)
+            steepness = np.square(slopes).sum(axis=-2, keepdims=True)
             distance += size * steepness / (np.sort(steepness)[..., n // 2, None] + size * _FLAT)
         # Points and slopes share their weights, which keeps the fit to a Gaussian exact.
         weights = 1 / np.maximum(distance / (_OUTLIER * (size + _OUTLIER)), 1.0)
         weights /= weights.sum(axis=-1, keepdims=True)
-        self._is_dense = is_dense = 1 < size <= n // _PARTICLES_PER_DIMENSION
+        self._is_dense = is_dense = 1 < size <= n // PARTICLES_PER_DIMENSION
         mean, covariance = self._moments(points, weights)
         if is_dense:
             root = np.linalg.cholesky(covariance + _JITTER * np.eye(size))
@@ -64,6 +69,12 @@ class Metric:
             mean = mean + self._times(root, np.where(curvature > _FLAT, stretch * slope, 0.0))
         self._mean, self._root = median + spread * mean, spread * root
         self._inverse = (np.linalg.inv(root) / spread.mT) if is_dense else 1 / self._root
+
+    def __getitem__(self, populations: np.ndarray) -> "Metric":
+        part: Metric = copy.copy(self)
+        part._mean, part._root = self._mean[populations], self._root[populations]
+        part._inverse = self._inverse[populations]
+        return part
 
     def whiten(self, position: np.ndarray) -> np.ndarray:
         return _whole(self._times(self._inverse, _halves(position) - self._mean))
@@ -89,8 +100,8 @@ class Metric:
 
 
 def _halves(points: np.ndarray) -> np.ndarray:
-    return points.reshape(len(points), 2, -1).swapaxes(0, 1)
+    return points.reshape(*points.shape[:-1], 2, -1).swapaxes(-3, -2)
 
 
 def _whole(halves: np.ndarray) -> np.ndarray:
-    return halves.swapaxes(0, 1).reshape(halves.shape[1], -1)
+    return halves.swapaxes(-3, -2).reshape(*halves.shape[:-3], halves.shape[-2], -1)

@@ -15,9 +15,9 @@ from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import derived_seed
 
-_CHEAP_ROWS = 512  # Beyond so many rows, a round uses particles up less as a move costs more.
-_BULK = 32  # Draws made at once are averaged, so this many count as one.
-_FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
+CHEAP_ROWS = 512  # Beyond so many rows, a round uses particles up less as a move costs more.
+BULK = 32  # Draws made at once are averaged, so this many count as one.
+FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
 _REFITS = 4  # Their spread gives the error of the evidence.
 
 
@@ -33,7 +33,10 @@ class ParticlePosterior(Posterior):
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
         super().__init__(problem, replications, rng)
         self._rng, self._density = rng, problem.density
-        density, self._no_rows = problem.density, Rows.empty(problem.contexts.layout.size)
+        density, self._no_rows = (
+            problem.density,
+            Rows.empty(problem.contexts.layout.size, problem.outcomes.layout.size),
+        )
         self._populations = []
         for _ in range(replications):
             for block, draws in enumerate(density.draw_reference(n_particles(density), rng)):
@@ -44,7 +47,7 @@ class ParticlePosterior(Posterior):
 
     def update(self, rows: Rows) -> None:
         n_blocks, self._has_drawn = len(self._density.blocks), False
-        self._budgets = self._budgets - rows.shape[1] * self._prices
+        self._budgets = self._budgets - self._rounds_in(rows) * self._prices
         for replication in range(len(rows)):
             for block, own in self._by_block(rows[replication]).items():
                 index = replication * n_blocks + block
@@ -52,11 +55,11 @@ class ParticlePosterior(Posterior):
 
     def rows(self) -> Rows:
         """All that the first replication has absorbed."""
-        blocks = self._populations[: len(self._density.blocks)]
+        blocks = self._first()
         return Rows.concatenate(population.all_rows() for population in blocks)
 
     def fade(self, factor: float) -> None:
-        self._budgets = self._budgets - _FADING * (1 - factor)
+        self._budgets = self._budgets - FADING * (1 - factor)
         for index, population in enumerate(self._populations):
             self._put(index, population.faded(factor, self._rng))
 
@@ -77,7 +80,7 @@ class ParticlePosterior(Posterior):
         return twin
 
     def chain(self, index: int, seed: int) -> Iterator[Draws]:
-        live = self._populations[: len(self._density.blocks)]
+        live = self._first()
         rows = self._to_fit({p.block: own for p in live if len(own := p.all_rows())})
         return (
             Chain(self._density, rows, live, seed)
@@ -96,7 +99,7 @@ class ParticlePosterior(Posterior):
         )
 
     def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
-        blocks = self._populations[: len(self._density.blocks)]
+        blocks = self._first()
         points = np.array([p.points[:, : p.size : p.size // 4] for p in blocks])[..., :4]
         total = sum(
             Target(self._density, p.block, p.all_rows()).log_likelihood(own)
@@ -104,9 +107,20 @@ class ParticlePosterior(Posterior):
         )
         return self._density.parameters(points), np.asarray(total)
 
+    def _first(self) -> list[Population]:
+        """The first replication's populations."""
+        return self._populations[: len(self._density.blocks)]
+
+    def _rounds_in(self, rows: Rows) -> np.ndarray | int:
+        """For each population. A study pads its replications' rows with some of weight zero."""
+        if self.replications == 1:
+            return rows.shape[1]
+        return np.sign(rows.weight).sum(axis=1).clip(0).repeat(len(self._density.blocks))
+
     def _by_block(self, rows: Rows) -> dict[int, Rows]:
         """Merged copies. Blocks with no rows are left out."""
         rows = rows.merged()
+        rows = rows if rows.weight.all() else rows[rows.weight != 0]
         if len(rows) == 1 or not self._density.arms_are_independent:
             return (
                 {int(rows.arm[0]) * self._density.arms_are_independent: rows} if len(rows) else {}
@@ -127,7 +141,7 @@ class ParticlePosterior(Posterior):
         """Shaped (block, coordinate, replication and draw)."""
         populations, rng, size = self._populations, self._rng, self._density.block_size
         if self._has_drawn:  # The first draw after an update was paid for with it.
-            self._budgets = self._budgets - max(n / _BULK, 1)
+            self._budgets = self._budgets - max(n / BULK, 1)
         self._has_drawn = True
         for index in (self._budgets <= 0).nonzero()[0].tolist():
             self._put(index, populations[index].moved(rng))
@@ -145,7 +159,7 @@ class ParticlePosterior(Posterior):
         if population.points is not self._populations[index].points:
             self._budgets, self._prices = self._budgets.copy(), self._prices.copy()
             self._budgets[index] = population.size / 2
-            self._prices[index] = 1 / max(len(population.rows) / _CHEAP_ROWS, 1)
+            self._prices[index] = 1 / max(len(population.rows) / CHEAP_ROWS, 1)
         self._populations[index] = population
 
     def snapshot(self) -> Any:

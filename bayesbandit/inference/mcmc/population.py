@@ -27,17 +27,17 @@ from bayesbandit.problem.density.blocks import Density, Target
 from bayesbandit.problem.rows import Rows
 
 LEAST_ESS = 128  # A choice's probabilities are then within about 0.04, and move with each step.
-_MOVE_BELOW, _TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
+MOVE_BELOW, TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
 _FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better mode behind.
 # The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
 # number of rows, which a right model reaches in about one run in a hundred.
-_ALARM, _QUIET_ALARM = log(10), log(100)
+_ALARM, QUIET_ALARM = log(10), log(100)
 # In 2 coordinates every move's jumps can find a mode of the prior, so a search may wait for more.
 _SEARCHABLE, _SEARCH_ALARM = 2, log(30)
 _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
 # Outliers are 4 nats less likely than an arm's best row, as 2% of Student-t rewards are. If they
 # are 30% of its rows they may have a mode, and if they lose 8 nats in all, moves may not reach it.
-_OUTLIER, _RIVAL_SHARE, _BARRIER = 4.0, 0.3, 8.0
+OUTLIER, RIVAL_SHARE, _BARRIER = 4.0, 0.3, 8.0
 _JUDGES = 5  # The median over so many particles is not misled by one between the modes.
 _COLUMNS = "arm", "outcomes", "contexts", "weight"
 _MOST_PENDING = 256  # Beyond this, copying the tuple each round costs more than joining it.
@@ -96,23 +96,23 @@ class Population(NamedTuple):
         else:
             gains = Target(self.density, self.block, new).log_likelihood(self.points)
         scores, cumulative = self.scores + gains, np.empty_like(self.cumulative_weights)
-        share, cusum = _normalise(scores, cumulative)
+        share, cusum = normalise(scores, cumulative)
         pending = (*self.pending, new)
         pending = pending if len(pending) < _MOST_PENDING else (Rows.concatenate(pending),)
         result = self._replace(scores=scores, cumulative_weights=cumulative, pending=pending)
         # With no earlier rows to have misled the particles, tempering is a fit from the prior.
         n_old = len(self.rows) + len(self.pending)
-        is_fit = share < _TEMPER_BELOW and not n_old
+        is_fit = share < TEMPER_BELOW and not n_old
         may_have_rivals = self.density.can_ignore_outliers and n_old < _AFFORDABLE * len(new)
         if (cusum > _ALARM or may_have_rivals) and not is_fit:
             rows, is_multimodal = result.all_rows(), self.particles.is_multimodal
-            quiet_limit = _QUIET_ALARM + log(max(rows.weight.sum(), 1))
+            quiet_limit = QUIET_ALARM + log(max(rows.weight.sum(), 1))
             is_searchable = self.density.prior_has_modes and len(self.points) <= _SEARCHABLE
             limit = _SEARCH_ALARM if is_searchable else _ALARM if is_multimodal else quiet_limit
             if cusum > limit:
                 # What is left lets a mode that goes on gaining raise the alarm again.
                 scores[self.size :] = np.maximum(scores[self.size :] - (cusum - limit + _ALARM), 0)
-            if is_searchable and limit < cusum < quiet_limit and share >= _TEMPER_BELOW:
+            if is_searchable and limit < cusum < quiet_limit and share >= TEMPER_BELOW:
                 return result.moved(
                     rng, lambda s: s.search(self.particles, scores[: self.size], rows)
                 )
@@ -121,14 +121,14 @@ class Population(NamedTuple):
                 is_affordable = rows.weight.sum() < _AFFORDABLE * new.weight.sum()
                 if is_affordable or (is_multimodal and cusum > limit):
                     share = 0.0
-        if share >= _TEMPER_BELOW:
-            return result.moved(rng) if share < _MOVE_BELOW else result
+        if share >= TEMPER_BELOW:
+            return result.moved(rng) if share < MOVE_BELOW else result
         old = self.particles, self.log_weights, self.all_rows()
         try:
             return result.moved(rng, lambda sampler: sampler.add(*old, new), is_fit)
         except UnreachableError:
             what = "These rewards are"
-            if len(new) == 1:
+            if new.outcomes.size == 1:
                 label = self.density.model.arms.labels[int(new.arm[0])]
                 what = f"The reward {new.reward[0]:.15g} for arm {label!r} is"
             raise DataError(
@@ -146,7 +146,7 @@ class Population(NamedTuple):
             likelihood = at_move.log_likelihood(self.particles.position)
         scores, cumulative = factor * self.scores, np.empty_like(self.cumulative_weights)
         scores[: self.size] += (factor - 1) * likelihood
-        share, _ = _normalise(scores[: self.size], cumulative)
+        share, _ = normalise(scores[: self.size], cumulative)
         result = self._replace(
             scores=scores,
             cumulative_weights=cumulative,
@@ -154,8 +154,8 @@ class Population(NamedTuple):
             pending=(),
             likelihood=likelihood,
         )
-        if share >= _TEMPER_BELOW:
-            return result if share >= _MOVE_BELOW else result.moved(rng)
+        if share >= TEMPER_BELOW:
+            return result if share >= MOVE_BELOW else result.moved(rng)
         old = self.particles, self.log_weights, self.all_rows()
         return result.moved(rng, lambda sampler: sampler.fade(*old, factor))
 
@@ -168,8 +168,8 @@ class Population(NamedTuple):
         fits = Target(self.density, self.block, rows).log_likelihood_by_row(self.points[:, some])
         _, starts, arm = np.unique(rows.arm, return_index=True, return_inverse=True)
         loss = np.median(np.maximum.reduceat(fits, starts)[arm] - fits, axis=1)
-        outliers = rows.weight * (loss > _OUTLIER)
-        is_many = np.bincount(arm, outliers - _RIVAL_SHARE * rows.weight) > 0
+        outliers = rows.weight * (loss > OUTLIER)
+        is_many = np.bincount(arm, outliers - RIVAL_SHARE * rows.weight) > 0
         return bool(np.any(is_many & (np.bincount(arm, outliers * loss) > _BARRIER)))
 
     def moved(
@@ -235,7 +235,7 @@ def n_particles(density: Density) -> int:
 
 
 @kernel(error_model="numpy")
-def _normalise(scores: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
+def normalise(scores: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
     """Give the weights mean one, and fill ``cumulative``. Returns their ESS share and the CUSUM.
 
     It returns no array, since Numba then calls Python and turns Ctrl-C into a SystemError.
@@ -261,3 +261,12 @@ def _normalise(scores: np.ndarray, cumulative: np.ndarray) -> tuple[float, float
     for i in range(n, len(scores)):
         ratio += np.exp(scores[i] - highest) / (len(scores) - n)
     return total**2 / (squares * n), highest + np.log(ratio)
+
+
+@kernel(error_model="numpy")
+def normalise_each(scores: np.ndarray, cumulative: np.ndarray) -> np.ndarray:
+    """``normalise`` along a leading axis, with its results shaped (2, population)."""
+    results = np.empty((2, len(scores)))
+    for p in range(len(scores)):
+        results[0, p], results[1, p] = normalise(scores[p], cumulative[p])
+    return results

@@ -117,8 +117,8 @@ class Sampler:
                 if _GROWTH * n > min(MOST_PARTICLES, _MOST_NUMBERS // len(start)):
                     raise InferenceError(
                         f"The sampler cannot represent this posterior: with {n:,} particles, "
-                        f"{error}. Nothing was changed. Check that the priors cover the data and "
-                        "keep scales away from zero where rewards can be tied, or reparametrise."
+                        f"{error}. Check that the priors cover the data and keep scales away "
+                        "from zero where rewards can be tied, or reparametrise."
                     ) from None
                 start = np.hstack([self.draw_reference(n) for _ in range(_GROWTH)])
 

@@ -21,7 +21,7 @@ STUCK = 0.8  # A memory that, when it has stopped falling, shows a barrier.
 _MOST_SWEEPS = 100  # Enough to drift to the end of the floats, where tied rewards send a scale.
 # At equilibrium a proposal gains g nats with probability at most exp(-g), so a gain of this many
 # shows mass that the particles did not represent.
-_DISCOVERY = 20.0
+DISCOVERY = 20.0
 _MOST_JUMPS = 8  # In one sweep, by when they cost about as much as a trajectory.
 _PATIENCE, _STALLED = 10, 0.9  # After 10 sweeps, give up unless the last 5 cut the memory by 10%.
 
@@ -139,7 +139,7 @@ def step(
 
 
 def _of_sweep(infos: list[Info], memory: float, has_drifted: bool) -> Statistics:
-    discoveries = sum(info.gain > _DISCOVERY for info in infos)
+    discoveries = sum(info.gain > DISCOVERY for info in infos)
     return Statistics(
         sweeps=1,
         proposals=len(infos),
