@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,33 +15,32 @@ from bayesbandit import saving
 from bayesbandit.agent import Agent
 from bayesbandit.analysis.datatree import build_tree
 from bayesbandit.analysis.description import describe
-from bayesbandit.analysis.diagnosis import Diagnosis, diagnose
+from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
 from bayesbandit.analysis.html import titled_facts
 from bayesbandit.analysis.summary import summarize
 from bayesbandit.analysis.trajectory import replay
+from bayesbandit.analysis.verdict import Verdict, decide
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
-from bayesbandit.inference.posterior import Posterior
+from bayesbandit.learner import Learner
+from bayesbandit.log.ids import id_of
 from bayesbandit.log.labelled import from_dataset, to_dataset
-from bayesbandit.log.provenance import Provenance, digest_of
+from bayesbandit.log.naming import Named, Naming
 from bayesbandit.log.reading import Table
 from bayesbandit.log.record import Log
-from bayesbandit.log.tables import rows_from
-from bayesbandit.policies import Policy, Situation, Thompson
+from bayesbandit.log.tables import read_batch
+from bayesbandit.log.totals import MOST_ROUNDS
+from bayesbandit.policies import Policy, Thompson
 from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, Slate, as_slate
 from bayesbandit.problem.contexts import Context
 from bayesbandit.problem.export.observed import observed_model
-from bayesbandit.problem.names import DEFAULT_OUTCOME
 from bayesbandit.problem.problem import read_model
-from bayesbandit.problem.rows import Rows
 from bayesbandit.progress import spinner
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
 from bayesbandit.saving import Resume
 from bayesbandit.theory.entropy import entropy_of
 from bayesbandit.view import View
-
-_MOST_REPEATS = 10**15
 
 
 class Bandit:
@@ -55,6 +54,8 @@ class Bandit:
     policy : Policy, default Thompson()
     context : list of str, optional
         The names of the ``pm.Data`` that each call supplies. All others are fixed.
+    outcomes : list of str, optional
+        The variables that are drawn each round, in place of ``reward``.
     inference : {"auto", "conjugate", "mcmc"}
     discount : float in (0, 1]
         Each call of ``update`` or ``update_from`` raises the likelihood of all earlier data to
@@ -77,22 +78,20 @@ class Bandit:
         policy: Policy = Thompson(),  # noqa: B008
         *,
         context: Sequence[str] | None = None,
+        outcomes: Sequence[str] | None = None,
         inference: str = "auto",
         discount: float = 1.0,
         random_seed: RandomSeed = None,
     ) -> None:
-        agent = Agent.create(read_model(model, context), policy, inference, discount)
+        problem = read_model(model, context, outcomes=outcomes)
+        agent = Agent.create(problem, policy, inference, discount)
         resume = Resume(root_seed(random_seed), random_seed is not None)
         self.__setstate__((agent, Log(agent.problem, agent.discount), resume))
 
     def __getstate__(self) -> tuple[Agent, Log, Resume]:
         with self._lock:
-            caches = {
-                name: {key: array.copy() for key, array in posterior.get_state().items()}
-                for name, posterior in [("sampler", self._posterior), ("settled", self._settled)]
-                if posterior is not None
-            }
-            resume = Resume(self._seed, self._is_seeded, self._rng.bit_generator.state, caches)
+            state, caches = self._rng.bit_generator.state, self._learner.caches()
+            resume = Resume(self._seed, self._is_seeded, state, caches)
             return self._agent, self._log.copy(), resume
 
     def __setstate__(self, state: tuple[Agent, Log, Resume]) -> None:
@@ -100,18 +99,10 @@ class Bandit:
         self._agent, self._problem, self._log = agent, agent.problem, log
         self._seed, self._is_seeded = resume.seed, resume.is_seeded
         self._rng = generator(resume.seed, "live", log.end[1])
-        self._posterior = posterior = agent.start(1, self._rng)
+        self._learner = Learner(agent, log, self._rng)
         self._rng.bit_generator.state = resume.random_state or self._rng.bit_generator.state
-        self._settled: Posterior | None = None
-        if posterior is not None:
-            rows, caches = log.weighted(), resume.caches
-            if not (caches.get("sampler") and posterior.set_state(caches["sampler"], rows)):
-                posterior.observe(rows[None])
-            elif "settled" in caches:
-                self._settled = posterior.fork(self._rng)
-                self._settled.set_state(caches["settled"], rows)
+        self._learner.catch_up(resume.caches)
         self._part_ways(continues=resume.random_state is not None)
-        self._situation = Situation(agent.problem, posterior, log.tally, self._rng)
         self._runs_sampler = agent.runs_sampler
         _fork_hooks.add(weakref.WeakMethod(self._part_ways, _fork_hooks.discard))
 
@@ -119,11 +110,11 @@ class Bandit:
         """From the bandit that this one was copied, loaded or forked from."""
         self._lock = threading.RLock()
         self._view: View | None = None
-        self._log.provenance = self._log.provenance.branched(len(self._log))
+        self._log.provenance = self._log.provenance.branched(self._log.moment)
         if not self._is_seeded:
             self._rng.bit_generator.state = np.random.PCG64().state
-        if self._posterior is not None and not (self._is_seeded and continues):
-            self._posterior.decorrelate()
+        if self._learner.posterior is not None and not (self._is_seeded and continues):
+            self._learner.posterior.decorrelate()
 
     @property
     def arms(self) -> list[Hashable]:
@@ -146,7 +137,7 @@ class Bandit:
 
     @property
     def history(self) -> pd.DataFrame:
-        """Every update so far, in order: arm, reward, repeats, period and the context's columns."""
+        """Every row so far, in order, as a table that ``update_from`` takes."""
         with self._lock:
             return self._log.to_frame()
 
@@ -164,10 +155,9 @@ class Bandit:
         labels, contexts = self._problem.arms.labels, self._problem.contexts.for_value(context)
         with self._lock:
             mask = None if available is None and not self._log.retired else self._allowed(available)
-            if self._runs_sampler and self._settled is None and self._posterior is not None:
-                # Choices may move a sampler, and a look must not depend on when it was first taken.
-                self._settled = self._posterior.fork(self._rng)
-            now = self._situation.set(contexts, mask)
+            if self._runs_sampler:
+                self._learner.settle()
+            now = self._learner.situation.set(contexts, mask)
             if slate is None:
                 return labels[self._agent.rule.choose(now)[0]]
             [arms] = choose_slate(self._agent.rule, now, as_slate(slate))
@@ -203,32 +193,42 @@ class Bandit:
         """Take arms out of choices, P(best) and losses. Their rows stay, and more may come."""
         with self._lock:
             self._log.retire(*arms)
-            self._view = None
 
     def update(
         self,
         arm: Hashable,
-        reward: float,
+        reward: Any,
         context: Context | None = None,
         *,
         repeats: int = 1,
+        id: Hashable | None = None,
         propensity: float | None = None,
     ) -> None:
         """Observe a reward from an arm, or ``repeats`` identical rounds.
 
-        ``propensity`` is the chance with which the arm was played, and is kept for ``evaluate``.
+        Parameters
+        ----------
+        reward : number, array or dict
+            With several outcomes, a dict of those that were seen.
+        id : str or int, optional
+            If a row has this id, the new one replaces it and keeps its period.
+        propensity : float, optional
+            The chance with which the arm was played, which is kept for ``evaluate``.
         """
-        problem = self._problem
+        problem, log = self._problem, self._log
         position, contexts = problem.arms.position(arm), problem.contexts.one(context)
-        reward = problem.support.check_one(position, reward, contexts)
+        reward = problem.outcomes.one(position, reward, contexts)
         if type(repeats) is not int or repeats != 1:
-            repeats = whole_number("repeats", repeats, 0, _MOST_REPEATS)
+            repeats = whole_number("repeats", repeats, 0, MOST_ROUNDS)
         others = None
         if propensity is not None:
             others = {"propensity": number_in("propensity", propensity, "(0, 1]")}
         with self._lock:
-            rows = self._log.stage_one(position, reward, repeats, contexts, others)
-            self._absorb(rows if repeats else rows[:, :0])
+            rows = log.stage_one(position, reward, repeats, contexts, others)
+            if id is None:
+                self._learner.absorb(rows if repeats else rows[:, :0], repeats > 0, log.ids)
+            else:
+                self._learner.record_staged(rows, others, id_of(id))
 
     @spinner("Learning")
     def update_from(
@@ -236,55 +236,47 @@ class Bandit:
         table: Table,
         *,
         arm: str = "arm",
-        reward: str = DEFAULT_OUTCOME,
+        reward: str | Sequence[str] | Named | None = None,
         trials: str | None = None,
-        context: Mapping[str, str | Sequence[str]] | None = None,
+        context: Named | None = None,
         repeats: str | None = None,
+        mean: str | None = None,
+        sd: str | None = None,
+        id: str | None = None,
         propensity: str | None = None,
         check_sums: bool = True,
     ) -> None:
-        """Observe every row of a table, or none if any is bad.
+        """Observe every row of a table, or none if any is bad. The options name its columns.
 
         Parameters
         ----------
         table : DataFrame or path
             A pandas or Polars frame, or a CSV, TSV, Parquet or xlsx file.
-        arm, reward : str
-            The names of those columns.
+        arm : str
+        reward : str or dict, optional
+            By default each outcome's own name. For several, as in ``{"bought": "conversion"}``.
         trials : str, optional
-            For Bernoulli totals: the column of trials, of which ``reward`` counts the successes.
+            For totals: the number of rounds, of which ``reward`` is the sum.
         context : dict, optional
             The columns of each context, as in ``{"x": ["age", "income"]}``.
         repeats : str, optional
-            The column that counts identical rows. By default it is "repeats", if there is one.
+            The count of identical rows. By default it is "repeats", if there is such a column.
+        mean, sd : str, optional
+            With ``trials``: the rounds' mean, in place of their sum, and their standard deviation
+            with n − 1 in the divisor.
+        id : str, optional
+            A row whose id is known replaces the earlier one, and keeps its period.
         propensity : str, optional
-            The column of the chances with which the arms were played, with the like default.
+            The chance with which the arm was played. By default "propensity", if that is there.
         check_sums : bool
             With ``trials``, refuse rows that are the sums of others.
         """
-        rows = rows_from(
-            table, self._problem, arm, reward, trials, context, repeats, propensity, check_sums
-        )
-        is_file = isinstance(table, str | os.PathLike) and len(rows["arm"]) > 0
-        digest = digest_of(table) if is_file else None
+        totals = {"trials": trials, "mean": mean, "sd": sd}
+        others = {"repeats": repeats, "id": id, "propensity": propensity}
+        naming = Naming.of(self._problem, arm, reward, context, **totals, **others)
+        batch = read_batch(table, self._problem, naming, "id" in self._log, check_sums)
         with self._lock:
-            provenance = self._log.provenance.with_file(table, digest) if digest else None
-            self._absorb(self._log.stage(rows), provenance)
-
-    def _absorb(self, rows: Rows, provenance: Provenance | None = None) -> None:
-        log, posterior = self._log, self._posterior
-        end, before, settled = log.end, log.provenance, self._settled
-        snapshot = posterior and posterior.snapshot()
-        try:
-            if posterior is not None:
-                posterior.observe(rows, log.discount)
-            log.provenance, self._settled = provenance or before, None
-            log.end = end[0] + rows.arm.size, end[1] + 1
-        except BaseException:
-            log.end, log.provenance, self._settled = end, before, settled
-            if posterior is not None:
-                posterior.restore(snapshot)
-            raise
+            self._learner.record(batch)
 
     @spinner("Sampling")
     def prob_best(
@@ -345,9 +337,20 @@ class Bandit:
 
     @spinner("Sampling")
     def diagnose(self, context: Context | None = None) -> Diagnosis:
-        """Check the sampler. The report's ``ok`` is True when nothing is wrong."""
-        view = self.view()
-        return diagnose(view, build_tree(view, self._optional(context), 1000, 4))
+        """Check the model against the data, and the sampler. ``ok`` is True if nothing is wrong.
+
+        A contextual model needs a context for the checks of which arm leads.
+        """
+        return diagnosed(self.view(), self._optional(context))
+
+    @spinner("Sampling")
+    def verdict(self, tolerance: float, context: Context | None = None) -> Verdict:
+        """Whether to ``stop``, on which ``arm``, and the ``reason``.
+
+        It stops once settling on an arm has an expected loss per round under ``tolerance``, but
+        never on a retired arm, on one that leads by its prior, or under a failed check.
+        """
+        return decide(self.view(), tolerance, self._problem.contexts.for_value(context))
 
     @spinner("Sampling")
     def trajectory(
@@ -362,13 +365,20 @@ class Bandit:
         return observed_model(self._problem, self.view().log.weighted())
 
     @spinner("Learning")
-    def with_model(self, model: pm.Model, *, context: Sequence[str] | None = None) -> "Bandit":
+    def with_model(
+        self,
+        model: pm.Model,
+        *,
+        context: Sequence[str] | None = None,
+        outcomes: Sequence[str] | None = None,
+    ) -> "Bandit":
         """A new bandit with the same history and settings under another model.
 
-        The model may add arms. It has this one's contexts, unless ``context`` names others.
+        The model may add arms. It has this one's contexts and outcomes, unless others are named.
         """
         names = self._problem.declared_context if context is None else context
-        old, problem = self._agent, read_model(model, names)
+        old = self._agent
+        problem = saving.read_successor(model, names, outcomes, old.problem.outcomes.names)
         agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
         log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
         seed = derived_seed(self._seed, "with_model")
@@ -386,8 +396,8 @@ class Bandit:
     def view(self) -> View:
         """What the bandit knows now, frozen. Every report is worked out from this."""
         with self._lock:
-            log, posterior = self._log, self._settled or self._posterior
-            if self._view is None or self._view.log.end != log.end:
+            log, posterior = self._log, self._learner.settled or self._learner.posterior
+            if self._view is None or self._view.log.version != log.version:
                 seed = derived_seed(self._seed, "look", *log.end)
                 live = posterior and posterior.fork(generator(seed, "fork"))
                 self._view = View(self._agent, log.copy(), seed, live)
@@ -437,16 +447,17 @@ def load(
     *,
     policy: Policy | None = None,
     context: Sequence[str] | None = None,
+    outcomes: Sequence[str] | None = None,
     random_seed: RandomSeed = None,
 ) -> Bandit:
     """Read a saved bandit. No code in the file is run, so the model must be given again.
 
     A seeded bandit continues exactly, unless ``random_seed`` gives it a new seed, and an unseeded
     one chooses independently in each load. Under another model, the posterior is rebuilt from the
-    history. ``policy`` is needed only for a policy of your own, and ``context`` only for a model
-    with other contexts.
+    history. ``policy`` is needed only for a policy of your own, and ``context`` and ``outcomes``
+    only for a model with other ones.
     """
-    agent, log, resume = saving.read(path, model, policy, context)
+    agent, log, resume = saving.read(path, model, policy, context, outcomes)
     if random_seed is not None:
         resume = Resume(root_seed(random_seed), True, None, resume.caches)
     return _restored(agent, log, resume)

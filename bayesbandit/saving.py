@@ -12,11 +12,11 @@ import xarray as xr
 
 from bayesbandit.agent import Agent
 from bayesbandit.log import saved
-from bayesbandit.log.labelled import from_dataset, to_dataset
+from bayesbandit.log.labelled import from_dataset, stored_outcomes, to_dataset
 from bayesbandit.log.record import Log
 from bayesbandit.policies import Policy
 from bayesbandit.policies.serialization import policy_from_data, policy_to_data
-from bayesbandit.problem.problem import read_model
+from bayesbandit.problem.problem import Problem, read_model
 
 SAMPLER_VERSION = 4
 """Raise it when a sampler's state changes its form. Older files then rebuild from their log."""
@@ -67,6 +67,7 @@ def read(
     model: pm.Model,
     policy: Policy | None,
     context: Sequence[str] | None,
+    outcomes: Sequence[str] | None,
 ) -> tuple[Agent, Log, Resume]:
     groups = saved.read(path)
     root = groups.pop("/")
@@ -77,7 +78,8 @@ def read(
         np.random.PCG64().state = random_state
         seed, is_seeded = int(root.attrs["seed"]), bool(root.attrs["is_seeded"])
         inference, discount = root.attrs["inference"], float(root.attrs["discount"])
-    problem = read_model(model, declared if context is None else context)
+    context = declared if context is None else context
+    problem = read_successor(model, context, outcomes, list(stored_outcomes(root)))
     policy = policy_from_data(policy_data, problem.arms) if policy is None else policy
     agent = Agent.carried_over(problem, policy, inference, discount)
     log = from_dataset(root, problem, discount)
@@ -90,6 +92,15 @@ def read(
         or (dataset.attrs.get("made_by") == _maker(agent) and to_dataset(log).equals(root))
     }
     return agent, log, Resume(seed, is_seeded, random_state, caches)
+
+
+def read_successor(
+    model: pm.Model, context: Sequence[str] | None, outcomes: Sequence[str] | None, old: list[str]
+) -> Problem:
+    """Read a model for a history of ``old`` outcomes, which are also its own unless it says not."""
+    if outcomes is None and not hasattr(model, "outcomes"):
+        outcomes = [name for name in old if name in getattr(model, "named_vars", ())] or None
+    return read_model(model, context, outcomes=outcomes)
 
 
 def _maker(agent: Agent) -> str:

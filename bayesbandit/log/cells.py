@@ -22,6 +22,8 @@ _THOUSANDS = {".": "[, \xa0\u202f'’]", ",": "[. \xa0\u202f'’]"}
 _NUMBER = r"[+-]?([1-9]\d?\d?({0}\d\d\d)+([{1}]\d*)?|\d+[{1}]?\d*|[{1}]\d+)(e[+-]?\d+)?"
 _DOUBTFUL = r"[+-]?[1-9]\d?\d?[.,]\d\d\d"
 _TWO_WAYS = "which may have thousands or decimals. Remove the separator, or add a fourth decimal."
+# How R, NumPy and databases write a missing number.
+_GAPS = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "\\N"]
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -49,9 +51,12 @@ def numbers(cells: pd.Series, decimal: str, is_whole: bool = False) -> np.ndarra
 
 def numbers_or_gaps(cells: pd.Series, decimal: str, is_whole: bool = False) -> np.ndarray:
     """With NaN for each empty cell."""
-    if not cells.hasnans:
+    is_gap = cells.isna()
+    if pd.api.types.is_string_dtype(cells.dtype):
+        is_gap |= cells.isin(_GAPS)
+    if not is_gap.any():
         return numbers(cells, decimal, is_whole)
-    filled, values = np.flatnonzero(cells.notna()), np.full(len(cells), np.nan)
+    filled, values = np.flatnonzero(~is_gap), np.full(len(cells), np.nan)
     try:
         values[filled] = numbers(cells.iloc[filled], decimal, is_whole) if len(filled) else []
     except DataError as error:

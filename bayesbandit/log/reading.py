@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import hashlib
 import io
 import os
 import re
@@ -33,11 +34,15 @@ _STRAY_QUOTE = "A quote opens here and swallows the rows below. Remove it."
 
 @dataclass(frozen=True)
 class Sheet:
-    """Every column of a table, indexed as the user counts rows."""
+    """Every column of a table, indexed as the user counts rows. ``digest`` is its file's."""
 
     frame: pd.DataFrame
     file: str | None = None
     decimal: str = "."
+    digest: str | None = None
+
+    def __contains__(self, column: Hashable) -> bool:
+        return bool(_present([column], list(self.frame)))
 
     def __getitem__(self, column: Hashable) -> pd.Series:
         return self.frame.iloc[:, self.position(column)].rename(column)
@@ -55,21 +60,33 @@ class Sheet:
             raise _in_row(self.frame.index[error.row], self.file, error.problem) from None
 
 
-def read_table(table: Table, columns: Sequence[Hashable]) -> Sheet:
-    """``columns``, of which the arm's comes first, tell the header from a title."""
+def read_table(
+    table: Table, columns: Sequence[Hashable], optional: Sequence[Hashable] = ()
+) -> Sheet:
+    """``columns``, of which the arm's comes first, tell the header from a title.
+
+    So do the ``optional`` ones, which the table may lack.
+    """
     if isinstance(table, Sheet):
         return table
     if isinstance(table, str | os.PathLike):
-        return _read_file(Path(table).expanduser(), columns)
+        sheet = _read_file(path := Path(table).expanduser(), columns, optional)
+        with path.open("rb") as file:
+            return replace(sheet, digest=hashlib.file_digest(file, "sha256").hexdigest())
     if isinstance(table, Mapping):
         table = pd.DataFrame(table)
     elif hasattr(table, "to_pandas"):
         table = table.to_pandas()
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"Expected a DataFrame or a path, not {type(table).__name__}.")
-    if levels := [name for name in table.index.names if name in columns and name not in table]:
+    if levels := [n for n in table.index.names if n in [*columns, *optional] and n not in table]:
         table = table.assign(**{name: table.index.get_level_values(name) for name in levels})
     return _without_blank_rows(Sheet(table), columns)
+
+
+def _present(columns: Sequence[Hashable], header: Sequence[object]) -> list[Hashable]:
+    names = set(map(plain, header))
+    return [column for column in columns if plain(column) in names]
 
 
 def _position(column: Hashable, header: Sequence[object]) -> int:
@@ -90,7 +107,7 @@ def _without_blank_rows(sheet: Sheet, columns: Sequence[Hashable]) -> Sheet:
     return replace(sheet, frame=sheet.frame.dropna(how="all")) if any(has_gaps) else sheet
 
 
-def _read_file(path: Path, columns: Sequence[Hashable]) -> Sheet:
+def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hashable]) -> Sheet:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -98,9 +115,9 @@ def _read_file(path: Path, columns: Sequence[Hashable]) -> Sheet:
     kind = _KINDS.get(path.suffix.lower(), "UTF-8 text")
     try:
         if kind == "Parquet":
-            return replace(read_table(pd.read_parquet(path), columns), file=path.name)
+            return replace(read_table(pd.read_parquet(path), columns, optional), file=path.name)
         read = _read_workbook if kind == "a workbook" else _read_text
-        return _without_blank_rows(read(path, columns), columns)
+        return _without_blank_rows(read(path, columns, optional), columns)
     except (DataError, PermissionError, MemoryError):
         raise
     except Exception as error:  # Each format's library has errors of its own.
@@ -110,7 +127,7 @@ def _read_file(path: Path, columns: Sequence[Hashable]) -> Sheet:
         ) from error
 
 
-def _read_text(path: Path, columns: Sequence[Hashable]) -> Sheet:
+def _read_text(path: Path, columns: Sequence[Hashable], optional: Sequence[Hashable]) -> Sheet:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig") as file:
         lines = list(islice(file, _HEADER_WITHIN))
@@ -118,7 +135,8 @@ def _read_text(path: Path, columns: Sequence[Hashable]) -> Sheet:
     if re.match(rb'[\s\[]*\{\s*"', data):
         raise DataError(f"{path.name} holds JSON. Read it with pandas.read_json first.")
     heads = {d: list(csv.reader(lines, delimiter=d, skipinitialspace=True)) for d in ",;\t|"}
-    (delimiter, number), *_ = _headers(heads, columns, path)
+    (delimiter, number), *_ = _headers(heads, [*columns, *optional], path)
+    columns = [*columns, *_present(optional, heads[delimiter][number])]
     try:
         frame = pd.read_csv(
             io.BytesIO(data),
@@ -156,10 +174,11 @@ def _refuse_swallowed_rows(sheet: Sheet, delimiter: str, columns: Sequence[Hasha
             raise _in_row(row, sheet.file, _STRAY_QUOTE)
 
 
-def _read_workbook(path: Path, columns: Sequence[Hashable]) -> Sheet:
+def _read_workbook(path: Path, columns: Sequence[Hashable], optional: Sequence[Hashable]) -> Sheet:
     stored = _worksheets(path, data_only=True)
     values = {name: [[cell.value for cell in row] for row in rows] for name, rows in stored.items()}
-    (name, number), *others = _headers(values, columns, path)
+    (name, number), *others = _headers(values, [*columns, *optional], path)
+    columns = [*columns, *_present(optional, values[name][number])]
     frame = pd.DataFrame(dict(enumerate(zip_longest(*values[name]))), dtype=object)
     frame = frame.where(frame != "").iloc[number + 1 :]
     sheet = _below_header(values[name][: number + 1], frame, columns, path)

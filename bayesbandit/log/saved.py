@@ -12,13 +12,21 @@ import xarray as xr
 
 from bayesbandit.errors import DataError
 from bayesbandit.files import locked, replace
-from bayesbandit.log.labelled import provenance_of, stored_contexts, with_provenance
+from bayesbandit.log.labelled import (
+    amendments_in,
+    moment_of,
+    provenance_of,
+    retired_in,
+    stored_contexts,
+    stored_outcomes,
+    with_provenance,
+)
 from bayesbandit.log.provenance import Provenance
+from bayesbandit.log.record import changed_since
+from bayesbandit.problem.arms import listing
 
 FORMAT = "bayesbandit"
 FORMAT_VERSION = 2
-# The format has these, and a posterior that ignored them would be wrong.
-_NOT_YET_READ = ("sd",)
 
 _log = logging.getLogger("bayesbandit")
 
@@ -46,8 +54,6 @@ def read(path: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
         groups = {name: dataset.load() for name, dataset in groups.items()}
     with naming_damage(path):
         _check(groups["/"])
-    if unread := [name for name in _NOT_YET_READ if name in groups["/"]]:
-        raise DataError(f"{path} uses {unread}, which this release lacks. Upgrade bayesbandit.")
     return groups
 
 
@@ -90,33 +96,47 @@ def _is_superseded(target: Path, log: xr.Dataset) -> bool:
     try:
         with _opened(target) as groups:
             old = groups["/"]
-            theirs, n_rows = provenance_of(old), old.sizes["row"]
+            theirs, amendments, retired = provenance_of(old), amendments_in(old), retired_in(old)
+            end, parts = moment_of(old), _parts(old)
     except (DataError, PermissionError):
         return False
     if theirs.experiment != (own := provenance_of(log)).experiment:
         return False
-    if (shared := own.rows_in_common(log.sizes["row"], theirs, n_rows)) < n_rows:
+    shared = own.last_in_common(moment_of(log), theirs, end)
+    if n_lacking := changed_since(shared, amendments).sum():
+        new = f"history[{shared[0]}:]"
+        if moment_of(log)[1] > shared[1]:
+            new = f"view().log.to_frame(since={shared})"
         raise DataError(
-            f"{target.name} holds {n_rows - shared:,} rows that this bandit lacks, so nothing was "
+            f"{target.name} holds {n_lacking:,} rows that this bandit lacks, so nothing was "
             "saved. To merge them: merged = bayesbandit.load(path, model); "
-            f"merged.update_from(bandit.history[{shared}:]); merged.save(path); and go on with "
-            "merged. To discard them, pass overwrite=True."
+            f"merged.update_from(bandit.{new}); merged.retire(*bandit.retired); merged.save(path); "
+            "and go on with merged. To discard them, pass overwrite=True."
         )
-    # A new model may have dropped a context.
-    return not n_rows or stored_contexts(old).keys() <= stored_contexts(log).keys()
+    if revived := sorted(set(retired).intersection(log["arm"].values) - set(retired_in(log))):
+        raise DataError(
+            f"{target.name} has retired {listing(revived)}, which this bandit still plays, so "
+            "nothing was saved. Call retire() here too or, to undo that, pass overwrite=True."
+        )
+    # A new model may have dropped a context or an outcome.
+    return not end[0] or parts <= _parts(log)
+
+
+def _parts(log: xr.Dataset) -> set[str]:
+    return {*stored_contexts(log), *stored_outcomes(log)}
 
 
 def _check(log: xr.Dataset) -> None:
     limits = {
         "arm_index": (0, log.sizes["arm"]),
-        "repeats": (1, np.inf),
+        "repeats": (0, np.inf),
         "period": (0, log.attrs["periods"]),
     }
     for name, (least, beyond) in limits.items():
         values = log[name].values
         if values.dtype.kind != "i" or not np.all((least <= values) & (values < beyond)):
             raise KeyError(name)
-    outcomes = [log[name] for name in json.loads(log.attrs["outcomes"])]
+    outcomes = stored_outcomes(log).values()
     if any(o.dims[:1] != ("row",) for o in outcomes) or np.any(np.diff(log["period"].values) < 0):
         raise KeyError("the order of the history")
     provenance_of(log)
@@ -126,7 +146,9 @@ def _from_version_1(log: xr.Dataset) -> xr.Dataset:
     seed = log.attrs["seed"]
     # Only its seed names the experiment, and only the random state tells two saves of it apart.
     state = json.loads(log.attrs["random_state"]).get("state", {}).get("state")
-    log = with_provenance(log, Provenance(f"seed {seed}", (0,), (f"{state} {log.sizes['row']}",)))
+    log = with_provenance(
+        log, Provenance(f"seed {seed}", ((0, 0),), (f"{state} {log.sizes['row']}",))
+    )
     for context in stored_contexts(log).values():
         context.attrs["indexes"] = json.dumps([{}, False])
     # A seed that nobody chose had 128 random bits, and all but one in ten million have over 104.

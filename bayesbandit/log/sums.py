@@ -7,7 +7,8 @@ run of the rows beside it.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,12 @@ _MARGINS = {1: 2, 2: 1, 0.5: 3}
 
 
 def refuse_sums(
-    sheet: Sheet, arm: str, columns: Mapping[str, np.ndarray], option: str, *, are_arms_known: bool
+    sheet: Sheet,
+    arm: Hashable,
+    columns: Mapping[Any, np.ndarray],
+    option: str,
+    *,
+    are_arms_known: bool,
 ) -> None:
     """``columns`` holds the rewards, and the trials if there are any. A known arm is no mark."""
     taken = {sheet.position(column) for column in [arm, *columns]}

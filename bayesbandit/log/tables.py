@@ -1,79 +1,105 @@
 """Turn a table into rows that are valid under a model."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 
 import numpy as np
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import arm_positions, label_texts, numbers, numbers_or_gaps, plain
+from bayesbandit.log.cells import arm_positions, label_texts, numbers, numbers_or_gaps
+from bayesbandit.log.columns import Batch, Columns, File, columns_of, taken
+from bayesbandit.log.ids import ids_in
+from bayesbandit.log.naming import Naming
 from bayesbandit.log.reading import Sheet, Table, read_table
-from bayesbandit.log.record import Columns, columns_of
 from bayesbandit.log.sums import refuse_sums
+from bayesbandit.log.totals import MOST_ROUNDS, from_totals
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.contexts import Contexts
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 
-type ContextColumns = Mapping[str, str | Sequence[str]]
 
-_MOST_ROUNDS = 1e15
-
-
-def rows_from(
-    table: Table,
-    problem: Problem,
-    arm: str,
-    reward: str,
-    trials: str | None,
-    context: ContextColumns | None,
-    repeats: str | None,
-    propensity: str | None,
-    check_sums: bool,
-) -> Columns:
-    if trials is not None and problem.support.family != "Bernoulli":
+def read_batch(
+    table: Table, problem: Problem, naming: Naming, has_ids: bool, check_sums: bool
+) -> Batch:
+    sheet = read_table(table, naming.required, naming.optional)
+    if naming.outcomes and not any(column in sheet for column in naming.outcomes):
         raise DataError(
-            f"trials is for totals of Bernoulli rewards, and these are {problem.support.family}. "
-            "Give one row per round."
+            f"The table has none of the columns {listing(naming.outcomes)}. Its columns are "
+            f"{listing(list(sheet.frame))}. Name the outcomes' columns in reward=."
         )
-    named = [column for column in (arm, reward, trials, repeats, propensity) if column is not None]
-    if len(set(named)) < len(named):
-        raise DataError(
-            f"The arm, reward, trials and repeats need different columns, not {listing(named)}."
-        )
-    features = _context_columns(problem.contexts, context)
-    sheet = read_table(table, [*named, *features])
     if sheet.frame.empty:
-        return columns_of(Rows.empty(len(features)))
-    unnamed = {*map(plain, sheet.frame)} - {*map(plain, named + features)}
-    if repeats is None and "repeats" in unnamed:
-        repeats = "repeats"
-    if propensity is None and "propensity" in unnamed:
-        propensity = "propensity"
+        return Batch(columns_of(Rows.empty(len(naming.contexts), problem.outcomes.layout.size)))
+    naming = naming.completed(list(sheet.frame), has_ids)
+    columns, others, ids = read_columns(sheet, problem, naming, check_sums), naming.others, None
+    if "id" in others:
+        with sheet.naming_rows():
+            ids = ids_in(sheet[others["id"]], may_lack=naming.is_history)
+    else:
+        if _is_binary(problem) and "trials" in others and not others.keys() & {"mean", "sd"}:
+            columns = _successes_and_failures(columns)
+        if not columns["repeats"].all():
+            columns = taken(columns, columns["repeats"] > 0)
+    is_file = sheet.digest and len(columns["arm"])
+    return Batch(columns, ids, File(str(sheet.file), str(sheet.digest)) if is_file else None)
+
+
+def read_columns(sheet: Sheet, problem: Problem, naming: Naming, check_sums: bool) -> Columns:
+    """Checked, with a row for each of the sheet's."""
+    others = naming.others
     with sheet.naming_rows():
-        others = {} if propensity is None else {"propensity": _propensities(sheet, propensity)}
         rows = Rows(
-            arm_positions(sheet[arm], problem.arms),
-            numbers(sheet[reward], sheet.decimal, problem.support.is_discrete)[:, None],
-            np.empty((len(sheet.frame), len(features))),
-            np.ones(len(sheet.frame)) if repeats is None else _counts(sheet, repeats),
+            arm_positions(sheet[naming.arm], problem.arms),
+            _outcomes(sheet, naming, problem),
+            _contexts(sheet, naming.contexts, problem.contexts),
+            _counts(sheet, others["repeats"]) if "repeats" in others else np.ones(len(sheet.frame)),
         )
-        for name, where in problem.contexts.layout.slices.items():
-            for position, column in enumerate(features[where], where.start):
-                rows.contexts[:, position] = _context(sheet, column, name, problem.contexts)
-        problem.contexts.check(rows.contexts)
-        if trials is None:
-            _check_rewards(rows, problem)
+        if "trials" in others:
+            columns = _totals(sheet, naming, problem, rows, check_sums and not naming.is_history)
         else:
-            totals = {reward: rows.reward, trials: _counts(sheet, trials)}
-            if check_sums:
-                refuse_sums(sheet, arm, totals, "check_sums=False", are_arms_known=True)
-            rows = _from_totals(rows, totals[trials], reward, trials)
-            others = {name: values.repeat(2) for name, values in others.items()}
-    columns = columns_of(rows) | others
-    return columns if rows.weight.all() else {n: c[rows.weight > 0] for n, c in columns.items()}
+            _check_outcomes(rows, problem)
+            columns = columns_of(rows)
+        if "propensity" in others:
+            columns["propensity"] = _propensities(sheet, others["propensity"])
+    return columns
 
 
-def _propensities(sheet: Sheet, column: str) -> np.ndarray:
+def _is_binary(problem: Problem) -> bool:
+    return problem.outcomes.is_scalar and problem.support.family == "Bernoulli"
+
+
+def _outcomes(sheet: Sheet, naming: Naming, problem: Problem) -> np.ndarray:
+    outcomes = problem.outcomes
+    values = np.full((len(sheet.frame), outcomes.layout.size), np.nan)
+    read = numbers if outcomes.is_scalar and "trials" not in naming.others else numbers_or_gaps
+    for name, where in outcomes.layout.slices.items():
+        is_whole = outcomes.supports[name].is_discrete
+        for position, column in enumerate(naming.outcomes[where], where.start):
+            if column not in naming.optional or column in sheet:
+                values[:, position] = read(sheet[column], sheet.decimal, is_whole)
+    return values
+
+
+def _contexts(sheet: Sheet, columns: list[Hashable], contexts: Contexts) -> np.ndarray:
+    values = np.empty((len(sheet.frame), len(columns)))
+    for name, where in contexts.layout.slices.items():
+        for position, column in enumerate(columns[where], where.start):
+            if contexts.segments(name):
+                values[:, position] = contexts.positions(name, label_texts(sheet[column]))
+            else:
+                values[:, position] = numbers(sheet[column], sheet.decimal)
+    return contexts.check(values)
+
+
+def _counts(sheet: Sheet, column: Hashable) -> np.ndarray:
+    counts = numbers(sheet[column], sheet.decimal, is_whole=True)
+    if not (is_fine := (counts == counts.round()) & (counts >= 0) & (counts <= MOST_ROUNDS)).all():
+        row = int(is_fine.argmin())
+        problem = f"{column!r} holds {counts[row]:.15g}, but must be a whole number from 0 to 1e15."
+        raise DataError(problem, row=row)
+    return counts
+
+
+def _propensities(sheet: Sheet, column: Hashable) -> np.ndarray:
     values = numbers_or_gaps(sheet[column], sheet.decimal)
     if (is_bad := (values <= 0) | (values > 1)).any():
         row = int(is_bad.argmax())
@@ -85,75 +111,42 @@ def _propensities(sheet: Sheet, column: str) -> np.ndarray:
     return values
 
 
-def _context(sheet: Sheet, column: Hashable, name: str, contexts: Contexts) -> np.ndarray:
-    cells = sheet[column]
-    if contexts.segments(name):
-        return contexts.positions(name, label_texts(cells))
-    return numbers(cells, sheet.decimal)
-
-
-def _counts(sheet: Sheet, column: str) -> np.ndarray:
-    counts = numbers(sheet[column], sheet.decimal, is_whole=True)
-    if not (is_fine := (counts == counts.round()) & (counts >= 0) & (counts <= _MOST_ROUNDS)).all():
-        row = int(is_fine.argmin())
-        problem = f"{column!r} holds {counts[row]:.15g}, but must be a whole number from 0 to 1e15."
-        raise DataError(problem, row=row)
-    return counts
-
-
-def _check_rewards(rows: Rows, problem: Problem) -> None:
+def _check_outcomes(rows: Rows, problem: Problem) -> None:
     try:
-        problem.support.check(rows)
+        problem.outcomes.check(rows)
     except DataError as error:
-        if problem.support.family == "Bernoulli" and rows.reward[error.row] > 1:
+        if _is_binary(problem) and rows.reward[error.row] > 1:
             raise DataError(
                 f"{error.problem} For totals, name the column of trials.", error.row
             ) from None
         raise
 
 
-def _from_totals(rows: Rows, trials: np.ndarray, reward_name: str, trials_name: str) -> Rows:
-    successes = rows.reward
-    is_fine = (successes == successes.round()) & (successes >= 0) & (successes <= trials)
-    if not is_fine.all():
-        row = int(is_fine.argmin())
-        raise DataError(
-            f"{successes[row]:.15g} {reward_name!r} out of {trials[row]:.15g} {trials_name!r} is "
-            "impossible. Both must be whole numbers, with no more successes than trials.",
-            row=row,
-        )
-    both = rows[np.arange(len(rows)).repeat(2)]
-    both.outcomes[:, 0] = np.tile([1.0, 0.0], len(rows))
-    both.weight *= np.column_stack([successes, trials - successes]).ravel()
-    return both
+def _totals(
+    sheet: Sheet, naming: Naming, problem: Problem, rows: Rows, check_sums: bool
+) -> Columns:
+    others = naming.others
+    trials = _counts(sheet, others["trials"])
+    mean, sd = (
+        numbers_or_gaps(sheet[others[key]], sheet.decimal) if key in others else None
+        for key in ("mean", "sd")
+    )
+    if check_sums:
+        # Means are left out, since they are rounded too far to add up.
+        sums = {
+            c: own for c, own in zip(naming.outcomes, rows.outcomes.T, strict=False) if c in sheet
+        }
+        amounts = sums | {others["trials"]: trials}
+        refuse_sums(sheet, naming.arm, amounts, "check_sums=False", are_arms_known=True)
+    names = [*(naming.outcomes or [others["mean"]]), others["trials"]]
+    return from_totals(problem, rows, names, trials, mean, sd)
 
 
-def _context_columns(contexts: Contexts, given: ContextColumns | None) -> list[Hashable]:
-    """The columns of the flat context, in order. By default they have the contexts' own names."""
-    if given is None:
-        return [column for name in contexts.names for column in contexts.columns(name)]
-    if not isinstance(given, Mapping) or set(given) != set(contexts.names):
-        contexts.check_names(given)
-    columns: list[Hashable] = []
-    for name in contexts.names:
-        named = np.asarray(given[name], dtype=object).ravel().tolist()
-        if len(named) != (size := len(contexts.columns(name))):
-            raise DataError(f"The context {name!r} needs {size} columns, not {listing(named)}.")
-        coords = list(contexts.coords[name].values())
-        columns += _in_order(named, coords[0]) if len(coords) == 1 and coords[0] else named
-    return columns
-
-
-def _in_order(named: list[Hashable], features: Sequence[Hashable]) -> list[Hashable]:
-    """Columns that all have the features' names are matched by name, and others by position."""
-    for key in (str, plain):
-        by_name, places = {key(c): c for c in named}, {key(f): i for i, f in enumerate(features)}
-        if by_name.keys() == places.keys() and len(places) == len(features):
-            return [by_name[name] for name in places]
-    for column, feature in zip(named, features, strict=True):
-        if plain(column) in places and plain(column) != plain(feature):
-            raise DataError(
-                f"The column {column!r} is in the place of the feature {feature!r}. Give the "
-                f"columns in the order {listing(features)}, or rename them."
-            )
-    return named
+def _successes_and_failures(totals: Columns) -> Columns:
+    """Bernoulli totals tell their rounds exactly. As two rows of repeats, they suit any model."""
+    successes = np.round(totals["repeats"] * totals["outcomes"][:, 0])
+    kept = {name: values for name, values in totals.items() if name not in ("trials", "sum", "sd")}
+    return taken(kept, np.arange(len(successes)).repeat(2)) | {
+        "outcomes": np.tile([1.0, 0.0], len(successes))[:, None],
+        "repeats": np.column_stack([successes, totals["repeats"] - successes]).ravel(),
+    }

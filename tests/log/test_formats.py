@@ -86,9 +86,3 @@ def test_ids_and_propensities_survive_new_rows_and_another_save(tmp_path):
     history = bb.load(path, visits()).history
     assert history["id"].tolist() == ["u1", "a longer id", ""]
     np.testing.assert_array_equal(history["propensity"], [0.25, 0.5, np.nan])
-
-
-@pytest.mark.parametrize("part", [{"sd": ("row", [1.0, 2.0])}])
-def test_a_part_that_would_change_the_answer_is_never_ignored(tmp_path, part):
-    with pytest.raises(bb.DataError, match="Upgrade"):
-        bb.load(extended(tmp_path, **part), visits())

@@ -86,7 +86,7 @@ def test_labels_stay_themselves(tmp_path, arms):
         ("arm,reward,n\nA,1,5\nA,1,1,234\n", "Row 3 .* more cells"),
         ("arm;reward;n\nA;1;1.234\n", "Row 2 .* thousands"),
         ("arm,reward,n\nA,1,5\nTotal,1,5\n", "Row 3 .* Unknown arm 'Total'"),
-        ("arm,reward,n\nA,n/a,5\n", "Row 2 .* 'n/a'"),
+        ("arm,reward,n\nA,few,5\n", "Row 2 .* 'few'"),
         ("arm,clicks,n\nA,1,5\n", "no column 'reward'. Its columns are 'arm', 'clicks', 'n'"),
         ("arm,reward,reward,n\nA,1,0,5\n", "2 columns named 'reward'"),
         ("", "is empty"),
@@ -104,11 +104,6 @@ def test_what_is_ambiguous_is_refused(tmp_path, text, message):
 def test_a_file_cut_short_is_refused(tmp_path, name):
     with pytest.raises(bb.DataError, match="cannot be read"):
         history(written(tmp_path, gzip.compress(CLEAN.encode())[:-6], name))
-
-
-def test_totals_need_bernoulli_rewards():
-    with pytest.raises(bb.DataError, match="totals of Bernoulli"):
-        bb.Bandit(bb.models.gaussian(["A", "B"])).update_from(FRAME, trials="age")
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):

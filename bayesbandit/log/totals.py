@@ -1,0 +1,167 @@
+"""Totals from a warehouse: one row for many rounds of one arm in one context.
+
+A log holds such a row as its mean, repeated once for each round, beside the ``trials``, ``sum`` and
+``sd`` that were given. A posterior gets stand-ins: two weighted rows with the same count, sum and
+spread. Where those are sufficient, no engine could tell them from the rounds themselves.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from bayesbandit.errors import DataError
+from bayesbandit.log.columns import Columns, columns_of, rows_of, taken
+from bayesbandit.problem.distributions.sufficiency import Needs, needs_of
+from bayesbandit.problem.distributions.support import OutcomeSupport
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
+
+MOST_ROUNDS = 10**15
+"""In one row. Floats count exactly this far."""
+
+NAMES = ("trials", "mean", "sd")
+"""The columns that totals add to a history."""
+
+
+@np.errstate(all="ignore")
+def from_totals(
+    problem: Problem,
+    rows: Rows,
+    names: Sequence[Hashable],
+    trials: np.ndarray,
+    mean: np.ndarray | None = None,
+    sd: np.ndarray | None = None,
+) -> Columns:
+    """A log's columns, checked. ``rows`` hold sums, or NaN where there is a ``mean`` instead.
+
+    ``names`` are those of the outcomes' columns, and last of the trials', for messages.
+    """
+    blank, is_total = np.full(len(rows), np.nan), trials != 1
+    mean, sd, sums = blank if mean is None else mean, blank if sd is None else sd, rows.outcomes
+    means = np.where(np.isnan(sums), mean[:, None], sums / trials[:, None])
+    _check_sufficient(problem, means, trials, sd)
+
+    def refuse(is_bad: np.ndarray, reason: str) -> None:
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            told = _told(names, sums[row], mean[row], sd[row], trials[row])
+            raise DataError(f"{told} {reason}", row)
+
+    is_discrete = [support.is_discrete for support in problem.outcomes.supports.values()]
+    refuse((sums % 1 > 0) @ is_discrete, "is impossible. Each round gives a whole number.")
+    refuse((trials == 0) & (np.abs(sums) > 0).any(axis=1), "is impossible.")
+    if (is_empty := (trials > 0) & np.isnan(means).all(axis=1)).any():
+        fault = f"{names[0]!r} is empty (NaN). Fill it in, or remove the row."
+        raise DataError(fault, int(is_empty.argmax()))
+    refuse((sd < 0) | np.isinf(sd) | ((sd > 0) & (trials < 2)), "is impossible.")
+    refuse(rows.weight * trials > MOST_ROUNDS, f"is repeated to over {MOST_ROUNDS:.0e} rounds.")
+    columns = columns_of(Rows(rows.arm, means, rows.contexts, rows.weight * trials))
+    columns["outcomes"][trials == 0] = 0.0
+    for name, given in {"trials": trials, "sum": sums, "sd": sd}.items():
+        columns[name] = np.where(is_total, given.T, np.nan).T
+    standing, sources = stand_ins(problem, columns, trials)
+    try:
+        problem.outcomes.check(standing)
+    except DataError as error:
+        is_cause = np.arange(len(rows)) == sources[error.row]
+        refuse(
+            is_cause & is_total, f"is impossible: a round would be out of range. {error.problem}"
+        )
+        raise DataError(error.problem, int(sources[error.row])) from None
+    return columns
+
+
+def as_given(columns: Columns) -> tuple[np.ndarray, Columns]:
+    """The inverse of ``from_totals``: the sums, and the other columns by name."""
+    is_total, blank = ~np.isnan(columns["trials"]), np.full(len(columns["arm"]), np.nan)
+    trials = np.where(is_total, columns["trials"], 1)
+    sums = np.where(is_total[:, None], columns["sum"], columns["outcomes"])
+    counts = {"repeats": columns["repeats"] / trials.clip(1), "trials": trials}
+    has_mean = (trials > 0) & np.isnan(sums).all(axis=1)
+    spread = {"mean": np.where(has_mean, columns["outcomes"][:, 0], blank), "sd": columns["sd"]}
+    return sums, {name: values.astype(np.int64) for name, values in counts.items()} | {
+        name: values for name, values in spread.items() if not np.isnan(values).all()
+    }
+
+
+@np.errstate(all="ignore")
+def stand_ins(problem: Problem, columns: Columns, weight: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """Rows for a posterior, of which totals share out their ``weight``, and the source of each."""
+    rows, is_total = rows_of(columns).with_weight(weight), ~np.isnan(columns["trials"])
+    parts, sources = [rows[~is_total]], [np.flatnonzero(~is_total)]
+    for position, support in enumerate(problem.outcomes.supports.values()):
+        where = np.flatnonzero(is_total & ~np.isnan(rows.outcomes[:, position]))
+        totals = taken(columns, where)
+        low, high, share = _two_points(support, totals, position)
+        for value, own in [(low, 1 - share), (high, share)]:
+            part = rows[where]
+            part.outcomes[:], part.outcomes[:, position] = np.nan, value
+            parts.append(part.with_weight(part.weight * own))
+            sources.append(where)
+    standing = Rows.concatenate(parts)
+    counts = standing.weight != 0
+    return standing[counts], np.concatenate(sources)[counts]
+
+
+def _two_points(
+    support: OutcomeSupport, totals: Columns, position: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Two possible values, and the share of the higher that gives the totals' mean and spread."""
+    mean, trials = totals["outcomes"][:, position], totals["trials"]
+    if support.is_discrete:
+        low, given = np.floor(mean), totals["sum"][:, position]
+        share = np.where(np.isnan(given), mean - low, (given - low * trials) / trials)
+        return low, low + 1, np.nan_to_num(share, posinf=0, neginf=0).clip(0, 1)
+    # The gaps below and above the mean have the variance as their product.
+    variance = np.nan_to_num(totals["sd"] ** 2 * (trials - 1) / trials)
+    room_below, room_above = (
+        mean - support.lower[totals["arm"]],
+        support.upper[totals["arm"]] - mean,
+    )
+    even, least = np.sqrt(variance), variance / room_above
+    uneven = np.minimum((least + room_below) / 2, 2 * (even + least))
+    below = np.where((least < even) & (even < room_below), even, uneven)
+    below, above = np.where(variance > 0, [below, variance / below], 0)
+    return mean - below, mean + above, np.where(variance > 0, below / (below + above), 0)
+
+
+def _check_sufficient(
+    problem: Problem, means: np.ndarray, trials: np.ndarray, sd: np.ndarray
+) -> None:
+    outcomes = problem.outcomes
+    features = [c for name in problem.contexts.names for c in problem.contexts.columns(name)]
+    if clash := set(NAMES) & {*outcomes.names, *features}:
+        raise DataError(
+            f"The history needs the name {clash.pop()!r} for totals. Rename the model's."
+        )
+    for outcome in problem.graph.outcomes:
+        needs, support = needs_of(problem.graph, outcome), outcome.support
+        is_given = ~np.isnan(means[:, outcomes.layout.slices[outcome.name]]).all(axis=1)
+        lacks_spread = is_given & (trials > 1) & np.isnan(sd)
+        if outcome.shape or (needs == Needs.EVERY_ROUND and (is_given & (trials > 1)).any()):
+            example = (
+                "gamma_poisson, which takes a count and a sum"
+                if support.is_discrete
+                else "normal_inverse_gamma, which takes a count, a mean and an sd"
+            )
+            raise DataError(
+                f"Totals are not sufficient for the {support.family} likelihood of "
+                f"{outcome.name!r} in this model: its posterior depends on more than they tell. "
+                f"Give one row per round, or use a model such as bayesbandit.models.{example}."
+            )
+        if needs == Needs.SUM_AND_SPREAD and lacks_spread.any():
+            raise DataError(
+                f"A count and a sum are not sufficient for the {support.family} likelihood of "
+                f"{outcome.name!r}, whose spread is unknown. Give mean= and sd= with trials=, or "
+                "use a model with known noise, such as bayesbandit.models.gaussian.",
+                None if np.isnan(sd).all() else int(lacks_spread.argmax()),
+            )
+
+
+def _told(
+    names: Sequence[Hashable], sums: np.ndarray, mean: float, sd: float, trials: float
+) -> str:
+    pairs = zip(sums, names, strict=False)
+    level = " and ".join(f"{value:.15g} {name!r}" for value, name in pairs if not np.isnan(value))
+    spread = "" if np.isnan(sd) else f" with an sd of {sd:g}"
+    return f"{level or f'A mean of {mean:g}'}{spread} out of {trials:.15g} {names[-1]!r}"
