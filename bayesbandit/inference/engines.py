@@ -1,23 +1,12 @@
 """The engines, and the choice among them."""
 
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.conjugate.beta import BetaPosterior
-from bayesbandit.inference.conjugate.dirichlet import DirichletPosterior
-from bayesbandit.inference.conjugate.gamma import GammaPosterior
-from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
-from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaPosterior
+from bayesbandit.inference.conjugate.product import FAMILIES, ProductPosterior
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.inference.sampling import SampledPosterior
 from bayesbandit.problem.problem import Problem
 
-ENGINES: list[type[Posterior]] = [
-    BetaPosterior,
-    GammaPosterior,
-    DirichletPosterior,
-    NormalInverseGammaPosterior,
-    GaussianPosterior,
-    SampledPosterior,
-]
+ENGINES: list[type[Posterior]] = [*FAMILIES, ProductPosterior, SampledPosterior]
 """In order of preference."""
 
 

@@ -13,8 +13,7 @@ from pytensor.compile import SharedVariable
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import ancestors
 
-from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
-from bayesbandit.problem.conjugacy.matching import ArmMatch, recognise
+from bayesbandit.problem.conjugacy.matching import Match, recognise
 from bayesbandit.problem.density import modes
 from bayesbandit.problem.density.blocks import Density
 from bayesbandit.problem.density.joint import JointDensity
@@ -102,7 +101,7 @@ class Problem:
             return None
 
     @cached_property
-    def conjugacy(self) -> ArmMatch | GaussianMatch | str:
+    def conjugacy(self) -> Match | str:
         """The conjugate structure, or the reason why there is none."""
         with PYTENSOR_LOCK:
             return recognise(self.graph, self.prior)

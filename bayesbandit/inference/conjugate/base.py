@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,19 +20,18 @@ _ROUNDING = 1e-9
 # Near enough to the centre for any posterior, and far enough for a wrong likelihood to show.
 _TILTS = (0.0, -0.1, 0.1)
 _REFIT_DRAWS = 4000
+_NUMBERS_AT_ONCE = 1_000_000
 
 
-class ConjugatePosterior(Posterior):
-    """A posterior held in one array, ``state``, shaped (replication, block, ...)."""
+class ExactPosterior(Posterior):
+    """A posterior in closed form, which is all in ``state``. That has an axis of replications."""
 
     inference, is_exact = "conjugate", True
     family: ClassVar[str]
+    state: np.ndarray
 
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
         super().__init__(problem, replications, rng)
-        self.match: Any = problem.conjugacy
-        self.prior = self._prior_state()
-        self.state = np.repeat(self.prior[None], replications, axis=0)
         self._stream = Stream(rng)
         self._values_are_parameters = [problem.graph.value] == problem.graph.parameters
 
@@ -39,40 +39,35 @@ class ConjugatePosterior(Posterior):
     def suits(cls, problem: Problem) -> bool:
         return getattr(problem.conjugacy, "family", None) == cls.family
 
-    def _prior_state(self) -> np.ndarray:
-        return self.match.prior
-
     @abstractmethod
-    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         """Parameters, shaped (replication, draw, parameter)."""
 
     @abstractmethod
-    def _mean_rewards(self, contexts: np.ndarray) -> Marginals | None: ...
-
-    @abstractmethod
-    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         """A point of the first replication, ``tilt`` from its centre, and that log ratio there."""
 
-    def _is_close(self, state: np.ndarray) -> bool:
+    @abstractmethod
+    def is_close(self, state: np.ndarray) -> bool:
         """Whether another state stands for this same posterior, rounding aside."""
-        return np.allclose(state, self.state, rtol=_ROUNDING, atol=0)
+
+    @abstractmethod
+    def _means(self, contexts: np.ndarray) -> Marginals | None:
+        """The distribution of each arm's mean reward, where it is known."""
 
     def draw_parameters(self, n: int) -> np.ndarray:
-        return self._draw(self._stream.boxed, n)
+        return self.draw(self._stream.boxed, n)
 
     def draw_values(self, contexts: np.ndarray) -> np.ndarray:
-        parameters = self._draw(self._stream.boxed, 1)
+        parameters = self.draw(self._stream.boxed, 1)
         if self._values_are_parameters:
             return parameters[:, 0]
         return self.problem.values(parameters, contexts)[:, 0]
 
     def marginals(self, contexts: np.ndarray) -> Marginals | None:
         mapping = self.problem.value_map
-        means = mapping and self._mean_rewards(contexts)
+        means = mapping and self._means(contexts)
         return means.transformed(*mapping) if mapping and means else None
-
-    def fade(self, factor: float) -> None:
-        self.state = self.prior + factor * (self.state - self.prior)
 
     def fork(self, rng: np.random.Generator) -> Self:
         twin: Self = copy.copy(self)
@@ -82,18 +77,18 @@ class ConjugatePosterior(Posterior):
     def chain(self, index: int, seed: int) -> Iterator[Draws]:
         stream = Stream(np.random.default_rng(seed))
         while True:
-            yield Draws(self._draw(stream.boxed, batch_size(self.problem))[0])
+            yield Draws(self.draw(stream.boxed, batch_size(self.problem))[0])
 
     def refit(self, rows: Rows, seed: int) -> Refit:
-        fresh: ConjugatePosterior = self._rebuilt(rows, seed)
+        fresh = self._rebuilt(rows, seed)
         # Bayes' rule, solved for its denominator, holds at any one point.
-        point, log_ratio = fresh._log_posterior_over_prior(0.0)
+        point, log_ratio = fresh.log_posterior_over_prior(0.0)
         log_likelihood = self.problem.likelihood.pointwise(point[None], rows)[0] @ rows.weight
         evidence = float(log_likelihood - log_ratio) if len(rows) else 0.0
         return Refit(fresh.draw_parameters(_REFIT_DRAWS)[0], evidence, 0.0)
 
     def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
-        points, log_ratios = zip(*map(self._log_posterior_over_prior, _TILTS), strict=True)
+        points, log_ratios = zip(*map(self.log_posterior_over_prior, _TILTS), strict=True)
         return np.array(points), np.array(log_ratios)
 
     def _rebuilt(self, rows: Rows, seed: int = 0) -> Self:
@@ -113,10 +108,50 @@ class ConjugatePosterior(Posterior):
     def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
         # The stored state adds only the last bits, on which the same choices depend.
         stored = np.array(state.get("state", ()), dtype=float)
-        rebuilt: ConjugatePosterior = self._rebuilt(rows)
-        if is_ours := stored.shape == self.state.shape and rebuilt._is_close(stored):
+        rebuilt = self._rebuilt(rows)
+        if is_ours := stored.shape == self.state.shape and rebuilt.is_close(stored):
             self.state = stored
         return is_ours
+
+
+class ConjugatePosterior(ExactPosterior):
+    """One family's posterior, whose state is shaped (replication, cell or block, ...).
+
+    As a factor of a product it is given its own ``match``, and knows only that one's parameters.
+    """
+
+    def __init__(
+        self, problem: Problem, replications: int, rng: np.random.Generator, match: Any = None
+    ) -> None:
+        super().__init__(problem, replications, rng)
+        self.match: Any = match or problem.conjugacy
+        self.prior = self._prior_state()
+        self.state = np.repeat(self.prior[None], replications, axis=0)
+
+    def _prior_state(self) -> np.ndarray:
+        return self.match.prior
+
+    def update(self, rows: Rows) -> None:
+        self.absorb(rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows))
+
+    @abstractmethod
+    def absorb(
+        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
+    ) -> None:
+        """Take in entries shaped as rows are. One without weight may hold anything."""
+
+    @abstractmethod
+    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals | None:
+        """From each arm's known numbers, and its cell where that is not the arm itself."""
+
+    def is_close(self, state: np.ndarray) -> bool:
+        return np.allclose(state, self.state, rtol=_ROUNDING, atol=0)
+
+    def _means(self, contexts: np.ndarray) -> Marginals | None:
+        return self.mean_rewards(self.match.known.for_arms(contexts))
+
+    def fade(self, factor: float) -> None:
+        self.state = self.prior + factor * (self.state - self.prior)
 
 
 class AdditivePosterior(ConjugatePosterior):
@@ -128,13 +163,26 @@ class AdditivePosterior(ConjugatePosterior):
 
     increments: Mapping[str, list[list[int]]]
 
-    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
-        super().__init__(problem, replications, rng)
-        self._steps = np.array(self.increments[self.match.likelihood], dtype=float)
+    @cached_property
+    def _steps(self) -> np.ndarray:
+        return np.array(self.increments[self.match.likelihood], dtype=float)
 
-    def update(self, rows: Rows) -> None:
-        known = self.match.known.for_rows(rows)
-        _add(self.state, rows.arm, rows.outcomes, rows.weight, known, self._steps)
+    def absorb(
+        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
+    ) -> None:
+        _add(self.state, cells, outcomes, weights, known, self._steps)
+
+
+def in_pieces(rows: Rows, numbers_per_row: int) -> Iterator[Rows]:
+    """Rows shaped (replication, row), so few at a time that their known numbers fit in memory."""
+    step = max(_NUMBERS_AT_ONCE // (numbers_per_row * len(rows)), 1)
+    for start in range(0, rows.shape[1], step):
+        yield rows[:, start : start + step].copy()
+
+
+def in_cells(state: np.ndarray, cells: np.ndarray | None) -> np.ndarray:
+    """Each arm's part of a state, given its cell for each replication or for all."""
+    return state if cells is None else state[np.arange(len(state))[:, None], cells]
 
 
 @kernel()
@@ -154,6 +202,8 @@ def _add(
 ) -> None:
     for r in range(arms.shape[0]):
         for i in range(arms.shape[1]):
+            if not weights[r, i]:
+                continue
             arm, y = arms[r, i], outcomes[r, i, 0]
             c = known_for(known, r, i, arm)[0]
             for j in range(2):

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import AdditivePosterior
+from bayesbandit.inference.conjugate.base import AdditivePosterior, in_cells
 from bayesbandit.inference.marginals import Marginals
 
 
@@ -21,12 +21,12 @@ class BetaPosterior(AdditivePosterior):
         "NegativeBinomial": [[0, 0, 1, 0], [0, 1, 0, 0]],
     }
 
-    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         return _draw(self.state, boxed_rng, n)
 
-    def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
-        shapes = alpha, beta = self.state[..., 0], self.state[..., 1]
-        trials = self.match.known.for_arms(contexts)[..., 0]
+    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
+        state, trials = in_cells(self.state, cells), known[..., 0]
+        shapes = alpha, beta = state[..., 0], state[..., 1]
         functions = _cdf, special.betaincinv
         if self.match.likelihood in ("Bernoulli", "Binomial"):
             return Marginals(functions, shapes, alpha / (alpha + beta), trials)
@@ -36,7 +36,7 @@ class BetaPosterior(AdditivePosterior):
         shift = -trials if self.match.likelihood == "NegativeBinomial" else 0.0
         return Marginals(functions, shapes, reciprocal_mean, trials, shift, is_reciprocal=True)
 
-    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         p = special.expit(np.log(self.state[0, :, 0] / self.state[0, :, 1]) + tilt)
         prior, posterior = (stats.beta.logpdf(p, *s.T) for s in (self.prior, self.state[0]))
         return p, np.sum(posterior - prior)

@@ -7,7 +7,6 @@ from scipy import special
 
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.base import ConjugatePosterior
-from bayesbandit.problem.rows import Rows
 
 
 class DirichletPosterior(ConjugatePosterior):
@@ -15,16 +14,18 @@ class DirichletPosterior(ConjugatePosterior):
 
     family = "Dirichlet"
 
-    def update(self, rows: Rows) -> None:
-        _count(self.state, rows.arm, rows.outcomes, rows.weight)
+    def absorb(
+        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
+    ) -> None:
+        _count(self.state, cells, outcomes, weights)
 
-    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         return _draw(self.state, boxed_rng, n).reshape(self.replications, n, -1)
 
-    def _mean_rewards(self, contexts: np.ndarray) -> None:
+    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> None:
         return None
 
-    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         p = special.softmax(np.log(self.state[0]) + np.linspace(0, tilt, self.state.shape[2]), 1)
         return p.ravel(), _logpdf(p, self.state[0]) - _logpdf(p, self.prior)
 
@@ -37,7 +38,8 @@ def _logpdf(p: np.ndarray, concentration: np.ndarray) -> float:
 @kernel()
 def _count(state: np.ndarray, arms: np.ndarray, outcomes: np.ndarray, weights: np.ndarray) -> None:
     for r, i in np.ndindex(arms.shape):
-        state[r, arms[r, i], int(outcomes[r, i, 0])] += weights[r, i]
+        if weights[r, i]:
+            state[r, arms[r, i], int(outcomes[r, i, 0])] += weights[r, i]
 
 
 @kernel()

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import AdditivePosterior
+from bayesbandit.inference.conjugate.base import AdditivePosterior, in_cells
 from bayesbandit.inference.marginals import Marginals
 
 # A Gamma variable of very small shape underflows, and its reciprocal must not divide by zero.
@@ -22,21 +22,21 @@ class GammaPosterior(AdditivePosterior):
         "Exponential": [[1, 0, 0, 0], [0, 0, 0, 1]],
     }
 
-    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         rates = _draw(self.state, boxed_rng, n)
         return rates if self.match.power == 1 else 1 / rates
 
     @np.errstate(divide="ignore")
-    def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
-        shape, rate = self.state[..., 0], self.state[..., 1]
-        exposure = self.match.known.for_arms(contexts)[..., 0]
+    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
+        state, exposure = in_cells(self.state, cells), known[..., 0]
+        shape, rate = state[..., 0], state[..., 1]
         functions = _cdf, special.gammaincinv
         if self.match.likelihood == "Poisson":
             return Marginals(functions, (shape,), shape, exposure / rate)
         reciprocal_mean = 1 / (shape - 1).clip(0)
         return Marginals(functions, (shape,), reciprocal_mean, rate / exposure, is_reciprocal=True)
 
-    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         rate = np.exp(tilt) * self.state[0, :, 0] / self.state[0, :, 1]
         prior, posterior = (gamma_logpdf(rate, *state.T) for state in (self.prior, self.state[0]))
         return rate**self.match.power, np.sum(posterior - prior)

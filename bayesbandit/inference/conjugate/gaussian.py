@@ -16,11 +16,10 @@ from scipy import linalg, special
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
+from bayesbandit.inference.conjugate.base import ConjugatePosterior, in_pieces, known_for
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.problem.rows import Rows
 
-_NUMBERS_AT_ONCE = 1_000_000
 # The same rows in another order give a state within these, absolute and relative.
 _NEGLIGIBLE_DEVIATIONS, _ROUNDING = 1e-6, 1e-10
 # Rounding moves the posterior by about 1e-16 deviations times a column's length over its pivot.
@@ -46,32 +45,31 @@ class GaussianPosterior(ConjugatePosterior):
 
     def update(self, rows: Rows) -> None:
         if rows.arm.shape[1] == 1:
-            self._absorb(rows)
+            self.absorb(rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows))
             return
         if self.replications == 1 and not self.problem.contexts:
             rows = _averaged_by_arm(rows[0])[None]
-        step = max(_NUMBERS_AT_ONCE // (self.state.shape[-1] * self.replications), 1)
-        for start in range(0, rows.shape[1], step):
-            self._absorb(rows[:, start : start + step].copy())
+        for part in in_pieces(rows, self.state.shape[-1]):
+            super().update(part)
 
-    def _absorb(self, rows: Rows) -> None:
-        known, n_shared = self.match.known.for_rows(rows), self.match.n_shared
-        _absorb(self.state, rows.arm, rows.outcomes, rows.weight, known, n_shared)
+    def absorb(
+        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
+    ) -> None:
+        _absorb(self.state, cells, outcomes, weights, known, self.match.n_shared)
 
     def fade(self, factor: float) -> None:
         _fade(self.state, factor, self.match.n_shared)
 
-    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         match = self.match
         if not _is_precise(self.state):
             raise _imprecise()
         layout = match.positions, match.centre, match.packed_factor, match.n_shared
         return _draw(self.state, *layout, boxed_rng, n)
 
-    def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
+    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
         if not _is_precise(self.state):
             raise _imprecise()
-        known = self.match.known.for_arms(contexts)
         # A design d has mean (d R⁻¹) z and standard deviation |d R⁻¹|.
         shape = (len(known), self.state.shape[1], -1, known.shape[-1] - 2)
         spread = _over_root(known[..., 2:].reshape(shape), self.state)
@@ -85,15 +83,15 @@ class GaussianPosterior(ConjugatePosterior):
             are_independent=self.match.arms_are_independent,
         )
 
-    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         root, pulled = self.state[0, :, :-1, :-1], self.state[0, :, :-1, -1:]
         point = np.linalg.solve(root, pulled + tilt)[..., 0]
-        parameters = np.empty(self.problem.layout.size)
+        parameters = np.empty(self.match.positions.max() + 1)
         parameters[self.match.positions] = self.match.centre + np.matvec(self.match.factor, point)
         terms = (point**2 - tilt**2) / 2 + np.log(np.diagonal(root, axis1=1, axis2=2))
         return parameters, terms[0].sum() + terms[1:, : len(terms.T) - self.match.n_shared].sum()
 
-    def _is_close(self, state: np.ndarray) -> bool:
+    def is_close(self, state: np.ndarray) -> bool:
         """Each column is compared at its own scale."""
         lengths = 1 + np.linalg.norm(self.state[..., :-1, :], axis=-2, keepdims=True)
         gaps = np.abs(state - self.state)[..., :-1, :]
@@ -119,7 +117,7 @@ def _over_root(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
 def _averaged_by_arm(rows: Rows) -> Rows:
     """Without a context, an arm's rewards matter only through their number and mean."""
     counts = np.bincount(rows.arm, rows.weight)
-    totals = np.bincount(rows.arm, rows.weight * rows.reward)
+    totals = np.bincount(rows.arm, np.where(rows.weight, rows.weight * rows.reward, 0.0))
     seen = np.flatnonzero(counts)
     return Rows(
         seen, (totals[seen] / counts[seen])[:, None], np.empty((len(seen), 0)), counts[seen]
@@ -143,13 +141,15 @@ def _absorb(
         block = state[r, min(arms[r, i], state.shape[1] - 1)]
         if n_shared and i:
             _share(state, r, arms[r, i - 1], arms[r, i], arms[r, i] + 1, n_shared)
-        scale, outcome, offset = np.sqrt(weights[r, i]) / numbers[0], outcomes[r, i, 0], numbers[1]
-        for j in range(size):
-            row[j] = scale * numbers[2 + j]
-            block[size, j] += row[j] ** 2
-        row[size] = scale * (outcome - offset)
-        block[size, size] = max(block[size, size], scale * (abs(offset) - 2 * abs(outcome)))
-        _rotate_in(block, row, 0)
+        if weights[r, i]:
+            scale = np.sqrt(weights[r, i]) / numbers[0]
+            outcome, offset = outcomes[r, i, 0], numbers[1]
+            for j in range(size):
+                row[j] = scale * numbers[2 + j]
+                block[size, j] += row[j] ** 2
+            row[size] = scale * (outcome - offset)
+            block[size, size] = max(block[size, size], scale * (abs(offset) - 2 * abs(outcome)))
+            _rotate_in(block, row, 0)
         if n_shared and i == arms.shape[1] - 1:
             _share(state, r, arms[r, i], 0, state.shape[1], n_shared)
 

@@ -6,10 +6,9 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
+from bayesbandit.inference.conjugate.base import ConjugatePosterior, in_cells, known_for
 from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.problem.rows import Rows
 
 
 class NormalInverseGammaPosterior(ConjugatePosterior):
@@ -21,26 +20,27 @@ class NormalInverseGammaPosterior(ConjugatePosterior):
     family = "Normal-inverse-gamma"
 
     def _prior_state(self) -> np.ndarray:
-        return np.zeros((len(self.problem.arms), 4))
+        return np.zeros((len(self.match.prior), 4))
 
-    def update(self, rows: Rows) -> None:
-        _accumulate(
-            self.state, rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows)
-        )
+    def absorb(
+        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
+    ) -> None:
+        _accumulate(self.state, cells, outcomes, weights, known)
 
     def fade(self, factor: float) -> None:
         self.state = self.state * [factor, factor, 1.0, factor]
 
-    def _draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
         return _draw(_combine(self.match.prior, self.state), self.match.power, boxed_rng, n)
 
-    def _mean_rewards(self, contexts: np.ndarray) -> Marginals:
-        centre, kappa, alpha, beta = np.moveaxis(_combine(self.match.prior, self.state), -1, 0)
+    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
+        posterior = in_cells(_combine(self.match.prior, self.state), cells)
+        centre, kappa, alpha, beta = np.moveaxis(posterior, -1, 0)
         scale = np.sqrt(beta / (alpha * kappa))
         expectation = np.where(2 * alpha > 1, 0.0, np.nan)
         return Marginals((special.stdtr, special.stdtrit), (2 * alpha,), expectation, scale, centre)
 
-    def _log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
+    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         posterior = _combine(self.match.prior, self.state)[0]
         precision = np.exp(tilt) * posterior[:, 2] / posterior[:, 3]
         mean = posterior[:, 0] + tilt / np.sqrt(precision)
@@ -62,6 +62,8 @@ def _accumulate(
     known: np.ndarray,
 ) -> None:
     for r, i in np.ndindex(arms.shape):
+        if not weights[r, i]:
+            continue
         arm = arms[r, i]
         count, weight, mean, squares = state[r, arm]
         added = weights[r, i] / known_for(known, r, i, arm)[0] ** 2

@@ -1,4 +1,4 @@
-"""The numbers in a conjugate likelihood that depend on the arm and the context alone."""
+"""The numbers in a conjugate likelihood that depend on a row alone, not on the parameters."""
 
 from collections.abc import Sequence
 
@@ -20,21 +20,28 @@ class NotConjugateError(Exception):
 
 
 class Known:
-    """Graphs of ``model.arm`` and the context, evaluated side by side along a last axis.
+    """Graphs of one row, evaluated side by side along a last axis.
 
-    The first is a scale of some kind: never negative, and with ``positive`` never zero.
+    The first is a scale of some kind: never negative, and with ``positive`` never zero. Graphs that
+    begin with a ``shape`` give a row of numbers for each element of it, one after the other.
     """
 
     def __init__(
-        self, model: ModelGraph, graphs: Sequence[Variable], positive: bool = False
+        self,
+        model: ModelGraph,
+        graphs: Sequence[Variable],
+        positive: bool = False,
+        shape: tuple[int, ...] = (),
     ) -> None:
         graphs = simplify([graph.astype("float64") for graph in graphs])
-        self._contexts, self._n_arms, self._positive = model.contexts, len(model.arms), positive
-        self._layout = Layout({str(i): static_shape(graph) for i, graph in enumerate(graphs)})
-        inputs = dict.fromkeys([model.arm, *model.contexts.inputs], (None, None))
-        self._program = compile_batched(inputs, graphs)
+        self._model, self._positive, self._shape = model, positive, shape
+        self._layout = Layout({str(i): static_shape(g)[len(shape) :] for i, g in enumerate(graphs)})
+        self.size = self._layout.size
+        self.uses_outcomes = depends_on(graphs, [outcome.seen for outcome in model.outcomes])
+        inputs = model.row_inputs if self.uses_outcomes else [model.arm, *model.contexts.inputs]
+        self._program = compile_batched(dict.fromkeys(inputs, (None, None)), graphs)
         self._table = None
-        if not depends_on(graphs, model.contexts.inputs):
+        if not depends_on(graphs, inputs[1:]):
             self._table = self._for_arms(np.zeros((1, model.contexts.layout.size)))[None]
             if not _are_valid(self._table, positive):
                 raise NotConjugateError("the model has an invalid parameter")
@@ -49,27 +56,42 @@ class Known:
         """Shaped (replication, row, arm, number), with length 1 where it does not vary."""
         if self._table is not None:
             return self._table
-        numbers = self._evaluate(rows.arm, rows.contexts)
-        if not _are_valid(numbers := numbers[:, :, None], self._positive):
+        return self.checked(self._evaluate(rows)[:, :, None])
+
+    def checked(self, numbers: np.ndarray) -> np.ndarray:
+        if not self.are_valid(numbers):
             raise DataError(
                 "The likelihood has an invalid parameter for this arm and context, such as a "
                 "negative scale. Check the context."
             )
         return numbers
 
-    def for_arms(self, contexts: np.ndarray) -> np.ndarray:
-        """Shaped (context, arm, number)."""
-        return self._for_arms(contexts) if self._table is None else self._table[0]
+    def are_valid(self, numbers: np.ndarray) -> bool:
+        return _are_valid(numbers, self._positive)
 
-    def _for_arms(self, contexts: np.ndarray) -> np.ndarray:
-        arms = np.broadcast_to(np.arange(self._n_arms), (len(contexts), self._n_arms))
-        return self._evaluate(
-            arms, np.broadcast_to(contexts[:, None], (*arms.shape, contexts.shape[1]))
-        )
+    def for_arms(self, contexts: np.ndarray, outcomes: np.ndarray | None = None) -> np.ndarray:
+        """Shaped (context, arm, number). ``outcomes`` is shaped (context, arm, flat)."""
+        return self._for_arms(contexts, outcomes) if self._table is None else self._table[0]
 
-    def _evaluate(self, arms: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-        parts = self._program(arms, *self._contexts.layout.split(contexts))
-        return self._layout.join(parts, arms.shape)
+    def _for_arms(self, contexts: np.ndarray, outcomes: np.ndarray | None = None) -> np.ndarray:
+        shape = len(contexts), len(self._model.arms)
+        arms = np.broadcast_to(np.arange(shape[1]), shape)
+        contexts = np.broadcast_to(contexts[:, None], (*shape, contexts.shape[1]))
+        if outcomes is None:
+            outcomes = np.ones((*shape, self._model.outcome_layout.size * self.uses_outcomes))
+        return self._evaluate(Rows(arms, outcomes, contexts, arms))
+
+    def unchecked(self, rows: Rows) -> np.ndarray:
+        """Shaped (replication, row and element, number)."""
+        return self._evaluate(rows)
+
+    def _evaluate(self, rows: Rows) -> np.ndarray:
+        if self.uses_outcomes:
+            parts = self._program(*self._model.row_columns(rows))
+        else:
+            parts = self._program(rows.arm, *self._model.contexts.layout.split(rows.contexts))
+        numbers = self._layout.join(parts, rows.arm.shape + self._shape)
+        return numbers.reshape(len(numbers), -1, self.size) if self._shape else numbers
 
 
 @kernel()

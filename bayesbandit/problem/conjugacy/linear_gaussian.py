@@ -4,8 +4,10 @@ Every such prior is ``parameters = centre + factor @ ε`` with standard normal �
 included. The reward's mean is then ``offset + design @ ε``, and the posterior is over ε.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,17 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 
 from bayesbandit.errors import ModelError
+from bayesbandit.problem.conjugacy.feeds import Feed
 from bayesbandit.problem.conjugacy.known import Known, NotConjugateError
+from bayesbandit.problem.conjugacy.observations import Observation
 from bayesbandit.problem.density.terms import ArmSlices
 from bayesbandit.problem.distributions.families import parameters_of
 from bayesbandit.problem.graph.algebra import is_affine
-from bayesbandit.problem.graph.nodes import depends_on
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.program import compile_batched
-from bayesbandit.problem.graph.simplify import simplify
+from bayesbandit.problem.graph.simplify import broadcast, simplify
+from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.reading.model_graph import ModelGraph
-from bayesbandit.problem.reading.probes import Points
 
 # A dense block of this size takes 200 MB, and its root takes seconds to find.
 LARGEST_BLOCK = 5000
@@ -31,6 +35,8 @@ LARGEST_BLOCK = 5000
 _MOST_NUMBERS = 100_000_000
 # Blocks with shared parameters are used where they hold this many times fewer numbers than one.
 _SAVING = 4
+# Each element's design is a graph of its own, and this many take seconds to build.
+_LONGEST_VECTOR = 32
 # A long step makes the rounding of a large centre harmless, and a power of two adds none.
 _STEP = 2.0**100
 # A covariance that is worked out in floating point is this far from positive definite, at most.
@@ -45,8 +51,8 @@ class GaussianMatch:
     ----------
     positions, centre, factor : ndarray
         Block ``b`` gives the parameters at ``positions[b]``, as ``centre[b] + factor[b] @ ε``.
-    known : Known
-        The noise's standard deviation, the offset, and the design within the arm's block.
+    feeds : list of Feed
+        Each knows the noise's standard deviation, the offset, and the design in the arm's block.
     roots : list of ndarray
         Each variable's standard deviation given its parents, or a root of its covariance.
     n_shared : int
@@ -56,10 +62,14 @@ class GaussianMatch:
     positions: np.ndarray
     centre: np.ndarray
     factor: np.ndarray
-    known: Known
+    feeds: list[Feed]
     roots: list[np.ndarray]
     n_shared: int
     family = "Gaussian"
+
+    @property
+    def known(self) -> Known:
+        return self.feeds[0].known
 
     @property
     def arms_are_independent(self) -> bool:
@@ -86,29 +96,37 @@ class GaussianMatch:
         return centre, factor
 
     def claims(
-        self, model: ModelGraph, known: np.ndarray
-    ) -> tuple[Points, dict[Variable, list[Any]]]:
-        """Draws of the prior, and each distribution's mean and spread at them."""
-        noise = np.random.default_rng(0).standard_normal((len(model.probes), model.layout.size))
+        self, model: ModelGraph, latents: list[Variable]
+    ) -> tuple[np.ndarray, dict[Variable, list[Any]], Callable[..., list[Any]]]:
+        """Draws of the prior, and each distribution's mean and spread at them.
+
+        The likelihood's are a function of a feed's numbers and cells.
+        """
+        layout = _layout(latents)
+        noise = np.random.default_rng(0).standard_normal((len(model.probes), layout.size))
         by_block, draws = noise[:, self.positions], np.empty_like(noise)
         draws[:, self.positions] = self.centre + np.matvec(self.factor, by_block)
-        mean = known[..., 1] + np.vecdot(known[..., 2:], by_block)
-        claims = {model.outcome: [mean, known[..., 0]]}
-        parts = model.layout.split(draws), model.layout.split(noise)
-        for rv, root, draw, standard in zip(model.latents, self.roots, *parts, strict=True):
+        priors, parts = {}, (layout.split(draws), layout.split(noise))
+        for rv, root, draw, standard in zip(latents, self.roots, *parts, strict=True):
             is_scalar = isinstance(rv.owner.op, pm.Normal)
             deviation = root * standard if is_scalar else np.matvec(root, standard)
-            claims[rv] = [draw - deviation, root if is_scalar else root @ root.mT]
-        return model.probes.at(draws), claims
+            priors[rv] = [draw - deviation, root if is_scalar else root @ root.mT]
+
+        def likelihood(known: np.ndarray, cells: np.ndarray) -> list[Any]:
+            own = np.expand_dims(by_block, tuple(range(2, known.ndim - 1)))
+            return [known[..., 1] + np.vecdot(known[..., 2:], own), known[..., 0]]
+
+        return draws, priors, likelihood
 
 
-def match_gaussian(model: ModelGraph) -> GaussianMatch:
-    if not model.latents:
-        raise NotConjugateError("the model has no parameters")
-    noise = [parameter.type(parameter.name) for parameter in model.parameters]
+def match_gaussian(
+    model: ModelGraph, latents: list[Variable], found: list[Observation]
+) -> GaussianMatch:
+    layout, inputs = _layout(latents), dict(zip(model.latents, model.parameters, strict=True))
+    noise = layout.inputs()
     parameters: dict[Variable, Variable] = {}
     roots = []
-    for rv, parameter, standard in zip(model.latents, model.parameters, noise, strict=True):
+    for rv, standard in zip(latents, noise, strict=True):
         mean, spread = simplify(model.plain(parameters_of(rv)), parameters)
         if not isinstance(spread, Constant):
             raise NotConjugateError(f"the spread of {rv.name!r} is not known")
@@ -117,14 +135,17 @@ def match_gaussian(model: ModelGraph) -> GaussianMatch:
         roots.append(root := _root(rv, spread.data.astype(float)))
         is_scalar = isinstance(rv.owner.op, pm.Normal)
         deviation = root * standard if is_scalar else pt.matvec(root, standard)
-        [parameters[parameter]] = simplify([mean + deviation])
-    mean, sigma = simplify(model.plain(parameters_of(model.outcome)), parameters)
-    if depends_on([sigma], noise):
+        [parameters[inputs[rv]]] = simplify([mean + deviation])
+    pairs = [simplify(observation.parameters, parameters) for observation in found]
+    means, sigmas = zip(*pairs, strict=True)
+    if depends_on(sigmas, noise):
         raise NotConjugateError("the reward's noise is not known")
-    if not is_affine(mean, noise):
+    if not all(is_affine(mean, noise) for mean in means):
         raise NotConjugateError("the reward's mean is not affine in the parameters")
+    if max(prod(observation.outcome.shape) for observation in found) > _LONGEST_VECTOR:
+        raise NotConjugateError(f"an outcome has over {_LONGEST_VECTOR} elements")
 
-    local, positions = _blocks(model, noise, parameters, mean)
+    local, positions = _blocks(model, layout, noise, parameters, means)
     if positions.shape[1] > LARGEST_BLOCK:
         raise NotConjugateError(f"it has over {LARGEST_BLOCK:,} correlated parameters")
     if positions.size * positions.shape[1] > _MOST_NUMBERS:
@@ -135,20 +156,43 @@ def match_gaussian(model: ModelGraph) -> GaussianMatch:
         )
     shared = [variable for variable in noise if variable not in local.slices]
     block = [*local.slices.values(), *shared]
-    mean = local.pick(mean)
-    design = pytensor.grad(mean, block, disconnected_inputs="ignore")
-    origin = {variable: pt.constant(np.zeros(variable.type.shape)) for variable in block}
-    known = Known(model, simplify([local.pick(sigma), mean, *design], origin), positive=True)
+    feeds = [_feed(model, o, local, block, *pair) for o, pair in zip(found, pairs, strict=True)]
 
     size = positions.shape[1]
-    steps = np.zeros((1 + size, model.layout.size))
+    steps = np.zeros((1 + size, layout.size))
     steps[1 + np.arange(size), positions] = _STEP
     program = compile_batched(dict.fromkeys(noise, (None,)), list(parameters.values()))
-    reached = model.layout.join(program(*model.layout.split(steps)), (1 + size,))[:, positions]
+    reached = layout.join(program(*layout.split(steps)), (1 + size,))[:, positions]
     factor = ((reached[1:] - reached[0]) / _STEP).transpose(1, 2, 0)
     positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
     n_shared = int(np.sum(positions[0] == positions[-1])) if local.slices else 0
-    return GaussianMatch(positions, centre, factor, known, roots, n_shared)
+    return GaussianMatch(positions, centre, factor, feeds, roots, n_shared)
+
+
+def _layout(latents: list[Variable]) -> Layout:
+    return Layout({rv.name: static_shape(rv) for rv in latents})
+
+
+def _feed(
+    model: ModelGraph,
+    found: Observation,
+    local: ArmSlices,
+    block: list[Variable],
+    *parameters: Variable,
+) -> Feed:
+    shape = found.outcome.shape
+    mean, sigma = (broadcast(local.pick(graph), shape) for graph in parameters)
+    slopes = [
+        pytensor.grad(mean[element] if shape else mean, block, disconnected_inputs="ignore")
+        for element in np.ndindex(shape)
+    ]
+    design = [
+        pt.stack(own).reshape(shape + variable.type.shape) if shape else own[0]
+        for variable, *own in zip(block, *slopes, strict=True)
+    ]
+    origin = {variable: pt.constant(np.zeros(variable.type.shape)) for variable in block}
+    numbers = simplify([sigma, mean, *design], origin)
+    return Feed(model, found, numbers, model.arm, found.value, found.weight, True, positive=True)
 
 
 def _root(rv: Variable, spread: np.ndarray) -> np.ndarray:
@@ -174,20 +218,24 @@ def _root(rv: Variable, spread: np.ndarray) -> np.ndarray:
 
 
 def _blocks(
-    model: ModelGraph, noise: list[Variable], parameters: dict[Variable, Variable], mean: Variable
+    model: ModelGraph,
+    layout: Layout,
+    noise: list[Variable],
+    parameters: dict[Variable, Variable],
+    means: Sequence[Variable],
 ) -> tuple[ArmSlices, np.ndarray]:
     """Per-arm slices if they save work, and where each block lies in the flat vector."""
     local, n_arms = ArmSlices(model, noise), len(model.arms)
     graphs = dict(zip(noise, parameters.values(), strict=True))
     while True:
         picks = [local.pick(g, local.axes[v]) if v in local.axes else g for v, g in graphs.items()]
-        if not (leaks := local.leaks([*picks, local.pick(mean)])):
+        if not (leaks := local.leaks([*picks, *map(local.pick, means)])):
             break
         local.share(leaks)
-    places = dict(zip(noise, model.layout.positions().values(), strict=True))
+    places = dict(zip(noise, layout.positions().values(), strict=True))
     own = [np.moveaxis(places.pop(v), a, 0).reshape(n_arms, -1) for v, a in local.axes.items()]
     blocks = np.hstack([*own, *(np.tile(p.ravel(), (n_arms, 1)) for p in places.values())])
-    if own and (not places or _SAVING * blocks.size * blocks.shape[1] < model.layout.size**2):
+    if own and (not places or _SAVING * blocks.size * blocks.shape[1] < layout.size**2):
         return local, blocks
     local.share(list(local.slices))
-    return local, np.arange(model.layout.size)[None]
+    return local, np.arange(layout.size)[None]

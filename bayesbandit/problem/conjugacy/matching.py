@@ -13,214 +13,292 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 
+from bayesbandit.problem.arms import listing
+from bayesbandit.problem.conjugacy.cells import Cells, positions_in
+from bayesbandit.problem.conjugacy.feeds import Feed
 from bayesbandit.problem.conjugacy.known import Known, NotConjugateError
 from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch, match_gaussian
-from bayesbandit.problem.density.terms import ArmSlices
+from bayesbandit.problem.conjugacy.observations import Observation, observations
+from bayesbandit.problem.conjugacy.product import Factor, ProductMatch, independent_groups
 from bayesbandit.problem.distributions.families import family_name, parameters_of
 from bayesbandit.problem.graph.algebra import exponent
 from bayesbandit.problem.graph.nodes import depends_on, static_shape
-from bayesbandit.problem.graph.simplify import simplify
+from bayesbandit.problem.graph.simplify import broadcast, simplify
 from bayesbandit.problem.prior import Prior
 from bayesbandit.problem.reading.model_graph import ModelGraph
+from bayesbandit.problem.reading.probes import Points
+
+type Match = ArmMatch | GaussianMatch | ProductMatch
 
 _GAMMAS = (pm.Gamma, pm.InverseGamma, pm.Exponential)
+_ONE = pt.constant(1.0, dtype="float64")
 
 
 @dataclass(frozen=True)
 class ArmMatch:
-    """Independent arms, each with a conjugate prior.
+    """Independent cells, each with a conjugate prior. Outside a product, the cells are the arms.
 
     Attributes
     ----------
     prior : ndarray
-        The hyperparameters, shaped (arm, hyperparameter).
-    known : Known
-        The likelihood's one known number: trials, exposure or relative noise.
+        The hyperparameters, shaped (cell, hyperparameter).
+    feed : Feed
+        It has the likelihood's one known number: trials, exposure or relative noise.
     power : float
         The model's variable is the conjugate one (a rate or a precision) to this power.
     """
 
     family: str
-    likelihood: str
     prior: np.ndarray
-    known: Known
+    feed: Feed
     power: float = 1.0
+
+    @property
+    def likelihood(self) -> str:
+        return self.feed.observation.family
+
+    @property
+    def known(self) -> Known:
+        return self.feed.known
 
     @property
     def description(self) -> str:
         return f"{self.family} prior with {self.likelihood} rewards"
 
 
-def recognise(model: ModelGraph, prior: Prior) -> ArmMatch | GaussianMatch | str:
+def recognise(model: ModelGraph, prior: Prior) -> Match | str:
     """The conjugate structure of a model, or the reason why it has none."""
-    source, op = model.source, model.outcome.owner.op
+    source = model.source
     try:
-        if not model.has_scalar_outcome:
-            raise NotConjugateError("a round has several numbers")
         if source.potentials or source.observed_RVs:
             name = [*source.potentials, *source.observed_RVs][0].name
             raise NotConjugateError(f"{name!r} adds a term to the prior")
         if not prior.is_reference:
             raise NotConjugateError("a prior has a constraining transform or a custom density")
-        for likelihoods, matcher in _MATCHERS:
-            if isinstance(op, likelihoods):
-                return _confirmed(model, matcher(model))
-        raise NotConjugateError(f"no fast path covers {family_name(model.outcome)} rewards")
+        if not (found := observations(model)):
+            raise NotConjugateError("the rewards depend on no parameters")
+        factors = [_factor(model, *group) for group in independent_groups(model, found)]
     except NotConjugateError as error:
         return str(error)
     except (NotImplementedError, TypeError) as error:
         return f"PyTensor cannot work out its exact form: {error!r:.100}"
+    return factors[0].match if factors[0].feeds[0].is_direct else ProductMatch(factors)
 
 
-def _confirmed(model: ModelGraph, match: ArmMatch | GaussianMatch) -> ArmMatch | GaussianMatch:
-    """The match, if every distribution's parameters are PyMC's as it understands them."""
-    known = match.known.for_arms(model.probes.contexts)
-    with np.errstate(all="ignore"):
-        if isinstance(match, GaussianMatch):
-            given, claims = match.claims(model, known)
-        else:
-            given, claims = None, _claims(model, match, known[..., 0])
-    for rv, parameters in claims.items():
-        for graph, ours in zip(parameters_of(rv)[::-1], parameters[::-1], strict=False):
-            if case := model.probes.disagreement(graph, ours, given):
-                raise NotConjugateError(f"the exact form of {rv.name!r} has {case}")
-    return match
+def _factor(model: ModelGraph, latents: list[Variable], found: list[Observation]) -> Factor:
+    """The match of one group, if every distribution's parameters are PyMC's as it has them."""
+    if len({observation.family for observation in found}) > 1:
+        names = listing(list(dict.fromkeys(observation.outcome.name for observation in found)))
+        raise NotConjugateError(f"likelihoods of different kinds share parameters in {names}")
+    places = model.layout.positions()
+    positions = np.concatenate([places[rv.name].ravel() for rv in latents])
+    points = model.probes.parameters.copy()
+    if found[0].family == "Normal" and all(map(_is_normal, latents)):
+        match: Any = match_gaussian(model, latents, found)
+        feeds = match.feeds
+        points[:, positions], priors, likelihood = match.claims(model, latents)
+    else:
+        matches = [_MATCHERS[o.family](model, latents, o) for o in found]
+        match, feeds = matches[0], [each.feed for each in matches]
+        priors, likelihood = _claims(model, match, latents)
+
+    given = model.probes.at(points)
+    for rv, claimed in priors.items():
+        _confirm(model, rv.name, parameters_of(rv), claimed, given)
+    for feed in feeds:
+        observation, outcomes = feed.observation, model.probes.outcomes.copy()
+        opened = dict(given)
+        for gate in observation.gates:
+            outcomes[..., model.outcome_layout.slices[gate.name]] = 1.0
+            opened[gate.rv] = np.ones(outcomes.shape[:2])
+        with np.errstate(all="ignore"):
+            claimed = likelihood(*feed.for_arms(model.probes.contexts, outcomes))
+        _confirm(model, observation.outcome.name, observation.written, claimed, opened)
+    return Factor(match, feeds, positions)
 
 
-def _claims(model: ModelGraph, match: ArmMatch, known: np.ndarray) -> dict[Variable, list[Any]]:
-    """The last parameters of each distribution, at the probes."""
-    rv, draws = model.latents[0], model.layout.split(model.probes.parameters)
+def _confirm(
+    model: ModelGraph, name: str, graphs: list[Variable], claimed: list[Any], given: Points
+) -> None:
+    """The claims are of the last of a distribution's parameters."""
+    for graph, ours in zip(graphs[::-1], claimed[::-1], strict=False):
+        if case := model.probes.disagreement(graph, ours, given):
+            raise NotConjugateError(f"the exact form of {name!r} has {case}")
+
+
+@np.errstate(all="ignore")
+def _claims(
+    model: ModelGraph, match: ArmMatch, latents: list[Variable]
+) -> tuple[dict[Variable, list[Any]], Callable[[np.ndarray, np.ndarray], list[Any]]]:
+    """At the probes: the priors' parameters, and the likelihood's from its numbers and cells."""
+    rv, shape = latents[0], static_shape(latents[0])
+    named = model.layout.named(model.probes.parameters)
+    draws = [named[each.name] for each in latents]
+
+    def likelihood(numbers: np.ndarray, cells: np.ndarray) -> list[Any]:
+        known, points = numbers[..., 0], np.arange(len(draws[0]))
+        points = points.reshape(-1, *[1] * (cells.ndim - 1))
+        if match.family == "Dirichlet":
+            cells = cells[..., 0] if match.likelihood == "Multinomial" else cells
+            by_cell = draws[0].reshape(len(points), -1, shape[-1])
+            return [by_cell[points.reshape(points.shape[: cells.ndim]), cells]]
+        first, *mean = (draw.reshape(len(points), -1)[points, cells] for draw in draws)
+        if match.family == "Beta":
+            return [known, first]
+        if match.family == "Gamma":
+            return [(known * first**match.power) ** (1 if match.likelihood == "Poisson" else -1)]
+        return [*mean, known * first ** (-match.power / 2)]
+
     if match.family == "Dirichlet":
-        return {rv: [match.prior], model.outcome: draws}
+        return {rv: [match.prior.reshape(shape)]}, likelihood
+    prior = list(match.prior.T.reshape(-1, *shape))
     if match.family == "Beta":
-        prior = list(match.prior.T) if isinstance(rv.owner.op, pm.Beta) else []
-        return {rv: prior, model.outcome: [known, *draws]}
-    (*normal, shape, rate), gamma = match.prior.T, draws[0] ** match.power
-    claims = {rv: [shape, rate**-match.power]}
-    if match.family == "Gamma":
-        sign = 1 if match.likelihood == "Poisson" else -1
-        return claims | {model.outcome: [(known * gamma) ** sign]}
-    return claims | {
-        model.latents[1]: [normal[0], (normal[1] * gamma) ** -0.5],
-        model.outcome: [draws[1], known * gamma**-0.5],
-    }
+        return {rv: prior if isinstance(rv.owner.op, pm.Beta) else []}, likelihood
+    claims = {rv: [prior[-2], prior[-1] ** -match.power]}
+    if latents[1:]:
+        claims[latents[1]] = [prior[0], (prior[1] * draws[0] ** match.power) ** -0.5]
+    return claims, likelihood
 
 
-def _match_beta(model: ModelGraph) -> ArmMatch:
-    [rv] = _per_arm_latents(model, [(pm.Beta, pm.Uniform)])
+def _match_beta(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
+    [rv] = _of_families(latents, [(pm.Beta, pm.Uniform)])
     if isinstance(rv.owner.op, pm.Beta):
         prior = _hyperparameters(model, rv)
-    elif np.all(_constants(model, rv) == [0, 1]):
-        prior = np.ones((len(model.arms), 2))
+    elif np.all((prior := _constants(model, rv)) == [0, 1]):
+        prior = np.ones_like(prior)
     else:
         raise NotConjugateError(f"the prior of {rv.name!r} is Uniform, but not from 0 to 1")
-    local, [own] = _arm_slices(model)
-    *trials, p = _picked(model, local, model.outcome)
-    if p is not own or depends_on(trials, [own]):
+    cells = _cells(model, found)
+    *trials, p = cells.graphs
+    if not _is_itself(p, cells.own[rv]) or depends_on(trials, [cells.own[rv]]):
         raise NotConjugateError(f"the success probability is not {rv.name!r} itself")
-    return ArmMatch(
-        "Beta", family_name(model.outcome), prior, Known(model, trials or [pt.ones(())])
-    )
+    return ArmMatch("Beta", prior, _feed(model, found, cells, rv, trials[0] if trials else _ONE))
 
 
-def _match_gamma(model: ModelGraph) -> ArmMatch:
-    [rv] = _per_arm_latents(model, [_GAMMAS])
+def _match_gamma(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
+    [rv] = _of_families(latents, [_GAMMAS])
     prior, power = _gamma_prior(model, rv)
-    local, [own] = _arm_slices(model)
-    [parameter] = _picked(model, local, model.outcome)
+    cells = _cells(model, found)
     # PyMC gives an Exponential its scale.
-    rate = parameter if isinstance(model.outcome.owner.op, pm.Poisson) else 1 / parameter
-    exposure = _coefficient(rate, own, power, f"the rate is not a multiple of {rv.name!r}")
-    return ArmMatch("Gamma", family_name(model.outcome), prior, Known(model, [exposure]), power)
+    rate = cells.graphs[0] if found.family == "Poisson" else 1 / cells.graphs[0]
+    problem = f"the rate is not a multiple of {rv.name!r}"
+    exposure = _coefficient(rate, cells.own[rv], power, problem)
+    return ArmMatch("Gamma", prior, _feed(model, found, cells, rv, exposure), power)
 
 
-def _match_dirichlet(model: ModelGraph) -> ArmMatch:
-    [rv] = _per_arm_latents(model, [(pm.Dirichlet,)], ndim=2)
-    if model.plain(parameters_of(model.outcome)) != model.parameters:
+def _match_dirichlet(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
+    """A count goes to whichever element gave its category's probability."""
+    [rv] = _of_families(latents, [(pm.Dirichlet,)])
+    cells, n = _cells(model, found), static_shape(rv)[-1]
+    *trials, p = cells.graphs
+    if not _is_itself(p, cells.own[rv]) or depends_on(trials, [cells.own[rv]]):
         raise NotConjugateError(f"the category probabilities are not {rv.name!r} itself")
-    prior = _hyperparameters(model, rv)[..., 0]
-    return ArmMatch("Dirichlet", "Categorical", prior, Known(model, [pt.ones(())]))
+    shape, place, weight = found.outcome.shape, cells.place, found.weight
+    if found.family == "Multinomial":
+        weight = weight * found.value
+    else:
+        chosen = pt.eq(np.arange(static_shape(place)[-1]), found.value[..., None])
+        place = (place * chosen).sum(axis=-1)
+    numbers, is_by_arm = [broadcast(_ONE, shape)], _is_by_arm(model, cells, rv)
+    feed = Feed(model, found, numbers, place // n, place % n, weight, is_by_arm)
+    return ArmMatch("Dirichlet", _hyperparameters(model, rv).reshape(-1, n), feed)
 
 
-def _match_normal(model: ModelGraph) -> ArmMatch | GaussianMatch:
-    others = [rv for rv in model.latents if not isinstance(rv.owner.op, pm.Normal | pm.MvNormal)]
-    if not others:
-        return match_gaussian(model)
-    if len(model.latents) != 2 or not isinstance(model.latents[1].owner.op, pm.Normal):
-        raise NotConjugateError(
-            f"the prior of {others[0].name!r} is {family_name(others[0])}, not Normal"
-        )
-
-    spread_rv, mean_rv = _per_arm_latents(model, [_GAMMAS, (pm.Normal,)])
+def _match_normal(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
+    if len(latents) != 2 or not isinstance(latents[1].owner.op, pm.Normal):
+        other = next(rv for rv in latents if not _is_normal(rv))
+        raise NotConjugateError(f"the prior of {other.name!r} is {family_name(other)}, not Normal")
+    spread_rv, mean_rv = _of_families(latents, [_GAMMAS, (pm.Normal,)])
     gamma, power = _gamma_prior(model, spread_rv)
-    local, [spread, mean] = _arm_slices(model)
-    centre, prior_sigma = _picked(model, local, mean_rv)
-    reward_mean, reward_sigma = _picked(model, local, model.outcome)
-    if (
-        reward_mean is not mean
-        or depends_on([centre], [spread])
-        or depends_on([reward_sigma], [mean])
-    ):
+    shape, problem = static_shape(mean_rv), f"the variances of {mean_rv.name!r} and the reward"
+    problem += f" do not both follow {spread_rv.name!r}"
+    if static_shape(spread_rv) != shape:
+        raise NotConjugateError(f"{spread_rv.name!r} and {mean_rv.name!r} differ in shape")
+    centre, prior_sigma = model.plain(parameters_of(mean_rv))
+    if not depends_on([prior_sigma], model.parameters):
+        raise NotConjugateError(problem)
+    within, cells = (
+        Cells(model, mean_rv.name, [broadcast(prior_sigma, shape)]),
+        _cells(model, found),
+    )
+    (mean, sigma), own = cells.graphs, cells.own[mean_rv]
+    if mean is not own or not isinstance(centre, Constant) or depends_on([sigma], [own]):
         raise NotConjugateError(
             f"the reward's mean is not {mean_rv.name!r} with a fixed prior mean"
         )
-    problem = (
-        f"the variances of {mean_rv.name!r} and the reward do not both follow {spread_rv.name!r}"
+    scale, noise = (
+        _coefficient(graph, each.own[spread_rv], -power / 2, problem)
+        for graph, each in [(within.graphs[0], within), (sigma, cells)]
     )
-    prior_scale, noise = (
-        _coefficient(sigma, spread, -power / 2, problem) for sigma in (prior_sigma, reward_sigma)
-    )
-    scales, centres = Known(model, [prior_scale, centre], positive=True).fixed.T
-    prior = np.column_stack([centres, scales**-2, gamma])
-    known = Known(model, [noise], positive=True)
-    return ArmMatch("Normal-inverse-gamma", "Normal", prior, known, power)
+    if not within.is_at(positions_in(mean_rv)):
+        raise NotConjugateError(problem)
+    centres, scales = (np.broadcast_to(v.data, shape).ravel() for v in (centre, scale))
+    if not (np.all((scales > 0) & (scales < np.inf)) and np.isfinite(centres).all()):
+        raise NotConjugateError("the model has an invalid parameter")
+    prior = np.column_stack([centres, scales**-2.0, gamma])
+    feed = _feed(model, found, cells, mean_rv, noise, positive=True)
+    return ArmMatch("Normal-inverse-gamma", prior, feed, power)
 
 
-_MATCHERS: list[tuple[tuple[type, ...], Callable[[ModelGraph], ArmMatch | GaussianMatch]]] = [
-    ((pm.Bernoulli, pm.Binomial, pm.Geometric, pm.NegativeBinomial), _match_beta),
-    ((pm.Poisson, pm.Exponential), _match_gamma),
-    ((pm.Categorical,), _match_dirichlet),
-    ((pm.Normal,), _match_normal),
-]
+_MATCHERS = {
+    **dict.fromkeys(["Bernoulli", "Binomial", "Geometric", "NegativeBinomial"], _match_beta),
+    **dict.fromkeys(["Poisson", "Exponential"], _match_gamma),
+    **dict.fromkeys(["Categorical", "Multinomial"], _match_dirichlet),
+    "Normal": _match_normal,
+}
 
 
-def _per_arm_latents(
-    model: ModelGraph, families: Sequence[tuple[type, ...]], ndim: int = 1
-) -> Sequence[Variable]:
-    """The model's variables, if each is of its families and has one value for each arm."""
-    if len(model.latents) != len(families):
-        names = ", ".join(repr(rv.name) for rv in model.latents) or "no variable"
+def _is_normal(rv: Variable) -> bool:
+    return isinstance(rv.owner.op, pm.Normal | pm.MvNormal)
+
+
+def _of_families(latents: list[Variable], families: Sequence[tuple[type, ...]]) -> list[Variable]:
+    if len(latents) != len(families):
+        names = listing([rv.name for rv in latents])
         raise NotConjugateError(f"no conjugate family has a joint prior on {names}")
-    for rv, allowed in zip(model.latents, families, strict=True):
+    for rv, allowed in zip(latents, families, strict=True):
         if not isinstance(rv.owner.op, allowed):
             raise NotConjugateError(
                 f"the prior of {rv.name!r} is {family_name(rv)}, not {allowed[0].__name__}"
             )
-        if rv.ndim != ndim or static_shape(rv)[0] != len(model.arms):
-            raise NotConjugateError(f"{rv.name!r} is not one parameter per arm")
-    return model.latents
+    return latents
 
 
-def _arm_slices(model: ModelGraph) -> tuple[ArmSlices, list[Variable]]:
-    local = ArmSlices(model, model.parameters)
-    return local, list(local.slices.values())
+def _cells(model: ModelGraph, found: Observation) -> Cells:
+    return Cells(model, found.outcome.name, [model.of_arm(graph) for graph in found.parameters])
 
 
-def _picked(model: ModelGraph, local: ArmSlices, rv: Variable) -> list[Variable]:
-    """One arm's parameters of a distribution."""
-    picked = [local.pick(parameter) for parameter in model.plain(parameters_of(rv))]
-    if local.leaks(picked):
-        raise NotConjugateError(f"{rv.name!r} of one arm depends on the parameters of others")
-    return picked
+def _is_by_arm(model: ModelGraph, cells: Cells, rv: Variable) -> bool:
+    is_per_arm = static_shape(rv)[: rv.ndim - rv.owner.op.ndim_supp] == (len(model.arms),)
+    return is_per_arm and cells.is_at(positions_in(rv)[model.arm])
+
+
+def _feed(
+    model: ModelGraph,
+    found: Observation,
+    cells: Cells,
+    rv: Variable,
+    number: Variable,
+    positive: bool = False,
+) -> Feed:
+    numbers, is_by_arm = [broadcast(number, found.outcome.shape)], _is_by_arm(model, cells, rv)
+    return Feed(model, found, numbers, cells.place, found.value, found.weight, is_by_arm, positive)
+
+
+def _is_itself(graph: Variable, variable: Variable) -> bool:
+    [factor] = simplify([graph], {variable: _ONE})
+    return exponent(graph, variable) == 1 and getattr(factor, "unique_value", None) == 1
 
 
 def _constants(model: ModelGraph, rv: Variable) -> np.ndarray:
-    """The parameters of a prior, along a last axis."""
+    """The parameters of a prior, shaped (element, parameter)."""
     parameters = model.plain(parameters_of(rv))
     if not all(isinstance(parameter, Constant) for parameter in parameters):
         raise NotConjugateError(f"{rv.name!r} has a hyperprior")
     shape = static_shape(rv)
-    return np.stack([np.broadcast_to(p.data, shape) for p in parameters], axis=-1).astype(float)
+    return np.column_stack([np.broadcast_to(p.data, shape).ravel() for p in parameters]).astype(
+        float
+    )
 
 
 def _hyperparameters(model: ModelGraph, rv: Variable) -> np.ndarray:
@@ -244,4 +322,4 @@ def _coefficient(graph: Variable, variable: Variable, power: float, problem: str
     """``c``, where the graph is ``c * variable**power``."""
     if exponent(graph, variable) != power:
         raise NotConjugateError(problem)
-    return simplify([graph], {variable: pt.constant(1.0, dtype="float64")})[0]
+    return simplify([graph], {variable: _ONE})[0]

@@ -77,6 +77,12 @@ class Picker:
                 return pt.alloc(value, *shape) if shape else value
             case Join() if op.axis != axis:
                 return pt.join(_without(op.axis, axis), *(self(part, axis) for part in inputs))
+            case Join() if isinstance(self._index, Constant):
+                index = int(self._index.data)
+                for part in inputs:
+                    if 0 <= index < (length := static_shape(part)[axis]):
+                        return Picker(pt.constant(index), {})(part, axis)
+                    index -= length
             case CumOp() if op.axis not in (None, axis):
                 return CumOp(_without(op.axis, axis), op.mode)(self(inputs[0], axis))
             case Subtensor():

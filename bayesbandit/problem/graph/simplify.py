@@ -70,7 +70,7 @@ def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
         if (branch := _only_branch(op, inputs)) is not None:
             shape = np.broadcast_shapes(*map(static_shape, inputs))
             branch = branch.astype(node.outputs[0].dtype.replace("float32", "float64"))
-            return simplify([_broadcast(branch, shape)], {i: i for i in inputs})
+            return simplify([broadcast(branch, shape)], {i: i for i in inputs})
         if node.outputs[0].dtype.startswith("float"):
             if isinstance(op.scalar_op, ps.Cast):
                 double = inputs[0].astype("float64")
@@ -111,7 +111,7 @@ def _only_branch(op: Elemwise, inputs: list[Variable]) -> Variable | None:
     return None
 
 
-def _broadcast(variable: Variable, shape: tuple[int, ...]) -> Variable:
+def broadcast(variable: Variable, shape: tuple[int, ...]) -> Variable:
     return variable if static_shape(variable) == shape else pt.alloc(variable, *shape)
 
 

@@ -32,13 +32,17 @@ def copying() -> Iterator[None]:
         yield
 
 
-def snapshot(model: pm.Model, outcomes: Collection[str], contexts: Collection[str]) -> pm.Model:
-    # PyMC cannot copy a model with initial values, and we have no use for them.
+def without_initial_values(model: pm.Model) -> pm.Model:
+    """PyMC cannot copy a model with initial values, and we have no use for them."""
     stripped = object.__new__(type(model))
     vars(stripped).update(vars(model))
     stripped.rvs_to_initial_values = dict.fromkeys(model.rvs_to_initial_values)
+    return stripped
+
+
+def snapshot(model: pm.Model, outcomes: Collection[str], contexts: Collection[str]) -> pm.Model:
     with copying():
-        graph, _ = fgraph_from_model(stripped)
+        graph, _ = fgraph_from_model(without_initial_values(model))
         # A constant shares its memory with the array that it was made from.
         arrays = [v for v in graph.variables if isinstance(getattr(v, "data", None), np.ndarray)]
         graph.replace_all([(v, v.type.make_constant(v.data.copy(), v.name)) for v in arrays])
