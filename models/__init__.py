@@ -2,7 +2,8 @@
 
 Each is a plain function that takes the arms (their labels, or how many) and returns a PyMC model.
 A contextual model also has an attribute ``contexts``: a function ``(rng, n)`` that draws ``n``
-contexts, which simulations use unless they are given others.
+contexts, which simulations use unless they are given others. One with several outcomes names them
+in an attribute ``outcomes``.
 """
 
 from .conjugate import (
@@ -16,7 +17,13 @@ from .conjugate import (
     gaussian,
     normal_inverse_gamma,
 )
-from .contextual import linear, logistic
+from .contextual import linear, logistic, segmented
+from .outcomes import (
+    bought_then_spent,
+    delayed_conversion,
+    dirichlet_multinomial,
+    efficacy_toxicity,
+)
 from .pooled import gaussian_process, hierarchical, hierarchical_gaussian
 from .robust import hurdle_revenue, overdispersed_counts, student_t
 from .sparse import mixture_prior, spike_and_slab
@@ -26,7 +33,11 @@ __all__ = [
     "beta_binomial",
     "beta_geometric",
     "beta_negative_binomial",
+    "bought_then_spent",
+    "delayed_conversion",
     "dirichlet_categorical",
+    "dirichlet_multinomial",
+    "efficacy_toxicity",
     "gamma_exponential",
     "gamma_poisson",
     "gaussian",
@@ -39,6 +50,7 @@ __all__ = [
     "mixture_prior",
     "normal_inverse_gamma",
     "overdispersed_counts",
+    "segmented",
     "spike_and_slab",
     "student_t",
 ]

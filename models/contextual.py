@@ -1,33 +1,68 @@
-"""Arms whose worth depends on a vector of features, x. Declare it: Bandit(model, context=["x"])."""
+"""Arms whose worth depends on a context. Declare it, as in Bandit(model, context=["x"])."""
 
+from collections.abc import Hashable
 from functools import partial
 
 import numpy as np
 import pymc as pm
+from numpy.typing import ArrayLike
 
 from ._labels import Labels, labels
 
 
-def linear(arms: Labels, features: Labels = 5, sigma: float = 1.0, noise: float = 1.0) -> pm.Model:
-    """A linear regression for each arm, with known noise."""
+def linear(
+    arms: Labels,
+    features: Labels = 5,
+    sigma: float = 1.0,
+    noise: float | None = 1.0,
+    intercept: bool = False,
+) -> pm.Model:
+    """A linear regression on x for each arm. With ``noise=None`` the noise is learnt too."""
     names = labels(features)
     with pm.Model(coords={"arm": labels(arms), "feature": names}) as model:
         x = pm.Data("x", np.zeros(len(names)), dims="feature")
         weights = pm.Normal("weights", 0.0, sigma, dims=("arm", "feature"))
-        pm.Normal("reward", weights @ x, noise, dims="arm")
+        mean = weights @ x
+        if intercept:
+            mean += pm.Normal("intercept", 0.0, 10.0 * sigma, dims="arm")
+        pm.Normal(
+            "reward", mean, pm.LogNormal("noise", 0.0, 2.0) if noise is None else noise, dims="arm"
+        )
     model.contexts = partial(normal_contexts, n_features=len(names))
     return model
 
 
-def logistic(arms: Labels, features: Labels = 5, sigma: float = 1.0) -> pm.Model:
-    """A logistic regression for each arm."""
+def logistic(
+    arms: Labels, features: Labels = 5, sigma: float = 1.0, intercept: bool = False
+) -> pm.Model:
+    """A logistic regression on x for each arm."""
     names = labels(features)
     with pm.Model(coords={"arm": labels(arms), "feature": names}) as model:
         x = pm.Data("x", np.zeros(len(names)), dims="feature")
         weights = pm.Normal("weights", 0.0, sigma, dims=("arm", "feature"))
-        pm.Bernoulli("reward", logit_p=weights @ x, dims="arm")
+        logit = weights @ x
+        if intercept:
+            logit += pm.Normal("intercept", 0.0, 2.5, dims="arm")
+        pm.Bernoulli("reward", logit_p=logit, dims="arm")
     model.contexts = partial(normal_contexts, n_features=len(names))
     return model
+
+
+def segmented(
+    arms: Labels, segments: Labels = 3, alpha: ArrayLike = 1.0, beta: ArrayLike = 1.0
+) -> pm.Model:
+    """A conversion rate for each arm in each group of visitors. The context is ``segment``."""
+    names = labels(segments)
+    with pm.Model(coords={"arm": labels(arms), "group": names}) as model:
+        segment = pm.Data("segment", np.array(0))
+        p = pm.Beta("p", alpha, beta, dims=("group", "arm"))
+        pm.Bernoulli("reward", p[segment], dims="arm")
+    model.contexts = partial(even_segments, names=names)
+    return model
+
+
+def even_segments(rng: np.random.Generator, n: int, names: list[Hashable]) -> dict[str, np.ndarray]:
+    return {"segment": rng.choice(np.array(names), n)}
 
 
 def normal_contexts(rng: np.random.Generator, n: int, n_features: int) -> dict[str, np.ndarray]:

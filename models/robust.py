@@ -1,5 +1,7 @@
 """Rewards that a Normal or a Poisson describes badly."""
 
+from typing import Any
+
 import pymc as pm
 
 from ._labels import Labels, labels
@@ -23,17 +25,30 @@ def hurdle_revenue(
     beta: float = 9.0,
     mu: float = 2.0,
     sigma: float = 1.0,
-    noise: float = 0.5,
+    noise: float | None = None,
 ) -> pm.Model:
-    """Revenue per visitor: most spend nothing, and the rest a log-normal amount."""
+    """Revenue per visitor: most spend nothing, and the rest a log-normal amount.
+
+    ``noise`` is the standard deviation of an amount's log. By default each arm learns its own.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         conversion = pm.Beta("conversion", alpha, beta, dims="arm")
-        log_spend = pm.Normal("log_spend", mu, sigma, dims="arm")
+        log_spend, spread = log_amounts(mu, sigma, noise)
         # The reward is never sampled by MCMC, and PyMC warns if it must find it a transform.
         pm.HurdleLogNormal(
-            "reward", psi=conversion, mu=log_spend, sigma=noise, dims="arm", default_transform=None
+            "reward", psi=conversion, mu=log_spend, sigma=spread, dims="arm", default_transform=None
         )
     return model
+
+
+def log_amounts(mu: float, sigma: float, noise: float | None) -> tuple[Any, Any]:
+    """Each arm's mean and standard deviation of the log of an amount, with a conjugate prior."""
+    if noise is not None:
+        return pm.Normal("log_spend", mu, sigma, dims="arm"), noise
+    # Its mean is 1/2. A heavier tail would let rare draws swamp the mean of exp(variance / 2).
+    variance = pm.InverseGamma("variance", 5.0, 2.0, dims="arm")
+    log_spend = pm.Normal("log_spend", mu, sigma * pm.math.sqrt(2 * variance), dims="arm")
+    return log_spend, pm.math.sqrt(variance)
 
 
 def overdispersed_counts(arms: Labels, mu: float = 1.0, sigma: float = 1.0) -> pm.Model:

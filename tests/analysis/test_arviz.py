@@ -158,7 +158,7 @@ def test_to_pymc_observes_contexts():
 
 
 def test_to_pymc_observes_a_compound_reward():
-    bandit = bb.Bandit(bb.models.hurdle_revenue(["A", "B"]))
+    bandit = bb.Bandit(bb.models.hurdle_revenue(["A", "B"], noise=0.5))
     bandit.update_from(log_of(A=[0, 9.0], B=[0]))
     expected = np.log(0.8 * 0.2 * 0.7) + stats.lognorm.logpdf(9, 0.5, 0, np.exp(2))
     point = {"conversion_logodds__": special.logit([0.2, 0.3]), "log_spend": np.array([2.0, 1.0])}

@@ -318,7 +318,7 @@ def test_a_gaussian_process_exports_quietly():
 @pytest.mark.parametrize("name", bb.models.__all__)
 def test_catalogue_model_learns_in_its_own_world(name):
     model = getattr(bb.models, name)(4)
-    uniform = bb.Bandit(model, bb.Uniform(), context=["x"] if "x" in model.named_vars else None)
+    uniform = bb.Bandit(model, bb.Uniform(), context=[v.name for v in model.data_vars])
     study = bb.simulate(
         {"thompson": model, "uniform": uniform},
         {"own": model},
