@@ -30,10 +30,22 @@ def build_tree(view: View, context: np.ndarray | None, draws: int, chains: int) 
         "posterior": _labelled(problem, named_draws(problem.graph, parameters, context)),
         "sample_stats": _labelled(problem, {"diverging": np.zeros((chains, draws), bool)} | stats),
         "prior": _prior(problem, context, draws, chains, derived_seed(view.seed, "prior")),
-        **_data(problem, observations(view.log.weighted())),
+        **_data(problem, observations(view.log.weighted(rounds_only=True))),
         "bandit": _facts(view, context),
     }
+    if view.log.is_total.any():
+        groups["totals"] = _totals(view)
     return xr.DataTree.from_dict(groups)
+
+
+def _totals(view: View) -> xr.Dataset:
+    """They are no observations, so ArviZ must not take them for such."""
+    log, problem = view.log, view.problem
+    rows = log.rows[log.is_total]
+    means = {f"{n}_mean": own for n, own in problem.outcomes.layout.named(rows.outcomes).items()}
+    columns = {"played_arm": problem.arms.storable[rows.arm], "rounds": rows.weight, **means}
+    columns |= {"sd": log["sd"][log.is_total]} if "sd" in log else {}
+    return _labelled(problem, columns | problem.contexts.named(rows.contexts), ("total",))
 
 
 def _labelled(

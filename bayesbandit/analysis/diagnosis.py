@@ -140,10 +140,7 @@ def check_model(standing: Standing) -> tuple[list[str], list[str]]:
 
 
 def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
-    return diagnose(view, build_tree(view, context, _DRAWS, _CHAINS), context)
-
-
-def diagnose(view: View, tree: xr.DataTree, context: np.ndarray | None = None) -> Diagnosis:
+    tree = build_tree(view, context, _DRAWS, _CHAINS)
     engine, facts, refit = view.agent.engine, tree["bandit"], view.refit
     distance = None
     if view.live is not None:

@@ -12,10 +12,12 @@ import pandas as pd
 from scipy import special
 
 from bayesbandit.analysis.replicates import Comparison, Replicates
+from bayesbandit.analysis.samples import for_spread
 from bayesbandit.analysis.standing import Finding, Standing
 from bayesbandit.analysis.wording import context_columns, counted, number, setting, told_apart
 from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import generator
+from bayesbandit.view import View
 
 # A bound on the chance of a false alarm, shared among all the tests of one outcome.
 _FALSE_ALARM = 0.02
@@ -55,21 +57,28 @@ class _Slice:
 
 def check_fit(standing: Standing) -> Iterator[Finding]:
     view = standing.view
-    rows = view.rows[view.active[view.rows.arm]]
+    rows = scattered = real = _active(view, standing.rows)
+    if view.log.is_total.any():
+        scattered = _active(view, for_spread(view.log))
+        real = _active(view, view.log.weighted(rounds_only=True))
     if not len(rows) or not view.problem.likelihood.can_draw:
         return
     rng = generator(view.seed, "fit")
     outcomes = view.problem.outcomes
     joint = Replicates.of(view.problem, standing.parameters, rows, rng)
     for name, where in outcomes.layout.slices.items():
-        replicates, is_seen = joint, ~np.isnan(rows.outcomes[:, where]).all(axis=1)
-        if outcomes.needs[name] and 0 < is_seen.sum() < len(rows):
+        replicates, is_seen = joint, ~np.isnan(real.outcomes[:, where]).all(axis=1)
+        if outcomes.needs[name] and 0 < is_seen.sum() < len(real):
             # Whether it was recorded may depend on the outcomes that it needs.
-            replicates = Replicates.of(view.problem, standing.parameters, rows[is_seen], rng, name)
+            replicates = Replicates.of(view.problem, standing.parameters, real[is_seen], rng, name)
         slicings = list(_slicings(replicates))
         for column, word in enumerate(outcomes.columns(name), where.start):
             check = _OutcomeCheck(standing, replicates, slicings, name, column, word)
-            yield from filter(None, check.findings(rows))
+            yield from filter(None, check.findings(rows, scattered, real))
+
+
+def _active(view: View, rows: Rows) -> Rows:
+    return rows if view.active.all() else rows[view.active[rows.arm]]
 
 
 @dataclass(frozen=True)
@@ -81,13 +90,18 @@ class _OutcomeCheck:
     column: int
     name: str
 
-    def findings(self, rows: Rows) -> Iterator[Finding | None]:
-        if len((comparison := self.replicates.compared(rows, self.column)).arm):
-            yield self.level(comparison)
-            # The level of a success or failure settles its spread.
-            support = self.standing.view.problem.outcomes.supports[self.outcome]
-            if not (support.is_discrete and np.all(support.upper - support.lower <= 1)):
-                yield self.spread(comparison) or self.outlier(comparison, rows)
+    def findings(self, rows: Rows, scattered: Rows, real: Rows) -> Iterator[Finding | None]:
+        """The rows that tell of the level, those that tell of the spread, and the real rounds."""
+        comparison = self.replicates.compared(rows, self.column)
+        yield self.level(comparison)
+        # The level of a success or failure settles its spread.
+        support = self.standing.view.problem.outcomes.supports[self.outcome]
+        if not (support.is_discrete and np.all(support.upper - support.lower <= 1)):
+            spreads, rounds = (
+                comparison if own is rows else self.replicates.compared(own, self.column)
+                for own in (scattered, real)
+            )
+            yield self.spread(spreads) or self.outlier(rounds, real)
 
     def level(self, raw: Comparison) -> Finding | None:
         return _worst(
@@ -103,7 +117,8 @@ class _OutcomeCheck:
 
     def outlier(self, comparison: Comparison, rows: Rows) -> Finding | None:
         """One wild round proves nothing in a permutation test, though it may decide the leader."""
-        own = comparison.group
+        if not len(own := comparison.group):
+            return None
         distances = np.abs(comparison.seen - comparison.modelled[own])
         worst = int(distances.argmax())
         group, value = own[worst], comparison.seen[worst]
@@ -247,8 +262,9 @@ class _OutcomeCheck:
 
 
 def _raw_and_clipped(raw: Comparison) -> Iterator[Comparison]:
-    yield raw
-    yield raw.clipped()
+    if len(raw.arm):
+        yield raw
+        yield raw.clipped
 
 
 def _worst(findings: Iterator[Finding | None]) -> Finding | None:

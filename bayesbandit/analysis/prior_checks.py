@@ -52,7 +52,7 @@ class PriorChecks:
 
     def findings(self) -> Iterator[Finding]:
         standing, view = self.standing, self.standing.view
-        if not len(view.rows):
+        if not len(standing.rows):
             return
         yield from self._conflict()
         if standing.context is None or self._all_rounds.sum() < _EARLY or not len(standing.rivals):
@@ -190,7 +190,7 @@ class PriorChecks:
 
     @cached_property
     def _all_rounds(self) -> np.ndarray:
-        return self._count(self.standing.view.rows)
+        return self._count(self.standing.rows)
 
     @cached_property
     def _rounds(self) -> np.ndarray:
@@ -203,8 +203,8 @@ class PriorChecks:
 
     @cached_property
     def _rows(self) -> Rows:
-        view = self.standing.view
-        return rows_in(view.problem, view.rows, self.standing.context)
+        standing = self.standing
+        return rows_in(standing.view.problem, standing.rows, standing.context)
 
     @cached_property
     def _spread(self) -> np.ndarray:

@@ -84,8 +84,9 @@ class Replicates:
         """Those of the rows that have this outcome and one of these settings."""
         where = pd.Index(_keys(self.examples, self.given)).get_indexer(_keys(rows, self.given))
         is_used = (where >= 0) & ~np.isnan(rows.outcomes[:, column]) & (rows.weight > 0)
-        n_arms, rows = len(self.problem.arms), rows[is_used]
-        group, pairs = pd.factorize(where[is_used] * n_arms + rows.arm)
+        if not is_used.all():
+            where, rows = where[is_used], rows[is_used]
+        group, pairs = pd.factorize(where * (n_arms := len(self.problem.arms)) + rows.arm)
         setting, arm = np.divmod(pairs, n_arms)
         copies = self.outcomes[setting, :, arm, column]
         return Comparison(setting, arm, copies, group, rows.outcomes[:, column], rows.weight)
@@ -144,6 +145,7 @@ class Comparison:
         seen, copies = self.seen - centre[self.group], self.copies - centre[:, None]
         return replace(self, seen=seen**2, copies=copies**2)
 
+    @cached_property
     def clipped(self) -> "Comparison":
         """Without the extremes, which under heavy tails would drown everything else."""
         sample = self.copies[:, :_AMPLE_ROUNDS]

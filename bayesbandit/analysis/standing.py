@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from bayesbandit.analysis.samples import for_level
 from bayesbandit.inference.look import FEW, N_CHAINS, Look
 from bayesbandit.inference.posterior import best_shares
+from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import derived_seed
 from bayesbandit.view import View
 
@@ -35,6 +37,10 @@ class Standing:
 
     view: View
     context: np.ndarray | None
+
+    @cached_property
+    def rows(self) -> Rows:
+        return for_level(self.view.log)
 
     @cached_property
     def parameters(self) -> np.ndarray:

@@ -44,9 +44,9 @@ def decide(
 ) -> Verdict:
     """``diagnosis`` is this view's in this context, if that is at hand."""
     tolerance = number_in("tolerance", tolerance, "(0, inf)")
-    if not len(view.rows):
-        return Verdict(False, None, "There are no rounds, so any lead is by the prior alone.")
     standing = Standing(view, context)
+    if not len(standing.rows):
+        return Verdict(False, None, "There are no rounds, so any lead is by the prior alone.")
     problems = check_model(standing)[0] if diagnosis is None else diagnosis.problems
     if problems:
         return Verdict(False, None, " ".join(problems))

@@ -1,12 +1,12 @@
 """Numbers and contexts as people read them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
 from bayesbandit.problem.contexts import Contexts
 
-_MOST_NAMED = 3
+_MOST_SETTINGS = 8
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -32,10 +32,10 @@ def counted(count: float, noun: str = "round") -> str:
     return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
 
 
-def arms_named(labels: Sequence[Hashable]) -> str:
-    names = [repr(label) for label in labels[:_MOST_NAMED]]
-    if len(labels) > _MOST_NAMED:
-        names.append(counted(len(labels) - _MOST_NAMED, "other"))
+def arms_named(labels: Sequence[Hashable], most: int = 3) -> str:
+    names = [repr(label) for label in labels[:most]]
+    if len(labels) > most:
+        names.append(counted(len(labels) - most, "other"))
     return f"arms {', '.join(names[:-1])} and {names[-1]}" if names[1:] else f"arm {names[0]}"
 
 
@@ -46,6 +46,16 @@ def context_columns(contexts: Contexts) -> list[tuple[str, Sequence[Hashable]]]:
         for name in contexts.names
         for column in contexts.columns(name)
     ]
+
+
+def context_in_words(
+    contexts: Contexts, row: np.ndarray, names: Sequence[str], renamed: Mapping[str, str]
+) -> str:
+    """Some contexts of a flat row."""
+    columns = [(renamed.get(name, name), labels) for name, labels in context_columns(contexts)]
+    places = [i for name in names for i in contexts.layout.positions()[name].ravel()]
+    text = ", ".join(setting(columns[i], row[i]) for i in places[:_MOST_SETTINGS])
+    return text + (f" and {len(places) - _MOST_SETTINGS:,} more" if places[_MOST_SETTINGS:] else "")
 
 
 def setting(column: tuple[str, Sequence[Hashable]], value: float) -> str:
