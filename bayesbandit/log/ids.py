@@ -23,7 +23,8 @@ _PADDING = {".0": r"^(0|-?[1-9]\d*)\.0$", " 00:00:00": r"^(\d{4}-\d\d-\d\d) 00:0
 _ROUNDED = r"^-?\d\.\d+[eE]\+\d+$"
 _LOST_DIGITS = "has been rounded, as long numbers are in floats. Keep ids as text or as integers."
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
-_GOLDEN, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
+_GOLDEN, _HALF, _LOW_HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32), np.uint64(2**32 - 1)
+_BLOCK = 128  # Ids whose slots are fetched together. They then stay in the fastest cache.
 
 
 class Texts(NamedTuple):
@@ -63,9 +64,10 @@ class Ids(NamedTuple):
 
     @classmethod
     def empty(cls, n_rows: int = 0, n_bytes: int = 0) -> "Ids":
-        """With room for so many, in a table that is then at most two thirds full."""
-        table = np.zeros(1 << (n_rows * 3 // 2).bit_length(), np.uint64)
-        return cls(np.empty(n_bytes, np.uint8), np.zeros(n_rows + 1, np.int64), 0, table)
+        """With room for at least so many, in a table that is then two thirds full."""
+        table = np.full(1 << (n_rows * 3 // 2).bit_length(), 0, np.uint64)
+        offsets = np.zeros(len(table) * 2 // 3 + 1, np.int64)
+        return cls(np.empty(n_bytes + 1, np.uint8), offsets, 0, table)
 
     def __bool__(self) -> bool:
         return bool(self.offsets[self.n])
@@ -82,16 +84,20 @@ class Ids(NamedTuple):
 
     def placed(self, given: Texts, n_rows: int) -> tuple["Ids", np.ndarray]:
         """With these ids too, and the row of each: its own, or the next after ``n_rows``."""
-        data, offsets, n, table = self
-        places = np.empty(len(given.offsets) - 1, np.int64)
-        most_rows, most_bytes = n_rows + len(places), offsets[n] + len(given.data)
-        if most_rows >= len(offsets) or most_bytes > len(data):
-            data, offsets, _, table = Ids.empty(2 * most_rows, 2 * most_bytes)
-            _place(data, offsets, 0, table, *self.texts(n), np.empty(n, np.int64))
-        if n < n_rows:
-            offsets[n : n_rows + 1] = offsets[n]
-        n = _place(data, offsets, n_rows, table, *given, places)
-        return Ids(data, offsets, n, table), places
+        ids, places, done = self, np.empty(len(given.offsets) - 1, np.int64), 0
+        while True:
+            data, offsets, n, table = ids
+            if len(table) > 1 and n_rows < len(offsets):
+                if n < n_rows:
+                    offsets[n : n_rows + 1] = offsets[n]
+                n_rows, done = _place(data, offsets, n_rows, table, *given, places, done)
+                ids = Ids(data, offsets, n_rows, table)
+            if done == len(places) and ids.n == n_rows:
+                return ids, places
+            # A table is often the log over again, so room for all of it is made only when needed.
+            n_more = len(places) - done if done or not n_rows else 1
+            room = Ids.empty(n_rows + n_more + 1, 2 * (offsets[ids.n] + len(given.data)))
+            ids = room.placed(ids.texts(n_rows), 0)[0]
 
 
 def id_of(value: object) -> Texts:
@@ -163,31 +169,58 @@ def _place(
     given: np.ndarray,
     starts: np.ndarray,
     places: np.ndarray,
-) -> int:
-    """Fill ``places``, appending each id that is new. Returns the number of rows."""
-    # Hashing first lets the processor wait for several slots of the table at once.
-    hashes, mask = np.empty(len(places), np.uint64), len(table) - 1
-    for i in range(len(places)):
-        value = _FNV_BASIS
-        for at in range(starts[i], starts[i + 1]):
-            value = (value ^ given[at]) * _FNV_PRIME
-        hashes[i] = (value ^ value >> _HALF) * _GOLDEN >> _HALF
-    for i in range(len(places)):
-        start, length, row = starts[i], starts[i + 1] - starts[i], n
-        slot = np.int64(hashes[i]) & mask
-        while length and table[slot] and row == n:
-            other = np.int64(table[slot] & np.uint64(0xFFFFFFFF)) - 1
-            if table[slot] >> _HALF == hashes[i] and other < n:
-                is_same = offsets[other + 1] - offsets[other] == length
-                for k in range(length * is_same):
-                    is_same &= data[offsets[other] + k] == given[start + k]
-                row = other if is_same else n
-            slot = (slot + 1) & mask
-        places[i] = row
-        if row == n:
-            for k in range(length):
-                data[offsets[n] + k] = given[start + k]
-            offsets[n + 1], n = offsets[n] + length, n + 1
-            if length:
-                table[slot] = hashes[i] << _HALF | np.uint64(n)
-    return n
+    done: int,
+) -> tuple[int, int]:
+    """Fill ``places`` from ``done`` on, and append new ids while there is room.
+
+    Returns the number of rows, and how many are done.
+    """
+    hashes, mask, row = np.empty(_BLOCK, np.uint64), len(table) - 1, -1
+    while done < len(places):
+        # An export lists the known rows in their order, and those need no table.
+        if row + 1 < n and _is_same(data, offsets, row + 1, given, starts, done):
+            places[done], row, done = row + 1, row + 1, done + 1
+            continue
+        first, last = done, min(done + _BLOCK, len(places))
+        for i in range(first, last):
+            value = _FNV_BASIS
+            for at in range(starts[i], starts[i + 1]):
+                value = (value ^ given[np.uint64(at)]) * _FNV_PRIME
+            hashes[i - first] = (value ^ value >> _HALF) * _GOLDEN >> _HALF
+        # Each read misses the cache. In loops of their own, the processor waits for many at once.
+        for i in range(first, last):
+            places[i] = np.int64(table[np.int64(hashes[i - first]) & mask] & _LOW_HALF)
+        for i in range(first, last):
+            places[i] = offsets[places[i]]
+        for i in range(first, last):
+            places[i] = data[min(places[i], len(data)) - 1]
+        for i in range(first, last):
+            start, length, code = starts[i], starts[i + 1] - starts[i], hashes[i - first]
+            slot, row = np.int64(code) & mask, n
+            while length and table[slot] and row == n:
+                other = np.int64(table[slot] & _LOW_HALF) - 1
+                if table[slot] >> _HALF == code and other < n:
+                    row = other if _is_same(data, offsets, other, given, starts, i) else n
+                slot = (slot + 1) & mask
+            if row == n:
+                if n + 1 == len(offsets) or offsets[n] + length > len(data):
+                    return n, done
+                end = offsets[n]
+                for k in range(length):
+                    data[np.uint64(end + k)] = given[np.uint64(start + k)]
+                offsets[n + 1], n = end + length, n + 1
+                if length:
+                    table[slot] = code << _HALF | np.uint64(n)
+            places[i], done = row, i + 1
+    return n, done
+
+
+@kernel(inline="always")
+def _is_same(
+    data: np.ndarray, offsets: np.ndarray, row: int, given: np.ndarray, starts: np.ndarray, i: int
+) -> bool:
+    own, start, length = offsets[row], starts[i], starts[i + 1] - starts[i]
+    is_same = length > 0 and offsets[row + 1] - own == length
+    for k in range(length * is_same):
+        is_same &= data[np.uint64(own + k)] == given[np.uint64(start + k)]
+    return is_same
