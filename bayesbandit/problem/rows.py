@@ -68,7 +68,10 @@ class Rows:
         return Rows(self.arm, self.outcomes, self.contexts, weight)
 
     def merged(self) -> "Rows":
-        """In order of arm, with identical rounds in one row that has their summed weight."""
+        """In order of arm, with identical rounds in one row that has their summed weight.
+
+        A row that has been taken back, by a negative weight, is left out.
+        """
         if len(self) < 2:
             return self.copy()
         keys = [*np.where(np.isnan(self.outcomes), np.inf, self.outcomes).T, self.arm]
@@ -79,4 +82,8 @@ class Rows:
         order = np.lexsort(keys)
         differs = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
         starts = np.flatnonzero(np.concatenate([[True], differs]))
-        return self[order[starts]].with_weight(np.add.reduceat(self.weight[order], starts))
+        merged = self[order[starts]].with_weight(np.add.reduceat(self.weight[order], starts))
+        if self.weight.min() >= 0:
+            return merged
+        sizes = np.add.reduceat(np.abs(self.weight[order]), starts)
+        return merged[np.abs(merged.weight) > FORGOTTEN * sizes]
