@@ -14,6 +14,7 @@ from pytensor.graph import Variable
 
 from bayesbandit.errors import DataError
 from bayesbandit.problem.arms import listing
+from bayesbandit.problem.converting.origin import origin_of
 from bayesbandit.problem.distributions.families import is_discrete
 from bayesbandit.problem.graph.nodes import core_op, depends_on, static_shape
 from bayesbandit.problem.graph.program import compile_batched
@@ -56,6 +57,7 @@ class Contexts:
             for name, (by_dim, is_certain) in self.indexed.items()
             if is_certain
         }
+        self._spare = origin_of(model).columns.difference(names)
         self.update_only: list[str] = []
         self._has_limit: Callable[[slice, float], bool] = lambda columns, far: False
         self._limits: dict[tuple[str, float], bool] = {}
@@ -243,8 +245,10 @@ class Contexts:
     def _flatten(
         self, context: Context | None, length: int | None, optional: Sequence[str] = ()
     ) -> np.ndarray:
-        if self.inputs and isinstance(context, pd.Series | pd.DataFrame):
+        if (self.inputs or self._spare) and isinstance(context, pd.Series | pd.DataFrame):
             context = self._from_columns(context, length, optional)
+        elif self._spare and isinstance(context, Mapping):
+            context = {name: value for name, value in context.items() if name not in self._spare}
         if not isinstance(context, Mapping) or context.keys() != self.layout.shapes.keys():
             self.check_names(context, optional)
         given: Mapping[str, Any] = context or {}

@@ -12,7 +12,9 @@ from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.special import Softmax
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from bayesbandit.errors import DataError
@@ -61,8 +63,8 @@ def index_labels(model: pm.Model, context: Variable) -> IndexLabels:
     for index, table, axis in indices_in([*model.basic_RVs, *model.deterministics]):
         if not depends_on([index], [context]):
             continue
-        dims = _dims_of(model, table, axis)
-        if dims and _unwrapped(index) is context:
+        dims = dims_of(model, table, axis)
+        if dims and unwrapped(index) is context:
             traced |= dims
         else:
             nearby = {dim for v in ancestors([table]) for dim in _named_dims(model, v)}
@@ -89,7 +91,7 @@ def indices_in(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable,
                     yield tensor, node.inputs[0], axis
 
 
-def _unwrapped(index: Variable) -> Variable:
+def unwrapped(index: Variable) -> Variable:
     while isinstance(core_op(index), ps.Cast) or (
         index.owner and isinstance(index.owner.op, DimShuffle | SpecifyShape | ViewOp)
     ):
@@ -102,7 +104,7 @@ def _named_dims(model: pm.Model, variable: Variable) -> Sequence[str]:
     return model.named_vars_to_dims.get(variable.name, ()) if is_named else ()
 
 
-def _dims_of(model: pm.Model, variable: Variable, axis: int) -> set[str]:
+def dims_of(model: pm.Model, variable: Variable, axis: int) -> set[str]:
     """The named dimensions that an axis runs along, where they can be followed back."""
     if dims := [dim for dim in _named_dims(model, variable)[axis : axis + 1] if dim]:
         return set(dims)
@@ -110,7 +112,7 @@ def _dims_of(model: pm.Model, variable: Variable, axis: int) -> set[str]:
     sources = []
     if isinstance(op, Elemwise):
         sources = [(v, axis) for v in inputs if not v.type.broadcastable[axis]]
-    elif isinstance(op, SpecifyShape | ViewOp):
+    elif isinstance(op, SpecifyShape | ViewOp | CumOp | Softmax):
         sources = [(inputs[0], axis)]
     elif isinstance(op, DimShuffle) and op.new_order[axis] != "x":
         sources = [(inputs[0], op.new_order[axis])]
@@ -120,4 +122,4 @@ def _dims_of(model: pm.Model, variable: Variable, axis: int) -> set[str]:
         entries = [*op.idx_list, *[slice(None)] * (inputs[0].ndim - len(op.idx_list))]
         source = [a for a, entry in enumerate(entries) if isinstance(entry, slice)][axis]
         sources = [(inputs[0], source)] if entries[source] == slice(None) else []
-    return {dim for source in sources for dim in _dims_of(model, *source)}
+    return {dim for source in sources for dim in dims_of(model, *source)}

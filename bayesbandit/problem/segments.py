@@ -1,6 +1,7 @@
 """The labels that a context takes, where it indexes a labelled dimension."""
 
-from collections.abc import Hashable, Sequence
+import unicodedata
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -16,9 +17,12 @@ class Segments:
     """A label is known by its value or by its text, since a file keeps only the text.
 
     A whole number stands for a position only where it cannot be taken for a label.
+    ``aliases`` are further labels, each with the position that it stands for.
     """
 
-    def __init__(self, name: str, labels: Sequence[Hashable]) -> None:
+    def __init__(
+        self, name: str, labels: Sequence[Hashable], aliases: Mapping[Hashable, int] | None = None
+    ) -> None:
         self.name = name
         self.labels = [
             v.item() if isinstance(v, np.number | np.str_ | np.bool_) else v for v in labels
@@ -29,6 +33,7 @@ class Segments:
             # "7" and "07" spell one number, which therefore names neither.
             is_shared = pd.Index(keys, dtype=object, tupleize_cols=False).duplicated(keep=False)
             self._places |= {k: i for i, k in enumerate(keys) if k is not None and not is_shared[i]}
+        self._places |= {_text(k): i for k, i in (aliases or {}).items()}
         every = range(len(labels))
         self.takes_positions = not any(
             isinstance(v, Real) and v % 1 == 0 for v in self.labels
@@ -71,7 +76,8 @@ class Segments:
 
 
 def _text(label: Hashable) -> str:
-    return str(label).removesuffix(" 00:00:00")
+    """As a file would give it."""
+    return unicodedata.normalize("NFC", " ".join(str(label).split())).removesuffix(" 00:00:00")
 
 
 def _number(label: Hashable) -> Any:
