@@ -71,7 +71,12 @@ def delayed_conversion(
         pm.Truncated("delay", pm.Exponential.dist(rate), upper=watched, dims="arm")
         pm.Deterministic("expected_reward", p, dims="arm")
     model.outcomes = ["converted", "delay"]
+    model.contexts = watched_to_the_end
     return model
+
+
+def watched_to_the_end(rng: np.random.Generator, n: int) -> dict[str, np.ndarray]:
+    return {"watched": np.full(n, np.inf)}
 
 
 def dirichlet_multinomial(
