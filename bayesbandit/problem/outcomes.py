@@ -14,6 +14,8 @@ from bayesbandit.problem.distributions.possibility import Possibility
 from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.rows import Rows
 
+_MOST_REMEMBERED = 1000
+
 
 class Outcomes(list[str]):
     """What a round yields. In a flat row, NaN marks what was not seen.
@@ -48,6 +50,7 @@ class Outcomes(list[str]):
             Possibility(model, o) for o in self._in_order if Possibility.suits(model, o)
         ]
         self._are_numbers = not any(self.layout.shapes.values())
+        self._passed: set[tuple[int, bytes, bytes]] = set()
 
     def columns(self, name: str) -> list[str]:
         """A name for each element of an outcome."""
@@ -72,11 +75,15 @@ class Outcomes(list[str]):
             else:
                 flat[where.start] = number = support.as_number(value)
                 is_settled &= support.surely_holds(arm, number) and not self.needs[name]
-        if not is_settled:
+        # Rounds in which nothing happened come again and again, and need only one check.
+        if not is_settled and (key := (arm, flat.tobytes(), context.tobytes())) not in self._passed:
             try:
                 self.check(Rows(np.array([arm]), flat[None], context, np.ones(1)))
             except DataError as error:
                 raise DataError(error.problem) from None
+            if len(self._passed) >= _MOST_REMEMBERED:
+                self._passed.clear()
+            self._passed.add(key)
         return flat
 
     def check(self, rows: Rows) -> None:

@@ -13,7 +13,7 @@ from bayesbandit.inference.conjugate.product import ProductPosterior
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.rows import Rows
-from tests.helpers import ARM, build
+from tests.helpers import ARM, assert_mean, build
 
 BY_SEGMENT, VECTOR = {"dims": ("segment", "arm")}, {"dims": ("arm", "k")}
 MIXED = {"default_transform": None, **ARM}
@@ -300,6 +300,17 @@ def test_a_segment_has_exact_marginals():
     marginals = posterior_of(problem, rows[None]).marginals(np.array([[2.0]]))
     np.testing.assert_allclose(marginals.quantile(0.9), [[2, 3] * stats.beta.ppf(0.9, [3, 8], 2)])
     assert marginals.are_independent
+
+
+@pytest.mark.parametrize("name", ["beta_by_segment", "gamma_by_segment", "normal_by_segment"])
+def test_drawing_only_the_present_segment_gives_its_values(name):
+    problem, rng, contexts = problem_of(name), np.random.default_rng(0), np.array([[2.0], [0.0]])
+    rows = Rows.concatenate([some_rows(problem, 12, rng)[None] for _ in range(2)])
+    posterior = posterior_of(problem, rows, 2)
+    values = posterior.sample_values(contexts, 5000).swapaxes(0, 1)
+    marginals = posterior.marginals(contexts)
+    assert_mean(values, problem.values(posterior.draw_parameters(200_000), contexts).mean(axis=1))
+    assert_mean(values < marginals.quantile(0.2), 0.2)
 
 
 def test_arms_that_share_a_cell_are_not_taken_for_independent():

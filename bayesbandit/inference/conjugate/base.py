@@ -140,15 +140,25 @@ class ConjugatePosterior(ExactPosterior):
     ) -> None:
         """Take in entries shaped as rows are. One without weight may hold anything."""
 
+    def hyperparameters(self) -> np.ndarray:
+        return self.state
+
     @abstractmethod
-    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals | None:
-        """From each arm's known numbers, and its cell where that is not the arm itself."""
+    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        """As ``draw``, for these hyperparameters. A product may give only some cells' own."""
+
+    @abstractmethod
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals | None:
+        """From each arm's hyperparameters and known numbers."""
+
+    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+        return self.draw_from(self.hyperparameters(), boxed_rng, n)
 
     def is_close(self, state: np.ndarray) -> bool:
         return np.allclose(state, self.state, rtol=_ROUNDING, atol=0)
 
     def _means(self, contexts: np.ndarray) -> Marginals | None:
-        return self.mean_rewards(self.match.known.for_arms(contexts))
+        return self.mean_rewards(self.hyperparameters(), self.match.known.for_arms(contexts))
 
     def fade(self, factor: float) -> None:
         self.state = self.prior + factor * (self.state - self.prior)
@@ -178,11 +188,6 @@ def in_pieces(rows: Rows, numbers_per_row: int) -> Iterator[Rows]:
     step = max(_NUMBERS_AT_ONCE // (numbers_per_row * len(rows)), 1)
     for start in range(0, rows.shape[1], step):
         yield rows[:, start : start + step].copy()
-
-
-def in_cells(state: np.ndarray, cells: np.ndarray | None) -> np.ndarray:
-    """Each arm's part of a state, given its cell for each replication or for all."""
-    return state if cells is None else state[np.arange(len(state))[:, None], cells]
 
 
 @kernel()

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import AdditivePosterior, in_cells
+from bayesbandit.inference.conjugate.base import AdditivePosterior
 from bayesbandit.inference.marginals import Marginals
 
 
@@ -21,12 +21,12 @@ class BetaPosterior(AdditivePosterior):
         "NegativeBinomial": [[0, 0, 1, 0], [0, 1, 0, 0]],
     }
 
-    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
-        return _draw(self.state, boxed_rng, n)
+    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        return _draw(hyper, boxed_rng, n)
 
-    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
-        state, trials = in_cells(self.state, cells), known[..., 0]
-        shapes = alpha, beta = state[..., 0], state[..., 1]
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
+        shapes = alpha, beta = hyper[..., 0], hyper[..., 1]
+        trials = known[..., 0]
         functions = _cdf, special.betaincinv
         if self.match.likelihood in ("Bernoulli", "Binomial"):
             return Marginals(functions, shapes, alpha / (alpha + beta), trials)

@@ -19,10 +19,10 @@ class DirichletPosterior(ConjugatePosterior):
     ) -> None:
         _count(self.state, cells, outcomes, weights)
 
-    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
-        return _draw(self.state, boxed_rng, n).reshape(self.replications, n, -1)
+    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        return _draw(hyper, boxed_rng, n).reshape(self.replications, n, -1)
 
-    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> None:
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> None:
         return None
 
     def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import AdditivePosterior, in_cells
+from bayesbandit.inference.conjugate.base import AdditivePosterior
 from bayesbandit.inference.marginals import Marginals
 
 # A Gamma variable of very small shape underflows, and its reciprocal must not divide by zero.
@@ -22,14 +22,13 @@ class GammaPosterior(AdditivePosterior):
         "Exponential": [[1, 0, 0, 0], [0, 0, 0, 1]],
     }
 
-    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
-        rates = _draw(self.state, boxed_rng, n)
+    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        rates = _draw(hyper, boxed_rng, n)
         return rates if self.match.power == 1 else 1 / rates
 
     @np.errstate(divide="ignore")
-    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
-        state, exposure = in_cells(self.state, cells), known[..., 0]
-        shape, rate = state[..., 0], state[..., 1]
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
+        shape, rate, exposure = hyper[..., 0], hyper[..., 1], known[..., 0]
         functions = _cdf, special.gammaincinv
         if self.match.likelihood == "Poisson":
             return Marginals(functions, (shape,), shape, exposure / rate)

@@ -60,20 +60,20 @@ class GaussianPosterior(ConjugatePosterior):
     def fade(self, factor: float) -> None:
         _fade(self.state, factor, self.match.n_shared)
 
-    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         match = self.match
-        if not _is_precise(self.state):
+        if not _is_precise(hyper):
             raise _imprecise()
         layout = match.positions, match.centre, match.packed_factor, match.n_shared
-        return _draw(self.state, *layout, boxed_rng, n)
+        return _draw(hyper, *layout, boxed_rng, n)
 
-    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
-        if not _is_precise(self.state):
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
+        if not _is_precise(hyper):
             raise _imprecise()
         # A design d has mean (d R⁻¹) z and standard deviation |d R⁻¹|.
-        shape = (len(known), self.state.shape[1], -1, known.shape[-1] - 2)
-        spread = _over_root(known[..., 2:].reshape(shape), self.state)
-        mean = np.matvec(spread, self.state[..., :-1, -1]).reshape(self.replications, -1)
+        shape = (len(known), hyper.shape[1], -1, known.shape[-1] - 2)
+        spread = _over_root(known[..., 2:].reshape(shape), hyper)
+        mean = np.matvec(spread, hyper[..., :-1, -1]).reshape(self.replications, -1)
         return Marginals(
             (special.ndtr, special.ndtri),
             (),

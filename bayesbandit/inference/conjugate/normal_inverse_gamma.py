@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import ConjugatePosterior, in_cells, known_for
+from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
 from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
 from bayesbandit.inference.marginals import Marginals
 
@@ -30,18 +30,20 @@ class NormalInverseGammaPosterior(ConjugatePosterior):
     def fade(self, factor: float) -> None:
         self.state = self.state * [factor, factor, 1.0, factor]
 
-    def draw(self, boxed_rng: Any, n: int) -> np.ndarray:
-        return _draw(_combine(self.match.prior, self.state), self.match.power, boxed_rng, n)
+    def hyperparameters(self) -> np.ndarray:
+        return _combine(self.match.prior, self.state)
 
-    def mean_rewards(self, known: np.ndarray, cells: np.ndarray | None = None) -> Marginals:
-        posterior = in_cells(_combine(self.match.prior, self.state), cells)
-        centre, kappa, alpha, beta = np.moveaxis(posterior, -1, 0)
+    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        return _draw(hyper, self.match.power, boxed_rng, n)
+
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
+        centre, kappa, alpha, beta = np.moveaxis(hyper, -1, 0)
         scale = np.sqrt(beta / (alpha * kappa))
         expectation = np.where(2 * alpha > 1, 0.0, np.nan)
         return Marginals((special.stdtr, special.stdtrit), (2 * alpha,), expectation, scale, centre)
 
     def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
-        posterior = _combine(self.match.prior, self.state)[0]
+        posterior = self.hyperparameters()[0]
         precision = np.exp(tilt) * posterior[:, 2] / posterior[:, 3]
         mean = posterior[:, 0] + tilt / np.sqrt(precision)
 

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,9 @@ FAMILIES: list[type[ConjugatePosterior]] = [
     NormalInverseGammaPosterior,
     GaussianPosterior,
 ]
+
+# Finding the arms' cells costs about as much as drawing this many.
+_FEW_DRAWS = 1500
 
 
 class ProductPosterior(ExactPosterior):
@@ -69,14 +73,42 @@ class ProductPosterior(ExactPosterior):
             draws[..., factor.positions] = part.draw(boxed_rng, n)
         return draws
 
+    def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
+        """With many segments, only the cells of the present one are drawn."""
+        n_cells = len(self._parts[0].prior)
+        if (n_cells - len(self.problem.arms)) * self.replications * n < _FEW_DRAWS or not (
+            self._has_a_cell_per_arm
+        ):
+            return super().sample_values(contexts, n)
+        hyper, _, cells = self._of_arms(contexts)
+        parameters = np.zeros((self.replications, n, self.problem.layout.size))
+        places = np.hstack([cells + start for start in range(0, parameters.shape[2], n_cells)])
+        drawn = self._parts[0].draw_from(hyper, self._stream.boxed, n)
+        np.put_along_axis(parameters, places[:, None], drawn, axis=2)
+        return self.problem.values(parameters, contexts)
+
+    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
+        return self.sample_values(contexts, 1)[:, 0]
+
+    @cached_property
+    def _has_a_cell_per_arm(self) -> bool:
+        """Whether an arm's value, in a context, rests on one cell of numbers alone."""
+        factor = self._factors[0]
+        is_plain = factor.feeds[0].observation.is_outcome and factor.match.family != "Dirichlet"
+        return is_plain and self.problem.value_map is not None
+
+    def _of_arms(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each arm's hyperparameters, known numbers and cell."""
+        known, cells = self._factors[0].feeds[0].for_arms(contexts)
+        replications = np.arange(self.replications)[:, None]
+        return self._parts[0].hyperparameters()[replications, cells], known, cells
+
     def _means(self, contexts: np.ndarray) -> Marginals | None:
-        feed = self._factors[0].feeds[0]
-        if not feed.observation.is_outcome:
+        if not self._has_a_cell_per_arm:
             return None
-        known, cells = feed.for_arms(contexts)
-        means, in_order = self._parts[0].mean_rewards(known, cells), np.sort(cells)
-        are_apart = bool(np.all(in_order[:, 1:] != in_order[:, :-1]))
-        return means and replace(means, are_independent=are_apart)
+        hyper, known, cells = self._of_arms(contexts)
+        means, are_apart = self._parts[0].mean_rewards(hyper, known), np.diff(np.sort(cells)).all()
+        return means and replace(means, are_independent=bool(are_apart))
 
     def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
         point, total = np.empty(self.problem.layout.size), 0.0

@@ -17,7 +17,7 @@ from pytensor.graph import Constant, Variable, ancestors
 
 from bayesbandit.problem.conjugacy.known import NotConjugateError
 from bayesbandit.problem.distributions.families import family_name, is_discrete, parameters_of
-from bayesbandit.problem.graph.nodes import core_op, depends_on, static_shape
+from bayesbandit.problem.graph.nodes import core_op, depends_on
 from bayesbandit.problem.graph.picking import Picker
 from bayesbandit.problem.graph.simplify import simplify
 from bayesbandit.problem.pymc_internals import AnyMixtureRV
@@ -128,13 +128,8 @@ def _whitener(model: ModelGraph, outcome: Outcome, covariance: Variable) -> Cons
 
 def _gated(model: ModelGraph, observation: Observation) -> Observation:
     for gate in observation.outcome.needs:
-        support, graphs = gate.support, observation.parameters
-        is_binary = support.is_discrete and support.lower.min() >= 0 and support.upper.max() <= 1
-        if is_binary and not gate.shape:
-            shut, opened = (
-                simplify(graphs, {gate.every_arm: pt.constant(np.full(static_shape(gate.rv), x))})
-                for x in (0.0, 1.0)
-            )
+        if gate.support.is_binary and not gate.shape:
+            shut, opened = (simplify(observation.parameters, gate.fixed_at(x)) for x in (0, 1))
             if not _bears_on(shut, model.parameters):
                 weight, gates = observation.weight * gate.seen, (*observation.gates, gate)
                 observation = replace(observation, parameters=opened, weight=weight, gates=gates)

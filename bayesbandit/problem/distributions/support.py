@@ -38,6 +38,7 @@ class OutcomeSupport:
         ends = model.plain(support_of(rv))
         self.depends_on_parameters = depends_on(ends, model.parameters)
         self.lower, self.upper = model.range_of(rv)
+        self.is_binary = self.is_discrete and self.lower.min() >= 0 and self.upper.max() <= 1
         self._per_row = None
         if depends_on(ends, model.round_inputs) and not self.depends_on_parameters:
             inputs = dict.fromkeys(model.row_inputs, (None,))

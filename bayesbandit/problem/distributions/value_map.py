@@ -1,11 +1,11 @@
 """Find out whether an arm's value is a known multiple of its mean reward, plus a constant."""
 
 from collections import Counter
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
 from pytensor.tensor.basic import Alloc, Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle
@@ -82,21 +82,31 @@ def valued_outcome(model: ModelGraph, prior: Prior) -> int | None:
 
 
 def _marginal_means(model: ModelGraph) -> dict[Outcome, Variable]:
-    """Of those outcomes whose mean is known, and affine in the outcomes that they need."""
+    """Of those outcomes whose mean is known, and needs at most the mean of one other."""
     means: dict[Outcome, Variable] = {}
     for outcome in model.outcomes_in_order:
-        with suppress(NoMeanError):
+        try:
             [mean] = simplify([Mean(model.with_inputs(outcome.rv)).graph.astype("float64")])
-            given = {o.every_arm: means[o] for o in outcome.needs if o in means}
-            as_reals = {
-                v: v.owner.inputs[0]
-                for v in ancestors([mean])
-                if isinstance(core_op(v), ps.Cast) and v.owner.inputs[0] in given
-            }
-            [mean] = simplify([mean], as_reals)
-            if len(given) == len(outcome.needs) and is_affine(mean, given):
-                [means[outcome]] = simplify([mean], given)
+        except NoMeanError:
+            continue
+        match outcome.needs:
+            case []:
+                means[outcome] = mean
+            case [other] if other in means and not other.shape:
+                # A function of 0 or 1 is affine, whatever its form.
+                if other.support.is_binary or _is_affine_in(mean, other):
+                    at_zero, at_one = (simplify([mean], other.fixed_at(x))[0] for x in (0, 1))
+                    share = pt.shape_padright(means[other], len(outcome.shape))
+                    [means[outcome]] = simplify([at_zero + share * (at_one - at_zero)])
     return means
+
+
+def _is_affine_in(graph: Variable, outcome: Outcome) -> bool:
+    """A whole number enters a graph through a cast, which is then exact."""
+    casts = [v for v in ancestors([graph]) if isinstance(core_op(v), ps.Cast)]
+    whole = [v for v in casts if v.owner.inputs[0] is outcome.every_arm]
+    stand_ins = {v: v.type() for v in whole if outcome.support.is_discrete}
+    return is_affine(simplify([graph], stand_ins)[0], [outcome.every_arm, *stand_ins.values()])
 
 
 def _kinks(graph: Variable, model: ModelGraph) -> Counter[type]:

@@ -76,9 +76,11 @@ def _observe(
     if (rv := model.outcome_of_arm(outcome)) is None:
         logp, random = _compound(problem, outcome, rows, data)
         flat = pt.concatenate([variable.ravel() for variable in parameters.values()])
-        signature = f"(p)->({','.join(f'n{axis}' for axis in range(len(outcome.shape)))})"
+        # PyMC reads the shape of a vector off a parameter.
+        axes = ",".join(f"n{axis}" for axis in range(len(outcome.shape)))
+        signature, blank = f"(p),({axes})->({axes})", np.zeros(outcome.shape)
         options = {"signature": signature, "dtype": observed.dtype.name, "dims": dims}
-        pm.CustomDist(name, flat, logp=logp, random=random, observed=observed, **options)
+        pm.CustomDist(name, flat, blank, logp=logp, random=random, observed=observed, **options)
         return
     op, rng = rv.owner.op, pt.random.shared_rng(seed=None)
     arguments = _batched(op.dist_params(rv.owner), data, parameters)
@@ -114,7 +116,7 @@ def _compound(
     """Mixtures, truncations and the like cannot be indexed by arm, so they become a CustomDist."""
     model, likelihood = problem.graph, problem.likelihood
 
-    def logp(value: Variable, flat: Variable) -> Variable:
+    def logp(value: Variable, flat: Variable, blank: Variable) -> Variable:
         parts = {own: flat.ravel()[model.layout.slices[own.name]] for own in model.parameters}
         parameters = {
             v: pt.specify_shape(p.reshape(v.type.shape), v.type.shape) for v, p in parts.items()
@@ -122,7 +124,9 @@ def _compound(
         given = data | {outcome.seen: value.astype("float64")}
         return _batched([likelihood.terms[outcome.name]], given, parameters)[0]
 
-    def random(flat: np.ndarray, rng: np.random.Generator, size: Any) -> np.ndarray:
+    def random(
+        flat: np.ndarray, blank: np.ndarray, rng: np.random.Generator, size: Any
+    ) -> np.ndarray:
         return likelihood.redraw(outcome.name, rng, flat.ravel(), rows)
 
     return logp, random

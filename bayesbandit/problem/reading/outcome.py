@@ -37,6 +37,10 @@ class Outcome:
     def typed(self, value: Variable) -> Variable:
         return value.astype("int64") if is_discrete(self.rv) else value
 
+    def fixed_at(self, number: float) -> dict[Variable, Variable]:
+        """A replacement that gives it this value everywhere."""
+        return {self.every_arm: pt.constant(np.full(static_shape(self.rv), number, dtype=float))}
+
     @property
     def harmless(self) -> Variable:
         """A value to score in place of a missing one, at which a density has a finite slope."""

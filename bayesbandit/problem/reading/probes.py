@@ -66,8 +66,8 @@ class Probes:
             # PyMC's draws go astray far out in the tail of a truncated distribution.
             drawn = drawn.clip(outcome.support.lower, outcome.support.upper)
             self._points |= dict.fromkeys([outcome.rv, outcome.every_arm], drawn)
-        drawn = [self._points[outcome.rv] for outcome in model.outcomes]
-        self.outcomes = model.outcome_layout.join(drawn, (self._n, len(model.arms)))
+        parts = [self._points[outcome.rv] for outcome in model.outcomes]
+        self.outcomes = model.outcome_layout.join(parts, (self._n, len(model.arms)))
         self.arms = np.unique(np.linspace(0, len(model.arms) - 1, _MOST_ARMS).astype(np.int64))
 
     def __len__(self) -> int:
