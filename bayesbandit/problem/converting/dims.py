@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions import transforms
+from pymc.model.fgraph import remove_view_rewrite
 from pytensor.compile import SharedVariable, view_op
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.rewriting import inline_ofg_node
@@ -16,6 +17,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.xtensor.basic import xtensor_from_tensor
+from pytensor.xtensor.random.type import XRNGToRNG
 from pytensor.xtensor.rewriting.utils import lower_aligned
 from pytensor.xtensor.shape import Transpose
 from pytensor.xtensor.type import XTensorVariable
@@ -177,4 +179,10 @@ class _Lowering:
 def _tensor(variable: Variable) -> Variable:
     values = variable.values if isinstance(variable, XTensorVariable) else variable
     graph = FunctionGraph(outputs=[values], copy_inputs=False, copy_orphans=False)
-    return rewrite_graph(graph, include=["lower_xtensor"]).outputs[0]
+    remove_view_rewrite.rewrite(graph)
+    rewrite_graph(graph, include=["lower_xtensor"])
+    generators = [node.outputs[0] for node in graph.apply_nodes if isinstance(node.op, XRNGToRNG)]
+    graph.replace_all([(v, pt.random.shared_rng(seed=None)) for v in generators], import_missing=True)
+    if left := [v.owner.op for v in graph.variables if v.owner and isinstance(v, XTensorVariable)]:
+        raise ModelError(f"{left[0]} has no ordinary form. Write that part without pymc.dims.")
+    return graph.outputs[0]
