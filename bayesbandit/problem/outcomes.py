@@ -17,7 +17,7 @@ from bayesbandit.problem.rows import Rows
 _MOST_REMEMBERED = 1000
 
 
-class Outcomes(list[str]):
+class Outcomes:
     """What a round yields. In a flat row, NaN marks what was not seen.
 
     Attributes
@@ -35,7 +35,6 @@ class Outcomes(list[str]):
     def __init__(self, model: ModelGraph) -> None:
         source, self.layout = model.source, model.outcome_layout
         self.names = list(self.layout.shapes)
-        super().__init__(self.names)
         self.is_scalar = model.has_scalar_outcome
         self.coords = {
             name: {dim: source.coords.get(dim) for dim in source.named_vars_to_dims[name][1:]}

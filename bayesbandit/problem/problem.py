@@ -14,6 +14,8 @@ from pytensor.gradient import NullTypeGradError
 from pytensor.graph import ancestors
 
 from bayesbandit.problem.conjugacy.matching import Match, recognise
+from bayesbandit.problem.converting.dims import lowered
+from bayesbandit.problem.converting.origin import origin_of
 from bayesbandit.problem.density import modes
 from bayesbandit.problem.density.blocks import Density
 from bayesbandit.problem.density.joint import JointDensity
@@ -58,6 +60,7 @@ class Problem:
         is_world: bool,
     ) -> None:
         self.graph = graph = ModelGraph(source, outcomes, context, is_world)
+        self.origin = origin_of(source)
         self.declared_context, self._is_world = context, is_world
         self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
         self.outcomes = Outcomes(graph)
@@ -145,6 +148,7 @@ def read_model(
 ) -> Problem:
     """Read a model, or reuse the last reading if the model has not changed since."""
     outcomes = outcomes_of(model) if outcomes is None else _names(outcomes)
+    model = lowered(model)
     contract.check_outline(model, outcomes)
     context = None if context is None else _names(context)
     version, key = _version(model), (outcomes, context, is_world)
@@ -152,6 +156,7 @@ def read_model(
         readings = _already_read.setdefault(model, {})
         if key not in readings or readings[key][0] != version:
             source = snapshot(model, outcomes, context or ())
+            source.converted_from = origin_of(model)
             readings[key] = version, Problem(source, outcomes, context, is_world)
         return readings[key][1]
 

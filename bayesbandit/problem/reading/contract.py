@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import pymc as pm
-import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
 
 from bayesbandit.errors import ModelError, UndeclaredContextError
@@ -29,11 +28,6 @@ def check_outline(model: object, outcomes: Sequence[str]) -> None:
         raise ModelError(
             f"A bandit needs from 2 to {MAX_ARMS:,} arms, but the coordinate 'arm' "
             f"has {len(model.coords['arm']):,}."
-        )
-    if not all(isinstance(v, pt.TensorVariable) for v in model.named_vars.values()):
-        raise ModelError(
-            "Variables from pymc.dims are not supported. Write the model with the ordinary "
-            "distributions, as in pm.Normal('mu', dims='arm')."
         )
     if not outcomes:
         raise ModelError(f"outcomes is empty. Name some of {_names(model.free_RVs)}.")
