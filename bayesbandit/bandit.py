@@ -217,6 +217,8 @@ class Bandit:
         """
         problem, log = self._problem, self._log
         position, contexts = problem.arms.position(arm), problem.contexts.one(context)
+        if problem.origin.levels:
+            reward = problem.origin.numbers(reward)
         reward = problem.outcomes.one(position, reward, contexts)
         if type(repeats) is not int or repeats != 1:
             repeats = whole_number("repeats", repeats, 0, MOST_ROUNDS)
@@ -235,7 +237,7 @@ class Bandit:
         self,
         table: Table,
         *,
-        arm: str = "arm",
+        arm: str | None = None,
         reward: str | Sequence[str] | Named | None = None,
         trials: str | None = None,
         context: Named | None = None,
@@ -252,7 +254,8 @@ class Bandit:
         ----------
         table : DataFrame or path
             A pandas or Polars frame, or a CSV, TSV, Parquet or xlsx file.
-        arm : str
+        arm : str, optional
+            By default "arm", or the column that a formula calls it.
         reward : str or dict, optional
             By default each outcome's own name. For several, as in ``{"bought": "conversion"}``.
         trials : str, optional
@@ -273,6 +276,7 @@ class Bandit:
         """
         totals = {"trials": trials, "mean": mean, "sd": sd}
         others = {"repeats": repeats, "id": id, "propensity": propensity}
+        arm = self._problem.origin.arm_column if arm is None else arm
         naming = Naming.of(self._problem, arm, reward, context, **totals, **others)
         batch = read_batch(table, self._problem, naming, "id" in self._log, check_sums)
         with self._lock:
@@ -375,10 +379,12 @@ class Bandit:
         """A new bandit with the same history and settings under another model.
 
         The model may add arms. It has this one's contexts and outcomes, unless others are named.
+        A converted bandit takes the same kind of source model, whose own rows are not added.
         """
         names = self._problem.declared_context if context is None else context
         old = self._agent
-        problem = saving.read_successor(model, names, outcomes, old.problem.outcomes.names)
+        before = old.problem.outcomes.names, old.problem.origin.settings
+        problem = saving.read_successor(model, names, outcomes, *before)
         agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
         log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
         seed = derived_seed(self._seed, "with_model")
@@ -455,7 +461,8 @@ def load(
     A seeded bandit continues exactly, unless ``random_seed`` gives it a new seed, and an unseeded
     one chooses independently in each load. Under another model, the posterior is rebuilt from the
     history. ``policy`` is needed only for a policy of your own, and ``context`` and ``outcomes``
-    only for a model with other ones.
+    only for a model with other ones. A converted bandit takes its source model, whose own rows are
+    not added.
     """
     agent, log, resume = saving.read(path, model, policy, context, outcomes)
     if random_seed is not None:

@@ -16,6 +16,7 @@ from bayesbandit.log.labelled import from_dataset, stored_outcomes, to_dataset
 from bayesbandit.log.record import Log
 from bayesbandit.policies import Policy
 from bayesbandit.policies.serialization import policy_from_data, policy_to_data
+from bayesbandit.problem.converting.sources import converted_like
 from bayesbandit.problem.problem import Problem, read_model
 
 SAMPLER_VERSION = 4
@@ -46,6 +47,7 @@ def write(
     root = to_dataset(log).assign_attrs(
         policy=json.dumps(policy_to_data(agent.policy)),
         context=json.dumps(agent.problem.declared_context),
+        converted=json.dumps(agent.problem.origin.settings),
         inference=agent.inference,
         discount=agent.discount,
         seed=str(resume.seed),
@@ -75,11 +77,12 @@ def read(
         policy_data, declared, random_state = (
             json.loads(root.attrs[name]) for name in ("policy", "context", "random_state")
         )
+        converted = json.loads(root.attrs.get("converted", "{}"))
         np.random.PCG64().state = random_state
         seed, is_seeded = int(root.attrs["seed"]), bool(root.attrs["is_seeded"])
         inference, discount = root.attrs["inference"], float(root.attrs["discount"])
     context = declared if context is None else context
-    problem = read_successor(model, context, outcomes, list(stored_outcomes(root)))
+    problem = read_successor(model, context, outcomes, list(stored_outcomes(root)), converted)
     policy = policy_from_data(policy_data, problem.arms) if policy is None else policy
     agent = Agent.carried_over(problem, policy, inference, discount)
     log = from_dataset(root, problem, discount)
@@ -95,9 +98,15 @@ def read(
 
 
 def read_successor(
-    model: pm.Model, context: Sequence[str] | None, outcomes: Sequence[str] | None, old: list[str]
+    model: pm.Model,
+    context: Sequence[str] | None,
+    outcomes: Sequence[str] | None,
+    old: list[str],
+    converted: Mapping[str, Any],
 ) -> Problem:
     """Read a model for a history of ``old`` outcomes, which are also its own unless it says not."""
+    if problem := converted_like(model, converted):
+        return problem
     if outcomes is None and not hasattr(model, "outcomes"):
         outcomes = [name for name in old if name in getattr(model, "named_vars", ())] or None
     return read_model(model, context, outcomes=outcomes)

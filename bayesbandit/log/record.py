@@ -230,6 +230,7 @@ class Log:
         frame = pd.concat(
             [pd.DataFrame(flat | others), contexts.to_frame(self["contexts"])], axis=1
         )
+        frame = problem.origin.as_source(frame)
         if since is None:
             return frame
         amendments = self["amendment"] if "amendment" in self else np.zeros(len(self))

@@ -74,7 +74,10 @@ def _outcomes(sheet: Sheet, naming: Naming, problem: Problem) -> np.ndarray:
     for name, where in outcomes.layout.slices.items():
         is_whole = outcomes.supports[name].is_discrete
         for position, column in enumerate(naming.outcomes[where], where.start):
-            if column not in naming.optional or column in sheet:
+            if name in problem.origin.levels and "trials" not in naming.others:
+                labels = label_texts(sheet[column])
+                values[:, position] = problem.origin.levels[name].positions(labels)
+            elif column not in naming.optional or column in sheet:
                 values[:, position] = read(sheet[column], sheet.decimal, is_whole)
     return values
 
