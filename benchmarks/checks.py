@@ -16,6 +16,7 @@ EXACT = {
     "Beta(1, 1), 2 arms": catalogue.beta_bernoulli(2),
     "Beta(1, 1), 50 arms": catalogue.beta_bernoulli(50),
     "Beta(20, 380), 4 arms": catalogue.beta_bernoulli(4, 20, 380),
+    "Beta(2, 8), 300 arms": catalogue.beta_bernoulli(300, 2, 8),
     "gaussian": catalogue.gaussian(5),
     "normal_inverse_gamma": catalogue.normal_inverse_gamma(5),
     "gamma_poisson": catalogue.gamma_poisson(5),
@@ -23,11 +24,14 @@ EXACT = {
     "hierarchical_gaussian": catalogue.hierarchical_gaussian(10),
     "gaussian_process": catalogue.gaussian_process(20),
     "linear": catalogue.linear(4, 3),
+    "hurdle_revenue": catalogue.hurdle_revenue(3),
+    "bought_then_spent": catalogue.bought_then_spent(3),
+    "segmented": catalogue.segmented(3, 4),
 }
 SAMPLED = {
     "hierarchical": catalogue.hierarchical(5),
     "student_t": catalogue.student_t(4),
-    "hurdle_revenue": catalogue.hurdle_revenue(3),
+    "overdispersed_counts": catalogue.overdispersed_counts(3),
     "logistic": catalogue.logistic(3, 3),
 }
 UPWORTHY_TESTS = 1000
@@ -42,8 +46,8 @@ def alarm(model, horizon, seed, discount=1.0):
     """After Thompson sampling in a world drawn from the model's own prior."""
     contexts, context = getattr(model, "contexts", None), None
     if contexts:
-        context = {"x": contexts(np.random.default_rng(seed), 1)["x"][0]}
-    bandit = bb.Bandit(model, context=context and ["x"], discount=discount, random_seed=seed)
+        context = {name: own[0] for name, own in contexts(np.random.default_rng(seed), 1).items()}
+    bandit = bb.Bandit(model, context=context and [*context], discount=discount, random_seed=seed)
     options = {"contexts": contexts, "random_seed": seed, "progressbar": False}
     rounds = bb.studies.play(bandit, model, horizon=horizon, **options).rounds
     for batch in np.array_split(np.arange(horizon), 1 if discount == 1 else 20):
@@ -62,6 +66,15 @@ def rates(models, horizons, n):
 
 def exact():
     show("False alarms by rounds, 100 histories each", rates(EXACT, (50, 1000), 100))
+
+
+def discounted():
+    models = {name: EXACT[name] for name in ("Beta(1, 1), 2 arms", "gaussian", "linear")}
+    rows = [
+        {"model": name, "flagged": np.mean([alarm(model, 500, seed, 0.9) for seed in range(100)])}
+        for name, model in models.items()
+    ]
+    show("False alarms with a discount of 0.9 for each of 20 batches, 100 histories each", rows)
 
 
 def sampled():
@@ -114,4 +127,4 @@ def seconds(model, log, context):
 
 
 if __name__ == "__main__":
-    run(exact, sampled, upworthy, cost)
+    run(exact, discounted, sampled, upworthy, cost)

@@ -27,8 +27,8 @@ def build_tree(view: View, context: np.ndarray | None, draws: int, chains: int) 
     parameters = np.stack([batch.parameters for batch in batches])
     stats = {name: np.stack([batch.stats[name] for batch in batches]) for name in batches[0].stats}
     groups = {
-        "posterior": _labelled(problem, named_draws(problem.graph, parameters, context)),
-        "sample_stats": _labelled(problem, {"diverging": np.zeros((chains, draws), bool)} | stats),
+        "posterior": labelled(problem, named_draws(problem.graph, parameters, context)),
+        "sample_stats": labelled(problem, {"diverging": np.zeros((chains, draws), bool)} | stats),
         "prior": _prior(problem, context, draws, chains, derived_seed(view.seed, "prior")),
         **_data(problem, observations(view.log.weighted(rounds_only=True))),
         "bandit": _facts(view, context),
@@ -45,10 +45,10 @@ def _totals(view: View) -> xr.Dataset:
     means = {f"{n}_mean": own for n, own in problem.outcomes.layout.named(rows.outcomes).items()}
     columns = {"played_arm": problem.arms.storable[rows.arm], "rounds": rows.weight, **means}
     columns |= {"sd": log["sd"][log.is_total]} if "sd" in log else {}
-    return _labelled(problem, columns | problem.contexts.named(rows.contexts), ("total",))
+    return labelled(problem, columns | problem.contexts.named(rows.contexts), ("total",))
 
 
-def _labelled(
+def labelled(
     problem: Problem, arrays: dict[str, np.ndarray], leading: tuple[str, ...] = _SAMPLE_DIMS
 ) -> xr.Dataset:
     source, variables = problem.graph.source, {}
@@ -57,7 +57,7 @@ def _labelled(
         named = named[1:] if name in problem.outcomes.names else named
         own = [*named, *[None] * array.ndim][: array.ndim - len(leading)]
         dims = [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)]
-        variables[name] = [*leading, *dims], array
+        variables[problem.origin.renamed.get(name, name)] = [*leading, *dims], array
     attrs = {"inference_library": "bayesbandit", "inference_library_version": __version__}
     dataset = xr.Dataset(variables, attrs=attrs)
     labels = {dim: source.coords.get(dim) or range(size) for dim, size in dataset.sizes.items()}
@@ -76,12 +76,12 @@ def _prior(
         # An arm too rare for the estimate of P(best) may still be best in one of these draws.
         chances = prior_best(problem, context).probabilities.clip(1 / (draws * chains) / 100)
         variables["prior_entropy"] = best_shares(variables["expected_reward"]) @ -np.log(chances)
-    return _labelled(problem, variables)
+    return labelled(problem, variables)
 
 
 def _data(problem: Problem, rows: Rows) -> dict[str, xr.Dataset]:
     index = {OBSERVATION: np.arange(len(rows))}
-    constant = _labelled(problem, problem.contexts.named(rows.contexts.copy()), (OBSERVATION,))
+    constant = labelled(problem, problem.contexts.named(rows.contexts.copy()), (OBSERVATION,))
     constant["played_arm"] = OBSERVATION, problem.arms.storable[rows.arm]
     constant["repeats"] = OBSERVATION, rows.weight.copy()
     observed = xr.Dataset({name: _outcome(problem, rows, name) for name in problem.outcomes.names})
@@ -95,7 +95,7 @@ def _outcome(problem: Problem, rows: Rows, name: str) -> xr.DataArray:
     dim, values = OBSERVATION if len(seen) == len(rows) else f"{name}_{OBSERVATION}", values[seen]
     if not np.isnan(values).any():
         values = values.astype(problem.outcomes.dtypes[name])
-    return _labelled(problem, {name: values}, (dim,))[name].assign_coords({dim: seen})
+    return labelled(problem, {name: values}, (dim,))[name].assign_coords({dim: seen})
 
 
 def _facts(view: View, context: np.ndarray | None) -> xr.Dataset:

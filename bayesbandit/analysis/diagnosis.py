@@ -5,7 +5,6 @@ from math import log, sqrt
 
 import numpy as np
 import xarray as xr
-from scipy import stats
 
 from bayesbandit.analysis.datatree import build_tree
 from bayesbandit.analysis.fit_checks import check_fit
@@ -20,6 +19,8 @@ _DRAWS, _CHAINS = 1000, 4
 _LARGEST_R_HAT = 1.01
 _LEAST_ESS = 400
 _FALSE_ALARM = 1e-4
+# Exact draws are independent, so ArviZ need look at no more of their elements than this.
+_EXACT_ELEMENTS = 100
 # The live posterior is worth at least this many independent draws.
 _EXACT_DRAWS, _SAMPLED_DRAWS = 1000, 100
 # Rounding stays far below this share of a log likelihood's changes.
@@ -149,7 +150,7 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
     worth = _EXACT_DRAWS if engine.is_exact else _SAMPLED_DRAWS
     return Diagnosis(
         engine.inference,
-        *_convergence(tree["posterior"].to_dataset()),
+        *_convergence(tree["posterior"].to_dataset(), engine.is_exact),
         int(tree["sample_stats"]["diverging"].sum()),
         distance,
         sqrt(log(2 * view.problem.layout.size / _FALSE_ALARM) / (2 * worth)),
@@ -176,7 +177,7 @@ def _likelihood_mismatch(view: View) -> float:
     return float(np.ptp(absorbed - logged) / (np.ptp(logged) + rounding))
 
 
-def _convergence(posterior: xr.Dataset) -> tuple[float, float, float]:
+def _convergence(posterior: xr.Dataset, is_exact: bool) -> tuple[float, float, float]:
     import arviz as az  # It takes a second to import, which choosing should not wait for.
 
     draws = np.concatenate(
@@ -184,6 +185,8 @@ def _convergence(posterior: xr.Dataset) -> tuple[float, float, float]:
     )
     # What is constant, or varies only by rounding, has nothing to converge to.
     varying = draws[..., ~np.isclose(draws, draws[0, 0], rtol=1e-13, atol=0).all(axis=(0, 1))]
+    if is_exact:
+        varying = varying[..., :: 1 + varying.shape[2] // _EXACT_ELEMENTS]
     n_draws = float(draws.shape[0] * draws.shape[1])
     if not varying.size:
         return 1.0, n_draws, n_draws
@@ -197,7 +200,12 @@ def _convergence(posterior: xr.Dataset) -> tuple[float, float, float]:
 
 def _distance(live: np.ndarray, fresh: np.ndarray) -> float:
     varies = ~np.isclose(fresh.min(axis=0), fresh.max(axis=0), rtol=1e-13, atol=0)
-    pairs = zip(live.T[varies], fresh.T[varies], strict=True)
-    return max(
-        (float(stats.ks_2samp(*pair, method="asymp").statistic) for pair in pairs), default=0.0
-    )
+    pairs = zip(np.sort(live.T[varies]), np.sort(fresh.T[varies]), strict=True)
+    return max((_kolmogorov_smirnov(*pair) for pair in pairs), default=0.0)
+
+
+def _kolmogorov_smirnov(first: np.ndarray, second: np.ndarray) -> float:
+    """Of sorted samples. SciPy's test spends ten times as long on a p-value that is not needed."""
+    points = np.concatenate([first, second])
+    one, other = (sample.searchsorted(points, "right") / len(sample) for sample in (first, second))
+    return float(np.abs(one - other).max())

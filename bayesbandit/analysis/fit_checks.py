@@ -1,6 +1,6 @@
 """Posterior predictive checks: could the model have produced the level and spread that were seen?
 
-Each arm is checked as a whole and in slices of its contexts, and so are the contenders together.
+Each arm is checked as a whole and in slices of its contexts, and so are all arms together.
 """
 
 from collections.abc import Callable, Iterator
@@ -172,10 +172,9 @@ class _OutcomeCheck:
         """The slices that a Normal approximation rejects, worst first, and the level of a test."""
         excess, variance = tested.excess()
         n_arms, tables, n_tests = len(self.standing.view.problem.arms), [], 0
-        # The contenders together count as one more arm.
-        pooled = np.flatnonzero(self.standing.contenders[tested.arm])
-        groups = np.append(np.arange(len(tested.arm)), pooled)
-        arms = np.append(tested.arm, np.full(len(pooled), n_arms))
+        # All arms together count as one more arm.
+        groups = np.tile(np.arange(len(tested.arm)), 2)
+        arms = np.append(tested.arm, np.full(len(tested.arm), n_arms))
         for slicing in self.slicings:
             which, cells = pd.factorize(slicing.part[tested.setting[groups]] * (n_arms + 1) + arms)
             total, spread = (np.bincount(which, x[groups]) for x in (excess, variance))
@@ -208,28 +207,37 @@ class _OutcomeCheck:
         scale = np.sqrt(mean(sound.variance[own.groups]))
         if raw.seen.min() >= 0:
             scale = min(scale, max(observed, modelled))
-        means = self.replicates.outcomes[..., self.column].mean(axis=1)
-        levels = mean(means[raw.setting[own.groups]])
-        active = self.standing.view.active
         if own.arm is None:
-            gaps = np.diff(np.sort(levels[active]))
+            # Contenders are picked by their luck, so they may weigh a misfit but not prove one.
+            stake = raw.rounds[own.groups] * self.standing.contenders[raw.arm[own.groups]]
+            theirs = stake @ (raw.observed - sound.modelled)[own.groups] / stake.sum()
+            miss = min(miss, theirs * np.sign(observed - modelled)) if stake.any() else 0.0
+        if own.where:
+            remedy = "Add a term that can follow this: an intercept, an interaction or a curve."
+        elif self.standing.view.problem.contexts.needed:
+            remedy = "Add an intercept for each arm, or put the priors on the scale of the data."
         else:
-            gaps = np.abs(levels - levels[own.arm])[active & (np.arange(len(active)) != own.arm)]
-        remedy = (
-            "Give the model a term that can follow this: an intercept, an interaction or a curve."
-            if own.where
-            else "Widen the priors, or use a likelihood of another shape."
-        )
-        if not own.where and self.standing.view.problem.contexts:
-            remedy = "Add an intercept for each arm, or widen the priors."
+            shared = "let the arms share a level, as a hierarchical model does"
+            other = shared if own.arm is None else "use a likelihood of another shape"
+            remedy = f"Put the priors on the scale of the data, or {other}."
         seen, expected = told_apart(observed, modelled)
         return Finding(
             f"The model misses the level of {self._subject(own)}: the mean {self.name} of "
             f"{counted(raw.rounds[own.groups].sum())} is {seen}, and the model expects "
             f"{expected}. {remedy}",
             # Two such misses could swap two arms.
-            bool(miss > _GROSS_LEVEL * scale or 2 * miss > gaps.min(initial=np.inf)),
+            bool(miss > _GROSS_LEVEL * scale or 2 * miss > self._least_gap(raw, own)),
         )
+
+    def _least_gap(self, raw: Comparison, own: _Slice) -> float:
+        """Between the modelled level of the slice's arm, or of any, and that of another arm."""
+        means = self.replicates.outcomes[..., self.column].mean(axis=1)[raw.setting[own.groups]]
+        levels = np.average(means, axis=0, weights=raw.rounds[own.groups])
+        if own.arm is None:
+            gaps = np.diff(np.sort(levels[self.standing.contenders]))
+        else:
+            gaps = np.abs(levels[self.standing.others(own.arm)] - levels[own.arm])
+        return gaps.min(initial=np.inf)
 
     def _spread_finding(self, raw: Comparison, tested: Comparison, own: _Slice) -> Finding | None:
         is_wild = tested is not raw and raw.has_wild_copies(own.groups)
@@ -257,7 +265,7 @@ class _OutcomeCheck:
 
     def _subject(self, own: _Slice) -> str:
         labels = self.standing.view.problem.arms.labels
-        who = "the contending arms" if own.arm is None else f"arm {labels[own.arm]!r}"
+        who = "all arms together" if own.arm is None else f"arm {labels[own.arm]!r}"
         return f"{who} where {own.where}" if own.where else who
 
 

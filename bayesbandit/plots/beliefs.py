@@ -90,7 +90,7 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     shown = np.sort(np.lexsort([-posterior[2], ~view.active])[:_MOST_ARMS])
     prior, posterior, places = prior[:, shown], posterior[:, shown], np.arange(len(shown))
     is_zoomed = np.ptp(posterior) < _ZOOM * np.ptp([prior, posterior])
-    size = (7, max(2.6, 1.2 + 0.19 * len(shown)))
+    size = (7 + 2 * is_zoomed, max(2.6, 1.2 + 0.19 * len(shown)))
     figure, [axes] = plt.subplots(
         1, 1 + is_zoomed, sharey=True, squeeze=False, figsize=size, layout="constrained"
     )
@@ -104,7 +104,7 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     axes[0].set_yticks(places, labels, fontsize="small" if len(shown) > 12 else "medium")
     axes[0].set_ylim(len(shown) - 0.4, -0.6)
     some = f": top {len(shown)} of {len(view.active):,}" if len(shown) < len(view.active) else ""
-    axes[-1].set_title("Posterior, enlarged")
+    axes[-1].set_title("Enlarged")
     axes[0].set_title(f"Prior and posterior{some}")
     figure.supxlabel("value (median, 50% and 89% intervals)", fontsize="medium")
     legend(figure, [(Line2D([], [], color=c, linewidth=3), name) for name, c in colours.items()])

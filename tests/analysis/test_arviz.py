@@ -115,7 +115,7 @@ def test_diagnose_sees_a_live_posterior_gone_astray(inference):
     bandit = bb.Bandit(bb.models.gaussian(2), inference=inference, random_seed=0)
     bandit.update(0, 1.0)
     assert bandit.diagnose().ok
-    bandit._posterior.update(
+    bandit._learner.posterior.update(
         Rows(np.array([0]), np.array([[3.0]]), np.empty((1, 0)), np.ones(1))[None]
     )
     bandit._view = None

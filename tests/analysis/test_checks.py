@@ -177,6 +177,14 @@ def test_a_missing_curve_shows_across_contexts(curve, n):
     assert "where age is from" in problems[0] if curve else not problems
 
 
+def test_lucky_arms_among_many_raise_no_alarm():
+    rng = np.random.default_rng(0)
+    log = {"arm": range(500), "reward": rng.binomial(100, rng.beta(20, 380, 500)), "n": 100}
+    assert findings(fitted(models.beta_bernoulli(500, 20, 380), log, trials="n")) == ([], [])
+    problems, _ = findings(fitted(models.beta_bernoulli(500, 5, 5), log, trials="n"))
+    assert "all arms together" in problems[0]
+
+
 def test_repeats_and_discounts_count_as_in_the_posterior():
     bandit = bb.Bandit(models.gamma_poisson(ARMS, 2, 1), discount=0.5, random_seed=0)
     bandit.update_from({"arm": ARMS * 2, "reward": [0, 0, 0, 6, 6, 6], "repeats": 10**4})
