@@ -11,6 +11,14 @@ from bayesbandit import __version__
 _MODEL_HELP = "a catalogue name, such as hierarchical, or file.py:function"
 _POLICY_HELP = "a policy, such as thompson (the default), bayesucb or ucb:delta=0.01,sigma=1"
 _CONTEXT_HELP = "a context's columns in the log, as in x=age,income; or none, if there is none"
+_COLUMN_HELP = {
+    "reward": "the column of rewards (default reward), or with --trials of their sums",
+    "trials": "for totals: the column that counts the rounds",
+    "mean": "for totals: the column of means, in place of sums",
+    "sd": "for totals: the column of standard deviations",
+    "id": "the column of ids: a row whose id is known replaces the earlier one",
+}
+_TOLERANCE_HELP = "the expected loss per round, in the reward's units, under which to stop"
 _REPEATED: dict[str, Any] = {"action": "append", "default": []}
 
 
@@ -44,19 +52,26 @@ def _parser() -> argparse.ArgumentParser:
 
     purpose = "report on a real log, and split the next traffic"
     advise = commands.add_parser("advise", help=purpose).add_argument
-    advise("model", metavar="MODEL", help=_MODEL_HELP)
-    advise("log", metavar="LOG", help="a CSV (or .gz), TSV, Parquet or xlsx file")
-    for name in ("arm", "reward"):
-        text = f"the column of {name}s (default {name})"
-        advise(f"--{name}", default=name, metavar="COLUMN", help=text)
-    advise("--trials", metavar="COLUMN", help="for Bernoulli totals: the column of trials")
-    advise("--policy", default="thompson", help=_POLICY_HELP)
+    advise("model", metavar="MODEL", help=f"{_MODEL_HELP}, or a Bambi formula")
+    advise("logs", metavar="LOG", nargs="*", help="CSV (or .gz), TSV, Parquet or xlsx files")
+    advise("--state", metavar="FILE.nc", help="add the logs to this file; safe to retry")
+    advise("--family", help="with a formula: Bambi's family, such as bernoulli")
+    advise("--arm", default="arm", metavar="COLUMN", help="the column of arms (default arm)")
+    for name, text in _COLUMN_HELP.items():
+        advise(f"--{name}", metavar="COLUMN", help=text)
+    advise("--outcome", **_REPEATED, metavar="NAME[=COLUMN]", help="one of several outcomes")
+    advise("--by", **_REPEATED, metavar="NAME[=COLUMN]", help="decide for each segment")
+    advise("--control", metavar="ARM", help="report the lift over this arm")
+    advise("--retire", **_REPEATED, metavar="ARM", help="play it no more, but keep its data")
+    advise("--minimize", action="store_true", help="lower is better, as for a cost")
+    advise("--policy", help=_POLICY_HELP)
     advise("--min-share", type=float, metavar="SHARE", help="the least traffic that any arm gets")
     advise("--no-check-sums", action="store_true", help="accept rows that are the sums of others")
 
     for option in (run, advise):
         option("--set", **_REPEATED, metavar="NAME=VALUE", help="an argument of MODEL's function")
         option("--context", **_REPEATED, metavar="NAME=COLUMNS", help=_CONTEXT_HELP)
+        option("--tolerance", type=float, metavar="LOSS", help=_TOLERANCE_HELP)
         option("--inference", choices=["auto", "conjugate", "mcmc"], default="auto")
         option("--seed", type=int, help="makes the output repeatable")
         option("--json", action="store_true", help="print the report for programs")
@@ -65,7 +80,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # Logs may follow options, where argparse has stopped looking for them.
+    if unknown := [word for word in rest if arguments.command != "advise" or word.startswith("-")]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.logs = [*getattr(arguments, "logs", ()), *rest]
     try:
         from bayesbandit.cli import commands
 

@@ -13,17 +13,18 @@ import pymc as pm
 import xarray as xr
 
 from bayesbandit import models as catalogue
-from bayesbandit.arguments import whole_number
+from bayesbandit.analysis.summary import measured_by
+from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.bandit import Bandit
-from bayesbandit.cli.findings import Findings
-from bayesbandit.cli.loading import context_columns, load_model, load_policy, settings
+from bayesbandit.cli.decision import Question
+from bayesbandit.cli.experiment import Experiment, arm_named, assemble
+from bayesbandit.cli.findings import Findings, context_of, typical_context
+from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
+from bayesbandit.cli.options import context_columns
 from bayesbandit.cli.output import as_json, as_text
-from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
+from bayesbandit.errors import DataError
 from bayesbandit.files import check_destination, write_whole
-from bayesbandit.log.cells import arms_in, numbers
-from bayesbandit.log.reading import read_table
-from bayesbandit.log.sums import refuse_sums
-from bayesbandit.policies import MinimumShare, Policy
+from bayesbandit.log.cells import plain
 from bayesbandit.problem.problem import data_among
 from bayesbandit.randomness import generator
 from bayesbandit.studies import play, simulate
@@ -41,6 +42,7 @@ def models(arguments: Namespace) -> str:
 
 def run(arguments: Namespace) -> str:
     _check_outputs(arguments.report, arguments.output)
+    question = Question(tolerance=_tolerance(arguments))
     horizon = whole_number("--horizon", arguments.horizon, 1, MAX_HORIZON)
     n_arms = whole_number("--arms", arguments.arms, 2, 100_000)
     for name in ("replications", "workers"):
@@ -59,9 +61,11 @@ def run(arguments: Namespace) -> str:
             "run draws its contexts: set model.contexts to a function (rng, n) in the model's file."
         )
     own = data_among(names, model) if names or arguments.context else None
-    bandits = {
-        word: _bandit(model, policy, own, arguments, seed) for word, policy in policies.items()
-    }
+    with declaring_contexts("set model.contexts to a function (rng, n)"):
+        bandits = {
+            word: Bandit(model, rule, context=own, inference=arguments.inference, random_seed=seed)
+            for word, rule in policies.items()
+        }
     options = {"horizon": horizon, "contexts": source, "random_seed": seed}
     options["progressbar"] = not arguments.no_progress
     is_study = arguments.replications > 1 or len(bandits) > 1 or arguments.output
@@ -70,42 +74,67 @@ def run(arguments: Namespace) -> str:
     bandit = next(iter(bandits.values()))
     played = play(bandit, world, **options)
     bandit.update_from(played.rounds)
-    context = _as_context(bandit, bandit.view().log["contexts"][-1])
-    note = "Values, P(best) and H(P₀) are for the last round's context." if context else ""
-    return _report(Findings(bandit, model, context, seed, note, world, played, study), arguments)
+    context, why = context_of(bandit, bandit.view().log["contexts"][-1]), "the last round's context"
+    findings = Findings(bandit, model, question, context, why, seed, (), world, played, study)
+    return _report(findings, arguments)
 
 
 def advise(arguments: Namespace) -> str:
-    _check_outputs(arguments.report, arguments.log)
-    columns = context_columns(arguments.context)
-    features = [column for named in (columns or {}).values() for column in named]
-    amounts = [arguments.reward, *([arguments.trials] if arguments.trials else [])]
-    log = read_table(arguments.log, [arguments.arm, *amounts, *features])
-    if log.frame.empty:
-        raise DataError(f"{log.file} has no rows.")
-    with log.naming_rows():
-        arms = arms_in(log[arguments.arm])
-        if not arguments.no_check_sums:
-            totals = {c: numbers(log[c], log.decimal, bool(arguments.trials)) for c in amounts}
-            refuse_sums(log, arguments.arm, totals, "--no-check-sums", are_arms_known=False)
+    _check_outputs(arguments.report, arguments.state, *dict.fromkeys(arguments.logs))
+    tolerance = _tolerance(arguments)
+    # A state that was seeded by default would give every server that loads it the same choices.
+    seed = None if arguments.state and arguments.seed is None else _seed(arguments)
+    experiment = assemble(arguments, seed)
+    bandit = experiment.bandit
+    log = bandit.view().log
+    if log.problem.contexts.needed and not log["repeats"].any():
+        raise DataError("There are no rounds yet, and so no context to report on.")
+    findings = Findings(
+        bandit,
+        experiment.model,
+        _question(experiment, arguments, tolerance),
+        typical_context(bandit),
+        "the logged context nearest to the average",
+        seed,
+        experiment.news,
+        is_in_order=not arguments.trials and not log.is_total.any(),
+    )
+    report = _report(findings, arguments)
+    # Last, so that a run that fails leaves the state as it was.
+    if arguments.state:
+        bandit.save(arguments.state)
+    return report
 
-    model = load_model(arguments.model, arms, settings(arguments.set), features)
-    seed, policy = _seed(arguments), load_policy(arguments.policy)
-    policy = policy if arguments.min_share is None else MinimumShare(policy, arguments.min_share)
-    bandit = _bandit(model, policy, None if columns is None else list(columns), arguments, seed)
-    named = {name: getattr(arguments, name) for name in ("arm", "reward", "trials")}
-    bandit.update_from(log, **named, context=columns or None, check_sums=False)
-    context, note = None, ""
-    if columns:
-        # The nearest real row, since an average of indices or of categories need not be a context.
-        seen = bandit.view().log["contexts"]
-        if not len(seen):
-            raise DataError(f"{log.file} has no trials.")
-        distances = (((seen - seen.mean(axis=0)) / seen.std(axis=0).clip(1e-300)) ** 2).sum(axis=1)
-        context = _as_context(bandit, seen[distances.argmin()])
-        note = "Values, P(best) and the split are for the logged context nearest to the average."
-    findings = Findings(bandit, model, context, seed, note, is_in_order=not arguments.trials)
-    return _report(findings, arguments)
+
+def _question(experiment: Experiment, arguments: Namespace, tolerance: float | None) -> Question:
+    bandit = experiment.bandit
+    if arguments.control is None:
+        control = next((arm for arm in bandit.arms if plain(arm) == "control"), None)
+    else:
+        control = arm_named(bandit, arguments.control, "--control")
+    columns = {name: own[0] for name, own in experiment.contexts.items() if len(own) == 1}
+    by_column = {column: name for name, column in columns.items()}
+    words = [word.partition("=")[0].strip() for word in arguments.by]
+    by = [word if word in columns else by_column.get(word, word) for word in words]
+    metric = _metric(experiment, arguments)
+    return Question(metric, arguments.minimize, control, tolerance, [*dict.fromkeys(by)], columns)
+
+
+def _metric(experiment: Experiment, arguments: Namespace) -> str:
+    """The log's own name for what an arm's value is the mean of."""
+    problem = experiment.bandit.view().problem
+    measure, outcomes = measured_by(problem), problem.outcomes
+    if measure is None or np.any(np.abs(measure[1].scale) != 1) or np.any(measure[1].shift):
+        return "the model's expected_reward"
+    if arguments.trials and not arguments.mean and outcomes.is_scalar:
+        return f"{arguments.reward or outcomes.names[0]} ÷ {arguments.trials}"
+    columns = [c for n in outcomes.names for c in experiment.outcomes.get(n, outcomes.columns(n))]
+    return arguments.mean or f"the mean of {arguments.reward or columns[measure[0]]}"
+
+
+def _tolerance(arguments: Namespace) -> float | None:
+    given = arguments.tolerance
+    return None if given is None else number_in("--tolerance", given, "(0, inf)")
 
 
 def _seed(arguments: Namespace) -> int:
@@ -114,34 +143,16 @@ def _seed(arguments: Namespace) -> int:
     return whole_number("--seed", arguments.seed, 0)
 
 
-def _check_outputs(report: str | None, other: str | None) -> None:
-    """Before any work is done. ``other`` is a file that the report must not replace."""
-    paths = [check_destination(path) for path in (report, other) if path]
-    if len(set(paths)) < len(paths) or (
-        report and Path(report).suffix.lower() not in (".html", ".htm")
+def _check_outputs(report: str | None, output: str | None, *logs: str) -> None:
+    """Before any work is done. No file that is written may replace another."""
+    taken = {Path(log).expanduser().resolve() for log in logs}
+    if output and check_destination(output) in taken:
+        raise ValueError(f"--state needs a file of its own, not the log {output}.")
+    taken |= {check_destination(output)} if output else set()
+    if report and (
+        check_destination(report) in taken or Path(report).suffix.lower() not in (".html", ".htm")
     ):
         raise ValueError(f"--report needs a file of its own that ends in .html, not {report}.")
-
-
-def _bandit(
-    model: pm.Model, policy: Policy, context: list[str] | None, arguments: Namespace, seed: int
-) -> Bandit:
-    try:
-        return Bandit(
-            model, policy, context=context, inference=arguments.inference, random_seed=seed
-        )
-    except UndeclaredContextError as error:
-        remedy = "give --context NAME=COLUMN,COLUMN"
-        if arguments.command == "run":
-            remedy = "set model.contexts to a function (rng, n)"
-        cause = str(error).partition(". Say")[0]
-        raise ModelError(
-            f"{cause}. If it is a context, {remedy}; if it is fixed, give --context none."
-        ) from None
-
-
-def _as_context(bandit: Bandit, flat: np.ndarray) -> dict[str, np.ndarray] | None:
-    return bandit.view().problem.contexts.layout.named(flat.copy()) or None
 
 
 def _study(

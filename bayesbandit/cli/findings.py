@@ -1,6 +1,7 @@
 """Everything that a report says, whether it is printed, sent as JSON or shown as a page."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,65 +9,102 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from bayesbandit.analysis.diagnosis import Diagnosis
+from bayesbandit.analysis.diagnosis import Diagnosis, check_model
+from bayesbandit.analysis.segments import segment_contexts
+from bayesbandit.analysis.standing import Standing
+from bayesbandit.analysis.wording import context_in_words, counted, number
 from bayesbandit.bandit import Bandit
+from bayesbandit.cli.decision import Decision, Question
 from bayesbandit.problem.contexts import Context
 from bayesbandit.studies import summarize
 from bayesbandit.studies.single import Played
 from bayesbandit.theory import regret_bounds
 
-_CLEAR_LEAD = 0.95
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
 
 @dataclass(frozen=True)
 class Findings:
-    """``world`` and ``played`` are there for a simulated run, and ``study`` for several."""
+    """``world`` and ``played`` are there for a simulated run, and ``study`` for several.
+
+    Attributes
+    ----------
+    why_context : str
+        How the context was picked, to follow "for".
+    is_in_order : bool
+        Whether the history's rows are in order of time, as one log of totals is not.
+    """
 
     bandit: Bandit
     model: pm.Model
+    question: Question
     context: Context | None
-    seed: int
-    note: str
+    why_context: str
+    seed: int | None
+    news: Sequence[str] = ()
     world: pm.Model | None = None
     played: Played | None = None
     study: xr.Dataset | None = None
     is_in_order: bool = True
-    """Whether the history's rows are in order of time, as totals are not."""
-
-    @cached_property
-    def arms(self) -> pd.DataFrame:
-        arms = self.bandit.summary(self.context)
-        if self.played:
-            return arms.assign(true_value=self.played.true_values)
-        return arms.assign(next_share=self.bandit.traffic_split(self.context).values)
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
         return self.bandit.diagnose(self.context)
 
     @cached_property
+    def decision(self) -> Decision:
+        return Decision(self.bandit, self.question, self.context, self.diagnosis, self.played)
+
+    @cached_property
+    def segments(self) -> dict[tuple[Hashable, ...], Decision]:
+        view, by, decisions = self.bandit.view(), self.question.by, {}
+        rest = {name: value for name, value in (self.context or {}).items() if name not in by}
+        for labels, context in (segment_contexts(view, by, rest) if by else {}).items():
+            problems, _ = check_model(Standing(view, view.problem.contexts.for_value(context)))
+            diagnosis = replace(self.diagnosis, model_problems=problems)
+            decisions[labels] = Decision(self.bandit, self.question, context, diagnosis)
+        return decisions
+
+    def segment_name(self, labels: tuple[Hashable, ...]) -> str:
+        pairs = zip(self.question.by, labels, strict=True)
+        return ", ".join(f"{self.question.columns.get(n, n)} = {label}" for n, label in pairs)
+
+    @cached_property
+    def rounds(self) -> int:
+        return int(self.bandit.view().log.pulls().sum())
+
+    @cached_property
     def bounds(self) -> pd.DataFrame:
-        horizon, names = max(int(self.arms["pulls"].sum()), 1), list(self.context or ())
-        return regret_bounds(self.model, horizon, world=self.world, context=names)
+        names = self.bandit.view().problem.contexts.names
+        return regret_bounds(self.model, max(self.rounds, 1), world=self.world, context=names)
+
+    @property
+    def headline(self) -> str:
+        if not self.segments:
+            return self.decision.headline
+        n_settled = sum(decision.verdict.stop for decision in self.segments.values())
+        if n_settled == len(self.segments):
+            return "Stop: every segment has its arm."
+        trusted = all(decision.diagnosis.ok for decision in self.segments.values())
+        start = "Keep going" if trusted else "No verdict"
+        return f"{start}: {n_settled} of {counted(len(self.segments), 'segment')} settled."
 
     @property
     def conclusion(self) -> str:
-        best, rounds = self.arms["prob_best"].idxmax(), self.arms["pulls"].sum()
-        chance, loss = self.arms.loc[[best], ["prob_best", "expected_loss"]].iloc[0]
-        chance_text = "over 99%" if chance > 0.99 else f"{chance:.0%}"
-        if chance >= _CLEAR_LEAD:
-            finding = f"arm {best} is the best, with probability {chance_text}"
-        else:
-            finding = (
-                f"no arm is clearly the best: arm {best} leads, with probability {chance_text}"
-            )
-        cost = f", and settling on it would lose an expected {loss:.2g} a round"
-        regret = f" The regret was {number(self.played.regret)}." if self.played else ""
-        return f"After {rounds:,} rounds, {finding}{cost if np.isfinite(loss) else ''}.{regret}"
+        reason = "" if self.segments else self.decision.reason
+        regret = f"The regret was {number(self.played.regret)}." if self.played else ""
+        return " ".join(filter(None, [self.headline, reason, regret]))
+
+    @property
+    def scope(self) -> str:
+        """What was measured, over how much, and in which context."""
+        question, contexts = self.question, self.bandit.view().problem.contexts
+        better = "lower" if question.minimize else "higher"
+        text = f"The metric is {question.metric}, and {better} is better. "
+        text += f"The log has {counted(self.rounds)}."
+        if fixed := [name for name in contexts.needed if name not in question.by]:
+            row = contexts.for_value(self.context)[0]
+            where = context_in_words(contexts, row, fixed, question.columns)
+            text += f" Values, chances and the split are for {self.why_context}: {where}."
+        return text
 
     @property
     def theory(self) -> str:
@@ -77,7 +115,7 @@ class Findings:
         weak = " That is more than the worst arm would lose." if bound["vacuous"] else ""
         return (
             f"{entropy}, so the entropy bound on Thompson sampling's Bayesian regret over "
-            f"{self.arms['pulls'].sum():,} rounds is {bound['value']:,.1f}.{weak}"
+            f"{counted(self.rounds)} is {bound['value']:,.1f}.{weak}"
         )
 
     @property
@@ -93,3 +131,25 @@ class Findings:
         assert self.study is not None
         horizon, replications = self.study.attrs["horizon"], self.study.sizes["replication"]
         return f"Regret after {horizon:,} rounds, over {replications:,} replications"
+
+
+def typical_context(bandit: Bandit) -> Context | None:
+    """The real row nearest to the average, since an average of categories is no context."""
+    view = bandit.view()
+    contexts, seen, weights = view.problem.contexts, view.log["contexts"], view.log["repeats"]
+    if not contexts.needed:
+        return None
+    distances = np.zeros(len(seen))
+    for name in contexts.needed:
+        for column in seen[:, contexts.layout.slices[name]].T:
+            if contexts.segments(name):
+                distances += column != np.bincount(column.astype(int), weights).argmax()
+            elif spread := column.std():
+                distances += ((column - np.average(column, weights=weights)) / spread) ** 2
+    return context_of(bandit, seen[distances.argmin()])
+
+
+def context_of(bandit: Bandit, flat: np.ndarray) -> Context | None:
+    contexts = bandit.view().problem.contexts
+    named = contexts.named(flat.copy())
+    return {name: named[name] for name in contexts.needed} or None

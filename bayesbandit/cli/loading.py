@@ -4,7 +4,7 @@ import ast
 import inspect
 import runpy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import pymc as pm
 
 from bayesbandit import models
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import ModelError, UndeclaredContextError
 from bayesbandit.policies import Policy
 from bayesbandit.policies.serialization import BUILT_IN
 
@@ -31,15 +31,16 @@ def settings(pairs: Iterable[str]) -> dict[str, Any]:
     return found
 
 
-def context_columns(words: Sequence[str]) -> dict[str, list[str]] | None:
-    """None if nothing was said about contexts."""
-    if words == ["none"]:
-        return {}
-    if wrong := [word for word in words if "=" not in word]:
-        raise ValueError(f"--context takes NAME=COLUMN,COLUMN or none, not {wrong[0]!r}.")
-    return {
-        name: text.split(",") for name, _, text in (word.partition("=") for word in words)
-    } or None
+@contextmanager
+def declaring_contexts(remedy: str) -> Iterator[None]:
+    """The library's remedy is an argument, which the command line does not have."""
+    try:
+        yield
+    except UndeclaredContextError as error:
+        cause = str(error).partition(". Say")[0]
+        raise ModelError(
+            f"{cause}. If it is a context, {remedy}; if it is fixed, give --context none."
+        ) from None
 
 
 def load_policy(word: str) -> Policy:
@@ -52,17 +53,22 @@ def load_policy(word: str) -> Policy:
 
 
 def load_model(
-    word: str, arms: int | Sequence[Any], arguments: dict[str, Any], features: Sequence[str] = ()
+    word: str,
+    arms: int | Sequence[Any],
+    arguments: dict[str, Any],
+    offers: Mapping[str, Callable[[], Any]] | None = None,
 ) -> pm.Model:
-    """The function gets ``arms`` if it takes them, and ``features`` likewise."""
+    """The function gets ``arms`` if it takes them, and likewise what each offer gives."""
     source = _find(word)
     if isinstance(source, pm.Model) and not arguments:
         return source
     if not callable(source):
         raise ModelError(f"{word} must be a function that returns a pymc.Model.")
     parameters = inspect.signature(source).parameters
-    if features and "features" in parameters:
-        arguments = {"features": features} | arguments
+    wanted = (offers or {}).keys() & parameters.keys() - arguments.keys()
+    arguments = {
+        name: offer() for name, offer in (offers or {}).items() if name in wanted
+    } | arguments
     labels = list(range(arms)) if isinstance(arms, int) else list(arms)
     first = next(iter(parameters.values()), None)
     if (

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from html import escape
 from typing import Any
 
@@ -10,46 +10,131 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from bayesbandit import __version__, plots
-from bayesbandit.cli.findings import Findings, number
+from bayesbandit.analysis.wording import number
+from bayesbandit.cli.decision import Decision
+from bayesbandit.cli.figures import arms_section
+from bayesbandit.cli.findings import Findings
 
+# A replay draws every arm at each point, so many arms get fewer points.
+_MOST_POINTS, _LEAST_POINTS, _POINTS_TIMES_ARMS = 50, 8, 5000
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #222;
-  max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.5rem; line-height: 1.3; overflow-wrap: anywhere }
-h2 { font-size: 1.15rem; margin-top: 2rem; border-bottom: 1px solid #ddd }
-img { max-width: 100% }
+body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff;
+  max-width: 58rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem; line-height: 1.3; margin: 0 0 .4rem }
+h2 { font-size: 1.15rem; margin-top: 2.2rem; border-bottom: 1px solid #ddd }
+header { padding: .9rem 1rem; border-left: 6px solid #0072B2; background: #eef5fa }
+header.stop { border-color: #009E73; background: #ebf7f3 }
+header.failed { border-color: #D55E00; background: #fcf1e9 }
+header p, header ul { margin: .3rem 0 0 }
+header ul { padding-left: 1.2rem }
+img { width: 100%; max-width: 40rem }
+summary { cursor: pointer; padding: .6rem 0; color: #005a8d }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr));
   gap: 1rem; align-items: start }
-.scroll { overflow-x: auto }
-table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums }
-.dataframe th, .dataframe td { padding: 0.25rem 0.7rem; text-align: right;
-  border-bottom: 1px solid #eee }
-.words th, .words td, .dataframe tr > :first-child { text-align: left }
-footer { color: #666; font-size: 0.85rem; margin-top: 2rem }
+.scroll { overflow-x: auto; overflow-wrap: normal }
+table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
+.dataframe th, .dataframe td, .arms th, .arms td { padding: .3rem .7rem; text-align: right;
+  vertical-align: top; border-bottom: 1px solid #e6e6e6 }
+.words th, .words td, .dataframe tr > :first-child, .arms tr > :first-child { text-align: left }
+.arms { width: 100%; font-size: 1rem }
+.arms th { font-size: .85rem; color: #555 }
+.arms th, .arms td + td { white-space: nowrap }
+.arms td:first-child { font-weight: 600; width: 30% }
+.arms small { display: block; color: #666; font-size: .8rem }
+.winner { background: #ebf7f3 }
+.retired { color: #777 }
+figure { margin: 1.5rem 0 }
+figcaption, footer { color: #666; font-size: .85rem; margin-top: .6rem }
+.forest { display: grid; grid-template-columns: fit-content(30%) 1fr; gap: 0 1.2rem;
+  align-items: center; padding-right: 1.6rem }
+.name { font-size: .9rem; line-height: 1.2; text-align: right }
+.track, .axis { position: relative; height: 1.9rem }
+.track { background: linear-gradient(#eee, #eee) center / 100% 1px no-repeat }
+.track i { position: absolute; top: 50%; transform: translate(-50%, -50%);
+  print-color-adjust: exact }
+.track .range { height: 8px; min-width: 2px; background: #8fc1dd; transform: translateY(-50%) }
+.runs-right::after, .runs-left::before { position: absolute; top: 50%; color: #0072B2;
+  font-style: normal; transform: translateY(-54%) }
+.runs-right::after { content: "→"; left: 100% }
+.runs-left::before { content: "←"; right: 100% }
+.mean { width: 12px; height: 12px; border-radius: 50%; background: #0072B2 }
+.seen { width: 2px; height: 22px; background: #222 }
+.axis { border-top: 1px solid #999 }
+.axis span { position: absolute; transform: translateX(-50%); font-size: .8rem; color: #555;
+  white-space: nowrap }
+footer { margin-top: 2rem }
+@media (max-width: 46rem) {
+  h1 { font-size: 1.25rem }
+  .arms thead { display: none }
+  .arms tr { display: grid; grid-template-columns: repeat(3, minmax(0, 1fr)); padding: .4rem 0;
+    border-bottom: 1px solid #ddd }
+  .arms td, .arms td + td { border: 0; padding: .15rem .3rem; text-align: left;
+    white-space: normal }
+  .arms td:first-child { grid-column: 1 / -1; width: auto }
+  .arms td[data-title]::before { content: attr(data-title); display: block; font-size: .72rem;
+    color: #666 }
+  .arms small { font-size: .72rem }
+  .axis span:nth-child(even) { display: none }
+}
 """
 
 
 def render_page(findings: Findings) -> str:
-    bounds, vacuous = findings.bounds, "more than the worst arm would lose"
-    bounds = bounds.assign(remark=bounds["reason"].mask(bounds["vacuous"], vacuous))
-    sections = {
-        "Arms": _table(findings.arms) + f"<p>{escape(findings.note)}</p>",
-        "Model": f'<div class="scroll">{findings.bandit._repr_html_()}</div>',
-        "Diagnostics": findings.diagnosis._repr_html_(),
-        "H(P₀) and regret bounds": f"<p>{escape(findings.theory)}</p>"
-        + _table(bounds[["value", "kind", "policy", "remark"]], "words"),
-    }
-    if findings.comparison is not None:
-        sections = {findings.comparison_title: _table(findings.comparison)} | sections
-    body = "".join(f"<h2>{escape(title)}</h2>{content}" for title, content in sections.items())
+    """What the person who decides needs comes first, and what an analyst needs follows."""
+    segments, decision = findings.segments, findings.decision
+    decisions = list(segments.values()) or [decision]
+    kind = "stop" if all(own.verdict.stop for own in decisions) else ""
+    kind = kind if all(own.diagnosis.ok for own in decisions) else "failed"
+    if segments:
+        reasons = _list(
+            f"{findings.segment_name(k)}. {own.headline}" for k, own in segments.items()
+        )
+    else:
+        reasons = _reasons(decision)
+    regret = [f"The regret was {number(findings.played.regret)}."] if findings.played else []
+    opening = f'<header class="{kind}"><h1>{escape(findings.headline)}</h1>{reasons}</header>'
+    opening += _paragraph(" ".join([findings.scope, *findings.news, *regret]))
+    opening += "" if segments else arms_section(decision)
+    body = "".join(f"<h2>{escape(title)}</h2>{html}" for title, html in _sections(findings))
+    seed = "" if findings.seed is None else f", seed {findings.seed}"
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>bayesbandit report</title><style>{_STYLE}</style></head><body>"
-        f"<h1>{escape(findings.conclusion)}</h1>"
-        f'<div class="plots">{"".join(_images(findings))}</div>{body}'
-        f"<footer>bayesbandit {escape(__version__)}, seed {findings.seed}</footer></body></html>"
+        f"<title>bayesbandit report</title><style>{_STYLE}</style></head><body>{opening}{body}"
+        f"<footer>bayesbandit {escape(__version__)}{seed}</footer></body></html>"
     )
+
+
+def _sections(findings: Findings) -> Iterator[tuple[str, str]]:
+    for labels, own in findings.segments.items():
+        verdict = f"<p><strong>{escape(own.headline)}</strong></p>{_reasons(own)}"
+        yield findings.segment_name(labels), verdict + arms_section(own)
+    if findings.comparison is not None:
+        yield findings.comparison_title, _table(findings.comparison)
+    if images := "".join(_images(findings)):
+        yield "How beliefs moved", f'<div class="plots">{images}</div>'
+    yield "Model", f'<div class="scroll">{findings.bandit._repr_html_()}</div>'
+    yield "Diagnostics", findings.diagnosis._repr_html_()
+    bounds = findings.bounds[findings.bounds["applies"]]
+    remarks = bounds["reason"].mask(bounds["vacuous"], "more than the worst arm would lose")
+    table = bounds[["value", "kind", "policy"]].assign(remark=remarks)
+    yield (
+        "Regret bounds",
+        _paragraph(findings.theory) + (_table(table, "words") if len(table) else ""),
+    )
+
+
+def _reasons(decision: Decision) -> str:
+    problems = decision.diagnosis.problems
+    return _list(problems) if len(problems) > 1 else _paragraph(decision.reason)
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def _list(items: Iterable[str]) -> str:
+    return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>"
 
 
 def _table(frame: pd.DataFrame, style: str = "") -> str:
@@ -64,11 +149,15 @@ def _images(findings: Findings) -> Iterator[str]:
     bandit, context = findings.bandit, findings.context
     if findings.study is not None:
         yield _image(plots.regret(findings.study), "Regret over time")
-    yield _image(
-        plots.prior_posterior(bandit, context), "Each arm's value, before and after the data"
-    )
-    if findings.is_in_order:
-        trajectory = bandit.trajectory(context)
+    if findings.segments:
+        return
+    figure = plots.prior_posterior(bandit, context)
+    if findings.question.minimize:
+        figure.supxlabel("minus the metric (median, 50% and 89% intervals)", fontsize="medium")
+    yield _image(figure, "Each arm's value, before and after the data")
+    if findings.is_in_order and findings.rounds:
+        points = min(max(_POINTS_TIMES_ARMS // len(bandit.arms), _LEAST_POINTS), _MOST_POINTS)
+        trajectory = bandit.trajectory(context, points=points)
         yield _image(
             plots.prob_best(trajectory), "The probability that each arm is best, over time"
         )

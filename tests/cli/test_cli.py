@@ -125,6 +125,15 @@ def test_open_bandit_known_answer(report, data_folder):
         ("advise gaussian summed.csv", "Row 4 of summed.csv: It is the sum of other rows"),
         ("advise logistic log.csv", "--context"),
         ("advise gaussian log.csv --report log.csv", "file of its own"),
+        ("advise gaussian log.csv --state log.csv", "file of its own"),
+        ("advise gaussian log.csv --state totals.csv", "totals.csv"),
+        ("advise gaussian --state new.nc", "Give a LOG"),
+        ("advise gaussian log.csv --control Z", "--control names 'Z'"),
+        ("advise gaussian log.csv --retire Z", "--retire names 'Z'"),
+        ("advise gaussian log.csv --mean age", "need --trials"),
+        ("advise gaussian log.csv --tolerance 0", "--tolerance"),
+        ("advise gaussian log.csv --family gaussian", "goes with a formula"),
+        ("advise reward~arm log.csv", "needs --family"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, words, cause):
