@@ -19,6 +19,7 @@ from bayesbandit.randomness import Stream
 _ROUNDING = 1e-9
 # Near enough to the centre for any posterior, and far enough for a wrong likelihood to show.
 _TILTS = (0.0, -0.1, 0.1)
+_LEAST_LEFT = 1e-4  # A subtraction that leaves less than this share has lost too many digits.
 _REFIT_DRAWS = 4000
 _NUMBERS_AT_ONCE = 1_000_000
 
@@ -28,6 +29,7 @@ class ExactPosterior(Posterior):
 
     inference, is_exact = "conjugate", True
     family: ClassVar[str]
+    is_additive = False  # Whether the state is positive, and each row adds to it.
     state: np.ndarray
 
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
@@ -68,6 +70,14 @@ class ExactPosterior(Posterior):
         mapping = self.problem.value_map
         means = mapping and self._means(contexts)
         return means.transformed(*mapping) if mapping and means else None
+
+    def withdraw(self, rows: Rows) -> bool:
+        if not self.is_additive:
+            return False
+        before = self.state.copy()
+        self.update(rows)
+        self.state = before - (self.state - before)
+        return bool(np.all(self.state > _LEAST_LEFT * before))
 
     def fork(self, rng: np.random.Generator) -> Self:
         twin: Self = copy.copy(self)
@@ -172,6 +182,7 @@ class AdditivePosterior(ConjugatePosterior):
     """
 
     increments: Mapping[str, list[list[int]]]
+    is_additive = True
 
     @cached_property
     def _steps(self) -> np.ndarray:

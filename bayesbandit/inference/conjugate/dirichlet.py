@@ -12,7 +12,7 @@ from bayesbandit.inference.conjugate.base import ConjugatePosterior
 class DirichletPosterior(ConjugatePosterior):
     """The state is the prior's concentration plus the count of each category."""
 
-    family = "Dirichlet"
+    family, is_additive = "Dirichlet", True
 
     def absorb(
         self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray

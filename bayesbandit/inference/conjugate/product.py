@@ -45,6 +45,7 @@ class ProductPosterior(ExactPosterior):
             for factor in self._factors
         ]
         self._layout = Layout({str(i): part.prior.shape for i, part in enumerate(self._parts)})
+        self.is_additive = all(part.is_additive for part in self._parts)
 
     @property
     def state(self) -> np.ndarray:

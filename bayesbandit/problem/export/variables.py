@@ -1,5 +1,7 @@
 """The model's named variables, at given draws."""
 
+from functools import lru_cache
+
 import numpy as np
 from pytensor.graph import Variable
 
@@ -20,22 +22,30 @@ def named_draws(
     """
     draws = model.layout.named(parameters)
     draws |= {rv.name: draws[rv.name].astype(np.int64) for rv in model.latents if is_discrete(rv)}
-    deterministics = [
-        v for v in model.source.deterministics if v.name != VALUE and not model.is_per_round(v)
-    ]
-    graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
-    lacking = model.contexts.lacking(context)
-    has_value = not depends_on([model.value], lacking)
-    graphs = {name: g for name, g in graphs.items() if not depends_on([g], lacking)}
+    graphs, program, has_value = _prepared(model, tuple(model.contexts.lacking(context)))
     if context is None:
         context = np.zeros((1, model.contexts.layout.size))
-    if graphs:
-        results = model.evaluate(_verified(model, graphs), parameters, context)
+    if program:
+        results = model.evaluate(program, parameters, context)
         for (name, graph), result in zip(graphs.items(), results, strict=True):
             draws[name] = np.broadcast_to(result, parameters.shape[:2] + static_shape(graph))
     if has_value:
         draws[VALUE] = model.values(parameters, context)
     return {name: np.array(array) for name, array in draws.items()}
+
+
+@lru_cache(maxsize=32)
+def _prepared(
+    model: ModelGraph, lacking: tuple[Variable, ...]
+) -> tuple[dict[str, Variable], Program | None, bool]:
+    """The Deterministics that need none of these contexts, and whether the value is such a one."""
+    deterministics = [
+        v for v in model.source.deterministics if v.name != VALUE and not model.is_per_round(v)
+    ]
+    graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
+    graphs = {name: g for name, g in graphs.items() if not depends_on([g], lacking)}
+    program = _verified(model, graphs) if graphs else None
+    return graphs, program, not depends_on([model.value], lacking)
 
 
 def _verified(model: ModelGraph, graphs: dict[str, Variable]) -> Program:
