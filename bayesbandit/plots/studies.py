@@ -1,5 +1,6 @@
 """Plots of a study."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import arviz as az
@@ -10,38 +11,89 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
-from bayesbandit.plots.style import COLOURS, combinations, legend, line_style, panels, quiet_arviz
-from bayesbandit.studies.comparison import dims_of, final_regret, standard_error
+from bayesbandit.plots.style import (
+    COLOURS,
+    combinations,
+    legend,
+    line_style,
+    panels,
+    quiet_arviz,
+    text,
+)
+from bayesbandit.studies.comparison import against, dims_of, final_regret, standard_error
 
 _MOST_ANNOTATED = 150
+# A bound this many times above all the curves would flatten them, and one far above says nothing.
+_FLATTENING, _VACUOUS = 6, 30
 
 
-def regret(study: xr.Dataset, *, bounds: bool = True, log: bool | None = None) -> Figure:
+def regret(
+    study: xr.Dataset,
+    *,
+    baseline: str | Mapping[str, Any] | None = None,
+    bounds: bool = True,
+    log: bool | None = None,
+) -> Figure:
     """Mean regret over time with a 95% band, and each agent's tightest bound where one applies.
 
-    With ``log=None``, the axis is logarithmic if a bound would otherwise flatten the curves.
+    Parameters
+    ----------
+    baseline : str or dict, optional
+        Draw each agent's difference from this one, paired by replication, and no bounds.
+    log : bool, optional
+        By default, the axis is logarithmic if a bound would otherwise flatten the curves.
+
+    Notes
+    -----
+    A bound is left out if the worst arm alone would lose less, or if it is over 30 times every
+    agent's regret. With episodes, regret adds up across them.
     """
     final_regret(study)
-    figure, axes, entries = _curves(study["regret"], "cumulative regret")
+    curves = study["regret"]
+    if "episode" in curves.dims:
+        curves = curves.isel(t=-1, drop=True).cumsum("episode") if "t" in curves.dims else curves
+        curves, bounds = curves.assign_coords(episode=study["episode"]), False
+    if baseline is not None:
+        if log:
+            raise ValueError("Differences may be negative, so baseline= cannot go with log=True.")
+        return _differences(curves, baseline)
+    figure, axes, entries = _curves(curves, "cumulative regret")
     limits, drawn = study["regret_bound"], {}
     for ax, (_, world) in zip(axes, combinations(limits, dims_of("world", limits)), strict=True):
-        means = study["regret"].isel(world).mean("replication")
-        highest = 0.0
+        means, top = curves.isel(world).mean("replication"), ax.get_ylim()[1]
+        values = study["true_value"].isel(world)
+        worst = (values.max("arm") - values.min("arm")).mean() * study["t"].max()
+        furthest = min(float(worst), _VACUOUS * float(means.max()))
         for position, (_, agent) in enumerate(combinations(limits, dims_of("agent", limits))):
             own = limits.isel(world | agent).dropna("bound")
-            if bounds and own.size:
-                tightest = own.isel(bound=int(own.values[:, -1].argmin()))
+            if bounds and own.size and (ends := own.values[:, -1]).min() <= furthest:
+                tightest = own.isel(bound=int(ends.argmin()))
                 style: dict[str, Any] = line_style(position) | {"linestyle": "--", "linewidth": 1}
                 [line] = ax.plot(own["t"], tightest, **style)
                 drawn[position, tightest["bound"].item()] = line
-                highest = max(highest, float(tightest[-1]))
-        if (highest > 6 * means.max() if log is None else log) and means.max() > 0:
+                top = max(top, ends.min())
+        if (top > _FLATTENING * means.max() if log is None else log) and means.max() > 0:
             ax.set_yscale("log")
-            ax.set_ylim(bottom=float(means.isel(t=-1).where(lambda m: m > 0).min()) / 10)
+            finals = means.isel({_time_of(means): -1})
+            ax.set_ylim(bottom=float(finals.where(finals > 0).min()) / 10)
         else:
             ax.set_ylim(bottom=0)
     legend(figure, entries + [(line, f"{name} bound") for (_, name), line in drawn.items()])
     return figure
+
+
+def _differences(curves: xr.DataArray, baseline: str | Mapping[str, Any]) -> Figure:
+    where = baseline if isinstance(baseline, Mapping) else {"": baseline}
+    name = ", ".join(
+        "=".join(filter(None, [dim.partition("_")[2], text(label)])) for dim, label in where.items()
+    )
+    figure, _, entries = _curves(against(curves, baseline), f"regret minus that of {name}")
+    legend(figure, entries)
+    return figure
+
+
+def _time_of(data: xr.DataArray) -> str:
+    return "episode" if "episode" in data.dims else "t"
 
 
 def study_entropy(study: xr.Dataset) -> Figure:
@@ -55,15 +107,18 @@ def study_entropy(study: xr.Dataset) -> Figure:
 def _recorded(study: xr.Dataset, name: str) -> xr.DataArray:
     if name not in study:
         raise ValueError(f"The study has no {name}. Run simulate with record=True.")
+    if "episode" in study.dims:
+        raise ValueError("The study has several episodes. Pick one, as in study.sel(episode=1).")
     return study[name]
 
 
 def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[tuple[Any, str]]]:
     """A panel for each world, and a line for each agent."""
     worlds = list(combinations(data, dims_of("world", data), "world"))
-    figure, axes = panels([title for title, _ in worlds], "round", y_label)
+    time = _time_of(data)
+    figure, axes = panels([title for title, _ in worlds], "round" if time == "t" else time, y_label)
     mean, margin = data.mean("replication"), 1.96 * standard_error(data)
-    agents, t = list(combinations(data, dims_of("agent", data), "agent")), data["t"]
+    agents, t = list(combinations(data, dims_of("agent", data), "agent")), data[time]
     for ax, (_, world) in zip(axes, worlds, strict=True):
         entries = []
         for position, (label, agent) in enumerate(agents):
@@ -72,6 +127,7 @@ def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[
             band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
             ax.fill_between(t, centre - width, centre + width, **band)
             entries.append((line, label or "mean"))
+        ax.locator_params("x", integer=True)
     return figure, axes, entries
 
 
@@ -92,7 +148,8 @@ def heatmap(study: xr.Dataset) -> Figure:
     ax.set_yticks(range(len(rows)), [label for label, _ in rows])
     slanted: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
     ax.set_xticks(range(len(columns)), [label for label, _ in columns], **slanted)
-    title = f"Mean regret after {int(study['t'].max()):,} rounds"
+    episodes = f"{study.sizes['episode']:,} episodes of " if "episode" in study.dims else ""
+    title = f"Mean regret after {episodes}{int(study['t'].max()):,} rounds"
     ax.set(ylabel=y_label, xlabel=x_label, title=title)
     figure.colorbar(image, label="regret")
     if grid.size <= _MOST_ANNOTATED:

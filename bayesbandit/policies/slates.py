@@ -106,7 +106,7 @@ def best_sets(
     if np.isnan(values).any():
         raise undefined_value()
     if not is_built_in(slate):
-        return padded([_checked(slate, own) for own in values])
+        return _padded([_checked(slate, own) for own in values])
     arms = np.asarray(slate.best(values))
     top = np.take_along_axis(values, arms, axis=1)
     has_ties = (top[:, 1:] == top[:, :-1]).any() or (values == top[:, -1:]).sum() > len(top)
@@ -146,12 +146,10 @@ def seen_slots(
     return is_seen
 
 
-def padded(sets: list[np.ndarray]) -> np.ndarray:
-    """Stacked along a new first axis, with the last as long as the longest."""
-    width = max(1, *(own.shape[-1] for own in sets))
-    result = np.full((len(sets), *sets[0].shape[:-1], width), NO_ARM)
+def _padded(sets: list[np.ndarray]) -> np.ndarray:
+    result = np.full((len(sets), max(1, *map(len, sets))), NO_ARM)
     for row, own in zip(result, sets, strict=True):
-        row[..., : own.shape[-1]] = own
+        row[: len(own)] = own
     return result
 
 

@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -20,6 +20,7 @@ from bayesbandit.studies.trial import Trial
 _MANIFEST = "study.json"
 # Exact replications are played side by side, so several cost hardly more than one.
 _REPLAYED, _TRUTHS = 16, 250
+_SAMPLED = 2  # One alone would go to the sampler of a live bandit, which the study does not use.
 _INSPECT_EVERY = 10
 
 
@@ -79,27 +80,32 @@ def replay(trial: Trial) -> str:
     and scores go in beside the choices, as they show changes too small to alter any choice here.
     """
     digest, agent, world = hashlib.sha256(), trial.agent, trial.world
-    replications = trial.chunks(1 if agent.runs_sampler else _REPLAYED)[0]
+    replications = trial.chunks(_SAMPLED if agent.runs_sampler else _REPLAYED)[0]
     inspected = set(trial.schedule.checkpoints[::-_INSPECT_EVERY].tolist())
 
-    def note(this: Round) -> None:
-        digest.update(this.row.contexts.tobytes())
-        results = [this.row.arm, this.row.outcomes, this.truth]
-        if this.t in inspected:
-            now = this.seen_by(agent, np.random.default_rng(this.t))
-            results.append(getattr(agent.rule, "scores", agent.rule.probabilities)(now))
-            results += [now.draw()] if this.posterior else []
+    def add(results: Iterable[Any]) -> None:
         for result in results:
             # Single precision hides most of the rounding in which machines differ.
             digest.update(np.asarray(result, dtype=np.float32).tobytes())
 
+    def note(this: Round) -> None:
+        digest.update(this.contexts.tobytes())
+        results = [this.arms, this.drawn, this.rows.weight, this.truth]
+        results += [] if this.available is None else [this.available]
+        if this.t in inspected:
+            now = this.seen_by(agent, np.random.default_rng(this.t))
+            results.append(getattr(agent.rule, "scores", agent.rule.probabilities)(now))
+            results += [now.draw()] if this.posterior else []
+        add(results)
+
     with np.errstate(over="ignore"):
-        trial.watch(replications, note)
+        add(trial.watch(replications, note).values())
     tables = world.contexts.values() if isinstance(world.contexts, Mapping) else []
     for given in [*trial.known.columns, *trial.tally, *tables]:
-        digest.update(np.asarray(given, dtype=float).tobytes())
+        array = np.asarray(given)
+        digest.update(array.astype(float if array.dtype.kind in "fiub" else str).tobytes())
     # A replay may miss what is rare under the world's prior.
-    digest.update(world.truths(range(_TRUTHS)).astype(np.float32).tobytes())
+    add([world.truths(range(_TRUTHS))])
     arms = [list(problem.arms.by_text) for problem in (agent.problem, world.problem)]
-    digest.update(repr([trial.label, trial.schedule, arms, agent.discount]).encode())
+    digest.update(repr([trial.label, trial.schedule, arms, agent.discount, world.shared]).encode())
     return digest.hexdigest()

@@ -13,13 +13,19 @@ from bayesbandit.problem.arms import listing
 
 
 def final_regret(study: xr.Dataset) -> xr.DataArray:
+    """At the horizon, summed over any episodes."""
     if not isinstance(study, xr.Dataset) or "regret" not in study:
         raise TypeError("Expected the Dataset that simulate returns.")
     regret = study["regret"]
     regret = regret.isel(t=-1, drop=True) if "t" in regret.dims else regret.drop_vars("t")
+    regret = _over_episodes(regret).sum("episode")
     for dim in ("agent", "world"):
         regret = regret if dim in regret.dims else regret.expand_dims(dim)
     return regret.transpose("world", "agent", ...)
+
+
+def _over_episodes(array: xr.DataArray) -> xr.DataArray:
+    return array if "episode" in array.dims else array.expand_dims("episode")
 
 
 def dims_of(role: str, array: xr.DataArray) -> list[Hashable]:
@@ -33,10 +39,24 @@ def standard_error(array: xr.DataArray) -> xr.DataArray:
     return spread / np.sqrt(n)
 
 
+def against(regret: xr.DataArray, baseline: str | Mapping[str, Any]) -> xr.DataArray:
+    """Each agent's regret less the baseline's, paired by replication."""
+    where = baseline if isinstance(baseline, Mapping) else {"agent": baseline}
+    for dim, label in where.items():
+        if dim not in regret.dims or label not in regret.indexes[dim]:
+            choices = listing(
+                regret[dim].values.tolist() if dim in regret.dims else dims_of("agent", regret)
+            )
+            raise ValueError(
+                f"The baseline {dim}={label!r} is not in the study. Choose from {choices}."
+            )
+    return regret - regret.sel(where, drop=True)
+
+
 def summarize(
     study: xr.Dataset, baseline: str | Mapping[str, Any] | None = None, ci_prob: float = 0.95
 ) -> pd.DataFrame:
-    """Regret at the horizon, by world and agent.
+    """Regret at the horizon, summed over any episodes, by world and agent.
 
     Parameters
     ----------
@@ -54,18 +74,10 @@ def summarize(
     columns = {"regret": regret.mean("replication"), "se": standard_error(regret)}
     for level in (5, 50, 95):
         columns[f"q{level}"] = regret.quantile(level / 100, "replication").drop_vars("quantile")
-    columns["wrong_arm"] = study["settled_wrong"].mean("replication").reset_coords(drop=True)
+    is_wrong = _over_episodes(study["settled_wrong"])
+    columns["wrong_arm"] = is_wrong.mean(["replication", "episode"]).reset_coords(drop=True)
     if baseline is not None:
-        where = baseline if isinstance(baseline, Mapping) else {"agent": baseline}
-        for dim, label in where.items():
-            if dim not in regret.dims or label not in regret.indexes[dim]:
-                choices = listing(
-                    regret[dim].values.tolist() if dim in regret.dims else dims_of("agent", regret)
-                )
-                raise ValueError(
-                    f"The baseline {dim}={label!r} is not in the study. Choose from {choices}."
-                )
-        difference = regret - regret.sel(where, drop=True)
+        difference = against(regret, baseline)
         mean = difference.mean("replication")
         width = stats.t.isf((1 - ci_prob) / 2, regret.sizes["replication"] - 1)
         for suffix, side in [("", 0), ("_lb", -1), ("_ub", 1)]:

@@ -1,74 +1,220 @@
 """From the agents and worlds that a user names, to the trials that a study plays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pymc as pm
 
 from bayesbandit.agent import Agent
 from bayesbandit.bandit import Bandit
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.record import Log
-from bayesbandit.policies import Thompson
+from bayesbandit.policies import Cascade, Thompson
+from bayesbandit.policies.base import check_slate
+from bayesbandit.policies.slates import is_built_in
 from bayesbandit.problem.arms import listing
-from bayesbandit.problem.problem import data_among, read_model
+from bayesbandit.problem.episodes import own_sampler, parameters_among
+from bayesbandit.problem.follow_up import limits_on
+from bayesbandit.problem.problem import Problem, data_among, outcomes_of, read_model
+from bayesbandit.problem.reading.contract import check_outline
 from bayesbandit.randomness import generator
+from bayesbandit.studies.episodes import for_episodes
+from bayesbandit.studies.pairing import Pairing
+from bayesbandit.studies.schedule import Schedule, check_size
+from bayesbandit.studies.sources import (
+    ArmSource,
+    ContextSource,
+    by_name,
+    draw_contexts,
+    from_history,
+)
 from bayesbandit.studies.sweep import Entry, Side
-from bayesbandit.studies.trial import Schedule, Trial
-from bayesbandit.studies.world import ContextSource, World, draw_contexts
+from bayesbandit.studies.trial import Trial
+from bayesbandit.studies.world import World
+from bayesbandit.view import View
+
+_MOST_PROBED = 1_000_000  # Rounds of contexts that are drawn only to learn their names.
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of a study that bear on how its models are read."""
+
+    schedule: Schedule
+    seed: int
+    replications: int = 1
+    contexts: ContextSource | None = None
+    available: ArmSource | None = None
+    outcomes: Sequence[str] | None = None
+    shared: Sequence[str] = ()
 
 
 @contextmanager
-def _naming(entry: Entry) -> Iterator[None]:
+def _naming(label: str, preposition: str = "In") -> Iterator[None]:
     try:
         yield
-    except (ModelError, TypeError) as error:
-        raise type(error)(f"In {entry.label}: {error}") from None
+    except (DataError, ModelError, TypeError) as error:
+        raise type(error)(f"{preposition} {label}: {error}") from None
 
 
-def plan(
-    worlds: Side, agents: Side, contexts: ContextSource | None, schedule: Schedule, seed: int
-) -> tuple[list[Trial], list[dict[str, int]]]:
+def plan(worlds: Side, agents: Side, request: Request) -> tuple[list[Trial], list[dict[str, int]]]:
     """A trial for each world and agent, and where in the grid it belongs."""
-    made_worlds = [(entry, entry.make()) for entry in worlds.entries()]
-    made_agents = [(entry, entry.make()) for entry in agents.entries()]
-    models = [made for _, made in made_worlds + made_agents if isinstance(made, pm.Model)]
-    default = next((model.contexts for model in models if "contexts" in vars(model)), None)
+    made_worlds, made_agents = (
+        [(entry, _frozen(entry.make())) for entry in side.entries()] for side in (worlds, agents)
+    )
+    reader = _Reader(made_worlds + made_agents, request)
     trials, places = [], []
-    for world_entry, model in made_worlds:
-        own = vars(model).get("contexts", default) if isinstance(model, pm.Model) else None
-        source, rng = own if contexts is None else contexts, generator(seed, "names")
-        names = list(draw_contexts(source, rng, min(schedule.horizon, 1_000_000)))
-        with _naming(world_entry):
-            world = World(read_model(model, data_among(names, model), is_world=True), source, seed)
+    for world_entry, given in made_worlds:
+        with _naming(world_entry.label):
+            world, names = reader.world(given)
         for entry, made in made_agents:
-            with _naming(entry):
-                agent, log = _agent(made, None if source is None else names)
-            label = f"{entry.label} in {world_entry.label}"
-            if set(agent.problem.arms.by_text) != set(world.problem.arms.by_text):
-                raise ModelError(
-                    f"For {label}: the agent has the arms {listing(agent.problem.arms.labels)}, "
-                    f"and the world {listing(world.problem.arms.labels)}. Use the same labels."
-                )
-            if missing := [name for name in agent.problem.contexts.names if name not in names]:
-                raise DataError(
-                    f"For {label}: the context {listing(missing)} is missing. Give it in contexts=."
-                )
-            trials.append(Trial(label, agent, log.weighted(), log.tally(), world, schedule))
+            with _naming(entry.label):
+                agent, log = reader.agent(made, world, names)
+            with _naming(label := f"{entry.label} in {world_entry.label}", "For"):
+                trials.append(reader.trial(label, agent, log, world, names))
             places.append(world_entry.index | entry.index)
-    problems = [side.problem for trial in trials for side in (trial.agent, trial.world)]
-    used = {name for problem in problems for name in problem.contexts.names}
-    if contexts is not None and (unused := [name for name in names if name not in used]):
-        raise DataError(
-            f"No agent or world has a pm.Data named {listing(unused)}. Check contexts=."
-        )
+    _check_use(trials, request, names)
     return trials, places
 
 
-def _agent(made: Any, context_names: list[str] | None) -> tuple[Agent, Log]:
-    if isinstance(made, Bandit):
-        view = made.view()
-        return view.agent, view.log
-    problem = read_model(made, None if context_names is None else data_among(context_names, made))
-    return Agent.create(problem, Thompson()), Log(problem, 1.0)
+def _frozen(made: Any) -> Any:
+    return made.view() if isinstance(made, Bandit) else made
+
+
+class _Reader:
+    """Reads each model in the light of the others, which may name its contexts and outcomes."""
+
+    def __init__(self, made: Sequence[tuple[Entry, Any]], request: Request) -> None:
+        self._request, self._delay = request, request.schedule.delay_outcome
+        models = [m for _, m in made if isinstance(m, pm.Model)]
+        problems = [view.problem for _, view in made if isinstance(view, View)]
+        self._models = models + [problem.graph.source for problem in problems]
+        self._default = next((m.contexts for m in models if "contexts" in vars(m)), None)
+        named = [*(problem.outcomes.names for problem in problems), *map(outcomes_of, models)]
+        self._outcomes = [name for names in named for name in names]
+        self._follow_ups: list[str] = []
+        if self._delay:
+            self._follow_ups += [name for p in problems for name in p.contexts.update_only]
+            for entry, model in (pair for pair in made if isinstance(pair[1], pm.Model)):
+                with _naming(entry.label):
+                    check_outline(model, outcomes := self._outcomes_of(model))
+                    self._follow_ups += limits_on(model, outcomes, self._delay)
+
+    def world(self, given: Any) -> tuple[World, list[str]]:
+        """The world, and the names of the contexts that it draws."""
+        request, source = self._request, self._request.contexts
+        if source is None and isinstance(given, View):
+            wanted = [n for n in given.problem.contexts.names if n not in self._follow_ups]
+            source = from_history(given.log, wanted)
+        if source is None:
+            source = getattr(given, "__dict__", {}).get("contexts", self._default)
+        source = None if source is None else by_name(source, self._models)
+        n_rounds = min(request.schedule.horizon, _MOST_PROBED)
+        names = list(draw_contexts(source, generator(request.seed, "names"), n_rounds))
+        problem = given.problem if isinstance(given, View) else self._read(given, names, True)
+        _check_world(problem, request.schedule)
+        shared = self._shared_in(problem)
+        if shared:
+            own_sampler(problem, shared)
+        world = World(problem, source, request.seed, request.available, shared=shared)
+        world = replace(world, follow_up=self._follow_up(problem, names))
+        if isinstance(given, View):
+            check_size(request.replications * problem.layout.size)
+            world = world.fitted_to(given, request.replications)
+        return world, names
+
+    def agent(self, made: Any, world: World, names: list[str]) -> tuple[Agent, Log]:
+        if isinstance(made, View):
+            return made.agent, made.log
+        problem = self._read(made, names, is_world=False, is_declared=world.contexts is not None)
+        return Agent.create(problem, Thompson()), Log(problem, 1.0)
+
+    def trial(self, label: str, agent: Agent, log: Log, world: World, names: list[str]) -> Trial:
+        schedule, problem = self._request.schedule, agent.problem
+        pairing = Pairing.of(problem, world.problem, self._delay)
+        follow_up, known = self._follow_up(problem, names), log.weighted().merged()
+        if schedule.slate is not None:
+            check_slate(agent.rule, schedule.slate)
+        agent, memory = for_episodes(agent, self._shared_in(problem), schedule.episodes)
+        if memory.is_stacked:
+            known.contexts = np.column_stack([known.contexts, np.zeros(len(known))])
+        start = known, log.tally(), log.allowed(None)
+        return Trial(label, agent, *start, follow_up, memory, world, pairing, schedule)
+
+    def _read(
+        self, model: Any, names: list[str], is_world: bool, is_declared: bool = True
+    ) -> Problem:
+        own = data_among([*names, *self._follow_ups], model)
+        context = own if own or is_declared else None
+        return read_model(model, context, outcomes=self._outcomes_of(model), is_world=is_world)
+
+    def _outcomes_of(self, model: Any) -> Sequence[str]:
+        """Those that it has of the names given, or else of its own, or else of the others'."""
+        free = [rv.name for rv in getattr(model, "free_RVs", ())]
+        choices = [self._request.outcomes or (), outcomes_of(model), self._outcomes]
+        if "outcomes" not in getattr(model, "__dict__", ()) and not self._request.outcomes:
+            choices = [[*outcomes_of(model), *self._outcomes]]
+        found = next((own for names in choices if (own := [n for n in names if n in free])), [])
+        found += [name for name in free if name == self._delay]
+        return found or self._request.outcomes or outcomes_of(model)
+
+    def _follow_up(self, problem: Problem, names: list[str]) -> str | None:
+        """The one context that is not drawn, where there are delays for it to measure."""
+        contexts = problem.contexts
+        missing = [name for name in contexts.names if name not in names]
+        late = [n for n in missing if n in contexts.update_only and not contexts.layout.shapes[n]]
+        if missing and not (self._delay and missing == late[:1]):
+            hint = " For a follow-up time, name the delay's outcome in delay=." if late else ""
+            raise DataError(
+                f"the context {listing(missing)} is missing. Give it in contexts=.{hint}"
+            )
+        return missing[0] if missing else None
+
+    def _shared_in(self, problem: Problem) -> tuple[str, ...]:
+        return tuple(parameters_among(problem, self._request.shared))
+
+
+def _check_world(problem: Problem, schedule: Schedule) -> None:
+    outcomes, delay = problem.outcomes, schedule.delay_outcome
+    if delay and outcomes.layout.shapes.get(delay) != ():
+        raise ModelError(
+            f"delay={delay!r} must name an outcome with one number for each arm, but the world "
+            f"draws {listing(outcomes.names)}. Add it, or give delay a number of rounds."
+        )
+    if type(schedule.slate) is Cascade:
+        mapping, support = problem.value_map, problem.support
+        is_chance = mapping is not None and np.allclose([mapping.scale - 1, mapping.shift], 0)
+        is_binary = support.is_discrete and support.lower.min() >= 0 and support.upper.max() <= 1
+        if not (is_chance and is_binary):
+            raise ModelError(
+                "A Cascade needs one reward, of 0 or 1, whose chance is the arm's value. Use a "
+                "Bernoulli reward with no expected_reward, or subclass Cascade."
+            )
+
+
+def _check_use(trials: Sequence[Trial], request: Request, names: Iterable[str]) -> None:
+    """A name that no model has is a slip, and so is a position that means two arms."""
+    problems = [side.problem for trial in trials for side in (trial.agent, trial.world)]
+    used = {name for problem in problems for name in problem.contexts.names}
+    if request.contexts is not None and (unused := [name for name in names if name not in used]):
+        raise DataError(
+            f"No agent or world has a pm.Data named {listing(unused)}. Check contexts=."
+        )
+    drawn = {name for problem in problems for name in problem.outcomes.names}
+    if unused := [name for name in request.outcomes or () if name not in drawn]:
+        raise ModelError(f"No agent or world draws {listing(unused)}. Check outcomes=.")
+    found = {name for problem in problems for name in parameters_among(problem, request.shared)}
+    if unused := [name for name in request.shared if name not in found]:
+        choices = listing(list(trials[0].world.problem.layout.shapes))
+        raise ModelError(
+            f"No agent or world has a parameter {listing(unused)} to share. Try {choices}."
+        )
+    slate, orders = request.schedule.slate, {tuple(p.arms.by_text) for p in problems}
+    if slate is not None and not is_built_in(slate) and len(orders) > 1:
+        raise ModelError(
+            f"{slate!r} knows arms by their positions, but the models order them differently. "
+            "List the arms in one order."
+        )

@@ -1,7 +1,7 @@
-"""What an agent knew, round by round. Recording has its own generator, so it changes no choice."""
+"""What an agent knew and did, round by round. Recording changes no choice."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -12,6 +12,7 @@ from bayesbandit.log.tally import Tally
 from bayesbandit.policies.base import propensities
 from bayesbandit.policies.ids import regret_and_information
 from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.slates import NO_ARM
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 from bayesbandit.theory.bounds import predictive_variance
@@ -20,31 +21,67 @@ OVER_TIME = (
     *("entropy", "information_ratio", "sampled_minus_true"),
     *("upper_minus_played", "best_minus_upper", "interval_width", "intervals_held"),
 )
+OUTCOME = "outcome "
+"""Begins the name under which a column of outcomes is kept."""
 _NOISE_DRAWS = 64
 
 
 class Round(NamedTuple):
-    """Round ``t``, counted from 1, of each replication. The agent has not yet heard of ``row``."""
+    """Round ``t``, counted from 1, of each replication. The agent has not yet heard of ``rows``.
 
+    ``arms``, ``rows`` and ``drawn`` have an axis of slots, and ``drawn`` has all of the world's
+    outcomes for them. Arms are in the agent's order.
+    """
+
+    episode: int
     t: int
-    row: Rows
+    arms: np.ndarray
+    rows: Rows
+    drawn: np.ndarray
     truth: np.ndarray
+    available: np.ndarray | None
     posterior: Posterior | None
     tally: Callable[[], Tally]
+
+    @property
+    def contexts(self) -> np.ndarray:
+        return self.rows.contexts[:, 0]
 
     def seen_by(self, agent: Agent, rng: np.random.Generator) -> Situation:
         """What the agent saw, on a fork, so that drawing from it leaves no trace."""
         fork = self.posterior and self.posterior.fork(rng)
-        return Situation(agent.problem, fork, self.tally, rng).set(self.row.contexts)
+        return Situation(agent.problem, fork, self.tally, rng).set(self.contexts, self.available)
+
+
+class RoundKeeper:
+    """Each round's arms and outcomes. ``order`` has the world's position of the agent's arms."""
+
+    def __init__(self, world: Problem, order: np.ndarray) -> None:
+        outcomes, self._order = world.outcomes, np.append(order, NO_ARM)
+        self._names = [OUTCOME + c for name in outcomes.names for c in outcomes.columns(name)]
+        self._rounds: list[list[np.ndarray]] = []
+
+    def note(self, this: Round) -> None:
+        seen = np.where(this.rows.weight > 0, np.moveaxis(this.drawn, -1, 0), np.nan)
+        self._rounds.append([self._order[this.arms], *seen])
+
+    def results(self) -> dict[str, np.ndarray]:
+        columns = zip(*self._rounds, strict=True)
+        return dict(zip(["played", *self._names], map(stack_padded, columns), strict=True))
 
 
 class Recorder:
     """A quantity that the agent does not have, such as an interval for Thompson, stays NaN."""
 
     def __init__(
-        self, agent: Agent, n: int, checkpoints: np.ndarray, rng: np.random.Generator
+        self,
+        agent: Agent,
+        n: int,
+        checkpoints: np.ndarray,
+        order: np.ndarray,
+        rng: np.random.Generator,
     ) -> None:
-        self._agent, self._rng = agent, rng
+        self._agent, self._order, self._rng = agent, order, rng
         self._largest_variance = predictive_variance(agent.problem)
         self._interval = getattr(agent.rule, "interval", None)
         self._columns = {int(t): column for column, t in enumerate(checkpoints)}
@@ -56,16 +93,18 @@ class Recorder:
             self._running["intervals_held"] = np.ones(n)
 
     def note(self, this: Round) -> None:
-        t, arms, truth = this.t, this.row.arm, this.truth
+        t, arms, truth = this.t, this.arms[:, 0], this.truth
         now, running = this.seen_by(self._agent, self._rng), self._running
+        among: dict[str, Any] = {"axis": 1, "where": now.available, "initial": -np.inf}
+        best = truth.max(**among)
         if this.posterior:
-            running["sampled_minus_true"] += now.draw().max(axis=1) - truth.max(axis=1)
+            running["sampled_minus_true"] += now.draw().max(**among) - best
         if self._interval and t > truth.shape[1]:
             lower, upper = self._interval(now)
             played = np.arange(len(arms)), arms
             is_counted = np.isfinite(upper[played] - lower[played])
             top, bottom = upper[played], lower[played]
-            terms = top - truth[played], truth.max(axis=1) - top, top - bottom
+            terms = top - truth[played], best - top, top - bottom
             for name, term in zip(OVER_TIME[3:6], terms, strict=True):
                 running[name] += np.where(is_counted, term, 0.0)
             running["intervals_held"] *= ((lower <= truth) & (truth <= upper)).all(axis=1)
@@ -86,8 +125,8 @@ class Recorder:
                 tied = (values == truth[:, None]).sum(axis=1)
                 self._rank = self._rng.uniform(below, below + tied + 1) / (N_SAMPLES + 1)
 
-    def results(self, arm_order: np.ndarray) -> dict[str, np.ndarray]:
-        return self._results | {"rank": self._rank[:, arm_order]}
+    def results(self) -> dict[str, np.ndarray]:
+        return self._results | {"rank": self._rank[:, np.argsort(self._order)]}
 
     def _information_ratio(
         self, values: np.ndarray, is_best: np.ndarray, this: Round, seed: np.integer
@@ -109,7 +148,7 @@ class Recorder:
 
     def _noise_variance(self, problem: Problem, this: Round) -> np.ndarray:
         assert this.posterior is not None
-        contexts = this.row.contexts
+        contexts = this.contexts
         drawn = this.posterior.fork(self._rng).draw_parameters(_NOISE_DRAWS)
         parameters = drawn.reshape(-1, problem.layout.size)
         repeated, likelihood = contexts.repeat(_NOISE_DRAWS, axis=0), problem.likelihood
@@ -120,3 +159,20 @@ class Recorder:
             for _ in range(2)
         )
         return ((first - second) ** 2 / 2).reshape(len(contexts), _NOISE_DRAWS, -1).mean(axis=1)
+
+
+def stack_padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Along a new second axis. Slates may differ in size, and their slots are the last."""
+    width = max(array.shape[-1] for array in arrays)
+    return np.stack([pad_to(array, width) for array in arrays], axis=1)
+
+
+def pad_to(array: np.ndarray, width: int) -> np.ndarray:
+    if array.shape[-1] >= width:
+        return array
+    ends = [(0, 0)] * (array.ndim - 1) + [(0, width - array.shape[-1])]
+    return np.pad(array, ends, constant_values=blank_for(array))
+
+
+def blank_for(array: np.ndarray) -> float:
+    return np.nan if array.dtype.kind == "f" else NO_ARM

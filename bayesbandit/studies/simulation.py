@@ -1,28 +1,27 @@
 """A grid of agents by worlds, as a labelled Dataset."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from bayesbandit import __version__
 from bayesbandit.arguments import whole_number
+from bayesbandit.policies.slates import Slate
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import RandomSeed, root_seed
 from bayesbandit.studies.checkpoints import Checkpoint, replay
 from bayesbandit.studies.execution import Task, as_executor, run_all
-from bayesbandit.studies.planning import plan
+from bayesbandit.studies.planning import Request, plan
 from bayesbandit.studies.recording import OVER_TIME
+from bayesbandit.studies.results import Collection
+from bayesbandit.studies.schedule import MAX_HORIZON as MAX_HORIZON
+from bayesbandit.studies.schedule import Record, Schedule, check_size
+from bayesbandit.studies.sources import ArmSource, ContextSource
 from bayesbandit.studies.sweep import Side
-from bayesbandit.studies.trial import Schedule, Trial
-from bayesbandit.studies.world import ContextSource
-from bayesbandit.theory.bounds import BOUNDS, agent_bounds
-
-MAX_HORIZON = 100_000_000
-MAX_NUMBERS = 500_000_000
+from bayesbandit.studies.trial import Trial
 
 
 def simulate(
@@ -32,9 +31,14 @@ def simulate(
     horizon: int,
     replications: int,
     contexts: ContextSource | None = None,
+    outcomes: Sequence[str] | None = None,
+    available: ArmSource | None = None,
+    slate: int | Slate | None = None,
     batch: int = 1,
-    delay: int = 0,
-    record: bool = False,
+    delay: int | str = 0,
+    episodes: int = 1,
+    shared: Sequence[str] | None = None,
+    record: Record = False,
     random_seed: RandomSeed = None,
     executor: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -48,14 +52,27 @@ def simulate(
         By name: a ``Bandit``, which is left untouched; a model, for Thompson sampling on it; or a
         ``Sweep`` of either.
     worlds : dict
-        By name: a model, from whose prior each replication draws θ*, or a ``Sweep`` of models.
-    contexts : function or dict, optional
-        ``contexts(rng, n)`` gives a dict of arrays with a row for each round, in order. From a
-        dict of arrays, rows are drawn at random. The default is the models' own ``contexts``.
-    batch, delay : int
-        Agents update every ``batch`` rounds, and a reward arrives ``delay`` rounds late.
-    record : bool
-        Also record what the agents knew: entropy, information ratio, intervals and ranks.
+        By name: a model, from whose prior each replication draws θ*; a ``Bandit``, from whose
+        posterior it does; or a ``Sweep`` of either.
+    contexts : function, dict or DataFrame, optional
+        ``contexts(rng, n)`` gives a table with a row for each round, in order. From a table, rows
+        are drawn at random. The default is the models' own ``contexts``, or a bandit's history.
+    outcomes : list of str, optional
+        What the models draw each round. By default, what they or the bandits name themselves.
+    available : function or list, optional
+        ``available(rng, n)`` gives a mask shaped (round, arm). A list holds in every round.
+    slate : int or Slate, optional
+        Each round plays a set of arms, and regret is measured against the best set.
+    batch : int
+        Agents update every ``batch`` rounds.
+    delay : int or str
+        How many rounds late a reward arrives, or the name of the world's outcome that says so.
+    episodes, shared : int, list of str
+        Play so many experiments in a row, each of ``horizon`` rounds. The world keeps the
+        variables in ``shared`` and redraws the rest, and agents keep what they learnt of them.
+    record : bool or "rounds"
+        True also records what the agents knew: entropy, information ratio, intervals and ranks.
+        "rounds" keeps the arm that each round ``played``, and its ``reward``.
     executor : concurrent.futures.Executor or dask.distributed.Client, optional
         The result does not depend on it.
     checkpoint : path, optional
@@ -67,22 +84,28 @@ def simulate(
         ``regret(world, agent, replication, t)``, ``pulls(world, agent, replication, arm)``,
         ``true_value``, ``settled_wrong``, and ``regret_bound`` where a bound covers the agent.
     """
-    horizon, batch = whole_number("horizon", horizon, 1, MAX_HORIZON), whole_number("batch", batch)
-    schedule = Schedule(horizon, batch, whole_number("delay", delay, 0), bool(record))
+    schedule = Schedule.checked(horizon, batch, delay, record, slate, episodes)
     replications, executor = whole_number("replications", replications), as_executor(executor)
     sides = Side("world", worlds), Side("agent", agents)
-    runs = sides[0].size * sides[1].size * replications
-    _check_size(runs * len(schedule.checkpoints) * (1 + len(OVER_TIME) * schedule.record))
+    runs = sides[0].size * sides[1].size * replications * schedule.episodes
+    check_size(runs * len(schedule.checkpoints) * (1 + len(OVER_TIME) * (schedule.record is True)))
     store = None if checkpoint is None else Checkpoint(checkpoint)
     seed = root_seed(store.seed if store and random_seed is None else random_seed)
 
-    trials, places = plan(*sides, contexts, schedule, seed)
-    _check_size(runs * len(trials[0].world.problem.arms) * 3)
-    _check_size(schedule.horizon * max(trial.n_context_columns for trial in trials))
+    if isinstance(available, Iterable) and not isinstance(available, str):
+        available = list(available)
+    names = _names("outcomes", outcomes), _names("shared", shared)
+    request = Request(schedule, seed, replications, contexts, available, *names)
+    trials, places = plan(*sides, request)
+    check_size(runs * len(trials[0].world.problem.arms) * 3)
+    check_size(schedule.horizon * max(trial.numbers_per_round for trial in trials))
+    if schedule.record == "rounds":
+        per_slot = 1 + 2 * max(trial.world.problem.outcomes.layout.size for trial in trials)
+        check_size(runs * schedule.horizon * schedule.slots * per_slot)
     if store:
         replays = sorted(run_all(replay, trials, [(i,) for i in range(len(trials))], executor))
         store.claim([digest for _, digest in replays], replications, seed)
-    study = _Results(sides, trials, places, replications)
+    study = Collection(sides, trials, places, replications)
     with progress_bar("Simulating", len(trials) * replications, progressbar) as advance:
         tasks: list[Task] = []
         for position, trial in enumerate(trials):
@@ -99,60 +122,16 @@ def simulate(
                 study.put(position, chunk, results)
                 advance(len(chunk))
     settings = {"horizon": schedule.horizon, "batch": schedule.batch, "delay": schedule.delay}
+    settings |= {} if slate is None else {"slate": repr(schedule.slate)}
     return study.dataset().assign_attrs(
         settings, random_seed=str(seed), bayesbandit_version=__version__
     )
 
 
-def _check_size(numbers: int) -> None:
-    if numbers > MAX_NUMBERS:
-        raise ValueError(
-            f"The study would hold {numbers:,} numbers at once; the limit is {MAX_NUMBERS:,}. "
-            "Use fewer replications, agents, worlds or context rows, or run it in parts."
-        )
-
-
-class _Results:
-    def __init__(
-        self,
-        sides: tuple[Side, Side],
-        trials: list[Trial],
-        places: list[dict[str, int]],
-        replications: int,
-    ) -> None:
-        swept = sides[0].coords | sides[1].coords
-        self._grid = {"world": swept.pop("world"), "agent": swept.pop("agent")} | swept
-        self._shape = tuple(map(len, self._grid.values()))
-        self._places = [tuple(p.get(dim, slice(None)) for dim in self._grid) for p in places]
-        self._trials, self._replications = trials, replications
-        self._arms = trials[0].world.problem.arms
-        self._arrays: dict[str, np.ndarray] = {}
-
-    def put(self, position: int, chunk: range, results: Mapping[str, np.ndarray]) -> None:
-        own = self._trials[position].world.problem.arms.by_text
-        order = [own[label] for label in self._arms.by_text]
-        for name, values in results.items():
-            if name not in self._arrays:
-                shape = (*self._shape, self._replications, *values.shape[1:])
-                self._arrays[name] = np.empty(shape, values.dtype)
-            where = (*self._places[position], slice(chunk.start, chunk.stop))
-            self._arrays[name][where] = values[:, order] if _last_dim(name) == ["arm"] else values
-
-    def dataset(self) -> xr.Dataset:
-        t = self._trials[0].schedule.checkpoints
-        bounds = np.full((*self._shape, len(BOUNDS), len(t)), np.nan)
-        for trial, place in zip(self._trials, self._places, strict=True):
-            if (trial.schedule.batch, trial.schedule.delay, len(trial.known)) == (1, 0, 0):
-                bounds[place] = agent_bounds(trial.agent, trial.world.problem, t)
-        leading = [*self._grid, "replication"]
-        variables = {name: (leading + _last_dim(name), a) for name, a in self._arrays.items()}
-        variables["regret_bound"] = [*self._grid, "bound", "t"], bounds
-        coords = {"replication": np.arange(self._replications), "t": t}
-        coords |= {"arm": self._arms.storable, "bound": np.array(list(BOUNDS))}
-        return xr.Dataset(variables, self._grid | coords)
-
-
-def _last_dim(name: str) -> list[str]:
-    if name == "settled_wrong":
+def _names(argument: str, given: Any) -> list[str]:
+    if given is None:
         return []
-    return ["arm"] if name in ("pulls", "true_value", "rank") else ["t"]
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} must be a list of the variables' names, not {given!r}.")
+    return names

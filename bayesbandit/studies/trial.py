@@ -1,128 +1,202 @@
 """One agent in one world: the unit of work that a study hands to an executor."""
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from bayesbandit.agent import Agent
 from bayesbandit.errors import DataError, ModelError
-from bayesbandit.log.tally import RunningTally, Tally
-from bayesbandit.policies.situation import Situation
+from bayesbandit.log.tally import Tally
+from bayesbandit.policies.base import choose_slate
+from bayesbandit.policies.slates import NO_ARM, seen_slots
+from bayesbandit.problem.contexts import INFINITE
+from bayesbandit.problem.episodes import EPISODE
 from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import generator
-from bayesbandit.studies.recording import Recorder, Round
+from bayesbandit.studies.episodes import Memory
+from bayesbandit.studies.feedback import (
+    Censoring,
+    DrawnDelay,
+    Feedback,
+    FixedDelay,
+    FollowUp,
+    Start,
+)
+from bayesbandit.studies.pairing import Pairing
+from bayesbandit.studies.recording import Recorder, Round, RoundKeeper, stack_padded
+from bayesbandit.studies.schedule import Schedule
 from bayesbandit.studies.score import Score
-from bayesbandit.studies.world import World
+from bayesbandit.studies.world import World, playable
+
+type Watcher = Callable[[Round], object]
+type Results = dict[str, np.ndarray]
 
 # A chunk is long enough to be worth sending to a worker, and small enough for its memory and cache.
-_EXACT_CHUNK, _SAMPLED_CHUNK = 250, 10
-_NUMBERS_AT_ONCE, _ARMS_AT_ONCE = 4_000_000, 25_000
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Choices see feedback every ``batch`` rounds, each reward ``delay`` rounds late."""
-
-    horizon: int
-    batch: int
-    delay: int
-    record: bool
-
-    @property
-    def checkpoints(self) -> np.ndarray:
-        return np.union1d(1, -(-self.horizon * np.arange(1, 201) // 200))
+_WIDEST, _NUMBERS_AT_ONCE, _ARMS_AT_ONCE = 250, 4_000_000, 25_000
 
 
 @dataclass(frozen=True)
 class Trial:
-    """``known`` and ``tally`` hold what the agent has seen before the study starts."""
+    """Everything that a worker needs.
+
+    Attributes
+    ----------
+    known, tally, active
+        What the agent has seen before the study starts, and its arms, unless none is retired.
+    follow_up : str or None
+        The agent's context for how long a round has been watched.
+    """
 
     label: str
     agent: Agent
     known: Rows
     tally: Tally
+    active: np.ndarray | None
+    follow_up: str | None
+    memory: Memory
     world: World
+    pairing: Pairing
     schedule: Schedule
 
     @property
-    def n_context_columns(self) -> int:
-        return self.agent.problem.contexts.layout.size + self.world.problem.contexts.layout.size
+    def numbers_per_round(self) -> int:
+        """In the tables of contexts and available arms, which are drawn whole."""
+        problems = self.agent.problem, self.world.problem
+        masks = 0 if self._has_every_arm else len(self.pairing.arms) // 4 + 1
+        return sum(problem.contexts.layout.size for problem in problems) + masks
+
+    @property
+    def is_textbook(self) -> bool:
+        """Whether it is the setting that the bounds on regret are proved for."""
+        is_plain = replace(self.schedule, record=False) == Schedule(self.schedule.horizon)
+        return (
+            is_plain and self._has_every_arm and not len(self.known) and self.world.fitted is None
+        )
+
+    @property
+    def _has_every_arm(self) -> bool:
+        return self.active is None and self.world.active is None and self.world.available is None
 
     def chunks(self, replications: int) -> list[range]:
         """The replications that are played side by side. This depends on nothing but the trial."""
         problem, schedule = self.agent.problem, self.schedule
-        waiting = min(schedule.batch + schedule.delay, schedule.horizon)
-        state = problem.layout.size * min(problem.layout.size, 1000)
-        size = schedule.horizon * self.n_context_columns + 3 * waiting + state
-        widest = _SAMPLED_CHUNK if self.agent.runs_sampler else _EXACT_CHUNK
+        size = schedule.horizon * self.numbers_per_round + 3 * schedule.rounds_held * schedule.slots
+        size += problem.layout.size * min(problem.layout.size, 1000)
+        size += sum(column.size for column in self.known.columns)
+        widest = self.agent.engine.widest(problem) if self.agent.keeps_posterior else _WIDEST
         most = max(min(widest, _NUMBERS_AT_ONCE // size, _ARMS_AT_ONCE // len(problem.arms)), 1)
         return [
             range(start, min(start + most, replications)) for start in range(0, replications, most)
         ]
 
-    def play(self, replications: range) -> dict[str, np.ndarray]:
-        """Results with a leading axis of replications, and arms in the world's order."""
-        if not self.schedule.record:
+    def play(self, replications: range) -> Results:
+        """Results with leading axes of replications and episodes, and arms in the world's order."""
+        schedule, n = self.schedule, len(replications)
+        if not schedule.record:
             return self.watch(replications, None)
         rng = generator(self.world.seed, "record", replications.start)
-        recorder = Recorder(self.agent, len(replications), self.schedule.checkpoints, rng)
-        return self.watch(replications, recorder.note) | recorder.results(np.argsort(self._order))
+        keepers = [
+            RoundKeeper(self.world.problem, self.pairing.arms)
+            if schedule.record == "rounds"
+            else Recorder(self.agent, n, schedule.checkpoints, self.pairing.arms, rng)
+            for _ in range(schedule.episodes)
+        ]
+        scores = self.watch(replications, lambda this: keepers[this.episode].note(this))
+        return scores | _by_episode([keeper.results() for keeper in keepers])
 
-    def watch(
-        self, replications: range, watcher: Callable[[Round], object] | None
-    ) -> dict[str, np.ndarray]:
+    def watch(self, replications: range, watcher: Watcher | None) -> Results:
         """Play, and show each round to the watcher before the agent hears its reward."""
         try:
-            return self._loop(replications, watcher)
+            return self._play_episodes(replications, watcher)
         except DataError as error:
             raise DataError(f"For {self.label}: {error.problem}") from None
         except ModelError as error:
             raise ModelError(f"For {self.label}: {error}") from None
 
-    @property
-    def _order(self) -> np.ndarray:
-        """The world's position of each of the agent's arms."""
-        return np.array(
-            [self.world.problem.arms.by_text[a] for a in self.agent.problem.arms.by_text]
-        )
+    def _play_episodes(self, replications: range, watcher: Watcher | None) -> Results:
+        n, rng = len(replications), generator(self.world.seed, "agent", replications.start)
+        if (posterior := self.agent.start(n, rng)) is not None:
+            posterior.observe(self.known[None][np.zeros(n, int)])
+        start, results = Start(self.agent, posterior, self.tally.repeated(n), rng), []
+        for episode in range(self.schedule.episodes):
+            world, feedback = replace(self.world, episode=episode), self._feedback(start)
+            results.append(self._loop(world, feedback, replications, watcher))
+            if episode + 1 < self.schedule.episodes:
+                start = self.memory.carry(start, feedback, self.schedule.horizon)
+        return _by_episode(results)
+
+    def _feedback(self, start: Start) -> Feedback:
+        delay, world = self.schedule.delay, self.world.problem
+        if not isinstance(delay, str):
+            return FixedDelay(delay, start)
+        if self.follow_up is None and self.world.follow_up is None:
+            return DrawnDelay(world.outcomes.layout.slices[delay].start, start)
+        columns = self.pairing.outcomes
+        return FollowUp(Censoring(self.agent.problem, world, columns, delay, self.follow_up), start)
+
+    def _contexts(self, world: World, replications: range) -> list[np.ndarray]:
+        """The world's and the agent's. Feedback fills in the agent's follow-up times."""
+        fixed = {name: 1.0 for name in (self.follow_up, world.follow_up) if name}
+        fixed |= {EPISODE: world.episode} if self.memory.is_stacked else {}
+        problems = world.problem, self.agent.problem
+        tables = world.context_tables(replications, self.schedule.horizon, *problems, fixed=fixed)
+        if world.follow_up:
+            tables[0][..., world.problem.contexts.layout.slices[world.follow_up]] = INFINITE
+        return tables
 
     def _loop(
-        self, replications: range, watcher: Callable[[Round], object] | None
-    ) -> dict[str, np.ndarray]:
-        agent, world, schedule, order = self.agent, self.world, self.schedule, self._order
-        n, rng = len(replications), generator(world.seed, "agent", replications.start)
-        if (posterior := agent.start(n, rng)) is not None:
-            posterior.observe(self.known[None][np.zeros(n, int)])
-        counts = RunningTally(self.tally.repeated(n), agent.discount)
-        now = Situation(agent.problem, posterior, counts.tally, rng)
-        world_contexts, contexts = world.context_tables(
-            replications, schedule.horizon, world.problem, agent.problem
+        self, world: World, feedback: Feedback, replications: range, watcher: Watcher | None
+    ) -> Results:
+        agent, schedule, slate = self.agent, self.schedule, self.schedule.slate
+        n, order, columns = len(replications), self.pairing.arms, self.pairing.outcomes
+        world_contexts, contexts = self._contexts(world, replications)
+        offered = world.masks(replications, schedule.horizon)
+        masks = None if offered is None else playable(offered[..., order], self.active)
+        outcomes, size = agent.problem.outcomes, world.problem.outcomes.layout.size
+        is_checked = isinstance(feedback, FollowUp) or outcomes.contains(
+            world.problem.outcomes, order
         )
-        is_contained = agent.problem.support.contains(world.problem.support, order)
-        score = Score(n, len(order), schedule.checkpoints, bool(world.problem.contexts))
-        waiting: deque[Rows] = deque()
-        first_cells, ones = np.arange(n) * len(order), np.ones((n, 1))
+        has_one_best = slate is None and offered is None and not world.problem.contexts.needed
+        score = Score(n, len(order), schedule, has_one_best)
+        first_cells, weight = np.arange(n)[:, None] * len(order), np.ones((n, 1))
         for stretch in world.stretches(replications, schedule.horizon, world_contexts):
-            played = np.empty(stretch.rewards.shape[:2], dtype=np.intp, order="F")
-            for step in range(played.shape[1]):
-                t = stretch.start + step
-                if t % schedule.batch == 0 and (ready := len(waiting) - schedule.delay) > 0:
-                    due = [waiting.popleft() for _ in range(ready)]
-                    rows = Rows.concatenate(due, axis=1) if ready > 1 else due[0]
-                    counts.add(rows)
-                    if posterior is not None:
-                        posterior.observe(rows, agent.discount)
-                arms = agent.rule.choose(now.set(contexts[:, t]))
-                played[:, step] = order[arms]
-                rewards = stretch.rewards[:, step].take(first_cells + played[:, step])
-                row = Rows(arms[:, None], rewards[:, None, None], contexts[:, t : t + 1], ones)
-                if not is_contained:
-                    agent.problem.support.check(row[:, 0])
+            rounds = slice(stretch.start, stretch.start + stretch.outcomes.shape[1])
+            by_round = stretch.outcomes.swapaxes(0, 1).reshape(-1, n * len(order), size)
+            played = []
+            for step, t in enumerate(range(rounds.start, rounds.stop)):
+                if t % schedule.batch == 0:
+                    feedback.deliver(t)
+                mask = self.active if masks is None else masks[:, t]
+                now, context = feedback.now.set(contexts[:, t], mask), contexts[:, t : t + 1]
+                if slate is None:
+                    chosen = arms = agent.rule.choose(now)[:, None]
+                    played.append(theirs := order[arms])
+                else:
+                    chosen = choose_slate(agent.rule, now, slate)
+                    arms, context = chosen.clip(0), context.repeat(chosen.shape[1], axis=1)
+                    played.append(np.where(chosen == NO_ARM, NO_ARM, theirs := order[arms]))
+                    weight = 1.0 * seen_slots(slate, _at(stretch.rewards, step), played[-1])
+                drawn = by_round[step].take(first_cells + theirs, axis=0)
+                rows = Rows(arms, drawn.take(columns, axis=2), context, weight)
+                if not is_checked:
+                    outcomes.check(rows[weight > 0])
                 if watcher:
-                    truth = stretch.values[:, step, order]
-                    watcher(Round(t + 1, row[:, 0], truth, posterior, counts.tally))
-                waiting.append(row)
-            score.add(stretch.start, stretch.values, played)
+                    truth = stretch.values[:, min(step, stretch.values.shape[1] - 1), order]
+                    belief = feedback.posterior, feedback.counts.tally
+                    watcher(Round(world.episode, t + 1, chosen, rows, drawn, truth, mask, *belief))
+                feedback.send(t, rows, drawn)
+            sets = np.array(played).swapaxes(0, 1) if slate is None else stack_padded(played)
+            score.add(stretch, sets, None if offered is None else offered[:, rounds])
         return score.results()
+
+
+def _at(rewards: Any, step: int) -> Any:
+    if isinstance(rewards, Mapping):
+        return {name: values[:, step] for name, values in rewards.items()}
+    return rewards[:, step]
+
+
+def _by_episode(parts: Sequence[Results]) -> Results:
+    return {name: stack_padded([part[name] for part in parts]) for name in parts[0]}

@@ -1,7 +1,7 @@
 """A model as the truth. All its randomness is tied to the replication, and none to the agent."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,28 +10,64 @@ import xarray as xr
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import undefined_value
+from bayesbandit.problem.episodes import redraw_own
 from bayesbandit.problem.problem import Problem
-from bayesbandit.randomness import derived_seed, generator
-
-type ContextSource = Callable[[np.random.Generator, int], Mapping[str, Any]] | Mapping[str, Any]
+from bayesbandit.randomness import derived_seed
+from bayesbandit.studies.sources import ArmSource, ContextSource, draw_available, draw_contexts
+from bayesbandit.view import View
 
 _TRUTHS_AT_ONCE = 250
+_THINNING = 4  # Of a sampler's draws, so that replications are all but independent.
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """Some consecutive rounds. Both arrays are shaped (replication, round, arm)."""
+    """Some consecutive rounds. Arrays are shaped (replication, round, arm, ...).
+
+    ``values`` has just one round if they never change. ``outcomes`` are in flat rows, and
+    ``rewards`` are the same as a user knows them: one array, or a dict of them.
+    """
 
     start: int
     values: np.ndarray
-    rewards: np.ndarray
+    outcomes: np.ndarray
+    rewards: Any
 
 
 @dataclass(frozen=True)
 class World:
+    """One episode of a world.
+
+    Attributes
+    ----------
+    fitted : ndarray or None
+        For a bandit as the world, its posterior's draws, one for each replication.
+    active : ndarray or None
+        False at the arms that such a bandit has retired.
+    follow_up : str or None
+        The context that says how long a round has been watched. The world sees rounds to the end.
+    shared : tuple of str
+        The parameters that all episodes have in common.
+    """
+
     problem: Problem
     contexts: ContextSource | None
     seed: int
+    available: ArmSource | None = None
+    fitted: np.ndarray | None = field(default=None, repr=False)
+    active: np.ndarray | None = None
+    follow_up: str | None = None
+    shared: tuple[str, ...] = ()
+    episode: int = 0
+
+    def fitted_to(self, view: View, replications: int) -> "World":
+        """The posterior is found anew from the log, so that the study's seed fixes the draws."""
+        posterior = replace(view, seed=derived_seed(self.seed, "fit"), live=None).posterior
+        blocks = [
+            _thinned(Look.at(posterior, derived_seed(self.seed, "truth", block)))
+            for block in range(-(-replications // _TRUTHS_AT_ONCE))
+        ]
+        return replace(self, fitted=np.concatenate(blocks), active=view.allowed())
 
     def truths(self, replications: range) -> np.ndarray:
         """θ* for each replication."""
@@ -42,53 +78,86 @@ class World:
         return truths[replications.start % _TRUTHS_AT_ONCE :][: len(replications)]
 
     def _truth_block(self, block: int) -> np.ndarray:
+        if self.episode and self.shared:
+            first = replace(self, episode=0).truths(_replications_in(block))
+            return redraw_own(self.problem, self.shared, first, self._generator("truth", block))
+        if self.fitted is not None and not self.episode:
+            return self.fitted[block * _TRUTHS_AT_ONCE :][:_TRUTHS_AT_ONCE]
         prior = self.problem.prior
         if prior.is_reference:
-            return prior.draw_parameters(generator(self.seed, "truth", block), _TRUTHS_AT_ONCE)
-        look = Look.at_prior(self.problem, derived_seed(self.seed, "truth", block))
-        return look.draws(0, 4 * _TRUTHS_AT_ONCE).parameters[::4]
+            return prior.draw_parameters(self._generator("truth", block), _TRUTHS_AT_ONCE)
+        return _thinned(Look.at_prior(self.problem, self._seed("truth", block)))
+
+    def _seed(self, *purpose: str | int) -> int:
+        """The first episode is the study without episodes."""
+        return derived_seed(self.seed, *purpose, *[self.episode] * bool(self.episode))
+
+    def _generator(self, *purpose: str | int) -> np.random.Generator:
+        return np.random.default_rng(self._seed(*purpose))
 
     def context_tables(
-        self, replications: range, horizon: int, *problems: Problem
+        self, replications: range, horizon: int, *problems: Problem, fixed: Mapping[str, float] = {}
     ) -> list[np.ndarray]:
-        """The same contexts as each model sees them, shaped (replication, round, column)."""
+        """The same contexts as each model sees them, shaped (replication, round, column).
+
+        Those in ``fixed`` are not drawn.
+        """
         tables = [np.empty((len(replications), horizon, p.contexts.layout.size)) for p in problems]
         in_use = [pair for pair in zip(problems, tables, strict=True) if pair[0].contexts]
         for position, replication in enumerate(replications if in_use else ()):
-            rng = generator(self.seed, "contexts", replication)
-            drawn = draw_contexts(self.contexts, rng, horizon)
+            drawn = draw_contexts(self.contexts, self._generator("contexts", replication), horizon)
             for problem, table in in_use:
-                own = {n: self._labelled(n, drawn[n], problem) for n in problem.contexts.names}
+                own = {
+                    name: fixed[name] if name in fixed else self._labelled(name, drawn, problem)
+                    for name in problem.contexts.names
+                }
                 table[position] = problem.contexts.table(own, horizon)
         return tables
 
-    def _labelled(self, name: str, values: Any, problem: Problem) -> Any:
+    def _labelled(self, name: str, drawn: Mapping[str, Any], problem: Problem) -> Any:
         """A plain array follows the world's coordinates, which an agent may order differently."""
-        if (indexed := self.problem.contexts.indexed.get(name)) and indexed.by_dim:
-            own = problem.contexts.indexed[name]
-            values = values if own == indexed else own.translate(name, np.asarray(values), indexed)
-        coords, theirs = self.problem.contexts.coords.get(name), problem.contexts.coords[name]
-        if hasattr(values, "dims") or hasattr(values, "axes") or not coords or coords == theirs:
+        values, own, theirs = drawn[name], self.problem.contexts, problem.contexts
+        if name in own.segmented and name in theirs.segmented:
+            if own.segments(name) != theirs.segments(name):
+                values = own.segmented[name].at(own.positions(name, values))
+        elif (indexed := own.indexed.get(name)) and indexed.by_dim:
+            given = own.positions(name, values) if name in own.segmented else np.asarray(values)
+            values = theirs.indexed[name].translate(name, given, indexed)
+        coords = own.coords.get(name)
+        is_labelled = hasattr(values, "dims") or hasattr(values, "axes")
+        if is_labelled or not coords or coords == theirs.coords[name]:
             return values
         labels = {dim: list(given) for dim, given in coords.items() if given is not None}
         return xr.DataArray(values, labels, ["round", *coords])
 
+    def masks(self, replications: range, horizon: int) -> np.ndarray | None:
+        """The arms on offer, shaped (replication, round, arm). None if all always are."""
+        if self.available is None and self.active is None:
+            return None
+        arms = self.problem.arms
+        masks = np.ones((len(replications), horizon, len(arms)), dtype=bool)
+        for own, replication in zip(masks, replications, strict=True):
+            if self.available is not None:
+                rng = self._generator("available", replication)
+                own[:] = draw_available(self.available, arms, rng, horizon)
+        return playable(masks, self.active)
+
     def stretches(
         self, replications: range, horizon: int, contexts: np.ndarray
     ) -> Iterator[Stretch]:
-        """Every arm's value and reward in every round, a stretch at a time to bound memory."""
+        """Every arm's value and outcomes in every round, a stretch at a time to bound memory."""
         problem, truths = self.problem, self.truths(replications)
-        likelihood, n_arms = problem.likelihood, len(problem.arms)
-        generators = [generator(self.seed, "rewards", replication) for replication in replications]
-        length = int(np.clip(12_000 // (n_arms + problem.layout.size // 10), 8, 1000))
+        likelihood, n_arms, layout = problem.likelihood, len(problem.arms), problem.outcomes.layout
+        generators = [self._generator("rewards", replication) for replication in replications]
+        length = int(np.clip(12_000 // (n_arms * layout.size + problem.layout.size // 10), 8, 1000))
         for start in range(0, horizon, length):
             n = min(length, horizon - start)
             part = contexts[:, start : start + n]
             # Play reads one round of every replication, so those lie together in memory.
-            rewards = np.empty((n, len(truths), n_arms)).swapaxes(0, 1)
-            for own, rng, truth, context in zip(rewards, generators, truths, part, strict=True):
-                own[:] = likelihood.draw(rng, truth[None], context, n).reshape(own.shape)
-            if problem.contexts:
+            outcomes = np.empty((n, len(truths), n_arms, layout.size)).swapaxes(0, 1)
+            for own, rng, truth, context in zip(outcomes, generators, truths, part, strict=True):
+                own[:] = likelihood.draw(rng, truth[None], context, n)
+            if problem.contexts.needed:
                 repeated = (np.broadcast_to(truth, (n, 1, len(truth))) for truth in truths)
                 values = np.stack(
                     [problem.values(*pair)[:, 0] for pair in zip(repeated, part, strict=True)]
@@ -97,38 +166,27 @@ class World:
                 values = problem.values(truths[:, None], part[:, 0])
             if np.isnan(values).any():
                 raise undefined_value()
-            if not (np.isfinite(values).all() and np.isfinite(rewards).all()):
+            if not (np.isfinite(values).all() and np.isfinite(outcomes).all()):
                 raise ModelError("The world drew an infinite value or reward. Narrow its priors.")
-            yield Stretch(start, np.broadcast_to(values, rewards.shape), rewards)
+            named = layout.named(outcomes)
+            rewards = named if len(named) > 1 else next(iter(named.values()))
+            yield Stretch(start, values, outcomes, rewards)
 
 
-def draw_contexts(
-    source: ContextSource | None, rng: np.random.Generator, n: int
-) -> Mapping[str, Any]:
-    """``n`` rows of each context: from a function in time order, and from a table at random."""
-    if source is None:
-        return {}
-    table = source(rng, n) if callable(source) else source
-    if not isinstance(table, Mapping):
-        raise TypeError(
-            "contexts must be a dict of arrays, or a function (rng, n) that returns one, "
-            f"not {type(table).__name__}."
-        )
-    lengths = {name: np.shape(values)[:1] for name, values in table.items()}
-    wanted = (n,) if callable(source) else max(lengths.values(), default=(1,))
-    if wrong := [
-        name for name, length in lengths.items() if length != wanted or length in [(), (0,)]
-    ]:
+def playable(masks: np.ndarray, active: np.ndarray | None) -> np.ndarray:
+    """Without the retired arms."""
+    masks = masks if active is None else masks & active
+    if (is_empty := ~masks.any(axis=2)).any():
         raise DataError(
-            f"The context {wrong[0]!r} has shape {np.shape(table[wrong[0]])}, "
-            f"but needs {max(wanted, default=n)} rows."
+            f"No arm can be played in round {is_empty.any(axis=0).argmax() + 1}. Let available= "
+            "leave one in every round that is not retired."
         )
-    if callable(source):
-        return table
-    rows = rng.integers(wanted[0], size=n)
-    return {
-        name: values.iloc[rows]
-        if hasattr(values, "iloc")
-        else (values if hasattr(values, "dims") else np.asarray(values))[rows]
-        for name, values in table.items()
-    }
+    return masks
+
+
+def _replications_in(block: int) -> range:
+    return range(block * _TRUTHS_AT_ONCE, (block + 1) * _TRUTHS_AT_ONCE)
+
+
+def _thinned(look: Look) -> np.ndarray:
+    return look.draws(0, _THINNING * _TRUTHS_AT_ONCE).parameters[::_THINNING]

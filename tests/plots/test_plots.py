@@ -79,3 +79,33 @@ def test_heatmap_of_a_sweep():
 def test_notebook_html_is_escaped(bandit):
     assert "_&lt;b&gt;" in bandit._repr_html_()
     assert "No problems found" in bandit.diagnose()._repr_html_()
+
+
+def test_regret_against_a_baseline_has_the_band_of_the_paired_differences(study):
+    ax = plots.regret(study.sel(world="own"), baseline=LABELS[0]).axes[0]
+    row = bb.studies.summarize(study, LABELS[0]).loc["own", LABELS[1]]
+    assert [line.get_ydata()[-1] for line in ax.lines] == pytest.approx([0, row["difference"]])
+    band = ax.collections[1].get_paths()[0].vertices
+    top = band[band[:, 0] == 40, 1].max()
+    assert top == pytest.approx(row["difference_ub"], rel=0.02)
+    assert LABELS[0] in ax.get_ylabel().replace(r"\$", "$")
+    assert texts(ax.figure)
+
+
+def test_a_vacuous_bound_does_not_stretch_the_axis():
+    model = bb.models.beta_bernoulli(3, 1, 500)
+    study = simulate(model, model, horizon=100, replications=40)
+    final = study["regret"].isel(t=-1).mean()
+    assert study["regret_bound"].isel(t=-1).min() > 30 * final
+    [ax] = plots.regret(study).axes
+    assert ax.get_yscale() == "linear"
+    assert ax.get_ylim()[1] < 2 * final
+
+
+def test_regret_adds_up_over_episodes():
+    model = bb.models.hierarchical_gaussian(3)
+    study = simulate(model, model, episodes=4, shared="level", horizon=9, replications=5)
+    [line] = plots.regret(study).axes[0].lines
+    assert line.get_xdata().tolist() == [1, 2, 3, 4]
+    assert line.get_ydata()[-1] == pytest.approx(bb.studies.summarize(study)["regret"].item())
+    assert "4 episodes" in texts(plots.heatmap(study))

@@ -4,7 +4,6 @@ import tracemalloc
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
@@ -13,7 +12,7 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit.problem.graph import program
-from bayesbandit.studies import Sweep, rank_priors, summarize, world_from_table
+from bayesbandit.studies import Sweep, rank_priors, summarize
 
 BERNOULLI, GAUSSIAN = bb.models.beta_bernoulli(3), bb.models.gaussian(3)
 
@@ -181,22 +180,6 @@ def test_summary_and_ranking():
 def test_an_agent_sure_of_one_arm_settles_wrong_whenever_another_is_best():
     study = simulate(bb.models.gaussian(3, [99, 0, 0], 1e-3), GAUSSIAN, horizon=20, replications=99)
     assert (study["settled_wrong"] == (study["true_value"].argmax("arm") != 0)).all()
-
-
-def test_world_from_a_table():
-    table = pd.DataFrame(
-        {
-            "experiment": list("aabbccc"),
-            "arm": [0, 1, 0, 1, 0, 1, 2],
-            "reward": [1, 2, 6, 3, 1, 1, 1],
-            "n": 10,
-        }
-    )
-    world = world_from_table(table, trials="n", arms=2)
-    study = simulate(bb.models.beta_bernoulli(2), world, horizon=5, replications=50)
-    assert np.unique(study["true_value"][0, 0], axis=0).tolist() == [[0.1, 0.2], [0.6, 0.3]]
-    with pytest.raises(bb.DataError, match=r"\[2, 3\] arms"):
-        world_from_table(table, trials="n")
 
 
 @pytest.mark.parametrize(

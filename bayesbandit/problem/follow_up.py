@@ -1,0 +1,26 @@
+"""Find the context that says for how long a round has been watched."""
+
+from collections.abc import Sequence
+
+import pymc as pm
+from pytensor.graph import ancestors
+
+from bayesbandit.problem.distributions.families import support_of
+from bayesbandit.problem.graph.nodes import depends_on
+from bayesbandit.problem.names import VALUE
+from bayesbandit.problem.reading.refusals import working_on
+from bayesbandit.problem.reading.snapshot import snapshot
+
+
+def limits_on(model: pm.Model, outcomes: Sequence[str], delay: str) -> list[str]:
+    """The scalar ``pm.Data`` at which a delay is cut off, apart from any that a value needs."""
+    if model.named_vars.get(delay) not in model.free_RVs:
+        return []
+    latents = [rv for rv in model.free_RVs if rv.name not in outcomes]
+    values = [model[VALUE]] if VALUE in model.named_vars else []
+    direct = set(ancestors([model[delay]], blockers=latents)) - set(ancestors([*values, *latents]))
+    names = [data.name for data in model.data_vars if data in direct and data.ndim == 0]
+    with working_on("The model"):
+        source = snapshot(model, outcomes, names)
+        upper = support_of(source[delay]).upper
+    return [name for name in names if depends_on([upper], [source[name]])]

@@ -1,0 +1,215 @@
+"""What an agent hears of the rounds that it has played, and when.
+
+Rows are shaped (replication, row). Where replications have different numbers of them, the rest are
+padding, with weight zero. A round's *age* is the number of rounds that have been played since.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesbandit.agent import Agent
+from bayesbandit.errors import ModelError
+from bayesbandit.inference.posterior import Posterior
+from bayesbandit.log.tally import RunningTally, Tally
+from bayesbandit.policies.situation import Situation
+from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import FORGOTTEN, Rows
+
+
+class Start(NamedTuple):
+    """An agent as an episode begins."""
+
+    agent: Agent
+    posterior: Posterior | None
+    tally: Tally
+    rng: np.random.Generator
+
+
+class Feedback(ABC):
+    """An agent's posterior and counts in one episode, and the rows that it has yet to hear."""
+
+    def __init__(self, start: Start) -> None:
+        self._agent, self._rng = start.agent, start.rng
+        self._believe(start.posterior, start.tally)
+
+    @abstractmethod
+    def send(self, t: int, rows: Rows, drawn: np.ndarray) -> None:
+        """Take round ``t``, counted from 0, with all that the world has drawn for its rows."""
+
+    @abstractmethod
+    def deliver(self, t: int) -> None:
+        """Begin a period, with what is known before round ``t``."""
+
+    @abstractmethod
+    def finish(self, horizon: int) -> None:
+        """Deliver what the agent can take from this episode into the next."""
+
+    def _believe(self, posterior: Posterior | None, tally: Tally) -> None:
+        self.posterior, self.counts = posterior, RunningTally(tally, self._agent.discount)
+        self.now = Situation(self._agent.problem, posterior, self.counts.tally, self._rng)
+
+    def _hear(self, rows: Rows) -> None:
+        self.counts.add(rows)
+        if self.posterior is not None:
+            self.posterior.observe(_unpadded(rows), self._agent.discount)
+
+
+class FixedDelay(Feedback):
+    """Every row arrives at the same age."""
+
+    def __init__(self, delay: int, start: Start) -> None:
+        super().__init__(start)
+        self._delay, self._waiting = delay, deque[Rows]()
+
+    def send(self, t: int, rows: Rows, drawn: np.ndarray) -> None:
+        self._waiting.append(rows)
+
+    def deliver(self, t: int) -> None:
+        if (ready := len(self._waiting) - self._delay) > 0:
+            due = [self._waiting.popleft() for _ in range(ready)]
+            self._hear(Rows.concatenate(due, axis=1) if ready > 1 else due[0])
+
+    def finish(self, horizon: int) -> None:
+        self._delay = 0
+        self.deliver(horizon)
+
+
+class DrawnDelay(Feedback):
+    """Each row arrives at the age that the world has drawn for it, in column ``delay``."""
+
+    def __init__(self, delay: int, start: Start) -> None:
+        super().__init__(start)
+        self._delay = delay
+        self._sent: list[tuple[Rows, np.ndarray]] = []
+
+    def send(self, t: int, rows: Rows, drawn: np.ndarray) -> None:
+        self._sent.append((rows, t + 1 + _delays(drawn, self._delay)))
+
+    def deliver(self, t: float) -> None:
+        if self._sent:
+            parts, arrivals = zip(*self._sent, strict=True)
+            rows, arrival = Rows.concatenate(parts, axis=1), np.hstack(arrivals)
+            self._hear(_gathered(rows, arrival <= t)[0])
+            waiting, places = _gathered(rows, arrival > t)
+            self._sent = [(waiting, arrival[places])]
+
+    def finish(self, horizon: int) -> None:
+        self.deliver(np.inf)
+
+
+class Censoring:
+    """What a row shows until its event has happened: no event, as long as it has been watched.
+
+    The events are the world's discrete outcomes, or all of them if it has none of those.
+    """
+
+    def __init__(
+        self, agent: Problem, world: Problem, columns: np.ndarray, delay: str, follow_up: str | None
+    ) -> None:
+        outcomes = world.outcomes
+        others = [name for name in outcomes.names if name != delay]
+        events = [name for name in others if outcomes.supports[name].is_discrete] or others
+        self.delay = outcomes.layout.slices[delay].start
+        self._is_event = np.zeros(outcomes.layout.size, dtype=bool)
+        for name in events:
+            self._is_event[outcomes.layout.slices[name]] = True
+        self._is_delay_alone = columns.tolist() == [self.delay]
+        is_zero = (
+            self._is_event[columns] if self._is_event[columns].any() else columns != self.delay
+        )
+        self._blank = np.where(is_zero, 0.0, np.nan)
+        self._follow_up = None if follow_up is None else agent.contexts.layout.slices[follow_up]
+
+    def waits(self, drawn: np.ndarray) -> np.ndarray:
+        """The age at which each row's event happens, which may be never."""
+        delays = _delays(drawn, self.delay)
+        happens = drawn[..., self._is_event].any(axis=-1) | (not self._is_event.any())
+        return np.where(happens, delays, np.inf)
+
+    def at_age(self, rows: Rows, waits: np.ndarray, ages: np.ndarray) -> Rows:
+        blank = ages[..., None] if self._is_delay_alone else self._blank
+        outcomes, contexts = (
+            np.where((waits <= ages)[..., None], rows.outcomes, blank),
+            rows.contexts,
+        )
+        if self._follow_up is not None:
+            contexts = contexts.copy()
+            contexts[..., self._follow_up] = ages[..., None]
+        return Rows(rows.arm, outcomes, contexts, rows.weight)
+
+
+class FollowUp(Feedback):
+    """Each period shows every row anew, as it stands at its age, and in its first period."""
+
+    def __init__(self, censoring: Censoring, start: Start) -> None:
+        super().__init__(start)
+        self._censoring, self._start = censoring, start
+        self._sent: list[tuple[Rows, np.ndarray, np.ndarray]] = []
+        self._periods, self._n_periods = np.empty(0, np.int64), 0
+        self._shown: Rows | None = None
+
+    def send(self, t: int, rows: Rows, drawn: np.ndarray) -> None:
+        waits = self._censoring.waits(drawn)
+        self._sent.append((rows, waits, np.full(rows.shape[1], t)))
+        # Both forms that a row can take: its first, and its last.
+        for ages in np.ones_like(waits), np.where(np.isfinite(waits), waits + 1, 1.0):
+            shown = self._censoring.at_age(rows, waits, ages)
+            self._agent.problem.outcomes.check(shown[rows.weight > 0])
+
+    def deliver(self, t: int) -> None:
+        if t < 2:
+            return  # A row that has been watched for no time says nothing.
+        parts, all_waits, all_rounds = zip(*self._sent, strict=True)
+        rows, waits = Rows.concatenate(parts, axis=1), np.hstack(all_waits)
+        rounds = np.concatenate(all_rounds)
+        self._sent, n = [(rows, waits, rounds)], int(np.sum(rounds < t - 1))
+        shown = self._censoring.at_age(rows[:, :n], waits[:, :n], t - 1.0 - rounds[:n]).copy()
+        self._periods = np.append(self._periods, np.full(n - len(self._periods), self._n_periods))
+        self._n_periods += 1
+        discount = self._agent.discount
+        tally = self._start.tally.extended(shown, self._periods, self._n_periods, discount)
+        weight = shown.weight * discount ** (self._n_periods - 1 - self._periods)
+        self._believe(self._amended(shown.with_weight(weight * (weight > FORGOTTEN))), tally)
+
+    def finish(self, horizon: int) -> None:
+        self.deliver(horizon + 1)
+
+    def _amended(self, rows: Rows) -> Posterior | None:
+        first, posterior, discount = self._start.posterior, self.posterior, self._agent.discount
+        if first is None or posterior is None:
+            return None
+        if posterior.is_exact or posterior.replications == 1:
+            posterior = first.fork(self._rng)
+            posterior.observe(_unpadded(rows), discount**self._n_periods)
+            return posterior
+        # Particles need only be reweighted by the new likelihood over the old.
+        old, self._shown = self._shown, rows
+        if old is not None:
+            rows = Rows.concatenate([old.with_weight(-discount * old.weight), rows], axis=1)
+        posterior.observe(rows, discount)
+        return posterior
+
+
+def _delays(drawn: np.ndarray, column: int) -> np.ndarray:
+    if (delays := drawn[..., column]).min() < 0:
+        raise ModelError(
+            f"The world drew a delay of {delays.min():g}. Give it a distribution that is never "
+            "negative, such as pm.Exponential."
+        )
+    return delays
+
+
+def _gathered(rows: Rows, is_wanted: np.ndarray) -> tuple[Rows, tuple[np.ndarray, np.ndarray]]:
+    """The wanted rows of each replication with the least padding, and where they were."""
+    is_wanted = is_wanted & (rows.weight > 0)
+    order = np.argsort(~is_wanted, axis=1, kind="stable")[:, : is_wanted.sum(axis=1).max()]
+    places = np.arange(len(rows))[:, None], order
+    return rows.with_weight(rows.weight * is_wanted)[places], places
+
+
+def _unpadded(rows: Rows) -> Rows:
+    """A lone replication has no need of padding, and may be on a sampler that takes none."""
+    return rows if len(rows) > 1 or rows.weight.all() else rows[:, rows.weight[0] > 0].copy()
