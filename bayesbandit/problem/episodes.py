@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
+from pytensor.compile import ViewOp
 from pytensor.graph import Variable, vectorize_graph
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
@@ -15,7 +16,7 @@ from pytensor.tensor.random.type import RandomType
 
 from bayesbandit.errors import ModelError
 from bayesbandit.problem.arms import listing
-from bayesbandit.problem.graph.nodes import depends_on
+from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.sampling import Sampler
 from bayesbandit.problem.problem import Problem, read_model
 from bayesbandit.problem.reading.refusals import working_on
@@ -70,6 +71,10 @@ def stack_episodes(problem: Problem, sharing: Sharing, episodes: int) -> Problem
         stacked: dict[Variable, Variable] = {}
         for rv in map(model.__getitem__, sharing.own):
             stacked[rv] = _stacked(model, rv, stacked, episodes)
+        # A Deterministic that only renames a variable would become one with it, under two names.
+        for renamed in model.deterministics:
+            if isinstance(renamed.owner.op, ViewOp) and renamed.owner.inputs[0] in stacked:
+                stacked[renamed] = stacked[renamed.owner.inputs[0]]
         episode = pm.Data(EPISODE, np.int64(0), model=model)
         model = pm.do(model, {rv: every[episode] for rv, every in stacked.items()})
     contexts = [*problem.contexts.names, EPISODE]
@@ -91,7 +96,9 @@ def _stacked(
             [model.register_rv(v, f"{name}_{e}", **options) for e, v in enumerate(copies)]
         )
     if has_own_parents:
-        every = vectorize_graph(_reseeded(rv), dict(stacked))
+        op, (rng, _, *parameters) = rv.owner.op, _reseeded(rv).owner.inputs
+        size = episodes, *static_shape(rv)[: rv.ndim - op.ndim_supp]
+        every = op.make_node(rng, size, *vectorize_graph(parameters, dict(stacked))).default_output()
     else:
         every = change_dist_size(_reseeded(rv), episodes, expand=True)
     return model.register_rv(every, name, dims=dims and (_DIM, *dims), default_transform=transform)

@@ -91,29 +91,31 @@ class _Reader:
         self._request, self._delay = request, request.schedule.delay_outcome
         models = [m for _, m in made if isinstance(m, pm.Model)]
         problems = [view.problem for _, view in made if isinstance(view, View)]
-        self._models = models + [problem.graph.source for problem in problems]
+        self._models = [m.problem.graph.source if isinstance(m, View) else m for _, m in made]
         self._default = next((m.contexts for m in models if "contexts" in vars(m)), None)
         named = [*(problem.outcomes.names for problem in problems), *map(outcomes_of, models)]
         self._outcomes = [name for names in named for name in names]
+        self._limits: list[str] = []
         self._follow_ups: list[str] = []
         if self._delay:
-            self._follow_ups += [name for p in problems for name in p.contexts.update_only]
-            for entry, model in (pair for pair in made if isinstance(pair[1], pm.Model)):
+            for (entry, _), model in zip(made, self._models, strict=True):
                 with _naming(entry.label):
                     check_outline(model, outcomes := self._outcomes_of(model))
-                    self._follow_ups += limits_on(model, outcomes, self._delay)
+                    self._limits += limits_on(model, outcomes, self._delay)
+            self._follow_ups = self._limits + [n for p in problems for n in p.contexts.update_only]
 
     def world(self, given: Any) -> tuple[World, list[str]]:
         """The world, and the names of the contexts that it draws."""
         request, source = self._request, self._request.contexts
         if source is None and isinstance(given, View):
-            wanted = [n for n in given.problem.contexts.names if n not in self._follow_ups]
-            source = from_history(given.log, wanted)
+            source = from_history(given.log)
         if source is None:
             source = getattr(given, "__dict__", {}).get("contexts", self._default)
         source = None if source is None else by_name(source, self._models)
         n_rounds = min(request.schedule.horizon, _MOST_PROBED)
         names = list(draw_contexts(source, generator(request.seed, "names"), n_rounds))
+        if request.contexts is None:
+            names = [name for name in names if name not in self._limits]
         problem = given.problem if isinstance(given, View) else self._read(given, names, True)
         _check_world(problem, request.schedule)
         shared = self._shared_in(problem)

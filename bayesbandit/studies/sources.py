@@ -45,7 +45,7 @@ def by_name(source: ContextSource, models: Sequence[pm.Model]) -> ContextSource:
     """The source with each frame turned into the contexts that these models have columns for."""
     axes: dict[str, tuple[list[Any] | None, tuple[int, ...]]] = {}
     for model in models:
-        for data in model.data_vars:
+        for data in getattr(model, "data_vars", ()):
             dim = next(iter(model.named_vars_to_dims.get(data.name, ())), None)
             labels = model.coords.get(dim)
             shape = np.shape(data.get_value() if hasattr(data, "get_value") else data.data)
@@ -53,12 +53,12 @@ def by_name(source: ContextSource, models: Sequence[pm.Model]) -> ContextSource:
     return partial(_drawn_by_name, source, axes) if callable(source) else _split(source, axes)
 
 
-def from_history(log: Log, names: Sequence[str]) -> ContextSource | None:
-    """These contexts of a bandit's own rounds, drawn at random."""
-    if not (names and log["repeats"].any()):
+def from_history(log: Log) -> ContextSource | None:
+    """The contexts of a bandit's own rounds, drawn at random."""
+    if not (log.problem.contexts and log["repeats"].any()):
         return None
     table = log.problem.contexts.named(log["contexts"])
-    return partial(_resampled, {name: table[name] for name in names}, log["repeats"].cumsum())
+    return partial(_resampled, table, log["repeats"].cumsum())
 
 
 def draw_available(source: ArmSource, arms: Arms, rng: np.random.Generator, n: int) -> np.ndarray:
