@@ -98,7 +98,9 @@ def _stacked(
     if has_own_parents:
         op, (rng, _, *parameters) = rv.owner.op, _reseeded(rv).owner.inputs
         size = episodes, *static_shape(rv)[: rv.ndim - op.ndim_supp]
-        every = op.make_node(rng, size, *vectorize_graph(parameters, dict(stacked))).default_output()
+        every = op.make_node(
+            rng, size, *vectorize_graph(parameters, dict(stacked))
+        ).default_output()
     else:
         every = change_dist_size(_reseeded(rv), episodes, expand=True)
     return model.register_rv(every, name, dims=dims and (_DIM, *dims), default_transform=transform)

@@ -22,7 +22,7 @@ from bayesbandit.problem.distributions.traits import fixed_parameters, is_fixed,
 from bayesbandit.problem.distributions.value_map import ValueMap
 from bayesbandit.problem.problem import Problem, data_among, read_model
 from bayesbandit.problem.reading.identity import same_model
-from bayesbandit.theory.entropy import prior_best
+from bayesbandit.theory.entropy import Viewable, prior_best, problem_of
 
 type Formula = Callable[["_Setting", np.ndarray], np.ndarray]
 
@@ -247,7 +247,7 @@ def _same_values(problem: Problem, world: Problem) -> bool:
 
 
 def regret_bounds(
-    model: pm.Model,
+    model: pm.Model | Viewable,
     horizon: int,
     *,
     world: pm.Model | None = None,
@@ -278,8 +278,8 @@ def regret_bounds(
     horizon, delta = whole_number("horizon", horizon), number_in("delta", delta, "(0, 1)")
     sigma = None if sigma is None else number_in("sigma", sigma, "(0, inf)")
     doubt = ""
-    reading = read_model(model, context or (), is_world=True)
-    if not is_fixed(reading.graph):
+    reading = (given := problem_of(model)) or read_model(model, context or (), is_world=True)
+    if given is None and not is_fixed(reading.graph):
         try:
             reading = read_model(model, context)
         except UndeclaredContextError:

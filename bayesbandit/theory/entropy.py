@@ -1,7 +1,7 @@
 """H(P₀): the entropy of which arm is best under the prior."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,10 +12,24 @@ from scipy import special
 from bayesbandit.inference.look import Look
 from bayesbandit.problem.contexts import Context
 from bayesbandit.problem.problem import Problem, read_model
+from bayesbandit.view import View
 
 _TOLERANCE = 0.002
 # The entropy of n draws is low by about (K - 1) / 2n.
 _DRAWS_PER_ARM = 200
+
+
+@runtime_checkable
+class Viewable(Protocol):
+    """A ``Bandit``, which stands for its model here. Its history plays no part."""
+
+    def view(self) -> View: ...
+
+
+def problem_of(model: object) -> Problem | None:
+    if isinstance(model, Viewable) and not isinstance(model, pm.Model):
+        return model.view().problem
+    return None
 
 
 class PriorBest(NamedTuple):
@@ -33,17 +47,19 @@ def entropy_of(probabilities: np.ndarray) -> float:
     return max(float(special.entr(probabilities).sum()), 0.0)
 
 
-def prior_entropy(model: pm.Model, context: Context | None = None) -> float:
+def prior_entropy(model: pm.Model | Viewable, context: Context | None = None) -> float:
     """H(P₀) in nats: the entropy of which arm is best under the prior, at most log K.
 
     It comes from quadrature for independent conjugate arms, and otherwise from joint draws, with a
     standard error of about 0.003. ``context`` gives the value of each context, or is ``{}`` if
     every ``pm.Data`` is fixed.
     """
-    if context is not None and not isinstance(context, Mapping):
-        raise TypeError("context must give a value for each name, as in {'x': [0.0, 1.0]}.")
-    reading = read_model(model, context)
-    return prior_best(reading, reading.contexts.one(context)).entropy
+    if (reading := problem_of(model)) is None:
+        if context is not None and not isinstance(context, Mapping):
+            raise TypeError("context must give a value for each name, as in {'x': [0.0, 1.0]}.")
+        reading = read_model(model, context)
+    is_empty = isinstance(context, Mapping) and not context
+    return prior_best(reading, reading.contexts.for_value(None if is_empty else context)).entropy
 
 
 def prior_best(problem: Problem, context: np.ndarray) -> PriorBest:

@@ -34,6 +34,7 @@ def tail_bound(
         [number_in("level", e, "(0, 1]") for e in levels], {"epsilon": list(levels)}, "epsilon"
     )
     regret = study["regret"].isel(t=-1, drop=True)
+    regret = regret.sum("episode") if "episode" in regret.dims else regret
     threshold = regret.mean("replication") / epsilon
     observed = ((regret >= threshold) & (regret > 0)).mean("replication")
     table = xr.Dataset(

@@ -224,3 +224,14 @@ def test_own_policy_with_bad_probabilities_is_named():
     bandit.update_from(log_of(A=[1]))
     with pytest.raises(ValueError, match=r"Broken\(\).probabilities must"):
         bandit.choose()
+
+
+@pytest.mark.parametrize("inference", both_paths)
+def test_the_mean_of_several_draws_is_a_draw_from_a_narrower_posterior(inference, tmp_path):
+    model = bb.models.gaussian(["A", "B"], mu=[0.5, 0])
+    bandit = bb.Bandit(model, bb.Thompson(draws=4), inference=inference, random_seed=0)
+    expected = stats.norm.cdf(0.5 / np.sqrt(2 / 4))
+    assert bandit.traffic_split()[0] == pytest.approx(expected, abs=0.025)
+    assert frequencies(bandit, 4000)[0] == pytest.approx(expected, abs=0.04)
+    bandit.save(tmp_path / "bandit.nc")
+    assert repr(bb.load(tmp_path / "bandit.nc", model).policy) == "Thompson(draws=4)"

@@ -144,3 +144,12 @@ def tilted():
 def test_refusals(model, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         simulate(model, model, **{"horizon": 5, "replications": 2, "episodes": 2} | options)
+
+
+@pytest.mark.slow
+def test_episodes_go_with_late_conversions_and_slates():
+    model = bb.models.delayed_conversion(3)
+    options = {"delay": "delay", "slate": 2, "batch": 10, "horizon": 30, "replications": 4}
+    study = simulate(model, model, episodes=2, shared="rate", **options)
+    assert (study["pulls"].sum("arm") == 60).all()
+    assert (study["true_value"].diff("episode") != 0).all()

@@ -342,3 +342,18 @@ def test_density_ratio_says_where_it_cannot_be_had(assumed, reason):
     result = wrong_prior_bound(GAUSSIAN, assumed)
     assert np.isnan(result["density_ratio"])
     assert reason in result["reason"]
+
+
+def test_a_bandit_stands_for_its_model():
+    model = bb.models.beta_bernoulli(3, [1, 2, 3])
+    (bandit := bb.Bandit(model)).update(0, 1)
+    assert bb.prior_entropy(bandit) == bb.prior_entropy(model)
+    assert bb.regret_bounds(bandit, 100).equals(bb.regret_bounds(model, 100))
+    late = bb.Bandit(bb.models.delayed_conversion(2), context=["watched"])
+    assert bb.prior_entropy(late) == pytest.approx(np.log(2), abs=0.01)
+
+
+def test_no_bound_is_claimed_for_the_mean_of_several_draws():
+    model = bb.models.gaussian(3)
+    study = simulate(bb.Bandit(model, bb.Thompson(draws=3)), model, horizon=9, replications=2)
+    assert study["regret_bound"].isnull().all()
