@@ -2,9 +2,8 @@
 
 import numpy as np
 import nutpie
-import pymc as pm
 import pytest
-from helpers import ARM, assert_mean, build, frequencies, simulate
+from helpers import assert_mean, frequencies, simulate
 from scipy import special, stats
 
 import bayesbandit as bb

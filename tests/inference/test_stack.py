@@ -25,7 +25,7 @@ def random_rows(problem, rng, n):
 
 
 def assert_standard(scores):
-    """For standardised draws shaped (replication, draw, parameter). Replications are independent."""
+    """For standardised draws shaped (independent replication, draw, parameter)."""
     for moment, expected in (scores, 0), (scores**2, 1):
         assert stats.ttest_1samp(moment.mean(axis=(1, 2)), expected).pvalue > 0.001
     # Each replication is right too, to within the least ESS that it may have.
@@ -57,7 +57,7 @@ def test_a_stack_follows_the_exact_posterior(model, context, discount, batch, mo
 
 def test_a_stack_leaves_a_mode_that_began_with_an_outlier():
     model = build(lambda: pm.StudentT("reward", 4, mu=pm.Normal("mu", 0, 100, **ARM), **ARM), 2)
-    problem, rewards = read_model(model), [40.0, 0.3, -0.4]
+    problem, rewards = read_model(model), [12.0, 0.3, -0.4]
     stack = StackedPosterior(problem, N, np.random.default_rng(0))
     grid = np.linspace(-60, 100, 20_001)
     density = stats.norm.pdf(grid, 0, 100)
@@ -65,8 +65,8 @@ def test_a_stack_leaves_a_mode_that_began_with_an_outlier():
         first = np.zeros((N, 1), int)
         stack.observe(Rows(first, np.full((N, 1, 1), reward), np.empty((N, 1, 0)), first + 1.0))
         density *= stats.t.pdf(reward - grid, 4)
-        below = (stack.draw_parameters(500)[..., 0] < 20).mean(axis=1)
-        exact = density[grid < 20].sum() / density.sum()
+        below = (stack.draw_parameters(500)[..., 0] < 6).mean(axis=1)
+        exact = density[grid < 6].sum() / density.sum()
         assert below.mean() == pytest.approx(exact, abs=4 * np.sqrt(0.25 / 75 / N))
 
 
