@@ -124,6 +124,13 @@ class Posterior(Belief):
     def update(self, rows: Rows) -> None:
         """Absorb rows shaped (replication, row). Their arrays may be reused after the call."""
 
+    def withdraw(self, rows: Rows) -> bool:
+        """Take back rows that one replication absorbed, at their present weights.
+
+        False where that cannot be done right. The posterior must then be restored or dropped.
+        """
+        return False
+
     @abstractmethod
     def fade(self, factor: float) -> None:
         """Raise the likelihood of everything seen so far to the power ``factor``."""

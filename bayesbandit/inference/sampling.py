@@ -169,6 +169,16 @@ class SampledPosterior(Posterior):
         self._sampler.update(rows[None])
         return True
 
+    def withdraw(self, rows: Rows) -> bool:
+        # No draw stands where a row's support has ruled the parameters out.
+        if self._unfitted is not None or self.problem.outcomes.depends_on_parameters:
+            return False
+        self._course = self._course._replace(rounds=self._course.rounds - rows.weight.sum())
+        try:
+            return self._sampler.withdraw(rows)
+        except InferenceError:
+            return False
+
     def fade(self, factor: float) -> None:
         self._sampler.fade(factor)
 

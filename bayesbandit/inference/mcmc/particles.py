@@ -18,6 +18,10 @@ from bayesbandit.randomness import derived_seed
 CHEAP_ROWS = 512  # Beyond so many rows, a round uses particles up less as a move costs more.
 BULK = 32  # Draws made at once are averaged, so this many count as one.
 FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
+# Taking rows back divides by their likelihood. Those weights have a finite variance only if the
+# rows hold under half of the information in any direction, and their ESS does not show it. A share
+# h gives their log likelihood a variance of at least h²/2, so this limit keeps h under a third.
+_SLIGHT = 0.05
 _REFITS = 4  # Their spread gives the error of the evidence.
 
 
@@ -52,6 +56,20 @@ class ParticlePosterior(Posterior):
             for block, own in self._by_block(rows[replication]).items():
                 index = replication * n_blocks + block
                 self._put(index, self._populations[index].updated(own, self._rng))
+
+    def withdraw(self, rows: Rows) -> bool:
+        for block, own in self._by_block(rows[0]).items():
+            population = self._populations[block]
+            fits = Target(self._density, block, own).log_likelihood(population.particles.position)
+            weights = np.diff(population.cumulative_weights, prepend=0, append=1)
+            with np.errstate(all="ignore"):
+                influence = weights @ (fits - weights @ fits) ** 2
+            if not influence < _SLIGHT:
+                return False
+            self._budgets = self._budgets.copy()
+            self._budgets[block] -= FADING * influence
+            self._put(block, population.updated(own.with_weight(-own.weight), self._rng))
+        return True
 
     def rows(self) -> Rows:
         """All that the first replication has absorbed."""

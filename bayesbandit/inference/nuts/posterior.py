@@ -32,6 +32,8 @@ _LEAST_RECENT, _MOST_RECENT = 32, 100  # The draws of each chain that a new metr
 _LOSS, _LEAST_PENDING, _MOST_PENDING = 0.25, 4, 64
 _LEAST_EFFECTIVE = 0.4  # Below this share of the draws, new ones are cheaper than more weights.
 _FORGETTING = 30  # The transitions after which a copy shares nothing with its original.
+# Rows whose log likelihood varies more over the chains have shaped the posterior, and its tuning.
+_SLIGHT = 1.0
 _REFIT_DRAWS = 1000
 _PROBES = 16
 
@@ -113,6 +115,18 @@ class NutsPosterior(Posterior):
             self._state = self._anchored(state)
         else:
             self._state = replace(state, pending=pending)
+
+    def withdraw(self, rows: Rows) -> bool:
+        """The chains go on without them. The anchor is made anew, as weights cannot widen it."""
+        chains, own = self._state.chains, rows[0].merged()
+        parameters = self._density.coordinates.parameters(chains.points, chains.mask)
+        with np.errstate(all="ignore"):
+            fits = self.problem.likelihood.pointwise(parameters, own) @ own.weight
+            if not fits.var() < _SLIGHT:
+                return False
+        self.update(own.with_weight(-own.weight)[None])
+        self._state = self._anchored(self._state)
+        return True
 
     def fade(self, factor: float) -> None:
         rows = self.rows()
