@@ -67,12 +67,14 @@ class Arms:
 class Lines:
     """Two arms with means ±x / 2, for x ~ N(0, 1), and both with ``bend`` (x² − 1) besides.
 
-    The logging policy and the outcome model take the means for straight lines.
+    The logging policy and the outcome model take the means for straight lines. Each arm's
+    propensity is at least ``floor``.
     """
 
     rounds: int
     batch: int
     bend: float = 0.0
+    floor: float = 0.0
 
     def bandit(self):
         self.model = getattr(self, "model", None) or bb.models.linear(2, ["one", "x"])
@@ -98,6 +100,7 @@ class Lines:
                 means = np.einsum("aij,aj->ai", covariance, shift)
                 spread = np.sqrt((x @ covariance.sum(0) * x).sum(1))
                 first = special.ndtr(x @ (means[0] - means[1]) / spread)
+                first = first.clip(self.floor, 1 - self.floor)
             arm = 1 * (rng.random(self.batch) >= first)
             mean = (0.5 - arm) * x[:, 1] + self.bend * (x[:, 1] ** 2 - 1)
             reward = rng.normal(mean)
@@ -117,7 +120,7 @@ WORLDS = {
     "equal arms": Arms((0.3, 0.3, 0.3), 2000, 20),
     "clear winner": Arms((0.3, 0.4, 0.5), 2000, 20),
     "contexts": Lines(2000, 20),
-    "contexts, wrong model": Lines(2000, 20, bend=0.5),
+    "contexts, floor of 5%, wrong model": Lines(2000, 20, bend=0.5, floor=0.05),
     "rare clicks": Arms((0.004, 0.005, 0.008), 10_000, 250),
     "skewed revenue": Arms((0.03, 0.04, 0.05), 5000, 125, spread=1.25),
 }

@@ -82,10 +82,13 @@ def self_normalised(
 
     typical = 1 / weights.effective_size
     missing, error = weights.shortfall
-    spread = np.sqrt((count * share) @ (reward - value) ** 2)
+    # Rounding must not leave rewards that are all alike on one side of their mean.
+    own = reward[share > 0]
+    deviations = reward - np.clip((count * share) @ reward, own.min(), own.max())
+    spread = np.sqrt((count * share) @ deviations**2)
     ends = []
     for side in (-1, 1):
-        large = _large(side * (reward - value), count, share > 0)
+        large = _large(side * deviations, count, share > 0)
         extra = side * typical * large
         unseen = max(missing - _CHANCE * error, 0) * _UNSEEN_SPREADS
         unseen *= np.sqrt(spread**2 + typical * large**2)

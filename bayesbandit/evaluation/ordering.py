@@ -21,14 +21,14 @@ class Order(NamedTuple):
 
     Attributes
     ----------
-    row, count : ndarray
+    row, rounds : ndarray
         The position of each row as it was given, and how many of its rounds stand here.
     starts : ndarray
         Where each step begins.
     """
 
     row: np.ndarray
-    count: np.ndarray
+    rounds: np.ndarray
     starts: np.ndarray
 
 
@@ -41,7 +41,7 @@ def in_order(rows: Rows, propensity: np.ndarray, period: np.ndarray) -> Order:
     if _has_long_run(rows.arm, surprise, _starts(period)):
         period = np.zeros_like(period)
     shares = np.full(_PARTS, 1 / _PARTS)
-    counts = rows.weight.astype(np.int64)
+    counts = np.ceil(rows.weight).astype(np.int64)
     rng, is_single = np.random.default_rng(0), counts == 1
     dealt = rng.multinomial(counts[~is_single], shares)
     which, part = dealt.nonzero()
@@ -49,7 +49,7 @@ def in_order(rows: Rows, propensity: np.ndarray, period: np.ndarray) -> Order:
     count = np.concatenate([counts[is_single], dealt[which, part]])
     step = period[row] * _PARTS + np.append(rng.integers(_PARTS, size=is_single.sum()), part)
     order = step.argsort(kind="stable")
-    return Order(row[order], count[order].astype(float), _starts(step[order]))
+    return Order(row[order], (count * (rows.weight / counts)[row])[order], _starts(step[order]))
 
 
 def _starts(labels: np.ndarray) -> np.ndarray:

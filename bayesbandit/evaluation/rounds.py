@@ -8,6 +8,7 @@ from bayesbandit.errors import DataError
 from bayesbandit.evaluation.earnings import Reward, as_stated, earned
 from bayesbandit.evaluation.ordering import in_order
 from bayesbandit.log.record import Log
+from bayesbandit.log.totals import stand_ins
 from bayesbandit.problem.rows import Rows
 
 
@@ -39,13 +40,28 @@ def read_rounds(log: Log, reward: Reward | None) -> Rounds:
             "assign gives them. Pass them to update or update_from as propensity=, which is "
             "1 / the number of arms for an even split."
         )
-    if log.is_total[source].any():
-        raise DataError(
-            "The history has totals, which do not show how single rewards are spread. Give "
-            "update_from a row for each round, or for each distinct reward with repeats=."
-        )
     rows = log.rows[source]
+    if log.is_total[source].any():
+        rows, origin = _spread_out(log, source, reward)
+        source = source[origin]
     amounts = earned(log.problem, rows) if reward is None else as_stated(reward, log)[source]
     row, count, starts = in_order(rows, propensity[source], log["period"][source])
     source = source[row]
     return Rounds(rows[row].with_weight(count), source, propensity[source], amounts[row], starts)
+
+
+def _spread_out(log: Log, source: np.ndarray, reward: Reward | None) -> tuple[Rows, np.ndarray]:
+    """Rows with the same means and spreads as the totals, and which of ``source`` each is from."""
+    columns, problem = log.take(source), log.problem
+    has_spread = ~np.isnan(columns.get("sd", np.nan)) | ~log.is_total[source]
+    is_known = problem.support.family == "Bernoulli" or (
+        has_spread.all() and not problem.support.is_discrete
+    )
+    if reward is not None or not (is_known and problem.outcomes.is_scalar):
+        raise DataError(
+            "The history has totals that do not show how single rounds' rewards are spread. Give "
+            "update_from a row for each round, or for each distinct reward with repeats=."
+        )
+    rows, origin = stand_ins(problem, columns, columns["repeats"])
+    order = origin.argsort(kind="stable")
+    return rows[order], origin[order]

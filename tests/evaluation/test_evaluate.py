@@ -252,6 +252,46 @@ def test_a_value_that_no_single_round_shows_needs_a_stated_reward():
     assert found["value"] == pytest.approx(1 + 4 * log["reward"][log["arm"] == "C"].mean())
 
 
+def test_several_outcomes_need_a_stated_reward():
+    def body():
+        p, mean = pm.Beta("p", 1, 1, **ARM), pm.Normal("mean", 10, 5, **ARM)
+        pm.Bernoulli("bought", p, **ARM)
+        pm.Normal("spend", mean, 2, **ARM)
+        pm.Deterministic("expected_reward", p * mean, **ARM)
+
+    log = clicks(90).rename(columns={"reward": "bought"})
+    log["spend"] = np.where(log["bought"], np.linspace(5, 15, 90), np.nan)
+    bandit = seen(log, build(body), outcomes=["bought", "spend"])
+    with pytest.raises(bb.ModelError, match="reward="):
+        one(bandit, "C")
+    with pytest.raises(bb.DataError, match="fillna"):
+        one(bandit, "C", reward="spend")
+    found = one(bandit, "C", reward=lambda history: history["spend"].fillna(0))
+    spend = log["spend"][log["arm"] == "C"].fillna(0)
+    assert found["value"] == pytest.approx(spend.mean(), abs=spend.sem())
+
+
+def test_totals_need_a_spread():
+    log = lines(401).assign(propensity=0.5)
+    totals = log.groupby(["arm", "propensity"])["reward"].agg(["size", "sum", "mean", "std"])
+    model = bb.models.gaussian(list("AB"))
+    with_spread, without = bb.Bandit(model), bb.Bandit(model)
+    with_spread.update_from(totals.reset_index(), trials="size", mean="mean", sd="std")
+    found, plain = (one(b, "A", method="snips") for b in (with_spread, seen(log, model)))
+    assert found["value"] == pytest.approx(plain["value"])
+    assert found["ub"] - found["lb"] == pytest.approx(plain["ub"] - plain["lb"], rel=0.1)
+    without.update_from(totals.reset_index(), trials="size", reward="sum")
+    with pytest.raises(bb.DataError, match="a row for each round"):
+        one(without, "A")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_arm_without_a_click_may_still_have_some(method):
+    for seed in range(10):
+        found = one(seen(clicks(900, rates=(0, 0.3, 0.6), seed=seed)), "A", method=method)
+        assert found["ub"] > 3 / found["ess"]
+
+
 def test_it_is_repeatable_and_leaves_the_bandit_alone():
     model = bb.models.hierarchical(list("ABC"))
     bandit, twin = (seen(clicks(90), model) for _ in range(2))
