@@ -74,7 +74,7 @@ def evaluate(
         modelled = predictions(view, rounds, targets) if method == "dr" else [()] * len(targets)
 
     results, notes = [], []
-    if n_left_out := round(view.log["repeats"].sum() - rounds.rows.weight.sum()):
+    if n_left_out := round(view.log["repeats"][rounds.first :].sum() - rounds.rows.weight.sum()):
         notes.append(f"{n_left_out:,} of the rounds have no propensity, and are left out.")
     for (name, policy), target, model in zip(policies.items(), targets, modelled, strict=True):
         chance = target.table[target.which[rounds.source], rounds.rows.arm]
@@ -91,7 +91,7 @@ def evaluate(
             value = np.clip(value, *limits)
         results.append([value, np.fmin(lb, value), np.fmax(ub, value), plain.effective_size])
         notes += [f"{name!r}: {note}"] if note else []
-        if has_learnt_from(policy, view.log) and np.ptp(target.table) > 0:
+        if has_learnt_from(policy, view.log, rounds.first) and np.ptp(target.table) > 0:
             notes.append(
                 f"{name!r} has learnt from these very rows, which flatters it. Evaluate it on rows "
                 "that it has not seen."

@@ -9,6 +9,7 @@ from bayesbandit.evaluation.rounds import Rounds
 from bayesbandit.evaluation.targets import Chances
 from bayesbandit.evaluation.weighting import spaced
 from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import generator
 from bayesbandit.view import View
 
@@ -25,9 +26,10 @@ def predictions(view: View, rounds: Rounds, targets: Sequence[Chances]) -> np.nd
     starts = rounds.starts[before[rounds.starts] >= first]
     starts = spaced(starts, np.floor(before[starts] / first) - 1, _GROWTH)
     posterior = view.agent.engine(view.problem, 1, generator(view.seed, "evaluation"))
-    absorbed, trust = 0, 0.0
+    absorbed, trust, before_all = 0, 0.0, view.log.weighted(0, rounds.first)
     for start, stop in pairwise([*starts, len(rows)]):
-        posterior.observe(rows[absorbed:start].merged()[None])
+        new = [rows[absorbed:start]] if absorbed else [before_all, rows[:start]]
+        posterior.observe(Rows.concatenate(new).merged()[None])
         absorbed, block = start, rows[start:stop]
         distinct, which = np.unique(block.contexts, axis=0, return_inverse=True)
         means = _mean_values(view.problem, posterior.draw_parameters(_DRAWS)[0], distinct)

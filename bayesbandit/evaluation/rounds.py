@@ -30,6 +30,11 @@ class Rounds:
     earned: np.ndarray
     starts: np.ndarray
 
+    @property
+    def first(self) -> int:
+        """The rows of the log before this one have no propensity, and serve only to learn from."""
+        return int(self.source.min())
+
 
 def read_rounds(log: Log, reward: Reward | None) -> Rounds:
     propensity = log["propensity"] if "propensity" in log else np.full(len(log), np.nan)

@@ -17,7 +17,7 @@ type Target = Hashable | Mapping[Hashable, float] | Callable[[pd.DataFrame], Any
 
 # Probabilities that were rounded to three digits add up to one within this.
 ROUNDING = 0.005
-# Logs that begin with so many rows alike are the same log.
+# Logs with so many rows alike are the same log.
 _SAME_ROWS = 50
 
 
@@ -58,13 +58,16 @@ def context_table(log: Log) -> pd.DataFrame:
     return contexts.to_frame(log["contexts"])[columns]
 
 
-def has_learnt_from(target: Target, log: Log) -> bool:
+def has_learnt_from(target: Target, log: Log, first: int) -> bool:
+    """Whether it has seen the log's rows from ``first`` onwards, with or without those before."""
     if not isinstance(target, Bandit):
         return False
     own = target.view().log
-    n = min(len(own), len(log))
-    same = (np.array_equal(own[c][:n], log[c][:n], equal_nan=True) for c in ("arm", "outcomes"))
-    return (n >= _SAME_ROWS or len(own) == len(log)) and all(same)
+    ours = np.column_stack([log["arm"], log["outcomes"]])[first : first + _SAME_ROWS]
+    theirs = np.column_stack([own["arm"], own["outcomes"]])
+    return any(
+        np.array_equal(ours, theirs[at : at + len(ours)], equal_nan=True) for at in (0, first)
+    )
 
 
 def _of_answer(answer: Any, arms: Arms, n_rows: int) -> Chances:

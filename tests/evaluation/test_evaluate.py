@@ -126,6 +126,13 @@ def test_a_bandit_that_learnt_from_the_log_is_pointed_out():
         one(bandit, bandit)
 
 
+def test_rows_from_before_the_propensities_are_for_learning_alone():
+    earlier, later = clicks(200).drop(columns="propensity"), clicks(300, seed=1)
+    trained, judge = seen(earlier), seen(earlier)
+    judge.update_from(later)
+    np.testing.assert_allclose(*(one(b, trained, method="snips") for b in (judge, seen(later))))
+
+
 def test_a_good_outcome_model_narrows_the_interval():
     bandit = seen(
         lines(4000, noise=0.1), bb.models.linear(list("AB"), ["one", "x"], noise=0.1), context=["x"]
