@@ -9,7 +9,8 @@ from scipy import stats
 import bayesbandit as bb
 from bayesbandit.theory import calibration, compare_models, prior_conflict
 
-BATCH, BUDGET = 2000, 200_000
+BATCH, BUDGET, EXPERIMENTS = 2000, 200_000, 300
+TOLERANCES = (1e-3, 1e-4)
 PRIORS = {
     "true": (0, 1),
     "N(0, 0.1²)": (0, 0.1),
@@ -55,27 +56,35 @@ def history_verdicts():
     show("prior_conflict and compare_models, on histories of 1,000 rounds", rows)
 
 
-def stop(bandit, rates, tolerance, rng):
-    """The loss of the arm that the rule settles on, and the visitors that it took."""
-    for _ in range(BUDGET // BATCH):
+def stops(bandit, rates, rng):
+    """For each tolerance: the loss of the arm settled on, the visitors, and the looks refused."""
+    found, refused = {}, dict.fromkeys(TOLERANCES, 0)
+    for visitors in range(BATCH, BUDGET + 1, BATCH):
         n = rng.multinomial(BATCH, bandit.traffic_split())
-        bandit.update_from({"arm": range(4), "reward": rng.binomial(n, rates), "n": n}, trials="n")
-        summary = bandit.summary()
-        if summary["expected_loss"].min() < tolerance:
+        totals = {"arm": range(4), "reward": rng.binomial(n, rates), "n": n}
+        bandit.update_from(totals, trials="n", check_sums=False)
+        losses = bandit.summary()["expected_loss"]
+        # No verdict stops above its tolerance, so the checks are spared until then.
+        for tolerance in [t for t in TOLERANCES if t not in found and losses.min() < t]:
+            if verdict := bandit.verdict(tolerance):
+                found[tolerance] = rates.max() - rates[verdict.arm], visitors
+            refused[tolerance] += not verdict
+        if len(found) == len(TOLERANCES):
             break
-    return rates.max() - rates[summary["expected_loss"].idxmin()], summary["pulls"].sum()
+    forced = rates.max() - rates[losses.idxmin()], BUDGET
+    return [(*found.get(tolerance, forced), refused[tolerance]) for tolerance in TOLERANCES]
 
 
 def stopping():
     rows, rng = [], np.random.default_rng(0)
     for name, prior in {"true, Beta(20, 380)": (20, 380), "flat": (1, 1)}.items():
         model = bb.models.beta_bernoulli(4, *prior)
-        for tolerance in (1e-3, 1e-4):
-            runs = [
-                stop(bb.Bandit(model, random_seed=rng), rng.beta(20, 380, 4), tolerance, rng)
-                for _ in range(500)
-            ]
-            loss, visitors = np.transpose(runs)
+        runs = [
+            stops(bb.Bandit(model, random_seed=rng), rng.beta(20, 380, 4), rng)
+            for _ in range(EXPERIMENTS)
+        ]
+        for tolerance, results in zip(TOLERANCES, np.transpose(runs, (1, 2, 0)), strict=True):
+            loss, visitors, refused = results
             rows.append(
                 {
                     "prior": name,
@@ -86,9 +95,10 @@ def stopping():
                     "loss over 0.005": np.mean(loss > 0.005),
                     "median visitors": np.median(visitors),
                     "out of budget": np.mean(visitors == BUDGET),
+                    "delayed by a check": np.mean(refused > 0),
                 }
             )
-    show("Stopping on expected loss, 500 experiments each", rows)
+    show(f"Stopping at a verdict, {EXPERIMENTS} experiments each", rows)
 
 
 def drift():

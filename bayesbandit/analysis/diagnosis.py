@@ -37,7 +37,7 @@ class Diagnosis:
         Where the model or its prior is at odds with the data, in a way that could change the
         decision. ``problems`` has these and ``sampler_problems``.
     remarks : list of str
-        Misfits that are real, but too small to change the decision.
+        Misfits that are real, but too small to change the decision, and checks that could not run.
     r_hat, ess_bulk, ess_tail : float
         ArviZ's diagnostics, at their worst over the variables.
     divergences : int
@@ -121,7 +121,7 @@ class Diagnosis:
         facts["Log evidence"] = f"{self.log_evidence:,.2f}{error}"
         if self.entropy is not None:
             facts["H(P₀)"] = f"{self.prior_entropy:.3f} nats; now {self.entropy:.3f}"
-        return facts | ({"Minor misfits": " ".join(self.remarks)} if self.remarks else {})
+        return facts | ({"Remarks": " ".join(self.remarks)} if self.remarks else {})
 
     def __repr__(self) -> str:
         facts = [f"  {name:<19}{text}" for name, text in self.facts.items()]

@@ -61,7 +61,11 @@ def check_fit(standing: Standing) -> Iterator[Finding]:
     if view.log.is_total.any():
         scattered = _active(view, for_spread(view.log))
         real = _active(view, view.log.weighted(rounds_only=True))
-    if not len(rows) or not view.problem.likelihood.can_draw:
+    if not len(rows):
+        return
+    if not view.problem.likelihood.can_draw:
+        advice = "Give its CustomDist a dist= or random=."
+        yield Finding(f"The likelihood cannot be drawn, so its fit is unchecked. {advice}", False)
         return
     rng = generator(view.seed, "fit")
     outcomes = view.problem.outcomes

@@ -33,9 +33,10 @@ _CONTENDER = 0.02
 # A lead rests on the prior if removing that costs it this many standard deviations, and leaves it
 # under this chance.
 _PROPPED, _CONVINCING = 0.5, 0.95
-# A handful of rounds: under the first number, and that many times fewer than a rival's, with a
-# posterior that many times as wide. Under the last, no result is convincing.
-_HANDFUL, _FEWER, _WIDER, _ANECDOTE = 30, 10, 4, 5
+# Too few rounds for a lead that is unconvincing, convincing or certain. They count against an arm
+# only if a rival has so many times more, and a posterior so many times narrower.
+_THIN, _HANDFUL, _ANECDOTE, _CERTAIN = 100, 30, 5, 0.999
+_FEWER, _WIDER = 10, 4
 # A bound on how often chance pulls some rival's rounds so far above its posterior.
 _FALSE_ALARM = 0.1
 # A conflict lies beyond every draw of the prior, by this share of their reach. It matters if it
@@ -74,11 +75,19 @@ class PriorChecks:
         """A verdict asks more than a diagnosis: however early or close, data must support it."""
         if cause := self._why_prior_leads(arm):
             return cause
-        if len(self.standing.rivals) and self._gap_left(arm, self._runner_up(arm)) > _UNMOVED:
+        if not len(self.standing.rivals):
+            return None
+        labels, rival = self.standing.view.problem.arms.labels, self._runner_up(arm)
+        if self._gap_left(arm, rival) > _UNMOVED:
             return (
-                f"Arm {self.standing.view.problem.arms.labels[arm]!r} is within the tolerance by "
-                "the prior alone: the rounds so far say little about the gap to the next arm. "
-                "Gather more."
+                f"Arm {labels[arm]!r} is within the tolerance by the prior alone: the rounds so "
+                "far say little about the gap to the next arm. Gather more."
+            )
+        is_no_better = self._observed[arm] <= self._observed[rival]
+        if is_no_better and self._pull[arm] > 0 and self._rounds[arm] < self._rounds[rival]:
+            return (
+                f"Arm {labels[arm]!r} leads by its prior alone: it has done no better than arm "
+                f"{labels[rival]!r}, in fewer rounds. Gather more."
             )
         return None
 
@@ -111,7 +120,7 @@ class PriorChecks:
                     f"against {number(values[:, rival].mean(), 3)} for arm {labels[rival]!r}. "
                     f"{_ASK_FOR_ROUNDS}"
                 )
-            if self._is_handful(arm, rival, is_certain=lead > 0.999):
+            if self._is_handful(arm, rival, lead):
                 return (
                     f"Arm {labels[arm]!r} leads by its prior: it has only "
                     f"{counted(self._all_rounds[arm])}, and arm {labels[rival]!r} has "
@@ -119,10 +128,10 @@ class PriorChecks:
                 )
         return None
 
-    def _is_handful(self, arm: int, rival: int, is_certain: bool) -> bool:
+    def _is_handful(self, arm: int, rival: int, lead: float) -> bool:
         rounds, is_wide = self._all_rounds, self._spread[arm] > _WIDER * self._spread[rival]
-        limit = min(_ANECDOTE if is_certain else _HANDFUL, rounds[rival] / _FEWER)
-        return bool(is_wide and rounds[arm] < limit)
+        limit = _ANECDOTE if lead > _CERTAIN else _HANDFUL if lead > _CONVINCING else _THIN
+        return bool(is_wide and rounds[arm] < min(limit, rounds[rival] / _FEWER))
 
     def _gap_left(self, arm: int, rival: int) -> float:
         """The share of the prior's variance that is left in the gap between two arms."""

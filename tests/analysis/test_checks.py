@@ -82,6 +82,7 @@ def test_priors_that_pick_the_leader():
     assert_refused(clicks([25, 36], [1000, 1000], [1, 10], [1, 990]), "'B' would overtake")
     assert_refused(clicks([1, 0], [2, 2], 200, 3800), "prior alone")
     assert_refused(clicks([0, 0], [0, 0]), "no rounds")
+    assert_refused(clicks([0, 0], [900, 1000]), "no better than arm 'B'")
 
 
 def test_a_segment_is_judged_by_its_own_rounds():
