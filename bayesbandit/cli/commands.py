@@ -28,8 +28,8 @@ from bayesbandit.log.cells import plain
 from bayesbandit.problem.problem import data_among
 from bayesbandit.randomness import generator
 from bayesbandit.studies import play, simulate
-from bayesbandit.studies.simulation import MAX_HORIZON
-from bayesbandit.studies.world import draw_contexts
+from bayesbandit.studies.schedule import MAX_HORIZON
+from bayesbandit.studies.sources import draw_contexts
 
 
 def models(arguments: Namespace) -> str:
