@@ -42,13 +42,12 @@ def hurdle_revenue(
 
 
 def log_amounts(mu: float, sigma: float, noise: float | None) -> tuple[Any, Any]:
-    """Each arm's mean and standard deviation of the log of an amount, with a conjugate prior."""
+    """Each arm's mean and standard deviation of the log of an amount."""
+    log_spend = pm.Normal("log_spend", mu, sigma, dims="arm")
     if noise is not None:
-        return pm.Normal("log_spend", mu, sigma, dims="arm"), noise
-    # Its mean is 1/2. A heavier tail would let rare draws swamp the mean of exp(variance / 2).
-    variance = pm.InverseGamma("variance", 5.0, 2.0, dims="arm")
-    log_spend = pm.Normal("log_spend", mu, sigma * pm.math.sqrt(2 * variance), dims="arm")
-    return log_spend, pm.math.sqrt(variance)
+        return log_spend, noise
+    # It vanishes at zero, as tied amounts need, and has a limit, or their mean would be infinite.
+    return log_spend, pm.Truncated("spread", pm.InverseGamma.dist(3.0, 1.5), upper=3.0, dims="arm")
 
 
 def overdispersed_counts(arms: Labels, mu: float = 1.0, sigma: float = 1.0) -> pm.Model:

@@ -108,6 +108,22 @@ def test_hillstrom_visits_by_zip_code(data_folder):
     np.testing.assert_allclose(means, [0.227, 0.154, 0.183], atol=0.0005)
 
 
+@pytest.mark.slow
+def test_the_default_hurdle_takes_a_fixed_price_and_has_a_mean_before_any_sale():
+    bandit = bb.Bandit(bb.models.hurdle_revenue(["A", "B"]), random_seed=0)
+    bandit.update("A", 9.99, repeats=300)
+    bandit.update("A", 0.0, repeats=2700)
+    bandit.update("B", 0.0, repeats=90)
+    spread = stats.invgamma(3, scale=1.5)
+    unseen = np.exp(2.5) * spread.expect(lambda s: np.exp(s**2 / 2), ub=3, conditional=True) / 100
+    # The value of B has a standard deviation of six times its mean.
+    np.testing.assert_allclose(
+        bandit.summary()["mean"], [0.999, unseen], rtol=4.5 * 6 / 10_000**0.5
+    )
+    assert bandit.summary()["mean"]["A"] == pytest.approx(0.999, abs=0.01)
+
+
+@pytest.mark.slow
 def test_the_default_hurdle_fits_hillstrom_spend(data_folder):
     table = pd.read_csv(data_folder / "hillstrom.csv.gz")
     bandit = bb.Bandit(bb.models.hurdle_revenue(EMAILS), random_seed=0)

@@ -299,6 +299,16 @@ def test_a_negated_mean_is_seen_through_under_a_context():
     np.testing.assert_array_equal(read_model(build(body), ["x"]).value_map, [[-1] * 3, [0] * 3])
 
 
+def test_a_value_that_renames_a_deterministic_can_be_exported():
+    def body():
+        mean = pm.Deterministic("mean", 2 * pm.Normal("w", **ARM), **ARM)
+        pm.Normal("reward", mean, **ARM)
+        worth(mean)
+
+    model = observed_model(read_model(build(body)), rows_of([(0, [1.0], [])]))
+    assert {v.name for v in model.deterministics} == {"mean", "expected_reward"}
+
+
 def pair(second, value=lambda p, first: p):
     def body():
         p = pm.Beta("p", 1, 1, **ARM)

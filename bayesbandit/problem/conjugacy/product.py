@@ -28,13 +28,14 @@ class ProductMatch:
 
     @property
     def description(self) -> str:
-        return "; ".join(
-            f"{factor.match.description} ({', '.join(_names(factor))})" for factor in self.factors
-        )
-
-
-def _names(factor: Factor) -> list[str]:
-    return list(dict.fromkeys(feed.observation.outcome.name for feed in factor.feeds))
+        texts = [factor.match.description for factor in self.factors]
+        names = [
+            ", ".join(dict.fromkeys(feed.observation.outcome.name for feed in factor.feeds))
+            for factor in self.factors
+        ]
+        if len(set(names)) > 1:
+            texts = [f"{text} ({name})" for text, name in zip(texts, names, strict=True)]
+        return "; ".join(texts)
 
 
 def independent_groups(

@@ -8,7 +8,7 @@ from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.abstract import MeasurableOp
 from pytensor.compile import ViewOp
 from pytensor.graph import Constant, Variable, ancestors
-from pytensor.tensor.basic import Alloc, Join
+from pytensor.tensor.basic import Alloc, Join, ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.type import RandomType
@@ -23,6 +23,7 @@ from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.reading.model_graph import ModelGraph
 
 _INFIX = {ps.Add: "+", ps.Sub: "-", ps.Mul: "*", ps.TrueDiv: "/", ps.Pow: "**", Dot: "@"}
+_UNSEEN = DimShuffle, SpecifyShape, Alloc, ViewOp, ScalarFromTensor, ps.Cast, ps.Identity
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "**": 3}
 # A formula longer or deeper than this does not help, and is shown as f(its parents).
 _LONGEST, _DEEPEST = 60, 12
@@ -105,7 +106,7 @@ class _Printer:
             return self._opaque(variable)
         op, inputs = variable.owner.op, variable.owner.inputs
         kind = core_op(variable)
-        if isinstance(kind, DimShuffle | SpecifyShape | Alloc | ViewOp | ps.Cast | ps.Identity):
+        if isinstance(kind, _UNSEEN):
             return self._text(inputs[0], binding, depth)
         if isinstance(kind, ps.Second):
             return self._text(inputs[1], binding, depth)

@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.transforms import CircularTransform, Interval
-from pymc.model.fgraph import ModelData, fgraph_from_model
+from pymc.model.fgraph import ModelData, ModelDeterministic, fgraph_from_model
 from pymc.model.transform.conditioning import change_value_transforms
 from pytensor.compile import SharedVariable
 from pytensor.graph import FunctionGraph, Variable
@@ -48,11 +48,22 @@ def snapshot(model: pm.Model, outcomes: Collection[str], contexts: Collection[st
         graph.replace_all([(v, v.type.make_constant(v.data.copy(), v.name)) for v in arrays])
         for node in filter(is_misread, graph.toposort()):
             graph.replace_all(list(zip(node.outputs, reread(node), strict=True)))
+        _tell_apart(graph)
         frozen = model_with(graph, _fixed_data(graph, contexts))
         order = list(model.named_vars)
         for variables in (frozen.free_RVs, frozen.deterministics):
             variables.sort(key=lambda variable: order.index(variable.name))
         return _mend_transforms(_unfold_atoms(frozen, outcomes))
+
+
+def _tell_apart(graph: FunctionGraph) -> None:
+    """PyMC would merge two Deterministics of one thing, and then fail to copy the model."""
+    seen: set[Variable] = set()
+    for node in graph.toposort():
+        if isinstance(node.op, ModelDeterministic):
+            if node.inputs[0] in seen:
+                graph.change_node_input(node, 0, pt.identity(node.inputs[0]))
+            seen |= {*node.inputs, *node.outputs}
 
 
 def _fixed_data(graph: FunctionGraph, contexts: Collection[str]) -> dict[Variable, Variable]:
