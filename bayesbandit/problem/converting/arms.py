@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandit.errors import DataError, ModelError
+from bayesbandit.errors import ModelError
 from bayesbandit.problem.arms import listing
 from bayesbandit.problem.converting.copying import Copier, evaluated
 from bayesbandit.problem.indices import dims_of, indices_in, unwrapped
@@ -44,7 +44,7 @@ def read_arms(copy: Copier, name: str) -> ArmColumn:
             "a column for each arm with a single 1 in each row."
         )
     if not np.isfinite(values).all():
-        raise DataError(f"The arm {name!r} is missing.", row=int(np.isfinite(values).argmin()))
+        raise ModelError(f"The arm {name!r} is missing in row {np.isfinite(values).argmin()}.")
 
     tables = [
         (copy.shape(table)[axis], sorted(dims_of(source, table, axis)))
@@ -57,8 +57,10 @@ def read_arms(copy: Copier, name: str) -> ArmColumn:
         return ArmColumn(distinct.tolist(), distinct, positions)
     n_arms = min(length for length, _ in tables)
     if (is_bad := (values < 0) | (values >= n_arms) | (values % 1 != 0)).any():
-        problem = f"The arm {name!r} holds {values[is_bad][0]}, but must be from 0 to {n_arms - 1}."
-        raise DataError(problem, row=int(is_bad.argmax()))
+        raise ModelError(
+            f"The arm {name!r} holds {values[is_bad][0]} in row {is_bad.argmax()}, but is an index "
+            f"from 0 to {n_arms - 1}."
+        )
     coords = [source.coords[dim] for length, dims in tables if length == n_arms for dim in dims]
     labels = next(filter(None, coords), range(n_arms))
     return ArmColumn(labels, np.arange(n_arms, dtype=values.dtype), values.astype(np.int64))

@@ -182,7 +182,9 @@ def _tensor(variable: Variable) -> Variable:
     remove_view_rewrite.rewrite(graph)
     rewrite_graph(graph, include=["lower_xtensor"])
     generators = [node.outputs[0] for node in graph.apply_nodes if isinstance(node.op, XRNGToRNG)]
-    graph.replace_all([(v, pt.random.shared_rng(seed=None)) for v in generators], import_missing=True)
+    graph.replace_all(
+        [(v, pt.random.shared_rng(seed=None)) for v in generators], import_missing=True
+    )
     if left := [v.owner.op for v in graph.variables if v.owner and isinstance(v, XTensorVariable)]:
         raise ModelError(f"{left[0]} has no ordinary form. Write that part without pymc.dims.")
     return graph.outputs[0]

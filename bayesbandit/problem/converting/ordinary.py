@@ -76,7 +76,7 @@ def one_round(
         value = value_of(outcomes, worth, latents, contexts, levels)
 
     evidence = [*(rv for rv in source.observed_RVs if rv not in observed), *source.potentials]
-    along_rows = _along_rows(copy, [source[arm], *columns, *holders, *observed], resize.n_rows)
+    along_rows = _along_rows(copy, source[arm], [*columns, *holders, *observed])
     used = set(
         ancestors([*outcomes.values(), *map(copy, evidence), *[value] * (value is not None)])
     )
@@ -182,9 +182,12 @@ def _named_value(resize: RowAxis, copy: Copier, name: str, n_arms: int) -> Varia
     return copy(variable)
 
 
-def _along_rows(copy: Copier, columns: list[Variable], n_rows: int) -> set[Variable]:
+def _along_rows(copy: Copier, arm: Variable, columns: list[Variable]) -> set[Variable]:
     """The copies that still have all of the source's rows, as ``x`` has and ``x.mean()`` lacks."""
-    found = set(map(copy, columns))
+    by_name, n_rows = copy.source.named_vars_to_dims, copy.shape(arm)[0]
+    row_dim = set(by_name.get(arm.name, ())[:1])
+    alike = [v for v in copy.source.data_vars if row_dim.intersection(by_name.get(v.name, ()))]
+    found = set(map(copy, [arm, *columns, *alike]))
     for node in toposort([copy(variable) for variable in copy.source.named_vars.values()]):
         if not found.isdisjoint(node.inputs):
             shapes = {v: getattr(v.type, "shape", ()) for v in node.outputs}

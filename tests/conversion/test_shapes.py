@@ -1,0 +1,28 @@
+"""Models of many shapes convert, which proves their density."""
+
+import pymc as pm
+import pytest
+from shapes import BAMBI, PYMC, TABLE, N, bambi_model, bambi_settings
+
+from bayesbandit.problem.converting.sources import convert
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", PYMC)
+def test_pymc(name):
+    make, settings, contexts = PYMC[name]
+    _, problem, rows = convert(make(), **settings)
+    assert problem.contexts.names == contexts
+    assert len(rows) == (N if name != "missing_values" else (TABLE["z"] <= 7).sum())
+
+
+@pytest.mark.parametrize("name", BAMBI)
+def test_bambi(name, monkeypatch):
+    # Bambi 0.21 passes drop_first, which PyMC no longer takes.
+    hsgp = pm.gp.HSGP
+    monkeypatch.setattr(pm.gp, "HSGP", lambda drop_first, **options: hsgp(**options))
+    _, problem, rows = convert(bambi_model(name), **bambi_settings(name))
+    assert problem.arms.index[rows.arm].tolist() == TABLE["design"].tolist()
+    given = problem.contexts.to_frame(rows.contexts).drop(columns="total", errors="ignore")
+    assert given.to_dict("list") == TABLE[list(given)].to_dict("list")
