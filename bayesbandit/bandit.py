@@ -16,6 +16,7 @@ from bayesbandit.agent import Agent
 from bayesbandit.analysis.datatree import build_tree
 from bayesbandit.analysis.description import describe
 from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
+from bayesbandit.analysis.draw import draw_from
 from bayesbandit.analysis.html import titled_facts
 from bayesbandit.analysis.summary import summarize
 from bayesbandit.analysis.trajectory import replay
@@ -162,6 +163,15 @@ class Bandit:
                 return labels[self._agent.rule.choose(now)[0]]
             [arms] = choose_slate(self._agent.rule, now, as_slate(slate))
             return [labels[arm] for arm in arms if arm != NO_ARM]
+
+    def draw(self, context: Context | None = None) -> xr.Dataset:
+        """One fresh joint draw of the model's variables and of ``expected_reward``.
+
+        It is what Thompson sampling acts on, for a solver of your own. Retired arms are in it.
+        """
+        contexts = self._problem.contexts.for_value(context)
+        with self._lock:
+            return draw_from(self._learner.posterior_to_draw_from(), contexts)
 
     @spinner("Assigning")
     def assign(
@@ -366,7 +376,8 @@ class Bandit:
 
     def to_pymc(self) -> pm.Model:
         """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like."""
-        return observed_model(self._problem, self.view().log.weighted())
+        log = self.view().log
+        return observed_model(self._problem, log.weighted(), are_rounds="trials" not in log)
 
     @spinner("Learning")
     def with_model(

@@ -55,6 +55,17 @@ class Learner:
         if self.settled is None and self.posterior is not None:
             self.settled = self.posterior.fork(self._rng)
 
+    def posterior_to_draw_from(self) -> Posterior:
+        """Under a policy that keeps none, one is fitted now and kept up from here on."""
+        if self.posterior is None:
+            posterior = self._agent.engine(self._agent.problem, 1, self._rng)
+            posterior.observe(self.log.weighted()[None])
+            self._adopt(posterior)
+        assert self.posterior is not None
+        if not self.posterior.is_exact:
+            self.settle()
+        return self.posterior
+
     def record(self, batch: Batch) -> None:
         """Add the rows that are new, and amend those whose ids are known."""
         log, provenance = self.log, self.log.provenance
@@ -101,7 +112,8 @@ class Learner:
         log, posterior, places = self.log, self.posterior, change.places
         old, settled = log.take(places), self.settled
         before = log.end, log.n_amendments, log.ids.copy(), log.provenance
-        random_state = self._rng.bit_generator.state
+        random_state, snapshot = self._rng.bit_generator.state, posterior and posterior.snapshot()
+        withdrawn = log.weigh(old)
         try:
             log.n_amendments += 1
             number = np.full(len(places), log.n_amendments)
@@ -109,12 +121,20 @@ class Learner:
             log.stage(change.added)
             log.end = change.ids.n, log.end[1] + change.begins_period
             log.ids, log.provenance, self.settled = change.ids, provenance, None
-            self._adopt(self._agent.start(1, self._rng))
-            self.catch_up({})
+            if posterior is not None and (
+                not len(withdrawn) or posterior.withdraw(withdrawn[None])
+            ):
+                new = Rows.concatenate(map(log.weigh, [change.amended, change.added]))
+                posterior.observe(new[None], log.discount**change.begins_period)
+            elif posterior is not None:
+                self._adopt(self._agent.start(1, self._rng))
+                self.catch_up({})
         except BaseException:
             log.overwrite(places, old)
             log.end, log.n_amendments, log.ids, log.provenance = before
             self._adopt(posterior)
+            if posterior is not None:
+                posterior.restore(snapshot)
             self.settled, self._rng.bit_generator.state = settled, random_state
             raise
 

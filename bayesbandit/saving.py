@@ -17,7 +17,8 @@ from bayesbandit.log.record import Log
 from bayesbandit.policies import Policy
 from bayesbandit.policies.serialization import policy_from_data, policy_to_data
 from bayesbandit.problem.converting.sources import converted_like
-from bayesbandit.problem.problem import Problem, read_model
+from bayesbandit.problem.names import DEFAULT_OUTCOME
+from bayesbandit.problem.problem import Problem, outcomes_of, read_model
 
 SAMPLER_VERSION = 4
 """Raise it when a sampler's state changes its form. Older files then rebuild from their log."""
@@ -107,7 +108,7 @@ def read_successor(
     """Read a model for a history of ``old`` outcomes, which are also its own unless it says not."""
     if problem := converted_like(model, converted):
         return problem
-    if outcomes is None and not hasattr(model, "outcomes"):
+    if outcomes is None and outcomes_of(model) == (DEFAULT_OUTCOME,):
         outcomes = [name for name in old if name in getattr(model, "named_vars", ())] or None
     return read_model(model, context, outcomes=outcomes)
 

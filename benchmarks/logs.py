@@ -69,7 +69,7 @@ def amendments():
                 bandit.choose(world.contexts[i])
 
         play([0, n_rows], 1 - rewards)
-        new = cpu_seconds(partial(play, range(n_rows + 1, n_rows + 100), rewards)) / 99
+        new = cpu_seconds(partial(play, range(n_rows + 1, n_rows + 100), 1 - rewards)) / 99
         amended = cpu_seconds(partial(play, range(1, 100), 1 - rewards)) / 99
         times = {"new row, ms": 1e3 * new, "amended row, ms": 1e3 * amended, "ratio": amended / new}
         rows.append({"model": name, "rows": n_rows} | times)
