@@ -44,6 +44,17 @@ def test_it_survives_copies_files_and_new_models(tmp_path):
     assert (view.active.tolist(), others[0].retired) == ([False, True, True], ["A"])
 
 
+def test_a_stale_save_does_not_bring_it_back(tmp_path):
+    bandit, path = with_leader_retired(), tmp_path / "bandit.nc"
+    stale = copy.copy(bandit)
+    bandit.retire("C")
+    bandit.save(path)
+    with pytest.raises(bb.DataError, match="has retired 'C'"):
+        stale.save(path)
+    stale.retire("C")
+    stale.save(path)
+
+
 def test_refusals_change_nothing():
     bandit = with_leader_retired()
     with pytest.raises(bb.DataError, match="Unknown arm 'Z'"):

@@ -4,6 +4,7 @@ A dict of a million strings takes several times longer to fill than their file t
 text stays in Arrow's layout, one run of bytes with offsets, under a hash table of row numbers.
 """
 
+import re
 from datetime import date
 from decimal import Decimal
 from numbers import Integral
@@ -20,8 +21,14 @@ from bayesbandit.errors import DataError
 
 # What pandas adds to a whole number in a column of floats, and to a date in a column of times.
 _PADDING = {".0": r"^(0|-?[1-9]\d*)\.0$", " 00:00:00": r"^(\d{4}-\d\d-\d\d) 00:00:00$"}
-_ROUNDED = r"^-?\d\.\d+[eE]\+\d+$"
+_SEPARATOR = "[,\xa0\u202f]"  # Between thousands, as a spreadsheet may show a number.
+_GROUPED = rf"^[1-9]\d?\d?({_SEPARATOR}\d\d\d)+$"
+_MAY_NEED_CARE = re.compile(rf"^$|[+\0]|{_SEPARATOR}|[.:]0+$")
 _LOST_DIGITS = "has been rounded, as long numbers are in floats. Keep ids as text or as integers."
+_FAULTS = {
+    r"^-?\d\.\d+[eE]\+\d+$": _LOST_DIGITS,
+    r"\x00": "holds a NUL character, which cannot be saved. Remove it.",
+}
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _GOLDEN, _HALF, _LOW_HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32), np.uint64(2**32 - 1)
 _BLOCK = 128  # Ids whose slots are fetched together. They then stay in the fastest cache.
@@ -103,33 +110,44 @@ class Ids(NamedTuple):
 def id_of(value: object) -> Texts:
     """One id, as ``ids_in`` would read it from a table."""
     text = _text(value)
-    if not text or "+" in text or text.endswith(tuple(_PADDING)):
-        try:
-            return ids_in(pd.Series([text], name="id"))
-        except DataError as error:
-            raise DataError(error.problem) from None
-    return Texts.one(text)
+    if not _MAY_NEED_CARE.search(text):
+        return Texts.one(text)
+    try:
+        return _canonical(pa.array([text], pa.large_string()), "id", may_lack=False)
+    except DataError as error:
+        raise DataError(error.problem) from None
 
 
 def ids_in(cells: pd.Series, may_lack: bool = False) -> Texts:
     """7, 7.0 and "7" are one id, and "007" is another."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(object)
+    if cells.dtype == float and ((cells % 1 == 0) & (cells.abs() < 2**53)).all():
+        cells = cells.astype(np.int64)
     if cells.dtype.kind in "iu" or pd.api.types.infer_dtype(cells) == "string":
         texts = pa.array(cells, from_pandas=True).cast(pa.large_string())
     else:
         texts = pa.array(_each_text(cells), pa.large_string())
+    return _canonical(texts, cells.name, may_lack)
+
+
+def _canonical(texts: pa.Array | pa.ChunkedArray, name: object, may_lack: bool) -> Texts:
+    """A pattern is tried only if some id could match it, since that costs as much as reading."""
     texts = pc.utf8_trim_whitespace(texts).fill_null("")
     for ending, pattern in _PADDING.items():
         if pc.any(pc.ends_with(texts, ending)).as_py():
             texts = pc.replace_substring_regex(texts, pattern, r"\1")
     found = Texts.of(texts)
-    if (found.data == ord("+")).any():
-        row = pc.index(pc.match_substring_regex(texts, _ROUNDED), True).as_py()
-        if row >= 0:
-            raise DataError(f"The id {texts[row]} {_LOST_DIGITS}", row=row)
+    # As signed bytes, NUL, the plus sign, the comma and all that is not ASCII are below a hyphen.
+    if (found.data.view(np.int8) < ord("-")).any():
+        for pattern, fault in _FAULTS.items():
+            if (row := pc.index(pc.match_substring_regex(texts, pattern), True).as_py()) >= 0:
+                raise DataError(f"The id {texts[row].as_py()!r} {fault}", row=row)
+        if pc.any(is_grouped := pc.match_substring_regex(texts, _GROUPED)).as_py():
+            digits = pc.replace_substring_regex(texts, _SEPARATOR, "")
+            found = Texts.of(pc.if_else(is_grouped, digits, texts))
     if not may_lack and not (lengths := np.diff(found.offsets)).all():
-        problem = f"{cells.name!r} is empty. Give the row an id, or give it separately without one."
+        problem = f"{name!r} is empty. Give the row an id, or give it separately without one."
         raise DataError(problem, row=int(lengths.argmin()))
     return found
 

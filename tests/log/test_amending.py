@@ -22,7 +22,9 @@ def is_refitted(bandit, id, reward):
 
 
 @pytest.mark.parametrize("discount", [1, 0.9])
-@pytest.mark.parametrize(("n", "sampler"), [(60, "particles"), pytest.param(400, "NUTS", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("n", "sampler"), [(60, "particles"), pytest.param(400, "NUTS", marks=pytest.mark.slow)]
+)
 def test_slight_rows_are_taken_back_by_a_sampler(n, sampler, discount, tmp_path):
     rewards, model = np.random.default_rng(0).normal(size=n), bb.models.gaussian(["A", "B"])
     bandit = fed(model, rewards, inference="mcmc", discount=discount)

@@ -97,9 +97,9 @@ def test_ids_keep_their_identity_through_files(tmp_path, suffix):
     else:
         getattr(bandit.history, {"xlsx": "to_excel"}.get(suffix, f"to_{suffix}"))(path)
         other.update_from(path)
-    for id in (7.0, np.int64(2**63 - 1), " 1e5"):
+    for id in (7.0, np.int64(2**63 - 1), " 1e5", "100,000"):
         other.update("A", 1, id=id)
-    ones = {"", "7", "1e5", str(2**63 - 1)}
+    ones = {"", "100000", "7", "1e5", str(2**63 - 1)}
     assert rewards(other) == {id: int(id in ones) for id in ["", *AWKWARD]}
 
 
@@ -109,6 +109,7 @@ def test_ids_keep_their_identity_through_files(tmp_path, suffix):
         pd.Series([2**64 - 1, 3], dtype="uint64"),
         pd.Series([2**62 + 1, -3], dtype="Int64"),
         pd.Series([12.0, 3.5]),
+        pd.Series([12.0, 3.0]),
         pd.Series([5, "x"]),
         pd.Series([2**62 + 1, 3], dtype="category"),
         pd.Series([uuid.UUID(int=5), datetime.date(2026, 1, 2)]),
@@ -128,7 +129,13 @@ def test_a_frame_its_file_and_calls_agree(tmp_path, ids):
 
 @pytest.mark.parametrize(
     ("id", "message"),
-    [(" ", "empty"), (2.0**60, "rounded"), ("1.23457E+18", "rounded"), ((1, 2), "cannot be an id")],
+    [
+        (" ", "empty"),
+        (2.0**60, "rounded"),
+        ("a\0", "NUL"),
+        ("1.23457E+18", "rounded"),
+        ((1, 2), "cannot be an id"),
+    ],
 )
 def test_what_cannot_tell_rows_apart_is_refused(id, message):
     bandit = bb.Bandit(MODEL)

@@ -168,3 +168,11 @@ def test_an_impossible_total_is_refused_with_its_row(model, row, message):
             pd.DataFrame([good, good | row]).assign(arm="A"), **SUM if "sum" in row else SPREAD
         )
     assert bandit.history.empty
+
+
+def test_stand_ins_never_pass_for_data():
+    bandit = bb.Bandit(bb.models.gamma_poisson(["A", "B"]))
+    bandit.update("B", 7)
+    bandit.update_from({"arm": ["A"], "n": [4], "sum": [10]}, **SUM)
+    assert bandit.posterior(draws=5)["observed_data"]["reward"].values.tolist() == [7]
+    assert not bandit.to_pymc().observed_RVs
