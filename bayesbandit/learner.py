@@ -8,7 +8,7 @@ from bayesbandit.agent import Agent
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.amending import Change, change_to
 from bayesbandit.log.columns import Batch, columns_of
-from bayesbandit.log.ids import Ids, Texts
+from bayesbandit.log.index import Ids, Texts
 from bayesbandit.log.provenance import Provenance
 from bayesbandit.log.record import Log
 from bayesbandit.policies import Situation

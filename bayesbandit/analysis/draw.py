@@ -22,4 +22,5 @@ def draw_from(posterior: Posterior, context: np.ndarray) -> xr.Dataset:
     if (names := tuple(arrays)) not in templates:
         own = labelled(problem, arrays, ()).drop_attrs()
         templates[names] = own.assign_coords(arm=problem.arms.index)
-    return templates[names].copy(data=arrays)
+    template = templates[names]
+    return template.copy(data=dict(zip(template.data_vars, arrays.values(), strict=True)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.log.columns import Batch, Columns, taken
-from bayesbandit.log.ids import Ids
+from bayesbandit.log.index import Ids
 from bayesbandit.log.record import Log
 
 _log = logging.getLogger("bayesbandit")

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandit.log.ids import Texts
+from bayesbandit.log.index import Texts
 from bayesbandit.problem.rows import Rows
 
 type Columns = dict[str, np.ndarray]

@@ -11,7 +11,7 @@ import xarray as xr
 from bayesbandit.errors import DataError
 from bayesbandit.log import totals
 from bayesbandit.log.columns import Columns, columns_of
-from bayesbandit.log.ids import Texts
+from bayesbandit.log.index import Texts
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.record import Log
 from bayesbandit.problem.arms import listing
@@ -56,11 +56,12 @@ def _along_rows(variable: str, values: np.ndarray, coords: Mapping[str, Any]) ->
 
 def with_provenance(dataset: xr.Dataset, provenance: Provenance) -> xr.Dataset:
     rows, amendments = np.transpose(provenance.starts)
+    if amendments.any():
+        dataset = dataset.assign(writer_amendment=("writer", amendments))
     return dataset.assign(
         writer_start=("writer", rows),
         writer_token=("writer", np.array(provenance.writers, "S")),
         file_digest=("file", np.array(provenance.files, "S64")),
-        **({"writer_amendment": ("writer", amendments)} if amendments.any() else {}),
     ).assign_attrs(experiment=provenance.experiment)
 
 
@@ -85,7 +86,7 @@ def moment_of(dataset: xr.Dataset) -> Moment:
 
 
 def retired_in(dataset: xr.Dataset) -> list[str]:
-    flags = dataset["retired"].values if "retired" in dataset else []
+    flags = dataset["retired"].values if "retired" in dataset else np.empty(0)
     return dataset["arm"].values[np.flatnonzero(flags)].tolist()
 
 

@@ -133,7 +133,7 @@ def _matched(what: str, given: Any, own: list[str], coords: Mapping[str, Any]) -
     labels = list(coords.values())
     if len(labels) != 1 or not labels[0]:
         return named
-    return own if set(named) == set(own) else _in_order(named, labels[0])
+    return [*own] if set(named) == set(own) else _in_order(named, labels[0])
 
 
 def _in_order(named: list[Hashable], features: Sequence[Hashable]) -> list[Hashable]:

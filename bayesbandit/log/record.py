@@ -10,7 +10,7 @@ import pandas as pd
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log import totals
 from bayesbandit.log.columns import OPTIONAL, ROW_COLUMNS, Columns, columns_of, rows_of, taken
-from bayesbandit.log.ids import Ids
+from bayesbandit.log.index import Ids
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.problem.arms import listing
@@ -48,7 +48,7 @@ class Log:
         self._columns = columns_of(empty) | {"period": np.empty(0, np.int64)}
         self._shared: frozenset[str] = frozenset()
         self._latest = Rows(*(np.empty((1, 1, *c.shape[1:]), c.dtype) for c in empty.columns))
-        self._forget_tally()
+        self._tallied = self._untallied = self.end, Tally.empty(len(problem.arms))
 
     def __len__(self) -> int:
         return self.end[0]
@@ -182,7 +182,7 @@ class Log:
     def overwrite(self, places: np.ndarray, given: Columns) -> None:
         """Rows that count. A column that a copy shares first moves to memory of its own."""
         self._add_columns(given)
-        self._forget_tally()
+        self._tallied = self._untallied
         for name, values in list(self._columns.items()):
             new = given.get(name, np.nan)
             if name in self._shared:
@@ -235,9 +235,6 @@ class Log:
             return frame
         amendments = self["amendment"] if "amendment" in self else np.zeros(len(self))
         return frame[changed_since(since, amendments)]
-
-    def _forget_tally(self) -> None:
-        self._tallied = (0, 0), Tally.empty(len(self.problem.arms))
 
     def _reserve(self, n_rows: int) -> None:
         if n_rows > (capacity := len(self._columns["arm"])):

@@ -11,7 +11,7 @@ import pytest
 from helpers import assert_mean, both_paths, draws_of
 
 import bayesbandit as bb
-from bayesbandit.log.ids import Ids, Texts
+from bayesbandit.log.index import Ids, Texts
 
 MODEL = bb.models.beta_bernoulli(["A", "B"])
 

@@ -26,7 +26,7 @@ class Needs(IntEnum):
 
 
 # For each family, the positions of the parameters that must be known for that much to be enough.
-_KNOWN = {
+_KNOWN: dict[Needs, dict[type, tuple[int, ...]]] = {
     Needs.SUM: {
         pm.Poisson: (),
         pm.Geometric: (),
