@@ -120,7 +120,7 @@ def test_discount_weights_rows_by_period(inference):
     bandit.update("B", 0)
     expected = [12 / 16, 6 / 10]
     assert_mean(draws_of(bandit.posterior(), "p"), expected, 2000)
-    assert_mean(bandit._posterior.draw_parameters(4000)[0], expected, 100)
+    assert_mean(bandit._learner.posterior.draw_parameters(4000)[0], expected, 100)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_an_idle_arm_returns_to_its_prior(inference, name):
     bandit.update(0, 1, repeats=1000)
     for _ in range(200):
         bandit.update(1, 0)
-    live = bandit._situation.sample(4000)[0, :, 0]
+    live = bandit._learner.situation.sample(4000)[0, :, 0]
     prior = draws_of(bb.Bandit(model, random_seed=0).posterior(), "expected_reward")[:, 0]
     assert_mean(live[:, None] < np.quantile(prior, [0.1, 0.5, 0.9]), [0.1, 0.5, 0.9], 128)
     assert bandit.diagnose().ok
@@ -195,7 +195,7 @@ def test_threads_lose_no_update(inference):
     assert history["period"].tolist() == list(range(600))
     by_arm = history.groupby("arm")["reward"]
     expected = (by_arm.sum() + 1) / (by_arm.size() + 2)
-    assert_mean(bandit._posterior.draw_parameters(4000)[0], expected, 128)
+    assert_mean(bandit._learner.posterior.draw_parameters(4000)[0], expected, 128)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
