@@ -62,9 +62,11 @@ class Outcomes:
     def one(self, arm: int, given: Any, context: np.ndarray) -> float | np.ndarray:
         """One round's outcomes, checked: a float if ``is_scalar``, and otherwise a flat row."""
         if self.is_scalar:
-            if type(given) is not float and type(given) is not int and isinstance(given, Mapping):
-                given = self._by_name(given).get(self.names[0])
-            return self._first.check_one(arm, given, context)
+            if type(given) is not float and type(given) is not int:
+                given = self._number(given)
+            if not self._first.surely_holds(arm, given):
+                self._check_one(arm, np.array([self._first.as_number(given)]), context)
+            return float(given)
         given, flat = self._by_name(given), np.full(self.layout.size, np.nan)
         is_settled = self._are_numbers and bool(given)
         for name, value in given.items():
@@ -74,16 +76,26 @@ class Outcomes:
             else:
                 flat[where.start] = number = support.as_number(value)
                 is_settled &= support.surely_holds(arm, number) and not self.needs[name]
-        # Rounds in which nothing happened come again and again, and need only one check.
-        if not is_settled and (key := (arm, flat.tobytes(), context.tobytes())) not in self._passed:
-            try:
-                self.check(Rows(np.array([arm]), flat[None], context, np.ones(1)))
-            except DataError as error:
-                raise DataError(error.problem) from None
-            if len(self._passed) >= _MOST_REMEMBERED:
-                self._passed.clear()
-            self._passed.add(key)
+        if not is_settled:
+            self._check_one(arm, flat, context)
         return flat
+
+    def _check_one(self, arm: int, flat: np.ndarray, context: np.ndarray) -> None:
+        """Rounds in which nothing happened come again and again, and need only one check."""
+        if (key := (arm, flat.tobytes(), context.tobytes())) in self._passed:
+            return
+        try:
+            self.check(Rows(np.array([arm]), flat[None], context, np.ones(1)))
+        except DataError as error:
+            raise DataError(error.problem) from None
+        if len(self._passed) >= _MOST_REMEMBERED:
+            self._passed.clear()
+        self._passed.add(key)
+
+    def _number(self, given: Any) -> float:
+        if isinstance(given, dict):
+            given = self._by_name(given).get(self.names[0])
+        return self._first.as_number(given)
 
     def check(self, rows: Rows) -> None:
         """Refuse a row of a table whose outcomes the model cannot take."""

@@ -111,6 +111,18 @@ def nothing_or_an_amount():
 
 
 @exact()
+def hurdle_gamma():
+    mean = pm.InverseGamma("mean", 5, 4, **ARM)
+    pm.HurdleGamma("reward", beta(), alpha=[0.5, 2.0], beta=np.array([0.5, 2.0]) / mean, **MIXED)
+
+
+@exact()
+def many_normal_segments():
+    mu = pm.Normal("mu", np.linspace(0, 1, 40)[:, None], [1.0, 0.5], shape=(40, 2))
+    pm.Normal("reward", 1 - 2 * mu[segment()], 3, **ARM)
+
+
+@exact()
 def log_normal():
     pm.LogNormal("reward", *normal_inverse_gamma(**ARM), **ARM)
 
@@ -190,6 +202,12 @@ def a_hurdle_whose_parts_are_tied():
 
 
 @near_miss()
+def an_unknown_shape():
+    rate = pm.Gamma("rate", 2, 2, **ARM)
+    pm.Gamma("reward", rate, rate, **ARM)
+
+
+@near_miss()
 def a_truncated_count():
     pm.HurdlePoisson("reward", beta(), pm.Gamma("rate", 2, 2, **ARM), **ARM)
 
@@ -239,7 +257,7 @@ def posterior_of(problem, rows, replications=1):
     return posterior
 
 
-QUICK = ["funnel", "hurdle", "multinomial", "correlated", "beta_by_segment"]
+QUICK = ["funnel", "multinomial", "beta_by_segment"]
 EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 
 
@@ -302,7 +320,10 @@ def test_a_segment_has_exact_marginals():
     assert marginals.are_independent
 
 
-@pytest.mark.parametrize("name", ["beta_by_segment", "gamma_by_segment", "normal_by_segment"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["beta_by_segment", "gamma_by_segment", "normal_by_segment", "many_normal_segments"]
+)
 def test_drawing_only_the_present_segment_gives_its_values(name):
     problem, rng, contexts = problem_of(name), np.random.default_rng(0), np.array([[2.0], [0.0]])
     rows = Rows.concatenate([some_rows(problem, 12, rng)[None] for _ in range(2)])

@@ -315,6 +315,7 @@ def test_a_gaussian_process_exports_quietly():
     assert [rv.name for rv in bandit.to_pymc().observed_RVs] == ["reward"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", bb.models.__all__)
 def test_catalogue_model_learns_in_its_own_world(name):
     model = getattr(bb.models, name)(4)

@@ -77,9 +77,10 @@ class ProductPosterior(ExactPosterior):
     def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
         """With many segments, only the cells of the present one are drawn."""
         n_cells = len(self._parts[0].prior)
-        if (n_cells - len(self.problem.arms)) * self.replications * n < _FEW_DRAWS or not (
-            self._has_a_cell_per_arm
-        ):
+        # Each Gaussian block has a prior of its own outside its state, so all of them are drawn.
+        is_gaussian = isinstance(self._parts[0], GaussianPosterior)
+        spared = (n_cells - len(self.problem.arms)) * self.replications * n
+        if spared < _FEW_DRAWS or is_gaussian or not self._has_a_cell_per_arm:
             return super().sample_values(contexts, n)
         hyper, _, cells = self._of_arms(contexts)
         parameters = np.zeros((self.replications, n, self.problem.layout.size))

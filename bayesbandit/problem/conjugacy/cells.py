@@ -6,6 +6,7 @@ of the variable's positions then gives the cell.
 """
 
 from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -16,6 +17,7 @@ from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from bayesbandit.problem.conjugacy.known import NotConjugateError
+from bayesbandit.problem.conjugacy.observations import Observation
 from bayesbandit.problem.graph.nodes import depends_on, static_shape
 from bayesbandit.problem.graph.program import structure
 from bayesbandit.problem.graph.simplify import broadcast, simplify
@@ -43,6 +45,12 @@ class Cells:
         self.place, *others = simplify(self._places)
         if not all(map(self.is_at, others)):
             raise self._mixed()
+
+    @classmethod
+    def of(cls, model: ModelGraph, observation: Observation) -> Self:
+        """Of the likelihood's parameters in one row."""
+        graphs = [model.of_arm(graph) for graph in observation.parameters]
+        return cls(model, observation.outcome.name, graphs)
 
     def is_at(self, place: Variable) -> bool:
         inputs = self._model.row_inputs

@@ -17,6 +17,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 
 from bayesbandit.errors import ModelError
+from bayesbandit.problem.conjugacy.cells import Cells
 from bayesbandit.problem.conjugacy.feeds import Feed
 from bayesbandit.problem.conjugacy.known import Known, NotConjugateError
 from bayesbandit.problem.conjugacy.observations import Observation
@@ -37,6 +38,8 @@ _MOST_NUMBERS = 100_000_000
 _SAVING = 4
 # Each element's design is a graph of its own, and this many take seconds to build.
 _LONGEST_VECTOR = 32
+# With up to this many cells for each arm, a dense block is no slower than finding the cell.
+_FEW_CELLS = 32
 # A long step makes the rounding of a large centre harmless, and a power of two adds none.
 _STEP = 2.0**100
 # A covariance that is worked out in floating point is this far from positive definite, at most.
@@ -45,7 +48,7 @@ _ROUNDING = 1e-8
 
 @dataclass(frozen=True)
 class GaussianMatch:
-    """One block of ε for the whole model, or one per arm where arms share little or nothing.
+    """One block of ε for the whole model, or one per arm or cell where those share little.
 
     Attributes
     ----------
@@ -67,7 +70,7 @@ class GaussianMatch:
     n_shared: int
     family = "Gaussian"
 
-    @property
+    @cached_property
     def known(self) -> Known:
         return self.feeds[0].known
 
@@ -113,7 +116,8 @@ class GaussianMatch:
             priors[rv] = [draw - deviation, root if is_scalar else root @ root.mT]
 
         def likelihood(known: np.ndarray, cells: np.ndarray) -> list[Any]:
-            own = np.expand_dims(by_block, tuple(range(2, known.ndim - 1)))
+            points = np.arange(len(noise)).reshape(-1, *[1] * (cells.ndim - 1))
+            own = by_block[points, cells.clip(max=len(self.positions) - 1)]
             return [known[..., 1] + np.vecdot(known[..., 2:], own), known[..., 0]]
 
         return draws, priors, likelihood
@@ -167,6 +171,36 @@ def match_gaussian(
     positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
     n_shared = int(np.sum(positions[0] == positions[-1])) if local.slices else 0
     return GaussianMatch(positions, centre, factor, feeds, roots, n_shared)
+
+
+def match_cell_by_cell(
+    model: ModelGraph, latents: list[Variable], found: list[Observation]
+) -> GaussianMatch | None:
+    """A block for each element, where an arm has many independent ones and a row bears on one."""
+    rv, shape = latents[0], static_shape(latents[0])
+    if latents[1:] or not isinstance(rv.owner.op, pm.Normal):
+        return None
+    if prod(shape) <= _FEW_CELLS * len(model.arms):
+        return None
+    centre, spread = (p.data.astype(float) for p in model.plain(parameters_of(rv)))
+    root, feeds = _root(rv, spread), []
+    centres, roots = (np.broadcast_to(array, shape).flatten() for array in (centre, root))
+    for observation in found:
+        try:
+            cells = Cells.of(model, observation)
+        except NotConjugateError:
+            return None
+        (mean, sigma), own = cells.graphs, cells.own[rv]
+        if depends_on([sigma], [own]) or not is_affine(mean, [own]):
+            return None
+        start, step = (pt.constant(array)[cells.place] for array in (centres, roots * _STEP))
+        offset, reached = (simplify([mean], {own: at})[0] for at in (start, start + step))
+        numbers = [sigma, offset, (reached - offset) / _STEP]
+        numbers = [broadcast(number, observation.outcome.shape) for number in numbers]
+        row = cells.place, observation.value, observation.weight
+        feeds.append(Feed(model, observation, numbers, *row, is_by_arm=False, positive=True))
+    positions = np.arange(len(centres))[:, None]
+    return GaussianMatch(positions, centres[:, None], roots[:, None, None], feeds, [root], 0)
 
 
 def _layout(latents: list[Variable]) -> Layout:

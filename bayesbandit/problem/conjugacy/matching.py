@@ -6,6 +6,7 @@ otherwise. A model that is declined goes to MCMC, with the reason.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,11 @@ from bayesbandit.problem.arms import listing
 from bayesbandit.problem.conjugacy.cells import Cells, positions_in
 from bayesbandit.problem.conjugacy.feeds import Feed
 from bayesbandit.problem.conjugacy.known import Known, NotConjugateError
-from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch, match_gaussian
+from bayesbandit.problem.conjugacy.linear_gaussian import (
+    GaussianMatch,
+    match_cell_by_cell,
+    match_gaussian,
+)
 from bayesbandit.problem.conjugacy.observations import Observation, observations
 from bayesbandit.problem.conjugacy.product import Factor, ProductMatch, independent_groups
 from bayesbandit.problem.distributions.families import family_name, parameters_of
@@ -57,7 +62,7 @@ class ArmMatch:
     def likelihood(self) -> str:
         return self.feed.observation.family
 
-    @property
+    @cached_property
     def known(self) -> Known:
         return self.feed.known
 
@@ -94,7 +99,9 @@ def _factor(model: ModelGraph, latents: list[Variable], found: list[Observation]
     positions = np.concatenate([places[rv.name].ravel() for rv in latents])
     points = model.probes.parameters.copy()
     if found[0].family == "Normal" and all(map(_is_normal, latents)):
-        match: Any = match_gaussian(model, latents, found)
+        match: Any = match_cell_by_cell(model, latents, found) or match_gaussian(
+            model, latents, found
+        )
         feeds = match.feeds
         points[:, positions], priors, likelihood = match.claims(model, latents)
     else:
@@ -168,7 +175,7 @@ def _match_beta(model: ModelGraph, latents: list[Variable], found: Observation) 
         prior = np.ones_like(prior)
     else:
         raise NotConjugateError(f"the prior of {rv.name!r} is Uniform, but not from 0 to 1")
-    cells = _cells(model, found)
+    cells = Cells.of(model, found)
     *trials, p = cells.graphs
     if not _is_itself(p, cells.own[rv]) or depends_on(trials, [cells.own[rv]]):
         raise NotConjugateError(f"the success probability is not {rv.name!r} itself")
@@ -178,7 +185,7 @@ def _match_beta(model: ModelGraph, latents: list[Variable], found: Observation) 
 def _match_gamma(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
     [rv] = _of_families(latents, [_GAMMAS])
     prior, power = _gamma_prior(model, rv)
-    cells = _cells(model, found)
+    cells = Cells.of(model, found)
     # PyMC gives an Exponential its scale.
     rate = cells.graphs[0] if found.family == "Poisson" else 1 / cells.graphs[0]
     problem = f"the rate is not a multiple of {rv.name!r}"
@@ -189,7 +196,7 @@ def _match_gamma(model: ModelGraph, latents: list[Variable], found: Observation)
 def _match_dirichlet(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
     """A count goes to whichever element gave its category's probability."""
     [rv] = _of_families(latents, [(pm.Dirichlet,)])
-    cells, n = _cells(model, found), static_shape(rv)[-1]
+    cells, n = Cells.of(model, found), static_shape(rv)[-1]
     *trials, p = cells.graphs
     if not _is_itself(p, cells.own[rv]) or depends_on(trials, [cells.own[rv]]):
         raise NotConjugateError(f"the category probabilities are not {rv.name!r} itself")
@@ -219,7 +226,7 @@ def _match_normal(model: ModelGraph, latents: list[Variable], found: Observation
         raise NotConjugateError(problem)
     within, cells = (
         Cells(model, mean_rv.name, [broadcast(prior_sigma, shape)]),
-        _cells(model, found),
+        Cells.of(model, found),
     )
     (mean, sigma), own = cells.graphs, cells.own[mean_rv]
     if mean is not own or not isinstance(centre, Constant) or depends_on([sigma], [own]):
@@ -262,10 +269,6 @@ def _of_families(latents: list[Variable], families: Sequence[tuple[type, ...]]) 
                 f"the prior of {rv.name!r} is {family_name(rv)}, not {allowed[0].__name__}"
             )
     return latents
-
-
-def _cells(model: ModelGraph, found: Observation) -> Cells:
-    return Cells(model, found.outcome.name, [model.of_arm(graph) for graph in found.parameters])
 
 
 def _is_by_arm(model: ModelGraph, cells: Cells, rv: Variable) -> bool:

@@ -1,8 +1,9 @@
 """Split a row's likelihood into factors of plain families, which may have conjugate priors.
 
-A hurdle is a Bernoulli trial and, after a success, an amount. A LogNormal is a Normal in the log,
-and an MvNormal with known covariance is independent Normals once it is whitened. An outcome such as
-``Bernoulli(visit * p)`` is a ``Bernoulli(p)`` in rows with a visit, and says nothing in the others.
+A hurdle is a Bernoulli trial and, after a success, an amount. A LogNormal is a Normal in the log, a
+Gamma of known shape is that many Exponentials, and an MvNormal with known covariance is independent
+Normals once it is whitened. An outcome such as ``Bernoulli(visit * p)`` is a ``Bernoulli(p)`` in
+rows with a visit, and says nothing in the others.
 """
 
 from collections.abc import Iterator
@@ -81,6 +82,16 @@ def _split(
         return
     if isinstance(op, pm.LogNormal):
         family, written, value = "Normal", parameters_of(rv), pt.log(value)
+    elif isinstance(op, pm.Gamma):
+        family, (shape, *written) = "Exponential", parameters_of(rv)
+        [shape] = model.plain([shape])
+        if depends_on([shape], model.parameters):
+            raise NotConjugateError(f"the shape of {outcome.name!r} is not known")
+        shape = model.of_arm(shape)
+        value, weight = (
+            pt.switch(shape > 0, value / shape, np.nan),
+            weight * pt.switch(shape > 0, shape, 1.0),
+        )
     elif isinstance(op, pm.MvNormal):
         mean, covariance = parameters_of(rv)
         whitener = _whitener(model, outcome, covariance)

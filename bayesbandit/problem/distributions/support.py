@@ -66,19 +66,6 @@ class OutcomeSupport:
             lower <= number <= upper and not (self.is_discrete and number % 1) and not self._per_row
         )
 
-    def check_one(self, arm: int, reward: Any, context: np.ndarray) -> float:
-        """The reward as a float, where it is a round's only outcome."""
-        if type(reward) is not float and type(reward) is not int:
-            reward = self.as_number(reward)
-        if self.surely_holds(arm, reward):
-            return float(reward)
-        number = self.as_number(reward)
-        try:
-            self.check(Rows(np.array([arm]), np.array([[number]]), context, np.ones(1)))
-        except DataError as error:
-            raise DataError(error.problem) from None
-        return number
-
     def check(self, rows: Rows) -> None:
         """Refuse the first row in which the outcome is impossible. Those it needs must be valid."""
         model, outcome, places = self._model, self._outcome, rows.arm
