@@ -181,7 +181,9 @@ def test_one_at_a_time_equals_a_batch(name):
     for reward in family.rewards[::-1]:
         stepwise.update("A", reward, repeats=2)
     batched.update_from(log_of(A=family.rewards * 2))
-    np.testing.assert_allclose(stepwise._posterior.state, batched._posterior.state, atol=1e-12)
+    np.testing.assert_allclose(
+        stepwise._learner.posterior.state, batched._posterior.state, atol=1e-12
+    )
 
 
 def test_evidence_by_hand():
@@ -310,7 +312,7 @@ def test_a_direction_that_is_never_seen_keeps_its_variance(inference):
 
 def test_independent_arms_keep_no_joint_covariance():
     bandit = bb.Bandit(bb.models.gaussian(20_000))
-    assert bandit._posterior.state.size == 4 * 20_000
+    assert bandit._learner.posterior.state.size == 4 * 20_000
 
 
 def test_an_infinite_mean_is_reported_as_infinite():
