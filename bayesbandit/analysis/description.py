@@ -17,7 +17,7 @@ def describe(view: View) -> dict[str, list[str]]:
         "Arms": [listing(problem.arms.labels, most=10)],
         "Retired": [listing(retired, most=10)] if retired else [],
         "Prior": [*prior, "(drawn once)"],
-        "Likelihood": [likelihood, "(drawn each round)"],
+        "Likelihood": [*likelihood.splitlines(), "(drawn each round)"],
         "Value": [value],
         "Context": [
             f"{name}, of shape {shape}" for name, shape in problem.contexts.layout.shapes.items()
