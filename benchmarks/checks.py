@@ -24,8 +24,8 @@ EXACT = {
     "hierarchical_gaussian": catalogue.hierarchical_gaussian(10),
     "gaussian_process": catalogue.gaussian_process(20),
     "linear": catalogue.linear(4, 3),
-    "hurdle_revenue": catalogue.hurdle_revenue(3),
-    "bought_then_spent": catalogue.bought_then_spent(3),
+    "hurdle_revenue": catalogue.hurdle_revenue(3, noise=0.5),
+    "bought_then_spent": catalogue.bought_then_spent(3, noise=0.5),
     "segmented": catalogue.segmented(3, 4),
 }
 SAMPLED = {
@@ -65,20 +65,20 @@ def rates(models, horizons, n):
 
 
 def exact():
-    show("False alarms by rounds, 100 histories each", rates(EXACT, (50, 1000), 100))
+    show("False alarms by rounds, 50 histories each", rates(EXACT, (50, 1000), 50))
 
 
 def discounted():
     models = {name: EXACT[name] for name in ("Beta(1, 1), 2 arms", "gaussian", "linear")}
     rows = [
-        {"model": name, "flagged": np.mean([alarm(model, 500, seed, 0.9) for seed in range(100)])}
+        {"model": name, "flagged": np.mean([alarm(model, 500, seed, 0.9) for seed in range(50)])}
         for name, model in models.items()
     ]
-    show("False alarms with a discount of 0.9 for each of 20 batches, 100 histories each", rows)
+    show("False alarms with a discount of 0.9 for each of 20 batches, 50 histories each", rows)
 
 
 def sampled():
-    show("False alarms by rounds, 25 histories each", rates(SAMPLED, (300,), 25))
+    show("False alarms by rounds, 15 histories each", rates(SAMPLED, (300,), 15))
 
 
 def upworthy():

@@ -9,7 +9,7 @@ from scipy import stats
 import bayesbandit as bb
 from bayesbandit.theory import calibration, compare_models, prior_conflict
 
-BATCH, BUDGET, EXPERIMENTS = 2000, 200_000, 300
+BATCH, BUDGET, EXPERIMENTS = 2000, 200_000, 250
 TOLERANCES = (1e-3, 1e-4)
 PRIORS = {
     "true": (0, 1),

@@ -3,7 +3,7 @@
 Each arm is checked as a whole and in slices of its contexts, and so are all arms together.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -297,7 +297,7 @@ def _slicings(replicates: Replicates) -> Iterator[_Slicing]:
     for j in varying:
         values, part = np.unique(contexts[:, j], return_inverse=True)
         if len(values) <= _MOST_VALUES or columns[j][1]:
-            yield _Slicing(part, lambda i, j=j, values=values: setting(columns[j], values[i]))
+            yield _Slicing(part, partial(_value, columns[j], values))
         else:
             edges = np.quantile(contexts[:, j], np.linspace(0, 1, _PARTS + 1), method="nearest")
             part = edges[1:-1].searchsorted(contexts[:, j])
@@ -307,6 +307,10 @@ def _slicings(replicates: Replicates) -> Iterator[_Slicing]:
         yield _Slicing(
             part, lambda i: " and ".join(setting(columns[j], distinct[i, j]) for j in varying)
         )
+
+
+def _value(column: tuple[str, Sequence[Hashable]], values: np.ndarray, part: int) -> str:
+    return setting(column, values[part])
 
 
 def _range(name: str, edges: np.ndarray, part: int) -> str:

@@ -13,7 +13,6 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.analysis.replicates import Comparison, Replicates
-from bayesbandit.analysis.segments import rows_in
 from bayesbandit.analysis.standing import Finding, Standing, spread_of
 from bayesbandit.analysis.summary import measured_by, observed_values
 from bayesbandit.analysis.wording import arms_named, chance, counted, number, told_apart
@@ -22,6 +21,8 @@ from bayesbandit.randomness import generator
 
 # A value with this many times the precision of its prior and its own rounds has learnt from others.
 _BORROWED = 3.0
+# A prior that moves no arm by this many standard deviations needs no closer look.
+_SLIGHT = 0.15
 # A gap with this share of its prior variance left has hardly been measured.
 _UNMOVED = 0.8
 # Before this many rounds, nobody takes the leader for a result.
@@ -60,7 +61,7 @@ class PriorChecks:
             return
         if cause := self._why_prior_leads(standing.leader):
             is_worth_it = (standing.prob_best > _CONTENDER) | (self._all_rounds == 0)
-            contenders = np.flatnonzero(is_worth_it & (standing.prob_best > 0))
+            contenders = np.flatnonzero(is_worth_it & (standing.prob_best > 0)).tolist()
             untried = self._is_unlearnt & (self._rounds == 0)
             led = [a for a in contenders if untried[a] or self._why_prior_leads(a)]
             if standing.prob_best[led].sum() > _MOST_OF_IT:
@@ -151,8 +152,8 @@ class PriorChecks:
 
     def _held_back(self) -> Iterator[Finding]:
         """A rival whose rounds beat the leader's, and are too good for its own posterior."""
-        standing, leader, comparison = self.standing, self.standing.leader, self._comparison
-        if comparison is None:
+        standing, leader = self.standing, self.standing.leader
+        if not self._pull.any() or (comparison := self._comparison) is None:
             return
         values, labels = standing.values, standing.view.problem.arms.labels
         unpulled = values.mean(axis=0) - self._pull
@@ -204,16 +205,11 @@ class PriorChecks:
     @cached_property
     def _rounds(self) -> np.ndarray:
         """In this context."""
-        return self._count(self._rows)
+        return self._count(self.standing.rows_here)
 
     def _count(self, rows: Rows) -> np.ndarray:
         """Rounds that a discount has all but erased count as none."""
         return np.bincount(rows.arm, rows.weight, len(self.standing.view.problem.arms)).round()
-
-    @cached_property
-    def _rows(self) -> Rows:
-        standing = self.standing
-        return rows_in(standing.view.problem, standing.rows, standing.context)
 
     @cached_property
     def _spread(self) -> np.ndarray:
@@ -229,7 +225,7 @@ class PriorChecks:
 
     @cached_property
     def _observed(self) -> np.ndarray:
-        return observed_values(self.standing.view.problem, self._rows)
+        return observed_values(self.standing.view.problem, self.standing.rows_here)
 
     @cached_property
     def _comparison(self) -> Comparison | None:
@@ -237,7 +233,7 @@ class PriorChecks:
         measure = measured_by(problem)
         if measure is None or np.isnan(self._observed).all() or not problem.likelihood.can_draw:
             return None
-        rng, rows = generator(view.seed, "pull"), self._rows
+        rng, rows = generator(view.seed, "pull"), self.standing.rows_here
         # Only the spread of a round is needed precisely, and a few thousand copies give that.
         few = rows.with_weight(rows.weight / self._rounds.max().clip(1))
         replicates = Replicates.of(problem, self.standing.parameters, few, rng)
@@ -250,12 +246,13 @@ class PriorChecks:
         It is 0 where that is unknown: for a value that also learns from other arms or contexts.
         """
         n_arms, measure = len(self._rounds), measured_by(self.standing.view.problem)
-        if (comparison := self._comparison) is None or measure is None:
+        lift = self.standing.values.mean(axis=0) - self._observed
+        is_slight = not np.any(np.abs(lift) > _SLIGHT * self._spread)
+        if is_slight or measure is None or (comparison := self._comparison) is None:
             return np.zeros(n_arms)
         own = np.bincount(comparison.arm, comparison.rounds / comparison.variance, n_arms)
         unaided = self._prior_spread**-2 + own / measure[1].scale ** 2
         is_own = self._spread**-2 < _BORROWED * unaided
-        lift = self.standing.values.mean(axis=0) - self._observed
         return np.where(is_own & np.isfinite(lift), lift, 0.0)
 
 

@@ -21,6 +21,10 @@ _MOST_NUMBERS, _MOST_SLOW_ROUNDS = 1_500_000, 2000
 _PARAMETER_COST = 0.1
 # So many copies of a round leave the copies' own noise at a twentieth of the variance.
 _AMPLE_COPIES, _LEAST_COPIES = 20, 8
+# These show a level to a two-hundredth of a round's spread.
+_MOST_COPIES = 40_000
+# Settings are looked for among this many rows.
+_MOST_SAMPLED = 64_000
 _LEAST_ROUNDS, _AMPLE_ROUNDS = 64, 4000
 # Chernoff's bound is tried at these multiples of the tilt that would be best for a Normal.
 _TILTS = 2.0 ** np.array([0, -1, 1, -2, 2, -0.5, 0.5, 3, -3, 4, 6])
@@ -66,7 +70,7 @@ class Replicates:
         most = most if problem.likelihood.draws_in_bulk else min(most, _MOST_SLOW_ROUNDS)
         examples, busiest = _settings(rows, given, most // _LEAST_COPIES, rng)
         wanted = max(_AMPLE_COPIES * busiest, _AMPLE_ROUNDS / len(examples))
-        copies = int(min(wanted, most // len(examples)))
+        copies = int(min(wanted, most // len(examples), _MOST_COPIES))
         rounds = examples[np.arange(len(examples)).repeat(copies)]
         parameters, n = parameters[rng.integers(len(parameters), size=len(rounds))], len(rounds)
         if only is None:
@@ -210,15 +214,18 @@ class Comparison:
 def _settings(
     rows: Rows, given: list[int], most: int, rng: np.random.Generator
 ) -> tuple[Rows, float]:
-    """An example of up to ``most`` settings, and the most rounds that an arm has in any."""
-    codes, distinct = pd.factorize(_keys(rows, given))
+    """An example of up to ``most`` settings, and about the most rounds that an arm has in any."""
+    totals = np.bincount(rows.arm, rows.weight)
+    if not given and not rows.contexts.size:
+        return rows[:1], totals.max()
     # Sampling by each arm's share keeps the few settings of an arm that was seldom played.
-    shares = np.bincount(codes, rows.weight / np.bincount(rows.arm, rows.weight)[rows.arm])
-    kept = np.argsort(rng.exponential(size=len(distinct)) / shares)[:most]
-    examples = np.empty(len(distinct), np.intp)
-    examples[codes] = np.arange(len(rows))
-    pairs = pd.factorize(codes * (rows.arm.max() + 1) + rows.arm)[0]
-    return rows[examples[kept]], np.bincount(pairs, rows.weight).max()
+    turns = rng.exponential(size=len(rows)) * totals[rows.arm] / rows.weight
+    first = np.argpartition(turns, min(_MOST_SAMPLED, len(rows)) - 1)[:_MOST_SAMPLED]
+    rows = rows[first[turns[first].argsort()]]
+    codes, _ = pd.factorize(_keys(rows, given))
+    examples = np.flatnonzero(~pd.Series(codes).duplicated())[:most]
+    counts = np.bincount(pd.factorize(codes * len(totals) + rows.arm)[0], rows.weight)
+    return rows[examples], counts.max() * totals.sum() / counts.sum()
 
 
 def _keys(rows: Rows, given: list[int]) -> np.ndarray:

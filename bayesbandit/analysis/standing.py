@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.analysis.samples import for_level
+from bayesbandit.analysis.segments import rows_in
 from bayesbandit.inference.look import FEW, N_CHAINS, Look
 from bayesbandit.inference.posterior import best_shares
 from bayesbandit.problem.rows import Rows
@@ -52,11 +53,15 @@ class Standing:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return self.view.problem.values(self.parameters[None], self.context)[0]
+        return self.view.problem.values(self.parameters[None], self._known_context)[0]
 
     @cached_property
     def prior_values(self) -> np.ndarray:
-        return self.view.problem.values(self.prior_parameters[None], self.context)[0]
+        return self.view.problem.values(self.prior_parameters[None], self._known_context)[0]
+
+    @cached_property
+    def rows_here(self) -> Rows:
+        return rows_in(self.view.problem, self.rows, self._known_context)
 
     @cached_property
     def prob_best(self) -> np.ndarray:
@@ -87,6 +92,11 @@ class Standing:
             return 0.0
         gaps = self.values[:, [self.leader]] - self.values[:, self.rivals]
         return float(np.nan_to_num(np.median(gaps, axis=0) / spread_of(gaps)).min(initial=np.inf))
+
+    @property
+    def _known_context(self) -> np.ndarray:
+        assert self.context is not None
+        return self.context
 
     def _draws(self, look: Look) -> np.ndarray:
         size = self.view.problem.layout.size + len(self.view.problem.arms)

@@ -87,9 +87,11 @@ def measured_by(problem: Problem) -> tuple[int, ValueMap] | None:
 def observed_means(problem: Problem, rows: Rows, column: int) -> np.ndarray:
     """Each arm's mean of one outcome, over the rows that have it."""
     seen = rows.outcomes[:, column]
-    weight, n_arms = rows.weight * ~np.isnan(seen), len(problem.arms)
-    totals = np.bincount(rows.arm, weight * np.nan_to_num(seen), n_arms)
-    return totals / np.bincount(rows.arm, weight, n_arms)
+    if (is_missing := np.isnan(seen)).any():
+        rows, seen = rows[~is_missing], seen[~is_missing]
+    n_arms = len(problem.arms)
+    totals = np.bincount(rows.arm, rows.weight * seen, n_arms)
+    return totals / np.bincount(rows.arm, rows.weight, n_arms)
 
 
 def observed_values(problem: Problem, rows: Rows) -> np.ndarray:

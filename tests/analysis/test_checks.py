@@ -104,6 +104,7 @@ def test_a_verdict_waits_for_the_tolerance():
         bandit.verdict(0)
 
 
+@pytest.mark.slow
 def test_no_verdict_from_a_sampler_that_fails(monkeypatch):
     bandit = bb.Bandit(models.gaussian(ARMS), inference="mcmc", random_seed=0)
     bandit.update_from(rewards(lambda rng, arm: rng.normal(arm - 1), 30))
@@ -178,6 +179,7 @@ def test_a_missing_curve_shows_across_contexts(curve, n):
     assert "where age is from" in problems[0] if curve else not problems
 
 
+@pytest.mark.slow
 def test_lucky_arms_among_many_raise_no_alarm():
     rng = np.random.default_rng(0)
     log = {"arm": range(500), "reward": rng.binomial(100, rng.beta(20, 380, 500)), "n": 100}

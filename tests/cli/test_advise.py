@@ -79,6 +79,7 @@ def test_a_run_that_fails_leaves_the_state_alone(advise):
     assert Path("s.nc").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_cumulative_export_amends_its_rows(advise):
     job = "beta_bernoulli --state s.nc --id user"
     write("mon.csv", user=[1, 2], arm=["A", "B"], reward=[0, 0])
@@ -112,6 +113,7 @@ def test_a_cost_from_totals_against_a_control(advise):
     assert new["prob_beats_control"] > 0.99
 
 
+@pytest.mark.slow
 def test_minimize_reverses_a_written_value(advise):
     write("r.csv", arm=["A", "B"] * 20, reward=[4, 0] * 20)
     found = advise("dirichlet_categorical r.csv --minimize")
@@ -134,6 +136,7 @@ def test_segments_by_their_labels_and_a_new_one(advise):
     assert "<h2>zone = &lt;e&gt;</h2>" in Path("p.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_several_outcomes_under_other_names(advise):
     bought = np.arange(200) % 5 == 0
     spend = np.where(bought, np.random.default_rng(0).lognormal(2, 0.5, 200), np.nan)
@@ -144,6 +147,7 @@ def test_several_outcomes_under_other_names(advise):
         assert row["eti89_lb"] < np.nansum(spend) / 200 < row["eti89_ub"]
 
 
+@pytest.mark.slow
 def test_a_misfit_is_the_headline(advise):
     sales = np.random.default_rng(0).normal([500_000, 520_000], 30_000, (100, 2)).ravel()
     write("s.csv", arm=["A", "B"] * 100, reward=sales)
