@@ -182,7 +182,7 @@ def test_one_at_a_time_equals_a_batch(name):
         stepwise.update("A", reward, repeats=2)
     batched.update_from(log_of(A=family.rewards * 2))
     np.testing.assert_allclose(
-        stepwise._learner.posterior.state, batched._posterior.state, atol=1e-12
+        stepwise._learner.posterior.state, batched._learner.posterior.state, atol=1e-12
     )
 
 
