@@ -67,8 +67,10 @@ def delayed_conversion(
         watched = pm.Data("watched", 1.0)
         p = pm.Beta("p", alpha, beta, dims="arm")
         rate = pm.Gamma("rate", 2.0, 2.0 * typical_delay, dims=None if same_delays else "arm")
-        pm.Bernoulli("converted", p * -pm.math.expm1(-rate * watched), dims="arm")
-        pm.Truncated("delay", pm.Exponential.dist(rate), upper=watched, dims="arm")
+        converted = pm.Bernoulli("converted", p * -pm.math.expm1(-rate * watched), dims="arm")
+        # Without a conversion, whatever a log has put for the delay must teach nothing.
+        wait = pm.Exponential.dist(pm.math.where(converted, rate, 1.0))
+        pm.Truncated("delay", wait, upper=pm.math.where(converted, watched, np.inf), dims="arm")
         pm.Deterministic("expected_reward", p, dims="arm")
     model.outcomes = ["converted", "delay"]
     model.contexts = watched_to_the_end

@@ -152,6 +152,6 @@ class Likelihood:
     def _check_can_draw(self) -> None:
         for outcome in self._model.outcomes:
             if not can_draw(outcome.rv):
-                raise ModelError(
-                    f"The {outcome.name} cannot be drawn. Give its CustomDist a dist= or random=."
-                )
+                remedy = "Give its CustomDist a dist= or random=."
+                remedy = getattr(outcome.rv.owner.op, "why_not_drawn", remedy)
+                raise ModelError(f"The {outcome.name} cannot be drawn. {remedy}")

@@ -123,7 +123,7 @@ class Outcomes:
                 _refuse(
                     is_seen & gaps[name].any(axis=1),
                     f"Part of {name!r} is missing, but this {outcome.support.family} likelihood "
-                    "needs all of it. Give every element, or none.",
+                    "needs all of it. Give all or none, or make each element an outcome.",
                 )
             for needed in self.needs[name]:
                 _refuse(

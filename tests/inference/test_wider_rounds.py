@@ -52,13 +52,14 @@ def test_a_zero_for_an_amount_that_was_not_seen_is_refused_and_changes_nothing()
 
 
 @pytest.mark.slow
-def test_late_conversions_favour_the_arm_that_zeros_would_bury():
+@pytest.mark.parametrize("filler", [None, 0, 999])
+def test_late_conversions_favour_the_arm_that_zeros_would_bury(filler):
     bandit = bb.Bandit(bb.models.delayed_conversion(["A", "B"]), context=["watched"], random_seed=0)
     for arm, days, converted, delay in [("A", 14, 20, 3.0), ("B", 1, 9, 0.5)]:
         watched = {"watched": days}
         bandit.update(arm, {"converted": 1, "delay": delay}, watched, repeats=converted)
-        bandit.update(arm, {"converted": 0}, watched, repeats=200 - converted)
-    bandit.update("B", {"converted": 0}, {"watched": 0}, repeats=500)
+        bandit.update(arm, {"converted": 0, "delay": filler}, watched, repeats=200 - converted)
+    bandit.update("B", {"converted": 0, "delay": filler}, {"watched": 0}, repeats=500)
     np.testing.assert_allclose(bandit.prob_best(tolerance=0.004), [0.088, 0.912], atol=LOOK_ERROR)
     rates = bandit.posterior(draws=2000).posterior["p"]
     error = az.mcse(rates.to_dataset())["p"].values

@@ -90,6 +90,13 @@ def looked_up():
     worth(p)
 
 
+def degenerate():
+    x, mu, scale = pm.Data("x", 1.0), pm.Normal("mu", **ARM), pm.Gamma("scale", 4, 4)
+    count = pm.Poisson("count", pt.exp(mu), **ARM)
+    pm.Normal("total", mu, scale * x * count, **ARM)
+    worth(mu)
+
+
 # A model, its outcomes, SciPy's terms, and rows of (arm, outcomes, context).
 CASES = {
     "funnel": (
@@ -113,6 +120,14 @@ CASES = {
         *(panel, ["reward"]),
         lambda at, arm, y, x: stats.norm.logpdf(y, at["mu"][arm], 2),
         [(0, [1, nan, -1], []), (1, [0.5, 0, 3], [])],
+    ),
+    "degenerate": (
+        *(degenerate, ["count", "total"]),
+        lambda at, arm, y, x: [
+            stats.poisson.logpmf(y[0], np.exp(at["mu"][arm])),
+            stats.norm.logpdf(y[1], at["mu"][arm], at["scale"] * x[0] * y[0]),
+        ],
+        [(0, [2, 0.3], [1]), (1, [0, nan], [1]), (1, [1, nan], [0])],
     ),
     "looked_up": (
         *(looked_up, ["stage", "score"]),
@@ -222,7 +237,7 @@ def test_outcomes_are_drawn_jointly():
     np.testing.assert_array_equal(again > 0, rows.outcomes[:, 2])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "degenerate"])
 def test_what_is_drawn_passes_the_checks(name):
     problem, rng = problem_of(name), np.random.default_rng(0)
     contexts = np.full((50, problem.contexts.layout.size), 2.0)
@@ -307,6 +322,18 @@ def test_a_value_that_renames_a_deterministic_can_be_exported():
 
     model = observed_model(read_model(build(body)), rows_of([(0, [1.0], [])]))
     assert {v.name for v in model.deterministics} == {"mean", "expected_reward"}
+
+
+def test_shares_must_add_up_to_one():
+    def body():
+        concentration = pm.Gamma("a", 3, 1, **VECTOR)
+        pm.Dirichlet("reward", concentration, **VECTOR)
+        worth(concentration[:, 0])
+
+    outcomes = read_model(build(body, k=range(3))).outcomes
+    outcomes.one(0, [0.33, 0.33, 0.33], NO_CONTEXT)
+    with pytest.raises(bb.DataError, match=r"add up to 1\.5"):
+        outcomes.one(0, [0.5, 0.5, 0.5], NO_CONTEXT)
 
 
 def pair(second, value=lambda p, first: p):

@@ -60,7 +60,10 @@ def _is_whole(number: Variable) -> bool:
 
 
 def can_draw(rv: Variable) -> bool:
-    return not any(isinstance(op, pm.ICAR) or lacks_random(op) for op in _own_ops(rv))
+    return not any(
+        isinstance(op, pm.ICAR) or lacks_random(op) or hasattr(op, "why_not_drawn")
+        for op in _own_ops(rv)
+    )
 
 
 def _own_ops(rv: Variable) -> Iterator[Op]:

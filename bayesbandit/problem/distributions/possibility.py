@@ -68,8 +68,6 @@ class Possibility:
         remedy = "Correct the row, or leave out what was not seen."
         if isinstance(outcome.rv.owner.op, pm.Multinomial | pm.DirichletMultinomial):
             remedy = "Its counts must add up to n. If n varies, make it a context or an outcome."
-        elif isinstance(outcome.rv.owner.op, pm.Dirichlet):
-            remedy = "Its shares must add up to 1."
         return (
             f"The {outcome.name} {shown[outcome.name]} is impossible for arm "
             f"{self._model.arms.labels[row.arm]!r}{given and f' when {given}'}, under this "

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pymc as pm
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 LARGEST_REWARD = 1e150
 """Beyond this a square overflows."""
+_SHARE_ROUNDING = 0.005  # Shares are often logged in whole percent.
 
 
 class OutcomeSupport:
@@ -91,6 +93,18 @@ class OutcomeSupport:
                 f"{self._describe(lower[where], upper[where])}."
                 f"{' Leave it empty where it was not seen.' if is_filler else ''}",
                 row=row,
+            )
+        if isinstance(outcome.rv.owner.op, pm.Dirichlet):
+            self._check_shares(values.reshape(len(rows), *outcome.shape))
+
+    def _check_shares(self, shares: np.ndarray) -> None:
+        """PyMC's density takes any numbers between 0 and 1."""
+        totals = shares.sum(axis=-1, keepdims=True)
+        if (is_off := np.abs(totals - 1) > _SHARE_ROUNDING * shares.shape[-1]).any():
+            raise DataError(
+                f"The shares in {self._outcome.name!r} add up to {totals[is_off][0]:.6g}, but a "
+                "Dirichlet likelihood needs 1. Divide them by their sum.",
+                row=int(np.argwhere(is_off)[0, 0]),
             )
 
     def contains(self, other: "OutcomeSupport", positions: np.ndarray) -> bool:
