@@ -50,6 +50,9 @@ class Naming:
         **given: str | None,
     ) -> "Naming":
         others: dict[str, Hashable] = {key: c for key, c in given.items() if c is not None}
+        for key, column in {"arm": arm, **others}.items():
+            if not isinstance(column, Hashable):
+                raise TypeError(f"{key} must be the name of one column, not {column!r:.80}.")
         outcomes, optional = _outcome_columns(problem.outcomes, reward)
         if spread := [key for key in ("mean", "sd") if key in others]:
             if "trials" not in others:

@@ -113,7 +113,9 @@ def _is_superseded(target: Path, log: xr.Dataset) -> bool:
             f"merged.update_from(bandit.{new}); merged.retire(*bandit.retired); merged.save(path); "
             "and go on with merged. To discard them, pass overwrite=True."
         )
-    if revived := sorted(set(retired).intersection(log["arm"].values.tolist()) - set(retired_in(log))):
+    if revived := sorted(
+        set(retired).intersection(log["arm"].values.tolist()) - set(retired_in(log))
+    ):
         raise DataError(
             f"{target.name} has retired {listing(revived)}, which this bandit still plays, so "
             "nothing was saved. Call retire() here too or, to undo that, pass overwrite=True."

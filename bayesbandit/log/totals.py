@@ -135,10 +135,17 @@ def _check_sufficient(
             f"The history needs the name {clash.pop()!r} for totals. Rename the model's."
         )
     for outcome in problem.graph.outcomes:
+        if outcome.shape or outcome.needs:
+            what = "is a vector" if outcome.shape else f"depends on {outcome.needs[0].name!r}"
+            raise DataError(
+                f"Totals are taken only for outcomes that are single, unrelated numbers, and "
+                f"{outcome.name!r} {what}. Give one row per round, or count equal rows in repeats=."
+            )
+    for position, outcome in enumerate(problem.graph.outcomes):
         needs, support = needs_of(problem.graph, outcome), outcome.support
-        is_given = ~np.isnan(means[:, outcomes.layout.slices[outcome.name]]).all(axis=1)
-        lacks_spread = is_given & (trials > 1) & np.isnan(sd)
-        if outcome.shape or (needs == Needs.EVERY_ROUND and (is_given & (trials > 1)).any()):
+        is_summed = ~np.isnan(means[:, position]) & (trials > 1)
+        lacks_spread = is_summed & np.isnan(sd)
+        if needs == Needs.EVERY_ROUND and is_summed.any():
             example = (
                 "gamma_poisson, which takes a count and a sum"
                 if support.is_discrete

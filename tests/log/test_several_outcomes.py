@@ -73,11 +73,18 @@ def test_unrelated_outcomes_take_totals():
     assert_mean(draws_of(tree, "rate"), [15 / 9, 2 / 4], 1500)
 
 
+def test_outcomes_that_depend_on_each_other_do_not():
+    bandit = bb.Bandit(bb.models.bought_then_spent(["A", "B"]))
+    with pytest.raises(bb.DataError, match="'spend' depends on 'bought'"):
+        bandit.update_from({"arm": ["A"], "n": 9, "bought": 2, "spend": 30.0}, trials="n")
+
+
 @pytest.mark.parametrize(
     ("table", "options", "message"),
     [
         ({"bought": [1, None], "calls": [0, None]}, {}, "Row 1: There is no outcome"),
         ({"bought": [1, 2]}, {}, "Row 1: The bought 2 is impossible"),
+        ({"calls": [3], "n": [2]}, {"trials": "n"}, "'votes' is a vector"),
         ({"reward": [1]}, {}, "none of the columns 'bought'"),
         ({"sale": [1]}, {"reward": "sale"}, "reward={'bought': 'sale'}"),
         ({"sale": [1]}, {"reward": {"sold": "sale"}}, "Unknown outcome 'sold'"),

@@ -43,9 +43,9 @@ _KNOWN: dict[Needs, dict[type, tuple[int, ...]]] = {
 
 
 def needs_of(model: ModelGraph, outcome: Outcome) -> Needs:
+    """For an outcome that is one number, and that no other is tied to."""
     support, rv = outcome.support, outcome.rv
-    is_tied = outcome.needs or any(outcome in other.needs for other in model.outcomes)
-    if outcome.shape or is_tied or support.depends_on_parameters:
+    if support.depends_on_parameters:
         return Needs.EVERY_ROUND
     if support.is_discrete and np.all(support.upper - support.lower <= 1):
         return Needs.SUM  # It tells how many rounds had each of the two values.
