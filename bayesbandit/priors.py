@@ -1,7 +1,7 @@
 """Learn the prior of the next experiment from past ones."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from bayesbandit.errors import DataError, InferenceError
 from bayesbandit.log.cells import arm_positions, label_texts, numbers_or_gaps
 from bayesbandit.log.columns import rows_of
 from bayesbandit.log.naming import Naming
-from bayesbandit.log.reading import Table, read_table
+from bayesbandit.log.reading import Sheet, Table, read_table
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.tables import read_columns
 from bayesbandit.log.totals import stand_ins
@@ -141,8 +141,7 @@ def _read_past(
     with sheet.naming_rows():
         experiments, labels = label_texts(sheet[experiment]), label_texts(sheet[arm])
         if check_sums and "trials" in naming.others:
-            summed = [c for c in (*naming.outcomes, naming.others["trials"]) if c in sheet]
-            amounts = {c: numbers_or_gaps(sheet[c], sheet.decimal) for c in summed}
+            amounts = _amounts(sheet, naming, problem)
             refuse_sums(sheet, arm, amounts, "check_sums=False", are_arms_known=not takes_any_arms)
         if takes_any_arms:
             frame = sheet.frame.copy(deep=False)
@@ -172,6 +171,18 @@ def _read_past(
     return Past(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
 
 
+def _amounts(sheet: Sheet, naming: Naming, problem: Problem) -> dict[Hashable, np.ndarray]:
+    """The columns of totals that a row of sums would add up."""
+    outcomes = problem.outcomes
+    is_whole = {
+        column: outcomes.supports[name].is_discrete
+        for name, where in outcomes.layout.slices.items()
+        for column in naming.outcomes[where]
+        if column in sheet
+    } | {naming.others["trials"]: True}
+    return {c: numbers_or_gaps(sheet[c], sheet.decimal, whole) for c, whole in is_whole.items()}
+
+
 @spinner("Fitting")
 def _sample(
     problem: Problem, hierarchy: Hierarchy, past: Past, seed: int, settings: dict[str, Any]
@@ -192,8 +203,15 @@ def _sample(
         ["free"],
         make_initial_point_fn=start,
     )
+    # A blocking call would answer Ctrl-C with the draws so far.
+    sampler = nutpie.sample(
+        compiled, seed=seed % 2**63, save_warmup=False, blocking=False, **settings
+    )
     try:
-        trace = nutpie.sample(compiled, seed=seed % 2**63, save_warmup=False, **settings)
+        trace = sampler.wait()
+    except KeyboardInterrupt:
+        sampler.cancel()
+        raise
     except RuntimeError as error:
         raise InferenceError(
             "NUTS found no parameters under which the past rounds are possible. Check them against "

@@ -8,6 +8,7 @@ Small discrete variables of a cell are summed out.
 
 from collections.abc import Callable
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
 import numba
@@ -132,14 +133,15 @@ class Hierarchy:
 
     def _discrete_states(self) -> list[dict[Variable, Variable]]:
         """Each joint value that a cell's discrete variables can take."""
-        model, values = self._model, {}
+        model = self._model
+        values: dict[Variable, list[Variable]] = {}
         for rv, free, parameter in zip(
             model.latents, self._form.free, model.parameters, strict=True
         ):
             if is_discrete(rv):
                 low, high = model.bounds[parameter]
                 part = self._local.slices.get(free)
-                n_states = (high - low + 1) * np.prod([len(known) for known in values.values()])
+                n_states = (high - low + 1) * prod(map(len, values.values()))
                 if part is None or part.ndim or not n_states <= _MOST_STATES:
                     raise ModelError(
                         f"{rv.name!r} is discrete, and can be summed out only if each arm of each "

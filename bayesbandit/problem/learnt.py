@@ -1,8 +1,8 @@
 """Put what was learnt of a model's shared variables in the place of their prior.
 
 The draws are summed up by one Normal variable, ``learnt``, in the coordinates that PyMC samples in.
-A coordinate that is clearly skewed, as the log of a scale often is, is bent by a hyperbola, which
-keeps Normal tails and the ranks' correlations (the sinh-arcsinh skew of Jones and Pewsey 2009).
+A coordinate that is clearly skewed, as the log of a scale often is, is bent by adding a multiple
+of log cosh. That makes one tail longer and the other shorter, and keeps the order of the draws.
 """
 
 from collections.abc import Iterable
@@ -42,7 +42,7 @@ def summarise(draws: np.ndarray) -> Summary:
     straight, bend = draws.copy(), np.zeros(draws.shape[1])
     for i in np.flatnonzero(abs(stats.skew(draws)) > _CLEAR_SKEW):
         score = special.ndtri((stats.rankdata(draws[:, i]) - 0.5) / len(draws))
-        curve = np.hypot(1, score) - 1
+        curve = np.logaddexp(score, -score)
         basis = np.column_stack([np.ones(len(draws)), score, curve])
         _, scale, lean = np.linalg.lstsq(basis, draws[:, i])[0]
         bend[i] = np.clip(lean / scale, -_MOST_BEND, _MOST_BEND)
@@ -93,8 +93,8 @@ def with_prior(model: pm.Model, shared: Layout, summary: Summary) -> pm.Model:
             index = where if shape else where.start
             free = learnt[index]
             if bend[where].any():
-                curve = pt.sqrt(scale[index] ** 2 + (free - mean[index]) ** 2) - scale[index]
-                free += bend[index] * curve
+                score = (free - mean[index]) / scale[index]
+                free += bend[index] * scale[index] * (pt.softplus(2 * score) - score)
             free = free.reshape(shape) if len(shape) > 1 else free
             if (transform := copy.rvs_to_transforms[rv]) is not None:
                 free = transform.backward(free, *rv.owner.inputs)

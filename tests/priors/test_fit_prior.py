@@ -92,7 +92,6 @@ def test_a_funnel_is_fitted_and_its_skew_is_kept():
     logp = stats.norm.logpdf(past[["reward"]], 0, np.hypot(1, tau)).sum(axis=0) - tau**2 / 2
     model = fit(build(body), past, "tau")
     assert_posterior_mean(model, "tau", special.softmax(logp) @ tau)
-    # A plain log-normal puts 9% of its mass beyond the exact 97th percentile.
     draws = pm.draw(model["tau"], 20_000, random_seed=0)
     below = special.softmax(logp).cumsum()
     assert abs(np.searchsorted(np.sort(draws), tau) / len(draws) - below).max() < 0.05
@@ -234,6 +233,12 @@ def test_all_upworthy_tests_are_read_with_a_cell_for_each_headline():
 def test_bad_input_is_refused(past, options, error, message):
     with pytest.raises(error, match=message):
         bb.fit_prior(GAUSSIAN, past, **{"shared": ["level"]} | options)
+
+
+def test_counts_in_a_file_may_have_thousands(tmp_path):
+    (path := tmp_path / "past.csv").write_text('test,arm,reward,n\n1,A,30,"1,200"\n2,A,9,"2,000"\n')
+    past = _read_past(path, read_model(build(rates)), True, "test", trials="n")
+    assert np.bincount(past.cell, past.rows.weight).tolist() == [1200, 2000]
 
 
 def test_a_row_of_sums_is_refused():
