@@ -25,7 +25,7 @@ def trained(policy, inference="auto", model=MODEL):
 
 
 def scores(bandit):
-    return bandit._agent.rule.scores(bandit._situation)[0]
+    return bandit._agent.rule.scores(bandit._learner.situation)[0]
 
 
 @pytest.mark.parametrize("inference", both_paths)
@@ -100,7 +100,7 @@ def test_counting_policies_try_each_arm_first_and_run_no_mcmc(policy):
     for _ in range(5):
         bandit.update(bandit.choose(), 1)
     assert sorted(bandit.history["arm"]) == list(range(5))
-    assert bandit._posterior is None
+    assert bandit._learner.posterior is None
 
 
 def test_top_two_matches_its_formula():
