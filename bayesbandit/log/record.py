@@ -14,6 +14,7 @@ from bayesbandit.log.index import Ids
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.problem.arms import listing
+from bayesbandit.problem.distributions.sufficiency import tells_evidence
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import FORGOTTEN, Rows
 
@@ -102,6 +103,14 @@ class Log:
     def is_total(self) -> np.ndarray:
         """True at each row that holds the mean of several rounds."""
         return ~np.isnan(self["trials"]) if "trials" in self._columns else np.zeros(len(self), bool)
+
+    @property
+    def tells_evidence(self) -> bool:
+        """False where totals leave out a constant factor of the likelihood, as Poisson's do."""
+        if "trials" not in self:
+            return True
+        has_spread = not np.isnan(self["sd"][self["trials"] > 1]).any()
+        return all(tells_evidence(outcome, has_spread) for outcome in self.problem.graph.outcomes)
 
     @property
     def rows(self) -> Rows:

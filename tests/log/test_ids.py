@@ -46,8 +46,8 @@ def test_views_and_copies_stay_as_they_were():
     bandit.update_from(table((1, "A", 0), (2, "B", 0)), id="id")
     bandit.choose()
     view, twin = bandit.view(), copy.copy(bandit)
-    bandit.update("B", 1, id=1)
-    twin.update("B", 1, id=2)
+    bandit.update_from(table((1, "B", 1)))
+    twin.update_from(table((2, "B", 1)))
     twin.update("A", 1, id=3)
     bandit.update("A", 0, id=4)
     assert view.log.to_frame()[["arm", "reward"]].to_numpy().tolist() == [["A", 0], ["B", 0]]

@@ -67,6 +67,7 @@ def test_totals_have_the_likelihood_of_their_rounds(name):
         for rows in (bandit.view().rows, other.view().rows)
     )
     np.testing.assert_allclose(ours - ours[0], true - true[0], atol=1e-8)
+    assert other.view().log.tells_evidence == np.allclose(ours, true)
     assert other.view().log.pulls().tolist() == bandit.view().log.pulls().tolist()
 
 

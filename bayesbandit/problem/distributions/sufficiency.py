@@ -47,7 +47,7 @@ def needs_of(model: ModelGraph, outcome: Outcome) -> Needs:
     support, rv = outcome.support, outcome.rv
     if support.depends_on_parameters:
         return Needs.EVERY_ROUND
-    if support.is_discrete and np.all(support.upper - support.lower <= 1):
+    if _has_two_values(outcome):
         return Needs.SUM  # It tells how many rounds had each of the two values.
     with PYTENSOR_LOCK:
         rv = untruncated(rv) if isinstance(rv.owner.op, TruncatedRV) else rv
@@ -58,3 +58,18 @@ def needs_of(model: ModelGraph, outcome: Outcome) -> Needs:
                     if not depends_on([parameters[i] for i in known], model.parameters):
                         return needs
     return Needs.EVERY_ROUND
+
+
+def tells_evidence(outcome: Outcome, has_spread: bool) -> bool:
+    """Whether totals also give the factor of the likelihood that has no unknown in it."""
+    op = outcome.rv.owner.op
+    return (
+        _has_two_values(outcome)
+        or isinstance(op, pm.Exponential | pm.Geometric)
+        or (has_spread and isinstance(op, tuple(_KNOWN[Needs.SUM_AND_SPREAD])))
+    )
+
+
+def _has_two_values(outcome: Outcome) -> bool:
+    support = outcome.support
+    return support.is_discrete and bool(np.all(support.upper - support.lower <= 1))
