@@ -21,7 +21,7 @@ FEW = 2048
 # Beyond this error, a P(best) is refused.
 _WORST_ERROR = 0.02
 # Fewer draws would misjudge their own error, and the tails of a value.
-_LEAST_DRAWS, _MOST_DRAWS = 3000, 200_000
+_LEAST_DRAWS, _MOST_DRAWS = 2000, 200_000
 # A small tolerance may take up to this many over its square.
 _MOST_WORTH = 3
 # A look keeps about this many numbers, and makes further draws again when they are needed.

@@ -56,7 +56,10 @@ def calibration_p_value(model, replications):
     runs = [live_run(model, 100, seed) for seed in range(replications)]
     rng = np.random.default_rng(0)
     below = np.array(
-        [(b._posterior.fork(rng).draw_parameters(200)[0] < truth).sum(axis=0) for b, truth in runs]
+        [
+            (b._learner.posterior.fork(rng).draw_parameters(200)[0] < truth).sum(axis=0)
+            for b, truth in runs
+        ]
     )
     ranks = rng.uniform(below, below + 1) / 201
     each = stats.kstest(ranks, "uniform").pvalue

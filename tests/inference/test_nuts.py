@@ -42,8 +42,10 @@ def assert_alike(exact, sampled):
     np.testing.assert_allclose(found, exact.prob_best(ASKED), atol=4.5 * 0.01)
     truth = exact.view().look.marginals(ASKED["x"][None])
     looked = draws_of(sampled.posterior(ASKED), "expected_reward")
-    chosen = np.array([sampled._posterior.draw_values(ASKED["x"][None])[0] for _ in range(2000)])
-    many = sampled._posterior.sample_values(ASKED["x"][None], 2000)[0]
+    chosen = np.array(
+        [sampled._learner.posterior.draw_values(ASKED["x"][None])[0] for _ in range(2000)]
+    )
+    many = sampled._learner.posterior.sample_values(ASKED["x"][None], 2000)[0]
     for values, worth in [(looked, 1000), (chosen, 700), (many, 150)]:
         scores = (values - truth.shift) / truth.scale
         assert_mean(scores, 0, worth)
@@ -85,7 +87,9 @@ def test_the_first_choice_after_a_surprise_has_heard_of_it(reward):
         bandit.update(0, reward, {"x": 5 * ASKED["x"]})
     truth = exact.view().look.marginals(ASKED["x"][None])
     firsts = [
-        sampled._posterior.fork(np.random.default_rng(seed)).draw_values(ASKED["x"][None])[0, 0]
+        sampled._learner.posterior.fork(np.random.default_rng(seed)).draw_values(ASKED["x"][None])[
+            0, 0
+        ]
         for seed in range(40)
     ]
     # Forks share the chain's start, which is itself a draw of the posterior before.
@@ -151,7 +155,9 @@ def test_copies_of_an_unseeded_chain_split_their_traffic():
     bandit = bb.Bandit(MODEL, context=["x"], inference="mcmc")
     bandit.update_from(rounds(300, 0))
     truth = exact.view().look.marginals(ASKED["x"][None])
-    values = [copy.copy(bandit)._posterior.draw_values(ASKED["x"][None])[0] for _ in range(600)]
+    values = [
+        copy.copy(bandit)._learner.posterior.draw_values(ASKED["x"][None])[0] for _ in range(600)
+    ]
     scores = (np.array(values) - truth.shift) / truth.scale
     # Nothing here is seeded, so the limit is six standard errors.
     np.testing.assert_array_less(np.abs(scores.mean(axis=0)), 6 / np.sqrt(600))

@@ -29,9 +29,8 @@ def test_a_transition_keeps_a_skewed_density(metric, step_size, depth):
     boxed = kernel.boxed(log_gammas)
     data = np.zeros(3), np.zeros((0, 0), np.int64), np.zeros((0, 0)), SHAPES
     rng = Stream(np.random.default_rng(0)).boxed
-    points, *_ = kernel.sample(
-        boxed, data, tuple(metric), np.zeros(3), N, step_size, 0.8, 0.0, depth, rng
-    )
+    points, *_ = trace = tuple(np.zeros((N + 1, width)) for width in (3, 3, len(kernel.STATS)))
+    kernel.sample(boxed, data, tuple(metric), trace, step_size, 0.8, 0.0, depth, rng)
     deviations = (points[1:] - special.digamma(SHAPES)).reshape(50, -1, 3)
     assert_mean(deviations.mean(axis=1), 0)
     assert_mean((deviations**2).mean(axis=1), special.polygamma(1, SHAPES))

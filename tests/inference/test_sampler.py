@@ -92,9 +92,9 @@ def student(centre=0.0, nu=4, arms=3, shape=None):
 def test_a_state_is_taken_over_only_by_its_own_posterior(model, is_same):
     bandit = played(student(), 30)
     other = bandit.with_model(model)
-    state, rows = bandit._posterior.get_state(), other._log.weighted()
-    assert other._posterior.set_state(state, rows) == is_same
-    assert not other._posterior.set_state({"mean": np.zeros(3)}, rows)
+    state, rows = bandit._learner.posterior.get_state(), other._log.weighted()
+    assert other._learner.posterior.set_state(state, rows) == is_same
+    assert not other._learner.posterior.set_state({"mean": np.zeros(3)}, rows)
 
 
 def test_a_discount_fades_rows_whose_contexts_are_easily_confused():

@@ -39,6 +39,7 @@ _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows 
 # are 30% of its rows they may have a mode, and if they lose 8 nats in all, moves may not reach it.
 OUTLIER, RIVAL_SHARE, _BARRIER = 4.0, 0.3, 8.0
 _JUDGES = 5  # The median over so many particles is not misled by one between the modes.
+_VAST = 2000  # With so many coordinates, more particles would only take memory.
 _COLUMNS = "arm", "outcomes", "contexts", "weight"
 _MOST_PENDING = 256  # Beyond this, copying the tuple each round costs more than joining it.
 _NEGLIGIBLE = 1e-12  # A row that has faded to this weight is dropped.
@@ -231,7 +232,8 @@ class Population(NamedTuple):
 
 def n_particles(density: Density) -> int:
     """Twice the least ESS, or enough for a dense metric while that stays cheap."""
-    return int(np.clip(8 * density.block_size, 2 * LEAST_ESS, 1024))
+    most = 1024 if density.block_size <= _VAST else 0
+    return max(min(8 * density.block_size, most), 2 * LEAST_ESS)
 
 
 @kernel(error_model="numpy")

@@ -17,9 +17,12 @@ from bayesbandit.inference.posterior import Draws
 from bayesbandit.problem.density.joint import Features
 from bayesbandit.randomness import Stream, generator
 
-BATCH = 128
+BATCH = 64
 _BLOCK = 32  # Averages of this many draws are nearly independent, even where NUTS mixes slowly.
 _BURN_IN = 8  # Chains beyond the fourth share their start with another.
+
+type _Batch = tuple[Chains, np.ndarray, Draws]
+"""The tuning that made some draws, where they ended, and the draws."""
 
 
 @dataclass(frozen=True)
@@ -27,30 +30,42 @@ class Anchor:
     chains: Chains
     features: Features
     seed: int
-    _made: dict[int, list[tuple[np.ndarray, Draws]]] = field(default_factory=dict, init=False)
+    _made: dict[int, list[_Batch]] = field(default_factory=dict, init=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, init=False)
 
     def batch(self, chain: int, position: int) -> Draws:
+        """A chain that diverges takes that batch again with shorter steps, and keeps to them."""
         with self._lock:
             made = self._made.setdefault(chain, [])
             while len(made) <= position:
-                chains, skipped = self._tuned, 1 if made else 1 + _BURN_IN
-                start = made[-1][0] if made else chains.points[chain % len(chains.points)]
                 stream = Stream(generator(self.seed, chain, len(made)))
-                points, _, stats = chains.run(self.features, start, BATCH + skipped - 1, stream)
-                named = dict(zip(kernel.STATS, stats[skipped:].T, strict=True))
-                named |= {
-                    "diverging": named["diverging"] > 0,
-                    "n_steps": named["n_steps"].astype(int),
-                }
-                parameters = chains.density.coordinates.parameters(points[skipped:], chains.mask)
-                made.append((points[-1].copy(), Draws(parameters, named, block=_BLOCK)))
-            return made[position][1]
+                if made:
+                    chains, start, skipped = *made[-1][:2], 0
+                else:
+                    chains = self._tuned
+                    start, skipped = chains.points[chain % len(chains.points)], _BURN_IN
+                end, draws = self._run(chains, start, skipped, stream)
+                if chains is self._tuned and draws.stats["diverging"].any():
+                    end, draws = self._run(chains := self._careful, start, skipped, stream)
+                made.append((chains, end, draws))
+            return made[position][2]
+
+    def _run(
+        self, chains: Chains, start: np.ndarray, skipped: int, stream: Stream
+    ) -> tuple[np.ndarray, Draws]:
+        points, _, stats = chains.run(self.features, start, BATCH + skipped, stream)
+        named = dict(zip(kernel.STATS, stats[-BATCH:].T, strict=True))
+        named |= {"diverging": named["diverging"] > 0, "n_steps": named["n_steps"].astype(int)}
+        parameters = chains.density.coordinates.parameters(points[-BATCH:], chains.mask)
+        return points[-1].copy(), Draws(parameters, named, block=_BLOCK)
 
     @cached_property
     def _tuned(self) -> Chains:
-        stream = Stream(generator(self.seed, "tuning"))
-        return settled(self.chains, self.features, stream).for_a_look(self.features, stream)
+        return settled(self.chains, self.features, Stream(generator(self.seed, "tuning")))
+
+    @cached_property
+    def _careful(self) -> Chains:
+        return self._tuned.careful(self.features, Stream(generator(self.seed, "careful")))
 
 
 def resampled(draws: Draws, log_weights: np.ndarray, rng: np.random.Generator) -> Draws:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,13 @@ from bayesbandit.randomness import Stream
 
 # The usual aim, and one for a posterior in which that has given divergences.
 ACCEPTANCE, CAREFUL_ACCEPTANCE = 0.8, 0.95
-# Divergences may be too rare for a warm-up to meet, but trajectories this poor come before them.
-_NEAR_DIVERGENCE = 0.05
 MAX_DEPTH = 10
 # How fast the step size follows the acceptance rate: under a new metric, and to settle it.
 _FAST_RATE, _SLOW_RATE, _SETTLING_DRAWS = 0.5, 0.25, 15
 # The gradient of a non-centred coordinate has variance 1 + (the data's precision ÷ the prior's).
-_STRONG_DATA = 8.0
+# Centring pays from 2, but leaves a funnel unless the variable's elements are enough to pin their
+# scale. So up to 50 of them need a variance of 8, and more of them less.
+_STRONG_DATA, _MARGIN, _FEW = 2.0, 6.0, 50
 
 
 class Trace(NamedTuple):
@@ -44,23 +45,14 @@ class Chains:
     metric: Metric
     step_size: float
     acceptance: float = ACCEPTANCE
-    is_rough: bool = False
 
     @classmethod
     def from_arrays(cls, density: JointDensity, *arrays: np.ndarray) -> "Chains":
-        points, gradients, mask, *metric, steps = arrays
-        return cls(
-            density, points, gradients, mask, Metric(*metric), steps[0], is_rough=bool(steps[1])
-        )
+        points, gradients, mask, *metric, (step_size,) = arrays
+        return cls(density, points, gradients, mask, Metric(*metric), step_size)
 
     def to_arrays(self) -> list[np.ndarray]:
-        return [
-            self.points,
-            self.gradients,
-            self.mask,
-            *self.metric,
-            np.array([self.step_size, self.is_rough]),
-        ]
+        return [self.points, self.gradients, self.mask, *self.metric, np.array([self.step_size])]
 
     def with_chain(
         self, index: int, point: np.ndarray, gradient: np.ndarray, step_size: float
@@ -81,7 +73,10 @@ class Chains:
         """``n`` transitions of one chain, after a first row for its start."""
         data, metric = (self.mask, *features), tuple(self.metric)
         settings = self.step_size, self.acceptance, rate, depth
-        return kernel.sample(_boxed(self.density), data, metric, start, n, *settings, stream.boxed)
+        points, gradients = np.empty((n + 1, len(start))), np.empty((n + 1, len(start)))
+        points[0], trace = start, (points, gradients, np.zeros((n + 1, len(kernel.STATS))))
+        kernel.sample(_boxed(self.density), data, metric, trace, *settings, stream.boxed)
+        return trace
 
     def advanced(
         self, features: Features, n: int, stream: Stream, rate: float = 0.0, depth: int = MAX_DEPTH
@@ -99,14 +94,12 @@ class Chains:
 
     def with_step_settled(self, features: Features, stream: Stream) -> "Chains":
         chains = self.advanced(features, _SETTLING_DRAWS, stream, _SLOW_RATE)[0]
-        chains, trace = chains.advanced(features, 2 * _SETTLING_DRAWS, stream, _SLOW_RATE / 4)
-        poor = trace.stat("diverging") + (trace.stat("acceptance_rate") < _NEAR_DIVERGENCE)
-        return replace(chains, is_rough=self.is_rough or bool(poor.any()))
+        return chains.advanced(features, 2 * _SETTLING_DRAWS, stream, _SLOW_RATE / 4)[0]
 
-    def for_a_look(self, features: Features, stream: Stream) -> "Chains":
-        """With shorter steps where the posterior is rough, since a look reports its far tails."""
+    def careful(self, features: Features, stream: Stream) -> "Chains":
+        """With shorter steps, for a look at a rough posterior, which reports its far tails."""
         careful = replace(self, step_size=self.step_size / 2, acceptance=CAREFUL_ACCEPTANCE)
-        return careful.with_step_settled(features, stream) if self.is_rough else self
+        return careful.with_step_settled(features, stream)
 
     def shift(self, index: int, gradient: np.ndarray) -> float:
         """How far the posterior has moved since a chain did, in squared standard deviations."""
@@ -121,7 +114,9 @@ class Chains:
             _, slopes = self._under(1.0 * has_forms, features, trace)
             strength = np.log(slopes.var(axis=1).mean(axis=0))
             shared = np.bincount(groups + 1, strength) / np.bincount(groups + 1).clip(1)
-            mask = 1.0 * (has_forms & ~(shared[groups + 1] > np.log(_STRONG_DATA)))
+            sizes = [prod(shape) for shape in self.density.prior.layout.shapes.values()]
+            limit = _STRONG_DATA + _MARGIN * np.sqrt(_FEW / np.repeat(sizes, sizes).clip(_FEW))
+            mask = 1.0 * (has_forms & ~(shared[groups + 1] > np.log(limit)))
             points, gradients = self._under(mask, features, trace)
             if not np.isfinite(gradients).all():
                 points, gradients, mask = trace.points, trace.gradients, self.mask

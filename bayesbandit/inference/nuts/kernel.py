@@ -90,23 +90,20 @@ def sample(
     density: Any,
     data: tuple[np.ndarray, ...],
     metric: tuple[np.ndarray, ...],
-    start: np.ndarray,
-    n_draws: int,
+    trace: tuple[np.ndarray, ...],
     step_size: float,
     target_acceptance: float,
     adaptation_rate: float,
     max_depth: int,
     boxed_rng: Any,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Points, gradients and ``STATS``, each with the start in its first row.
+) -> None:
+    """Fill in the points, gradients and ``STATS`` of ``trace``, from its first point.
 
+    It returns no array, since Numba then calls Python and turns Ctrl-C into a SystemError.
     After each draw, the log step size moves by ``adaptation_rate`` times the excess acceptance.
     """
-    function, rng, size = density[0], boxed_rng[0], len(start)
     (mask, integers, reals, weight), (scale, axes, stretch) = data, metric
-    points, gradients = np.empty((n_draws + 1, size)), np.empty((n_draws + 1, size))
-    stats = np.zeros((n_draws + 1, len(STATS)))
-    _put(points[0], start)
+    (points, gradients, stats), function, rng, size = trace, density[0], boxed_rng[0], len(scale)
     stats[0, 0], gradient = function(points[0], mask, integers, reals, weight)
     _put(gradients[0], gradient)
     stats[0, 5] = step_size
@@ -116,7 +113,7 @@ def sample(
     marks = np.empty((max_depth + 1, 3, size))
     total, added, velocity = np.empty(size), np.empty(size), np.empty(size)
     candidate, candidate_gradient = np.empty(size), np.empty(size)
-    for draw in range(1, n_draws + 1):
+    for draw in range(1, len(points)):
         _put(points[draw], points[draw - 1])
         _put(gradients[draw], gradients[draw - 1])
         lp = candidate_lp = stats[draw - 1, 0]
@@ -192,4 +189,3 @@ def sample(
 
         step_size *= np.exp(adaptation_rate * (accepted / n_steps - target_acceptance))
         stats[draw] = lp, accepted / n_steps, float(n_steps), 1.0 * diverging, energy, step_size
-    return points, gradients, stats

@@ -254,7 +254,9 @@ class NutsPosterior(Posterior):
     def _pool(self) -> tuple[np.ndarray, np.ndarray]:
         """The anchor's first draws with their weights, from a new anchor if it has gone stale."""
         anchor = self._state.anchor
-        parameters = np.concatenate([anchor.batch(i, 0).parameters for i in range(N_CHAINS)])
+        parameters = np.concatenate(
+            [anchor.batch(i, j).parameters for i, j in np.ndindex(N_CHAINS, 2)]
+        )
         with np.errstate(invalid="ignore"):
             weights = special.softmax(self._gains(parameters))
         if 1 / (weights @ weights) > _LEAST_EFFECTIVE * len(weights):

@@ -21,6 +21,7 @@ from bayesbandit.randomness import Stream
 N_CHAINS = 4
 # Each start is a chance to find a mode, and costs a short warm-up.
 _N_STARTS = 10
+_VAST = 1000  # With so many coordinates, a few more starts would explore next to nothing.
 _PRIOR_DRAWS = 200
 # Far from the posterior, long trajectories under a poor metric are wasted.
 _EARLY_DEPTH, _EARLY_WINDOW, _MOST_EARLY_WINDOWS, _EARLY_RATE = 6, 10, 60, 1.0
@@ -119,7 +120,7 @@ def _dispersed_starts(
     centred = density.prior.draw_free(stream.rng, _PRIOR_DRAWS)
     draws = np.ma.masked_invalid(density.coordinates.converted(centred, 0 * mask, mask))
     origin = np.clip(0.0, draws.min(axis=0).filled(0.0), draws.max(axis=0).filled(0.0))
-    starts = []
+    starts, n_starts = [], _N_STARTS if density.size < _VAST else N_CHAINS
     for draw in draws[: 4 * _N_STARTS].filled(0.0):
         near = origin + stream.rng.uniform(-1, 1, len(origin))
         floor = -100 * (abs(density(near, mask, features)[0]) + density.size)
@@ -128,6 +129,6 @@ def _dispersed_starts(
             if floor < lp < np.inf and np.isfinite(gradient).all():
                 starts.append(point)
                 break
-        if len(starts) == _N_STARTS:
+        if len(starts) == n_starts:
             return np.array(starts)
     return None
