@@ -19,12 +19,14 @@ from bayesbandit.bandit import Bandit
 from bayesbandit.cli.decision import Question
 from bayesbandit.cli.experiment import Experiment, arm_named, assemble
 from bayesbandit.cli.findings import Findings, context_of, typical_context
+from bayesbandit.cli.formula import is_formula
 from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
 from bayesbandit.cli.options import context_columns
 from bayesbandit.cli.output import as_json, as_text
 from bayesbandit.errors import DataError
 from bayesbandit.files import check_destination, write_whole
 from bayesbandit.log.cells import plain
+from bayesbandit.problem.negation import is_minimized
 from bayesbandit.problem.problem import data_among
 from bayesbandit.randomness import generator
 from bayesbandit.studies import play, simulate
@@ -116,12 +118,14 @@ def _question(experiment: Experiment, arguments: Namespace, tolerance: float | N
     by_column = {column: name for name, column in columns.items()}
     words = [word.partition("=")[0].strip() for word in arguments.by]
     by = [word if word in columns else by_column.get(word, word) for word in words]
-    metric = _metric(experiment, arguments)
-    return Question(metric, arguments.minimize, control, tolerance, [*dict.fromkeys(by)], columns)
+    metric, minimize = _metric(experiment, arguments), is_minimized(bandit.view().problem)
+    return Question(metric, minimize, control, tolerance, [*dict.fromkeys(by)], columns)
 
 
 def _metric(experiment: Experiment, arguments: Namespace) -> str:
     """The log's own name for what an arm's value is the mean of."""
+    if is_formula(arguments.model):
+        return f"the mean of {arguments.model.partition('~')[0].strip()}"
     problem = experiment.bandit.view().problem
     measure, outcomes = measured_by(problem), problem.outcomes
     if measure is None or np.any(np.abs(measure[1].scale) != 1) or np.any(measure[1].shift):

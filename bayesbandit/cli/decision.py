@@ -19,6 +19,8 @@ from bayesbandit.studies.single import Played
 
 LIFT_COLUMNS = ["lift", "lift_lb", "lift_ub", "difference", "prob_beats_control"]
 _CLEAR_LEAD = 0.95
+# A context of measurements matches a round or two, whose mean would only mislead.
+_LEAST_OBSERVED = 10
 # A loss under this share of the tolerance is mostly the noise of a few draws.
 _NOTHING = 0.02
 # The default tolerance is the less of these shares of the leader's value and of its interval. The
@@ -30,7 +32,7 @@ _OF_VALUE, _OF_INTERVAL = 0.002, 0.01
 class Question:
     """What the reader asked. ``columns`` has the log's name for each context that has one."""
 
-    metric: str = "the reward"
+    metric: str = "the expected reward"
     minimize: bool = False
     control: Hashable | None = None
     tolerance: float | None = None
@@ -57,6 +59,9 @@ class Decision:
         view, table = self.bandit.view(), self.bandit.summary(self.context, control=self.baseline)
         if self.question.by:
             table["pulls"] = self.rounds_in(self.question.by)
+        contexts = view.problem.contexts
+        if not all(map(contexts.segments, contexts.needed)):
+            table["observed"] = table["observed"].mask(self.rounds_in() < _LEAST_OBSERVED)
         if self.question.minimize:
             ends, signed = interval_columns(), ["observed", "mean", "difference"]
             table[signed + ends] = 0.0 - table[signed + ends[::-1]].to_numpy()

@@ -16,7 +16,7 @@ import xarray as xr
 
 from bayesbandit.analysis.wording import arms_named, counted
 from bayesbandit.bandit import Bandit, load
-from bayesbandit.cli.formula import formula_columns, formula_model
+from bayesbandit.cli.formula import formula_columns, formula_model, is_formula
 from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
 from bayesbandit.cli.options import context_columns, named_columns
 from bayesbandit.errors import DataError
@@ -53,16 +53,15 @@ def assemble(arguments: Namespace, seed: int | None) -> Experiment:
     if past is None and not arguments.logs:
         missing = f", since there is no file {arguments.state} yet" if arguments.state else ""
         raise ValueError(f"Give a LOG{missing}.")
-    is_formula = "~" in arguments.model
-    _refuse_clashes(arguments, is_formula)
+    _refuse_clashes(arguments)
     outcomes = named_columns("--outcome", arguments.outcome)
-    contexts = None if is_formula else _contexts(arguments)
+    contexts = None if is_formula(arguments.model) else _contexts(arguments)
     sheets, news = _read(arguments, past, outcomes, contexts or {})
     known = [] if past is None else past["arm"].values.tolist()
     arms = _labels(known, sheets, arguments.arm)
 
     declared: list[str] | None
-    if is_formula:
+    if is_formula(arguments.model):
         frame = None if past is None else _frame(past, arguments.arm)
         model, declared = formula_model(arguments, frame, sheets)
     else:
@@ -73,7 +72,7 @@ def assemble(arguments: Namespace, seed: int | None) -> Experiment:
     if past is not None and declared is None:
         declared = json.loads(past.attrs["context"])
     with declaring_contexts("give --context NAME=COLUMN,COLUMN"):
-        if arguments.minimize:
+        if arguments.minimize or (past is not None and past.attrs.get("minimized")):
             model = negated(read_model(model, declared))
         bandit = _bandit(arguments, model, declared, past is not None, seed)
 
@@ -105,19 +104,17 @@ def _past(state: str | None) -> xr.Dataset | None:
     return saved.read(state)["/"] if state and Path(state).expanduser().exists() else None
 
 
-def _refuse_clashes(arguments: Namespace, is_formula: bool) -> None:
-    if arguments.family and not is_formula:
+def _refuse_clashes(arguments: Namespace) -> None:
+    if arguments.family and not is_formula(arguments.model):
         raise ValueError("--family goes with a formula in place of MODEL, such as 'y ~ arm'.")
     own = ("reward", "outcome", "context", "set", "trials", "mean", "sd")
-    if is_formula and (given := [name for name in own if getattr(arguments, name)]):
+    given = [name for name in own if getattr(arguments, name)]
+    if given and is_formula(arguments.model):
         raise ValueError(
             f"A formula names its own columns, so leave out --{given[0]}. For totals of successes, "
             "write 'p(successes, trials) ~ arm' with --family binomial."
         )
-    if (
-        len(given := [name for name in ("reward", "outcome", "mean") if getattr(arguments, name)])
-        > 1
-    ):
+    if len(given := [name for name in given if name in ("reward", "outcome", "mean")]) > 1:
         raise ValueError(f"Give either --{given[0]} or --{given[1]}.")
     if (arguments.mean or arguments.sd) and not arguments.trials:
         raise ValueError("--mean and --sd need --trials, the column that counts the rounds.")
@@ -161,7 +158,7 @@ def _refuse_sums(sheet: Sheet, arguments: Namespace, outcomes: Columns) -> None:
     """Here rather than in ``update_from``, by when "Total" would have become an arm."""
     named = [column for own in outcomes.values() for column in own]
     named = named or [arguments.reward or "reward"]
-    if "~" in arguments.model:
+    if is_formula(arguments.model):
         named = formula_columns(arguments.model.partition("~")[0], sheet)
     totals = {}
     with sheet.naming_rows():

@@ -12,13 +12,17 @@ import xarray as xr
 from bayesbandit.analysis.diagnosis import Diagnosis, check_model
 from bayesbandit.analysis.segments import segment_contexts
 from bayesbandit.analysis.standing import Standing
-from bayesbandit.analysis.wording import context_in_words, counted, number
+from bayesbandit.analysis.wording import chance, context_in_words, counted, number
 from bayesbandit.bandit import Bandit
 from bayesbandit.cli.decision import Decision, Question
 from bayesbandit.problem.contexts import Context
+from bayesbandit.randomness import generator
 from bayesbandit.studies import summarize
 from bayesbandit.studies.single import Played
 from bayesbandit.theory import regret_bounds
+
+# Enough for a rough share of the contexts in which each arm leads.
+_CONTEXTS, _DRAWS = 400, 200
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,10 @@ class Findings:
     @property
     def headline(self) -> str:
         if not self.segments:
-            return self.decision.headline
+            headline = self.decision.headline
+            return (
+                headline.replace("Stop:", "Stop in this context:", 1) if self.context else headline
+            )
         n_settled = sum(decision.verdict.stop for decision in self.segments.values())
         if n_settled == len(self.segments):
             return "Stop: every segment has its arm."
@@ -104,7 +111,22 @@ class Findings:
             row = contexts.for_value(self.context)[0]
             where = context_in_words(contexts, row, fixed, question.columns)
             text += f" Values, chances and the split are for {self.why_context}: {where}."
+            if not question.by and (share := self._share_led_by_others()):
+                text += f" In {chance(share)} of the logged contexts, another arm leads."
         return text
+
+    def _share_led_by_others(self) -> float:
+        view = self.bandit.view()
+        weights, rng = view.log["repeats"], generator(view.seed, "contexts")
+        logged = view.log["contexts"][
+            rng.choice(len(weights), _CONTEXTS, p=weights / weights.sum())
+        ]
+        draws = Standing(view, None).parameters
+        draws = draws[:: len(draws) // _DRAWS]
+        contexts = np.vstack([view.problem.contexts.for_value(self.context), logged])
+        means = [view.problem.values(draws[None], row[None])[0].mean(axis=0) for row in contexts]
+        leaders = np.where(view.active, means, -np.inf).argmax(axis=1)
+        return float(np.mean(leaders[1:] != leaders[0]))
 
     @property
     def theory(self) -> str:

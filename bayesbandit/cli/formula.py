@@ -4,6 +4,7 @@ import re
 from argparse import Namespace
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 import pymc as pm
 
@@ -15,6 +16,11 @@ from bayesbandit.problem.converting.sources import convert
 
 # Enough cells to tell a column of numbers with a slip in it from a column of labels.
 _SAMPLE = 1000
+
+
+def is_formula(word: str) -> bool:
+    """A path may have a tilde too."""
+    return "~" in word and not re.search(r"\.py:\w+$", word)
 
 
 def formula_columns(formula: str, sheet: Sheet | pd.DataFrame) -> list[str]:
@@ -58,7 +64,8 @@ def _typed(sheet: Sheet, formula: str, arm: str) -> pd.DataFrame:
                 if _looks_numeric(cells) or cells.hasnans:
                     raise
                 columns[name] = label_texts(cells)
-    return pd.DataFrame(columns)
+    # The others stay, empty, so that a misspelt name is answered with all that the log has.
+    return pd.DataFrame(dict.fromkeys(map(str, sheet.frame), np.nan) | columns)
 
 
 def _looks_numeric(cells: pd.Series) -> bool:

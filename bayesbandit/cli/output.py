@@ -59,6 +59,7 @@ def as_json(findings: Findings) -> str:
         **_decision(findings.decision),
         "prior_entropy": diagnosis.prior_entropy,
         "entropy": diagnosis.entropy,
+        "scope": findings.scope,
         "metric": findings.question.metric,
         "minimize": findings.question.minimize,
         "control": findings.question.control,

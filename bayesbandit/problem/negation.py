@@ -5,10 +5,22 @@ from pymc.model.fgraph import clone_model
 
 from bayesbandit.problem.distributions.means import Mean
 from bayesbandit.problem.names import VALUE
-from bayesbandit.problem.problem import Problem
+from bayesbandit.problem.problem import Problem, read_model
 from bayesbandit.problem.reading.snapshot import copying
 
-_COST = "expected_cost"
+_COST = "minimized_metric"
+
+
+def is_minimized(problem: Problem) -> bool:
+    """Whether its model was made by ``negated``."""
+    return _COST in problem.graph.source.named_vars
+
+
+def minimized(problem: Problem) -> Problem:
+    """The same problem with lower values better, unless that is so already."""
+    if is_minimized(problem):
+        return problem
+    return read_model(negated(problem), problem.declared_context)
 
 
 def negated(problem: Problem) -> pm.Model:
@@ -23,6 +35,7 @@ def negated(problem: Problem) -> pm.Model:
         model.named_vars_to_dims[_COST] = model.named_vars_to_dims.pop(VALUE, ("arm",))
         cost.name = _COST
     else:
-        cost = Mean(model[problem.outcomes.names[0]]).graph
+        mean = Mean(model[problem.outcomes.names[0]]).graph
+        cost = pm.Deterministic(_COST, mean, model=model, dims="arm")
     pm.Deterministic(VALUE, -cost, model=model, dims="arm")
     return model
