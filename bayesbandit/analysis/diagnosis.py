@@ -50,6 +50,7 @@ class Diagnosis:
         latter. It is 0 under Bayes' rule, and 1 if every reward has counted twice.
     log_evidence : float
         The log marginal likelihood of the history, with standard error ``log_evidence_error``.
+        It is NaN where totals do not tell it.
     prior_entropy, entropy : float or None
         H(P₀) and what is left of it. A contextual model needs a context for these.
     better_redrawn : list of str
@@ -118,7 +119,8 @@ class Diagnosis:
                 f"distance {self.live_distance:.3f} (should be at most {self.live_limit:.3f})"
             )
         error = f" ± {self.log_evidence_error:.2f}" if self.log_evidence_error else ""
-        facts["Log evidence"] = f"{self.log_evidence:,.2f}{error}"
+        if not np.isnan(self.log_evidence):
+            facts["Log evidence"] = f"{self.log_evidence:,.2f}{error}"
         if self.entropy is not None:
             facts["H(P₀)"] = f"{self.prior_entropy:.3f} nats; now {self.entropy:.3f}"
         return facts | ({"Remarks": " ".join(self.remarks)} if self.remarks else {})
@@ -155,7 +157,7 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
         distance,
         sqrt(log(2 * view.problem.layout.size / _FALSE_ALARM) / (2 * worth)),
         _likelihood_mismatch(view),
-        refit.log_evidence,
+        refit.log_evidence if view.log.tells_evidence else np.nan,
         refit.log_evidence_error,
         float(facts["prior_entropy"]) if "entropy" in facts else None,
         float(facts["entropy"]) if "entropy" in facts else None,

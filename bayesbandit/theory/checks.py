@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import special, stats
 
 from bayesbandit.arguments import number_in
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.look import Look
 from bayesbandit.problem.distributions.traits import reward_measure
 from bayesbandit.problem.problem import data_among
@@ -118,6 +118,14 @@ def compare_models(bandit: "Bandit", models: Mapping[str, pm.Model]) -> pd.DataF
         raise ModelError(
             f"Probabilities and densities cannot be compared, and the rewards are {measures}."
         )
+    untold = [name for name, candidate in candidates.items() if not candidate.log.tells_evidence]
+    families = {s.family for c in candidates.values() for s in c.problem.outcomes.supports.values()}
+    # What totals hide of Poisson counts is the same under every rate, so it cancels.
+    if untold and families != {"Poisson"}:
+        raise DataError(
+            f"Totals do not tell the evidence for the likelihood of {untold[0]!r}. Give one row "
+            "per round, or for Normal rewards each total's sd."
+        )
     evidence = {name: candidate.refit[1:] for name, candidate in candidates.items()}
     table = pd.DataFrame.from_dict(
         evidence, orient="index", columns=["log_evidence", "se"]
@@ -125,4 +133,5 @@ def compare_models(bandit: "Bandit", models: Mapping[str, pm.Model]) -> pd.DataF
     table["log_bayes_factor"] = table["log_evidence"] - table["log_evidence"].max()
     table["probability"] = special.softmax(table["log_evidence"].to_numpy())
     table["verdict"] = np.where(table["log_bayes_factor"] < -np.log(20), "rejected", "plausible")
-    return table.sort_values("log_evidence", ascending=False)
+    table = table.sort_values("log_evidence", ascending=False)
+    return table.assign(log_evidence=np.nan) if untold else table

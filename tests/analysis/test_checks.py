@@ -12,6 +12,7 @@ from bayesbandit import models
 from bayesbandit.analysis.diagnosis import check_model
 from bayesbandit.analysis.replicates import Comparison
 from bayesbandit.analysis.standing import Standing
+from bayesbandit.theory import compare_models
 
 ARMS = list("ABC")
 
@@ -235,6 +236,19 @@ def test_totals_are_checked_for_their_level():
     log = {"arm": ARMS, "n": 100, "reward": [5000, 5200, 5100]}
     assert_refused(fitted(models.gaussian(ARMS, 0, 1, 30), log, trials="n"), "misses the level")
     assert findings(fitted(models.gamma_poisson(ARMS, 2, 0.05), log, trials="n")) == ([], [])
+
+
+def test_totals_give_bayes_factors_only_where_they_tell_them():
+    log = rewards(lambda rng, arm: rng.poisson(2 + arm), 20)
+    totals = log.groupby("arm")["reward"].agg(reward="sum", n="count").reset_index()
+    rivals = {"near": models.gamma_poisson(ARMS, 3, 1), "far": models.gamma_poisson(ARMS, 9, 1)}
+    summed = fitted(rivals["near"], totals, trials="n")
+    found, expected = (compare_models(b, rivals) for b in (summed, fitted(rivals["near"], log)))
+    np.testing.assert_allclose(found["log_bayes_factor"], expected["log_bayes_factor"])
+    assert np.isnan([*found["log_evidence"], summed.diagnose().log_evidence]).all()
+    rivals = {noise: models.gaussian(ARMS, 0, 3, noise) for noise in (1, 2)}
+    with pytest.raises(bb.DataError, match="do not tell the evidence"):
+        compare_models(fitted(rivals[1], totals, trials="n"), rivals)
 
 
 @pytest.mark.slow
