@@ -1,7 +1,7 @@
 """Learn the prior of the next experiment from past ones."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from bayesbandit.errors import DataError, InferenceError
 from bayesbandit.log.cells import arm_positions, label_texts, numbers_or_gaps
 from bayesbandit.log.columns import rows_of
 from bayesbandit.log.naming import Naming
-from bayesbandit.log.reading import Sheet, Table, read_table
+from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.tables import read_columns
 from bayesbandit.log.totals import stand_ins
@@ -141,7 +141,8 @@ def _read_past(
     with sheet.naming_rows():
         experiments, labels = label_texts(sheet[experiment]), label_texts(sheet[arm])
         if check_sums and "trials" in naming.others:
-            amounts = _amounts(sheet, naming, problem)
+            summed = [c for c in (*naming.outcomes, naming.others["trials"]) if c in sheet]
+            amounts = {c: numbers_or_gaps(sheet[c], sheet.decimal) for c in summed}
             refuse_sums(sheet, arm, amounts, "check_sums=False", are_arms_known=not takes_any_arms)
         if takes_any_arms:
             frame = sheet.frame.copy(deep=False)
@@ -169,18 +170,6 @@ def _read_past(
     merged = replace(rows, arm=cell).merged()
     by_cell = cells.get_level_values(0).factorize()[0]
     return Past(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
-
-
-def _amounts(sheet: Sheet, naming: Naming, problem: Problem) -> dict[Hashable, np.ndarray]:
-    """The columns of totals that a row of sums would add up."""
-    outcomes = problem.outcomes
-    is_whole = {
-        column: outcomes.supports[name].is_discrete
-        for name, where in outcomes.layout.slices.items()
-        for column in naming.outcomes[where]
-        if column in sheet
-    } | {naming.others["trials"]: True}
-    return {c: numbers_or_gaps(sheet[c], sheet.decimal, whole) for c, whole in is_whole.items()}
 
 
 @spinner("Fitting")

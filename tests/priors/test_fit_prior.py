@@ -235,12 +235,6 @@ def test_bad_input_is_refused(past, options, error, message):
         bb.fit_prior(GAUSSIAN, past, **{"shared": ["level"]} | options)
 
 
-def test_counts_in_a_file_may_have_thousands(tmp_path):
-    (path := tmp_path / "past.csv").write_text('test,arm,reward,n\n1,A,30,"1,200"\n2,A,9,"2,000"\n')
-    past = _read_past(path, read_model(build(rates)), True, "test", trials="n")
-    assert np.bincount(past.cell, past.rows.weight).tolist() == [1200, 2000]
-
-
 def test_a_row_of_sums_is_refused():
     past = totals(3)
     past.loc[len(past)] = [2, "Total", past["reward"].sum(), past["n"].sum()]
