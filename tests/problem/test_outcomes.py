@@ -91,9 +91,10 @@ def looked_up():
 
 
 def degenerate():
-    x, mu, scale = pm.Data("x", 1.0), pm.Normal("mu", **ARM), pm.Gamma("scale", 4, 4)
+    """Where ``total`` is missing, its features may be infinite."""
+    x, mu, w = pm.Data("x", 1.0), pm.Normal("mu", **ARM), pm.Normal("w", **VECTOR)
     count = pm.Poisson("count", pt.exp(mu), **ARM)
-    pm.Normal("total", mu, scale * x * count, **ARM)
+    pm.Normal("total", pt.tanh(w @ pt.log(x * [1, 2, 3]) + mu * pt.log(count)), **ARM)
     worth(mu)
 
 
@@ -125,7 +126,9 @@ CASES = {
         *(degenerate, ["count", "total"]),
         lambda at, arm, y, x: [
             stats.poisson.logpmf(y[0], np.exp(at["mu"][arm])),
-            stats.norm.logpdf(y[1], at["mu"][arm], at["scale"] * x[0] * y[0]),
+            stats.norm.logpdf(
+                y[1], np.tanh(at["w"][arm] @ np.log(x * [1, 2, 3]) + at["mu"][arm] * np.log(y[0]))
+            ),
         ],
         [(0, [2, 0.3], [1]), (1, [0, nan], [1]), (1, [1, nan], [0])],
     ),
