@@ -5,11 +5,13 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pymc as pm
 
 from bayesbandit.bandit import Bandit
 from bayesbandit.errors import ModelError
+from bayesbandit.problem.converting.formulas import propensities
 from bayesbandit.problem.converting.sources import Converted, convert
 from bayesbandit.progress import spinner
 
@@ -63,7 +65,8 @@ def from_bambi(
 ) -> Bandit:
     """A bandit that has seen the data of a ``bambi.Model``, with the priors that Bambi gave it.
 
-    Contexts and logs are then plain rows, with the formula's own columns and labels.
+    Contexts and logs are then plain rows, with the formula's own columns and labels. A column
+    ``propensity`` is kept for ``evaluate``.
 
     Parameters
     ----------
@@ -79,7 +82,7 @@ def from_bambi(
         raise TypeError(
             f"Expected a bambi.Model, not {_kind(model)}. For a PyMC model, use from_pymc."
         )
-    return _having_seen(convert(model, arm, expected_reward), settings)
+    return _having_seen(convert(model, arm, expected_reward), settings, propensities(model))
 
 
 def bambi_model(formula: str, data: pd.DataFrame, family: str) -> Any:
@@ -107,7 +110,9 @@ def _kind(model: object) -> str:
     return f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}"
 
 
-def _having_seen(converted: Converted, settings: dict[str, Any]) -> Bandit:
+def _having_seen(
+    converted: Converted, settings: dict[str, Any], propensity: np.ndarray | None = None
+) -> Bandit:
     model, problem, rows = converted
     contexts, outcomes = problem.contexts, problem.outcomes
     if fixed := sorted({"context", "outcomes"} & settings.keys()):
@@ -117,5 +122,7 @@ def _having_seen(converted: Converted, settings: dict[str, Any]) -> Bandit:
         names = [column for name in outcomes.names for column in outcomes.columns(name)]
         seen = pd.DataFrame(rows.outcomes, columns=names).assign(arm=problem.arms.index[rows.arm])
         seen = pd.concat([seen, contexts.to_frame(rows.contexts)], axis=1)
+        if propensity is not None:
+            seen["propensity"] = propensity
         bandit.update_from(problem.origin.as_source(seen))
     return bandit

@@ -63,6 +63,7 @@ class Contexts:
         self._limits: dict[tuple[str, float], bool] = {}
         self._checked: dict[tuple[Any, ...], np.ndarray] = {}
         self._whole = {name for name in names if is_discrete(model[name])}
+        self._binary = {name for name in names if model[name].dtype == "bool"}
         self._indices: list[tuple[list[str], int, Any]] = []
 
     def __bool__(self) -> bool:
@@ -215,6 +216,9 @@ class Contexts:
             if name not in absent and name in self._whole:
                 rule = "must be whole: it is an index, or its pm.Data holds integers"
                 _refuse(name, values, values % 1 != 0, rule, numbered)
+            if name not in absent and name in self._binary:
+                rule = "must be 0 or 1: its pm.Data holds booleans"
+                _refuse(name, values, (values != 0) & (values != 1), rule, numbered)
         for used, length, program in self._indices:
             if set(used).isdisjoint(absent):
                 indices = program(*self.layout.split(table))[0].reshape(len(table), -1)

@@ -27,5 +27,5 @@ def has_limit(problem: "Problem", columns: slice, far: float) -> bool:
             scores.append(log_likelihood(parameters[None], rows)[0][is_possible])
         if is_possible.any():
             with np.errstate(invalid="ignore"):
-                verdicts.append(np.all(np.abs(scores[1] - scores[0]) <= _SETTLED))
+                verdicts.append(bool(np.all(np.abs(scores[1] - scores[0]) <= _SETTLED)))
     return bool(verdicts) and 2 * sum(verdicts) >= len(verdicts)

@@ -265,6 +265,22 @@ def monotonic_with_side_evidence():
     pm.Normal("predicted", mu, sigma, dims="obs")
 
 
+@shape("new")
+def missing_lifetimes():
+    shown, new = data("shown", "new")
+    seen = TABLE["time"].mask(TABLE["z"] > 7)
+    with pytest.warns(pm.exceptions.ImputationWarning):
+        pm.Weibull("time", 2, pm.math.exp(by_design()[shown] + new), observed=seen)
+
+
+@shape("visits", expected_reward="revenue")
+def a_row_for_each_arm():
+    shown = pm.Data("shown", [2, 0, 1], dims="design")
+    price, p = pm.Data("price", [1.0, 2, 3], dims="design"), pm.Beta("p", 1, 1, dims="design")
+    pm.Deterministic("revenue", price * p, dims="design")
+    pm.Binomial("clicks", pm.Data("visits", [30, 40, 20]), p[shown], observed=[3, 9, 4])
+
+
 GRADES = {"expected_reward": {"poor": 0, "fair": 1, "good": 3}}
 BAMBI = {
     "logistic": ("bought ~ design * new + scale(z) + (design | region)", "bernoulli", {}),
@@ -274,6 +290,7 @@ BAMBI = {
     "beta binomial": ("p(clicks, visits) ~ S(design) + (1 | year)", "beta_binomial", {}),
     "inflated trials": ("p(clicks, visits) ~ design", "zero_inflated_binomial", {}),
     "offset": ("count ~ design + offset(np.log(days))", "negativebinomial", {}),
+    "fixed offset": ("count ~ design + offset(2)", "poisson", {}),
     "splines": ("y ~ design * bs(z, df=5) + poly(x, 3)", "gaussian", {}),
     "arithmetic": ("y ~ design:I(x ** 2) + log(z) + center(z):(x) + I(x > 0)", "laplace", {}),
     "slopes": ("y ~ x + (x | design) + (1 | region:design) + (0 + poly(z, 2) | new)", "t", {}),

@@ -116,6 +116,15 @@ def test_a_response_of_text_is_given_and_kept_by_label():
         bandit.update("bold", "maybe")
 
 
+def test_rows_that_bambi_drops_are_left_out_and_propensities_are_kept():
+    table = TABLE.assign(x=TABLE["x"].mask(TABLE["z"] > 7), propensity=TABLE["share"])
+    bandit = bb.from_bambi(
+        formula_model("y ~ design + x", table, dropna=True, **KNOWN_NOISE), arm="design"
+    )
+    columns = ["design", "y", "x", "propensity"]
+    assert bandit.history[columns].to_dict("list") == table[columns].dropna().to_dict("list")
+
+
 def test_it_is_an_agent_and_a_world(source, bandit):
     agents = {
         "thompson": bandit,

@@ -2,8 +2,9 @@
 
 import pymc as pm
 import pytest
-from shapes import BAMBI, PYMC, TABLE, N, bambi_model, bambi_settings
+from shapes import BAMBI, PYMC, TABLE, bambi_model, bambi_settings
 
+from bayesbandit.problem.converting.copying import evaluated
 from bayesbandit.problem.converting.sources import convert
 
 pytestmark = pytest.mark.slow
@@ -12,9 +13,10 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("name", PYMC)
 def test_pymc(name):
     make, settings, contexts = PYMC[name]
-    _, problem, rows = convert(make(), **settings)
+    model = make()
+    _, problem, rows = convert(model, **settings)
     assert problem.contexts.names == contexts
-    assert len(rows) == (N if name != "missing_values" else (TABLE["z"] <= 7).sum())
+    assert len(rows) == max(len(evaluated(model.rvs_to_values[rv])) for rv in model.observed_RVs)
 
 
 @pytest.mark.parametrize("name", BAMBI)

@@ -10,9 +10,14 @@ _NAME = "CensoredByStatus"
 
 def censored_by_status(uncensored: Variable, side: Variable) -> Variable:
     """The true value is at most the row's where ``side`` is -1, and at least it where that is 1."""
-    return pm.CustomDist.dist(
+    rv = pm.CustomDist.dist(
         uncensored, side, dist=_draw, logp=_logp, class_name=_NAME, size=uncensored.shape
     )
+    type(rv.owner.op).why_not_drawn = (
+        "The data say which rows were censored, but not when a new one would be. For a world, "
+        "write it with pm.Censored, and the time that a row is watched as a context."
+    )
+    return rv
 
 
 def is_censored_by_status(rv: Variable) -> bool:

@@ -68,7 +68,8 @@ class Columns:
             return self.numbers(component.name)
         if not names and component.kind != "offset":
             raise _opaque(component.name)
-        return pt.as_tensor(self.expression(component.call, component.env)).astype("float64")
+        graph = pt.as_tensor(self.expression(component.call, component.env))
+        return pt.atleast_1d(graph.astype("float64"))
 
     def expression(self, lazy: Any, env: Any) -> Any:
         """Of one of the lazy objects that the formula was parsed into."""

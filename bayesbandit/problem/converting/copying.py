@@ -152,8 +152,10 @@ class Assembly:
         model, dims = self.model, []
         for axis, (dim, length) in enumerate(zip(given, static_shape(variable), strict=True)):
             labels = self.source.coords.get(dim)
-            if dim is None or (axis != own and own >= 0 and dim == given[own]):
-                dim = f"{name}_dim_{axis}"
+            # PyMC does not check a Deterministic's dims, and Bambi's are not always right.
+            is_misfit = axis != own and labels is not None and len(labels) != length
+            if dim is None or is_misfit or (axis != own and own >= 0 and dim == given[own]):
+                dim, labels = f"{name}_dim_{axis}", None
             elif axis != own and dim in self._own_dims and labels != model.coords[dim]:
                 dim += "_"
             if dim not in model.coords:

@@ -30,10 +30,10 @@ _ENCODINGS = ("C", "S", "T")
 
 
 class Rewritten(NamedTuple):
-    """``index`` names the arm's ``pm.Data``, and ``names`` leads from ``model`` to ``original``."""
+    """``arm`` names the arm's ``pm.Data``, and ``names`` leads from ``model`` to ``original``."""
 
     model: pm.Model
-    index: str
+    arm: str
     origin: Origin
     original: pm.Model
     names: dict[str, str]
@@ -53,7 +53,7 @@ def with_data(spec: Any, arm: str, has_worth: bool) -> Rewritten:
             "from. Leave auto_scale=True, or give it a proper one in priors=."
         )
     copy, columns = Copier(original), _columns(spec, arm)
-    intercepts = {}
+    intercepts: dict[Variable, Variable] = {}
     for name, parameter in spec.conditional_parameters.items():
         predictor = _Predictor(spec, parameter, copy, columns)
         if predictor.graph is not None:
@@ -89,6 +89,19 @@ def with_data(spec: Any, arm: str, has_worth: bool) -> Rewritten:
     renamed = {own: theirs for own, theirs in renamed.items() if own != theirs}
     origin = Origin(columns=frozenset(spec.data.columns), levels=levels, renamed=renamed)
     return Rewritten(assembly.model, f"{arm}_index", origin, original, names)
+
+
+def propensities(spec: Any) -> np.ndarray | None:
+    """Those of the rows that Bambi kept, if the data have a column of them, as a log may."""
+    used = [name for own in spec.conditional_parameters.values() for name in own.design.data]
+    column = spec.data.dropna(subset=used).get("propensity")
+    if (
+        column is None
+        or column.dtype.kind != "f"
+        or not column.dropna().between(0, 1, "right").all()
+    ):
+        return None
+    return column.to_numpy(float, na_value=np.nan)
 
 
 def _columns(spec: Any, arm: str) -> Columns:
@@ -213,7 +226,8 @@ class _Predictor:
 def _response(response: Any, rv: Variable, copy: Copier, columns: Columns) -> tuple[Variable, str]:
     """The likelihood with its trials and limits taken from columns, and the outcome's name."""
     [component] = response.term.components
-    call, name = getattr(component, "call", None), component.name
+    call: Any = getattr(component, "call", None)
+    name = component.name
     if response.is_weighted:
         raise ModelError(
             "A weighted response has no meaning for a new round. If the weights count identical "

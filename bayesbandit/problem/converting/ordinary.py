@@ -1,6 +1,6 @@
 """From a model with observed rows, to a model of one round and the rounds seen so far."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,69 +50,183 @@ def one_round(
     """``levels`` are the labels of a categorical outcome, by which ``worth`` may be given."""
     if any(isinstance(op, MinibatchOp) for op in all_ops(source.named_vars.values())):
         raise ModelError("The model uses pm.Minibatch. Give it the whole data, in pm.Data.")
-    copy = Copier(source)
-    arms = read_arms(copy, arm)
-    observed = _outcomes(copy, source[arm])
-    holders = {unwrapped(source.rvs_to_values[rv]): rv for rv in observed}
-    holders = {data: rv for data, rv in holders.items() if data in source.data_vars}
-    resize = RowAxis(copy, source[arm], arms.rows, holders)
+    return _Conversion(source, arm, worth, levels).result()
 
-    outcomes = {_outcome_name(source, rv): resize(rv, 0).graph for rv in observed}
-    places = {
-        name: (rv.name, _rows_of(resize, copy, rv))
-        for name, rv in zip(outcomes, observed, strict=True)
-    }
-    if worth is None and VALUE in source.named_vars:
-        worth = VALUE
-    value = None
-    if isinstance(worth, str) and worth not in outcomes:
-        value = _named_value(resize, copy, worth, len(arms.labels))
-    columns = dict(resize.columns)
-    contexts = [column.data for column in columns.values()]
-    latents = [copy(rv) for rv in source.free_RVs]
-    if value is None:
-        dims = source.named_vars_to_dims.get(observed[0].name, ())
+
+class _Conversion:
+    """Builds the graphs of a round, checks them, and then names them in a new model."""
+
+    def __init__(
+        self, source: pm.Model, arm: str, worth: Worth, levels: Sequence[Hashable] | None
+    ) -> None:
+        self._source, self._copy = source, Copier(source)
+        self._arms = read_arms(self._copy, arm)
+        observed = _outcomes(self._copy, source[arm])
+        holders = {unwrapped(source.rvs_to_values[rv]): rv for rv in observed}
+        holders = {data: rv for data, rv in holders.items() if data in source.data_vars}
+        self._resize = RowAxis(self._copy, source[arm], self._arms.rows, holders)
+        self._observed = {_outcome_name(source, rv): rv for rv in observed}
+        self._outcomes = {name: self._resize(rv, 0).graph for name, rv in self._observed.items()}
+        self._value = self._value_of(worth, levels)
+        # Columns that are met from here on serve only Deterministics, and are not asked for.
+        self._columns = dict(self._resize.columns)
+
+        evidence = [*(rv for rv in source.observed_RVs if rv not in observed), *source.potentials]
+        wanted = [*self._outcomes.values(), *map(self._copy, evidence), self._value]
+        self._used = set(ancestors([graph for graph in wanted if graph is not None]))
+        self._along_rows = self._with_rows(source[arm], [*self._columns, *holders, *observed])
+        self._check_rows_stand_alone()
+        self._assembly = Assembly(source, {"arm": self._arms.labels}, [VALUE])
+
+    def result(self) -> Round:
+        parts = self._assemble()
+        places = {name: (rv.name, self._rows_of(rv)) for name, rv in self._observed.items()}
+        outcomes = {}
+        for name, rv in self._observed.items():
+            values = self._seen(rv)
+            outcomes[name] = np.full((self._resize.n_rows, *values.shape[1:]), np.nan)
+            outcomes[name][places[name][1]] = values
+        contexts = {
+            data.name: np.moveaxis(evaluated(self._copy(variable)), axis, 0)
+            for variable, (data, axis) in self._columns.items()
+        }
+        return Round(self._assembly.model, self._arms.positions, outcomes, contexts, places, parts)
+
+    def _seen(self, rv: Variable) -> np.ndarray:
+        return evaluated(self._copy(self._source.rvs_to_values[rv]))
+
+    def _rows_of(self, rv: Variable) -> np.ndarray:
+        rows = self._resize(rv, 0).rows
+        rows = np.arange(self._resize.n_rows) if rows is None else rows
+        if not len(np.unique(rows)) == len(rows) == len(self._seen(rv)):
+            raise ModelError(
+                f"{rv.name!r} does not have one value for each row. Give the arm and the other "
+                "data a row for each of its values."
+            )
+        return rows
+
+    def _value_of(self, worth: Worth, levels: Sequence[Hashable] | None) -> Variable | None:
+        source = self._source
+        if worth is None and VALUE in source.named_vars:
+            worth = VALUE
+        if isinstance(worth, str) and worth not in self._outcomes:
+            return self._named_value(worth)
+        dims = source.named_vars_to_dims.get(next(iter(self._outcomes)), ())
         levels = levels or (source.coords.get(dims[1]) if len(dims) == 2 else None)
-        value = value_of(outcomes, worth, latents, contexts, levels)
+        latents = [self._copy(rv) for rv in source.free_RVs]
+        contexts = [column.data for column in self._resize.columns.values()]
+        return value_of(self._outcomes, worth, latents, contexts, levels)
 
-    evidence = [*(rv for rv in source.observed_RVs if rv not in observed), *source.potentials]
-    along_rows = _along_rows(copy, source[arm], [*columns, *holders, *observed])
-    used = set(
-        ancestors([*outcomes.values(), *map(copy, evidence), *[value] * (value is not None)])
-    )
-    _check_rows_stand_alone(resize, copy, along_rows, used)
+    def _named_value(self, name: str) -> Variable:
+        source, n_rows, n_arms = self._source, self._resize.n_rows, len(self._arms.labels)
+        choices = [*source.deterministics, *source.free_RVs]
+        if (variable := source.named_vars.get(name)) not in choices:
+            names = [*self._outcomes, *(choice.name for choice in choices)]
+            raise ModelError(f"expected_reward is {name!r}, but must be one of {listing(names)}.")
+        shape = self._copy.shape(variable)
+        if shape == (n_rows,):
+            resize = self._resize
+            before = dict(resize.columns), dict(resize.done)
+            try:
+                return resize.for_each_arm(resize(variable, 0).graph, 0)
+            except ModelError:
+                if n_rows != n_arms:
+                    raise
+                resize.columns, resize.done = before
+        if shape != (n_arms,):
+            raise ModelError(
+                f"expected_reward is {name!r}, which has shape {shape}, but needs one value for "
+                f"each of the {n_rows:,} rows or each of the {n_arms:,} arms."
+            )
+        return self._copy(variable)
 
-    assembly = Assembly(source, {"arm": arms.labels}, [VALUE])
-    parts = {}
-    for variable in source.named_vars.values():
-        if variable in columns:
-            name, (data, axis) = assembly.spare_name(variable.name), columns[variable]
-            dims = list(source.named_vars_to_dims.get(variable.name, ()))
-            assembly.add_data(name, data, assembly.dims(name, data, dims[:axis] + dims[axis + 1 :]))
-        elif variable in source.deterministics:
-            if variable.name != VALUE:
-                _add_deterministic(assembly, resize, copy, variable, along_rows, used, outcomes)
-        elif copy(variable) in used and copy(variable) not in along_rows:
-            is_seen = variable in source.observed_RVs
-            seen = evaluated(copy(source.rvs_to_values[variable])) if is_seen else None
-            assembly.add_like(variable, copy(variable), seen)
-            if variable not in source.data_vars:
-                parts[copy(variable).name] = variable.name
-    for name, rv in outcomes.items():
-        assembly.add_random(name, rv, _arm_dims(assembly, name, rv, 0))
-    if value is not None:
-        assembly.add_deterministic(VALUE, view_op(value), ("arm",))
+    def _with_rows(self, arm: Variable, columns: list[Variable]) -> set[Variable]:
+        """The copies that still have the source's rows, as ``x`` has and ``x.mean()`` lacks."""
+        source, by_name = self._source, self._source.named_vars_to_dims
+        # With a row for each arm, the rows may run along the arms' own dim, as a price list does.
+        row_dim = {
+            dim for dim in by_name.get(arm.name, ())[:1] if source.coords[dim] != self._arms.labels
+        }
+        alike = [v for v in source.data_vars if row_dim.intersection(by_name.get(v.name, ()))]
+        found = set(map(self._copy, [arm, *columns, *alike]))
+        for node in toposort([self._copy(variable) for variable in source.named_vars.values()]):
+            if not found.isdisjoint(node.inputs):
+                lengths = {self._resize.n_rows, None}
+                found.update(v for v in node.outputs if lengths & {*getattr(v.type, "shape", ())})
+        return found
 
-    seen = {}
-    for name, (original, rows) in places.items():
-        values = evaluated(copy(source.rvs_to_values[source[original]]))
-        seen[name] = np.full((resize.n_rows, *values.shape[1:]), np.nan)
-        seen[name][rows] = values
-    given = {
-        data.name: np.moveaxis(evaluated(copy(variable)), axis, 0)
-        for variable, (data, axis) in columns.items()
-    }
-    return Round(assembly.model, arms.positions, seen, given, places, parts)
+    def _check_rows_stand_alone(self) -> None:
+        """A summary of the data, such as a mean to centre by, stays as it is. Nothing else may."""
+        source, copy = self._source, self._copy
+        random = [copy(rv) for rv in source.basic_RVs]
+
+        def mixes(graph: Variable) -> bool:
+            reached = self._along_rows.intersection(ancestors([graph], blockers=random))
+            return graph in self._along_rows or any(depends_on([v], random) for v in reached)
+
+        for graph, user in self._resize.shared:
+            if graph in self._used and mixes(graph):
+                raise rows_depend(user, "looks at the whole of the data for each row")
+        for potential in source.potentials:
+            if mixes(copy(potential)):
+                raise ModelError(
+                    f"The Potential {potential.name!r} depends on the rows, so new rounds would "
+                    "lack it. Write it as a likelihood: pm.CustomDist(..., logp=..., observed=y)."
+                )
+        for rv in source.free_RVs:
+            if copy(rv) in self._used and any(map(mixes, copy(rv).owner.inputs)):
+                raise rows_depend(rv.name, "has a prior that is worked out from the rows")
+
+    def _assemble(self) -> dict[str, str]:
+        """Returns the ``parts`` of a ``Round``."""
+        source, assembly, parts = self._source, self._assembly, {}
+        for variable in source.named_vars.values():
+            if variable in self._columns:
+                name, (data, axis) = assembly.spare_name(variable.name), self._columns[variable]
+                dims = list(source.named_vars_to_dims.get(variable.name, ()))
+                del dims[axis : axis + 1]
+                assembly.add_data(name, data, assembly.dims(name, data, dims))
+            elif variable in source.deterministics:
+                if variable.name not in (VALUE, *self._outcomes):
+                    self._add_deterministic(variable)
+            elif (copy := self._copy(variable)) in self._used and copy not in self._along_rows:
+                seen = self._seen(variable) if variable in source.observed_RVs else None
+                assembly.add_like(variable, copy, seen)
+                if variable not in source.data_vars:
+                    parts[copy.name] = variable.name
+        for name, rv in self._outcomes.items():
+            assembly.add_random(name, rv, self._arm_dims(name, rv, 0))
+        if self._value is not None:
+            assembly.add_deterministic(VALUE, view_op(self._value), ("arm",))
+        return parts
+
+    def _add_deterministic(self, variable: Variable) -> None:
+        """One that no outcome needs is kept if it can be worked out in a round."""
+        resize, copy = self._resize, self._copy(variable)
+        axes = [axis for axis in range(variable.ndim) if (variable, axis) in resize.done]
+        if not axes and copy in self._along_rows:
+            axes = [axis for axis, n in enumerate(static_shape(copy)) if n == resize.n_rows]
+        try:
+            graph = resize(variable, axes[0]).graph if axes else copy
+        except ModelError:
+            return
+        if axes and (full := resize.for_each_arm(graph, axes[0])) is not graph:
+            graph = view_op(full)
+        unknown = {*map(self._copy, self._source.basic_RVs), *self._along_rows}
+        unknown |= {column.data for column in resize.columns.values()}
+        extra = set(ancestors([graph], blockers=self._used)) - self._used
+        if extra & unknown or (extra and depends_on([graph], self._outcomes.values())):
+            return
+        if axes:
+            dims = self._arm_dims(variable.name, graph, axes[0])
+            self._assembly.add_deterministic(self._assembly.spare_name(variable.name), graph, dims)
+        else:
+            self._assembly.add_like(variable, graph)
+
+    def _arm_dims(self, name: str, graph: Variable, axis: int) -> tuple[str, ...] | None:
+        dims = list(self._source.named_vars_to_dims.get(name, [None] * graph.ndim))
+        dims[axis] = "arm"
+        return self._assembly.dims(name, graph, dims, axis)
 
 
 def _outcomes(copy: Copier, arm: Variable) -> list[Variable]:
@@ -146,115 +260,3 @@ def _outcome_name(source: pm.Model, rv: Variable) -> str:
     """Where some of y is missing, PyMC splits it into y_observed and y_unobserved."""
     name = rv.name.removesuffix("_observed")
     return name if f"{name}_unobserved" in source.named_vars else rv.name
-
-
-def _rows_of(resize: RowAxis, copy: Copier, rv: Variable) -> np.ndarray:
-    rows = resize(rv, 0).rows
-    rows = np.arange(resize.n_rows) if rows is None else rows
-    if (
-        len(np.unique(rows)) < len(rows)
-        or len(rows) != copy.shape(copy.source.rvs_to_values[rv])[0]
-    ):
-        raise ModelError(
-            f"{rv.name!r} does not have one value for each row. Give the arm and the other data "
-            "a row for each of its values."
-        )
-    return rows
-
-
-def _named_value(resize: RowAxis, copy: Copier, name: str, n_arms: int) -> Variable:
-    source = copy.source
-    if (variable := source.named_vars.get(name)) not in [*source.deterministics, *source.free_RVs]:
-        names = [v.name for v in [*source.observed_RVs, *source.deterministics, *source.free_RVs]]
-        raise ModelError(f"expected_reward is {name!r}, but must be one of {listing(names)}.")
-    shape = copy.shape(variable)
-    if shape == (resize.n_rows,):
-        try:
-            return resize.for_each_arm(resize(variable, 0).graph, 0)
-        except ModelError:
-            if shape != (n_arms,):
-                raise
-    if shape != (n_arms,):
-        raise ModelError(
-            f"expected_reward is {name!r}, which has shape {shape}, but needs one value for each "
-            f"of the {resize.n_rows:,} rows or each of the {n_arms:,} arms."
-        )
-    return copy(variable)
-
-
-def _along_rows(copy: Copier, arm: Variable, columns: list[Variable]) -> set[Variable]:
-    """The copies that still have all of the source's rows, as ``x`` has and ``x.mean()`` lacks."""
-    by_name, n_rows = copy.source.named_vars_to_dims, copy.shape(arm)[0]
-    row_dim = set(by_name.get(arm.name, ())[:1])
-    alike = [v for v in copy.source.data_vars if row_dim.intersection(by_name.get(v.name, ()))]
-    found = set(map(copy, [arm, *columns, *alike]))
-    for node in toposort([copy(variable) for variable in copy.source.named_vars.values()]):
-        if not found.isdisjoint(node.inputs):
-            shapes = {v: getattr(v.type, "shape", ()) for v in node.outputs}
-            found.update(v for v, shape in shapes.items() if {n_rows, None} & set(shape))
-    return found
-
-
-def _check_rows_stand_alone(
-    resize: RowAxis, copy: Copier, along_rows: set[Variable], used: set[Variable]
-) -> None:
-    """A summary of the data, such as a mean to centre by, stays as it is now. Nothing else may."""
-    source = copy.source
-    random = [copy(rv) for rv in source.basic_RVs]
-
-    def mixes(graph: Variable) -> bool:
-        reached = along_rows.intersection(ancestors([graph], blockers=random))
-        return graph in along_rows or any(depends_on([v], random) for v in reached)
-
-    for graph, user in resize.shared:
-        if graph in used and mixes(graph):
-            raise rows_depend(user, "looks at the whole of the data for each row")
-    for potential in source.potentials:
-        if mixes(copy(potential)):
-            raise ModelError(
-                f"The Potential {potential.name!r} depends on the rows, so new rounds would lack "
-                "it. Write it as a likelihood: pm.CustomDist(name, ..., logp=..., observed=y)."
-            )
-    for rv in source.free_RVs:
-        if copy(rv) in used and any(map(mixes, copy(rv).owner.inputs)):
-            raise rows_depend(rv.name, "has a prior that is worked out from the rows")
-
-
-def _add_deterministic(
-    assembly: Assembly,
-    resize: RowAxis,
-    copy: Copier,
-    variable: Variable,
-    along_rows: set[Variable],
-    used: set[Variable],
-    outcomes: Mapping[str, Variable],
-) -> None:
-    """One that no outcome needs is kept if it can be worked out in a round, and else left out."""
-    source, name = copy.source, assembly.spare_name(variable.name)
-    axes = [axis for axis in range(variable.ndim) if (variable, axis) in resize.done]
-    shape = copy.shape(variable) if copy(variable) in along_rows and not axes else ()
-    axes += [axis for axis, length in enumerate(shape) if length == resize.n_rows]
-    try:
-        graph = resize(variable, axes[0]).graph if axes else copy(variable)
-    except ModelError:
-        return
-    unknown = {*map(copy, source.basic_RVs), *(c.data for c in resize.columns.values())} - used
-    reached = set(ancestors([graph], blockers=used))
-    if graph not in used and depends_on([graph], outcomes.values()):
-        return
-    if name in outcomes or reached & unknown or (reached - used) & along_rows:
-        return
-    if not axes:
-        assembly.add_like(variable, graph)
-        return
-    if (full := resize.for_each_arm(graph, axes[0])) is not graph:
-        if depends_on([graph], outcomes.values()):
-            return
-        graph = view_op(full)
-    assembly.add_deterministic(name, graph, _arm_dims(assembly, variable.name, graph, axes[0]))
-
-
-def _arm_dims(assembly: Assembly, name: str, graph: Variable, axis: int) -> tuple[str, ...] | None:
-    dims = list(assembly.source.named_vars_to_dims.get(name, [None] * len(static_shape(graph))))
-    dims[axis] = "arm"
-    return assembly.dims(name, graph, dims, axis)

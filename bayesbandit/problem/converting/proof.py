@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.distribution import PartialObservedRV
 from pymc.logprob import conditional_logp
 from pymc.logprob.utils import local_remove_check_parameter
 from pytensor.graph import FunctionGraph
@@ -91,6 +92,11 @@ def _log_terms(model: pm.Model, latents: Sequence[str], names: Sequence[str]) ->
         for rv in model.observed_RVs
         if rv.name in names
     }
+    # PyMC scores the missing values of some distributions together with the rest.
+    split = [rv.owner for rv in values if isinstance(rv.owner.op, PartialObservedRV)]
+    for node in split:
+        n_missing = evaluated(node.inputs[1]).sum()
+        values[node.outputs[1]] = pt.constant(np.ones(n_missing, node.outputs[1].dtype))
     # Equal constants would stand for one another.
     known = {rv: rv.type() if rv not in stand_ins else value for rv, value in values.items()}
     logps = conditional_logp(known, warn_rvs=False)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.distribution import PartialObservedRV, SymbolicRandomVariable
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile import SharedVariable, ViewOp, view_op
 from pytensor.compile.builders import OpFromGraph
@@ -126,6 +126,9 @@ class RowAxis:
         if variable.owner is None:
             return self._constant(variable, axis)
         node, op = variable.owner, variable.owner.op
+        if isinstance(op, PartialObservedRV) and node.inputs[0].ndim == 1:
+            (graph, rows), is_missing = self(node.inputs[0], 0), self._numbers(node.inputs[1])
+            return Resized(graph, None if rows is None else rows[~is_missing])
         if isinstance(op, RandomVariable | SymbolicRandomVariable):
             return self._distribution(variable, axis)
         if isinstance(op, OpFromGraph):

@@ -106,10 +106,14 @@ class _Means:
         if isinstance(rv.owner.op, pm.Bernoulli) and rv.ndim == 1:
             shares = pt.stack([1 - shares, shares], axis=-1)
         texts = [str(level) for level in levels or range(static_shape(shares)[-1])]
+        if worth is None and len(texts) == 1:
+            return shares[:, 0]
         given = {str(k): v for k, v in worth.items()} if isinstance(worth, Mapping) else {}
         if sorted(given) != sorted(texts):
             example = ", ".join(f"{level!r}: ..." for level in levels or range(len(texts)))
-            raise ModelError(f"{name!r} has levels, not an amount. {_ASK}{{{example}}}.")
+            raise ModelError(
+                f"{name!r} is a category or a vector, not one amount. {_ASK}{{{example}}}."
+            )
         value = (shares * np.array([float(given[text]) for text in texts])).sum(axis=-1)
         return pt.full(static_shape(rv)[:1], value)
 
