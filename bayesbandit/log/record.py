@@ -164,7 +164,7 @@ class Log:
             columns["outcomes"][at, 0] = row.outcomes[0, 0, 0] = outcomes
         else:
             columns["outcomes"][at] = row.outcomes[0, 0] = outcomes
-        columns["repeats"][at] = row.weight[0, 0] = repeats
+        columns["repeats"][at] = row.weight[0, 0] = float(repeats)
         columns["period"][at] = period
         if context.size:
             columns["contexts"][at] = row.contexts[0] = context

@@ -10,7 +10,7 @@ import bayesbandit as bb
 
 
 def fed(model, rewards, **options):
-    bandit = bb.Bandit(model, **{"random_seed": 0} | options)
+    bandit = bb.Bandit(model, random_seed=0, **options)
     bandit.update_from({"id": range(len(rewards)), "arm": "A", "reward": rewards}, id="id")
     return bandit
 
@@ -47,16 +47,18 @@ def test_slight_rows_are_taken_back_by_a_sampler(n, sampler, discount, tmp_path)
     assert all(loaded.draw().equals(bandit.draw()) for _ in range(3))
 
 
-@pytest.mark.parametrize("n", [1, 12])
-def test_a_posterior_widens_again_as_its_rows_are_withdrawn(n):
+@pytest.mark.slow
+def test_a_posterior_widens_again_when_its_only_row_is_withdrawn():
     """Reweighted particles would lack the tails, while their weights still looked even."""
-    model, squares = bb.models.gaussian(["A", "B"], sigma=3), []
-    for seed in range(20):
-        bandit = fed(model, np.zeros(n), inference="mcmc", random_seed=seed)
-        for id in range(n):
-            bandit.update("A", 0.0, id=id, repeats=0)
-        squares.append(np.mean(bandit.view().live.draw_parameters(500)[0, :, 0] ** 2))
-    assert_mean(squares, 9)
+    model, squares, x = bb.models.linear(["A", "B"], 4, sigma=1.5), [], np.eye(4)[:1]
+    for seed in range(150):
+        bandit = bb.Bandit(model, context=["x"], inference="mcmc", random_seed=seed)
+        bandit.update("A", 0.0, {"x": x[0]}, id=0)
+        for _ in range(200):  # They use up the particles, which then move.
+            bandit.choose({"x": x[0]})
+        bandit.update("A", 0.0, {"x": x[0]}, id=0, repeats=0)
+        squares.append(np.mean(bandit.view().live.sample_values(x, 500)[0, :, 0] ** 2))
+    assert_mean(squares, 1.5**2)
 
 
 def test_what_a_row_ruled_out_comes_back():

@@ -178,6 +178,7 @@ def test_a_file_may_be_retried_but_may_not_undo_a_later_one(tmp_path):
     assert (rewards(bandit), bandit.view().log.end) == ({"1": 1, "2": 0}, (2, 2))
 
 
+@pytest.mark.slow
 def test_whatever_writers_do_no_saved_amendment_is_lost(tmp_path):
     """Rewards only rise, so a loss would show as a fall. Each id has one writer at a time."""
     rng, model, path = np.random.default_rng(0), bb.models.gaussian(2), tmp_path / "bandit.nc"

@@ -49,7 +49,13 @@ SUFFICIENT = {
 }
 
 
-@pytest.mark.parametrize("name", SUFFICIENT)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("Poisson", "unknown noise") else pytest.param(name, marks=pytest.mark.slow)
+        for name in SUFFICIENT
+    ],
+)
 def test_totals_have_the_likelihood_of_their_rounds(name):
     """Up to a constant, so they give the same posterior under any prior and on any path."""
     columns, likelihood = SUFFICIENT[name]
