@@ -36,6 +36,7 @@ from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, Slate, as_slate
 from bayesbandit.problem.contexts import Context
 from bayesbandit.problem.export.observed import observed_model
+from bayesbandit.problem.negation import is_minimized, minimized
 from bayesbandit.problem.problem import read_model
 from bayesbandit.progress import spinner
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
@@ -396,6 +397,7 @@ class Bandit:
         old = self._agent
         before = old.problem.outcomes.names, old.problem.origin.settings
         problem = saving.read_successor(model, names, outcomes, *before)
+        problem = minimized(problem) if is_minimized(old.problem) else problem
         agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
         log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
         seed = derived_seed(self._seed, "with_model")

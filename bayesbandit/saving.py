@@ -18,6 +18,7 @@ from bayesbandit.policies import Policy
 from bayesbandit.policies.serialization import policy_from_data, policy_to_data
 from bayesbandit.problem.converting.sources import converted_like
 from bayesbandit.problem.names import DEFAULT_OUTCOME
+from bayesbandit.problem.negation import is_minimized, minimized
 from bayesbandit.problem.problem import Problem, outcomes_of, read_model
 
 SAMPLER_VERSION = 4
@@ -49,6 +50,7 @@ def write(
         policy=json.dumps(policy_to_data(agent.policy)),
         context=json.dumps(agent.problem.declared_context),
         converted=json.dumps(agent.problem.origin.settings),
+        minimized=int(is_minimized(agent.problem)),
         inference=agent.inference,
         discount=agent.discount,
         seed=str(resume.seed),
@@ -84,6 +86,7 @@ def read(
         inference, discount = root.attrs["inference"], float(root.attrs["discount"])
     context = declared if context is None else context
     problem = read_successor(model, context, outcomes, list(stored_outcomes(root)), converted)
+    problem = minimized(problem) if root.attrs.get("minimized") else problem
     policy = policy_from_data(policy_data, problem.arms) if policy is None else policy
     agent = Agent.carried_over(problem, policy, inference, discount)
     log = from_dataset(root, problem, discount)
