@@ -52,12 +52,14 @@ class Contexts:
             for name in names
         }
         self.indexed = {name: index_labels(model, model[name]) for name in names}
+        # A formula's levels are in an order that its author never chose, so they have no positions.
+        columns = origin_of(model).columns
         self.segmented = {
-            name: Segments(name, model.coords[next(iter(by_dim))])
+            name: Segments(name, model.coords[next(iter(by_dim))], takes_positions=not columns)
             for name, (by_dim, is_certain) in self.indexed.items()
             if is_certain
         }
-        self._spare = origin_of(model).columns.difference(names)
+        self._spare = columns.difference(names)
         self.update_only: list[str] = []
         self._has_limit: Callable[[slice, float], bool] = lambda columns, far: False
         self._limits: dict[tuple[str, float], bool] = {}

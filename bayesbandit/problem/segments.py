@@ -21,7 +21,11 @@ class Segments:
     """
 
     def __init__(
-        self, name: str, labels: Sequence[Hashable], aliases: Mapping[Hashable, int] | None = None
+        self,
+        name: str,
+        labels: Sequence[Hashable],
+        aliases: Mapping[Hashable, int] | None = None,
+        takes_positions: bool = True,
     ) -> None:
         self.name = name
         self.labels = [
@@ -34,16 +38,17 @@ class Segments:
             is_shared = pd.Index(keys, dtype=object, tupleize_cols=False).duplicated(keep=False)
             self._places |= {k: i for i, k in enumerate(keys) if k is not None and not is_shared[i]}
         self._places |= {_text(k): i for k, i in (aliases or {}).items()}
-        every = range(len(labels))
-        self.takes_positions = not any(
-            isinstance(v, Real) and v % 1 == 0 for v in self.labels
-        ) and all(self._places.get(place, place) == place for place in every)
+        has_integers = any(isinstance(v, Real) and v % 1 == 0 for v in self.labels)
+        is_clear = all(self._places.get(place, place) == place for place in range(len(labels)))
+        self._takes_positions = takes_positions and is_clear and not has_integers
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def positions(self, given: Any) -> np.ndarray:
         """Shaped as ``given`` is. An error has the row, where that is a table."""
+        if type(given) in (str, int, bool) and given in self._places:
+            return np.array(float(self._places[given]))  # The usual case in a live round.
         given = np.asarray(given, dtype=None if hasattr(given, "dtype") else object)
         codes, distinct = pd.Series(given.ravel()).factorize(use_na_sentinel=False)
         distinct = distinct.tolist()
@@ -72,7 +77,7 @@ class Segments:
         # Text such as "007" is another label than "7", and text is never another number's label.
         if number in self._places and not isinstance(self.labels[self._places[number]], str):
             return self._places[number]
-        return number if self.takes_positions and number in range(len(self)) else np.nan
+        return number if self._takes_positions and number in range(len(self)) else np.nan
 
 
 def _text(label: Hashable) -> str:

@@ -60,6 +60,8 @@ def test_contexts_and_logs_are_plain_rows(bandit, tmp_path):
         bandit.choose({"x": 0, "region": "moon"})
     with pytest.raises(bb.DataError, match="Row 1: Unknown region 'moon'"):
         bandit.update_from(TABLE.head(2).assign(region=["east", "moon"]))
+    with pytest.raises(bb.DataError, match="Unknown region 1"):
+        bandit.choose({"x": 0, "region": 1})
     with pytest.raises(bb.DataError, match="Unknown context 'regoin'"):
         bandit.choose({"x": 0, "regoin": "east"})
 

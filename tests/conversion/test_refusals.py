@@ -93,6 +93,14 @@ def test_formulas(formula, options, cause):
         bb.from_bambi(formula_model(formula, **options), arm="design")
 
 
+@pytest.mark.slow
+def test_a_response_censored_by_status_is_no_world():
+    model = formula_model("censored(time, status) ~ design", family="exponential")
+    bandit = bb.from_bambi(model, arm="design", policy=bb.Uniform())
+    with pytest.raises(bb.ModelError, match="not when a new one would be"):
+        bb.simulate(bandit, bandit, horizon=2, replications=2, progressbar=False)
+
+
 def test_kinds_of_model(monkeypatch):
     with pytest.raises(TypeError, match="use from_bambi"):
         bb.from_pymc(formula_model("y ~ design"), arm="design")

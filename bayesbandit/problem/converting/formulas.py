@@ -273,7 +273,11 @@ def _levels(
         return {}
     labels = {str(v): v for v in (_labels(frame[name]) if name in frame else response.levels)}
     if isinstance(rv.owner.op, pm.Categorical):
-        return {name: Segments(name, [labels[str(level)] for level in response.levels])}
+        return {
+            name: Segments(
+                name, [labels[str(level)] for level in response.levels], takes_positions=False
+            )
+        }
     success = labels.pop(str(response.success))
     others = list(labels.values())
     is_chosen = getattr(response.term.components[0], "reference", None) is not None
@@ -283,7 +287,5 @@ def _levels(
             f"first. Name the one that you want in the formula, as in {name}[{str(others[-1])!r}]."
         )
     failure = others[0] if len(others) == 1 else f"not {success}"
-    levels = Segments(name, [failure, success], dict.fromkeys(others, 0))
     # A 1 can stand for a success only where the user has said what that is.
-    levels.takes_positions &= is_chosen
-    return {name: levels}
+    return {name: Segments(name, [failure, success], dict.fromkeys(others, 0), is_chosen)}
