@@ -26,6 +26,7 @@ _LEAST_DRAWS, _MOST_DRAWS = 2000, 200_000
 _MOST_WORTH = 3
 # A look keeps about this many numbers, and makes further draws again when they are needed.
 _MOST_KEPT = 20_000_000
+_LEAST_KEPT = 400  # Draws of the values, however many the arms: a mean to 1/20 of a deviation.
 # Chains that differ by this many of their own standard errors have not mixed.
 _DISAGREEMENT = 3
 
@@ -112,7 +113,7 @@ class Look:
         for step in self._refine(context, None, None, 0):
             values, *answer = step
             kept.append(values.reshape(-1, values.shape[-1]))
-            if len(kept) * len(kept[0]) >= _LEAST_DRAWS and len(kept) * values.size > _MOST_KEPT:
+            if len(kept) * len(kept[0]) >= _LEAST_KEPT and len(kept) * values.size > _MOST_KEPT:
                 break
         else:
             everything = np.ones(len(self.problem.arms), dtype=bool).tobytes()
