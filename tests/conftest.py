@@ -18,5 +18,5 @@ def _one_thread_per_worker():
 def data_folder():
     folder = os.environ.get("BAYESBANDIT_DATA")
     if not folder:
-        pytest.skip("Set BAYESBANDIT_DATA to a folder with upworthy.csv and obd_random.csv.gz.")
+        pytest.skip("Set BAYESBANDIT_DATA to a folder with the files in docs/architecture.md.")
     return Path(folder)

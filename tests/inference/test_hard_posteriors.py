@@ -219,7 +219,7 @@ CASES = {
 
 def fitted(name, seed):
     case = CASES[name]
-    bandit = bb.Bandit(build(case.body, len(case.prob_best)), random_seed=seed)
+    bandit = bb.Bandit(build(case.body, len(case.prob_best)), inference="mcmc", random_seed=seed)
     order = (
         np.random.default_rng(seed).permutation(len(case.updates))
         if seed
