@@ -1,26 +1,19 @@
 """Learn the prior of the next experiment from past ones."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import arviz as az
 import numpy as np
 import nutpie
-import pandas as pd
 import pymc as pm
 import xarray as xr
 
 from bayesbandit.arguments import whole_number
-from bayesbandit.errors import DataError, InferenceError
-from bayesbandit.log.cells import arm_positions, label_texts, numbers_or_gaps
-from bayesbandit.log.columns import rows_of
-from bayesbandit.log.naming import Naming
-from bayesbandit.log.reading import Table, read_table
-from bayesbandit.log.sums import refuse_sums
-from bayesbandit.log.tables import read_columns
-from bayesbandit.log.totals import stand_ins
+from bayesbandit.errors import InferenceError
+from bayesbandit.log.past import read_past
+from bayesbandit.log.reading import Table
 from bayesbandit.problem import learnt
 from bayesbandit.problem.density.standardised import StandardisedPrior
 from bayesbandit.problem.hierarchy import Hierarchy, Past
@@ -90,7 +83,7 @@ def fit_prior(
             f"{hierarchy.shared.size:,} shared numbers need more draws to show their correlations. "
             f"Give draws={-(-needed // chains)}, or point=True."
         )
-    table = _read_past(past, problem, hierarchy.takes_any_arms, experiment, **columns)
+    table = read_past(past, problem, hierarchy.takes_any_arms, experiment, **columns)
 
     settings = {"draws": draws, "chains": chains, "progress_bar": progressbar}
     fits = [_sample(problem, hierarchy, table, derived_seed(seed, "written"), settings)]
@@ -116,60 +109,6 @@ def fit_prior(
     if hasattr(model, "contexts"):
         result.contexts = model.contexts
     return result
-
-
-def _read_past(
-    table: Table,
-    problem: Problem,
-    takes_any_arms: bool,
-    experiment: str,
-    *,
-    arm: str = "arm",
-    reward: Any = None,
-    context: Any = None,
-    check_sums: bool = True,
-    **others: str | None,
-) -> Past:
-    named = context if isinstance(context, Mapping) and context else None
-    naming = Naming.of(problem, arm, reward, named, **others)
-    if experiment in naming.required:
-        raise DataError(f"The experiment needs a column of its own, not {experiment!r}.")
-    sheet = read_table(table, [*naming.required, experiment], naming.optional)
-    naming = naming.completed(list(sheet.frame), has_ids=False)
-    if sheet.frame.empty:
-        raise DataError("The table has no rows.")
-    with sheet.naming_rows():
-        experiments, labels = label_texts(sheet[experiment]), label_texts(sheet[arm])
-        if check_sums and "trials" in naming.others:
-            summed = [c for c in (*naming.outcomes, naming.others["trials"]) if c in sheet]
-            amounts = {c: numbers_or_gaps(sheet[c], sheet.decimal) for c in summed}
-            refuse_sums(sheet, arm, amounts, "check_sums=False", are_arms_known=not takes_any_arms)
-        if takes_any_arms:
-            frame = sheet.frame.copy(deep=False)
-            frame.isetitem(sheet.position(arm), [problem.arms.labels[0]] * len(frame))
-            sheet = replace(sheet, frame=frame)
-        else:
-            try:
-                labels = arm_positions(sheet[arm], problem.arms)
-            except DataError as error:
-                raise DataError(
-                    f"{error.problem} This model tells its arms apart, or ties them together, so "
-                    "it needs every arm of the past among its own.",
-                    error.row,
-                ) from None
-    columns = read_columns(sheet, problem, naming, check_sums=False)
-    rows, source = rows_of(columns), np.flatnonzero(columns["repeats"])
-    rows, source = (
-        stand_ins(problem, columns, rows.weight) if "trials" in columns else (rows[source], source)
-    )
-    if not len(rows):
-        raise DataError("The table has no rounds.")
-    cell, cells = pd.MultiIndex.from_arrays([experiments[source], labels[source]]).factorize()
-    arms = np.empty(len(cells), np.int64)
-    arms[cell] = rows.arm
-    merged = replace(rows, arm=cell).merged()
-    by_cell = cells.get_level_values(0).factorize()[0]
-    return Past(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
 
 
 @spinner("Fitting")

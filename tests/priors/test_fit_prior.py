@@ -12,7 +12,7 @@ from helpers import ARM, assert_mean, build, draws_of
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.priors import _read_past
+from bayesbandit.log.past import read_past
 from bayesbandit.problem.density.standardised import StandardisedPrior
 from bayesbandit.problem.hierarchy import Hierarchy
 from bayesbandit.problem.layout import Layout
@@ -141,7 +141,7 @@ def density_of(model, past, shared, standardised=False, **columns):
     problem = read_model(model)
     form = StandardisedPrior(problem.graph, problem.prior) if standardised else problem.prior
     hierarchy = Hierarchy(problem, split_shared(problem, shared), form)
-    table = _read_past(past, problem, hierarchy.takes_any_arms, "experiment", **columns)
+    table = read_past(past, problem, hierarchy.takes_any_arms, "experiment", **columns)
     return hierarchy.density(table)
 
 
@@ -210,7 +210,7 @@ def test_a_fixed_variable_of_the_likelihood_is_not_taken_for_a_context():
 def test_all_upworthy_tests_are_read_with_a_cell_for_each_headline():
     path = Path(os.environ["BAYESBANDIT_DATA"]) / "upworthy.csv"
     columns = {"reward": "clicks", "trials": "impressions"}
-    past = _read_past(path, read_model(build(rates)), True, "test_id", **columns)
+    past = read_past(path, read_model(build(rates)), True, "test_id", **columns)
     assert (len(past.experiment), past.experiment.max() + 1) == (18_392, 3824)
     assert past.rows.weight @ past.rows.reward == pytest.approx(pd.read_csv(path)["clicks"].sum())
 
