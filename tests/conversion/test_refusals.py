@@ -66,6 +66,13 @@ def test_settings(name, settings, cause):
         bb.from_pymc(make(), **own | settings)
 
 
+def test_a_second_outcome_is_not_mistaken_for_part_of_the_prior():
+    with regression(lambda a, shown, x: a[shown]) as model:
+        pm.Normal("other", model["a"][TABLE["shown"].to_numpy()], observed=X)
+    with pytest.raises(bb.ModelError, match="'other' uses 90 rows of integers"):
+        bb.from_pymc(model, arm="shown")
+
+
 def test_data():
     model = regression(lambda a, shown, x: a[shown] + x)
     pm.set_data({"x": np.where(np.arange(N) == 7, np.nan, X)}, model)

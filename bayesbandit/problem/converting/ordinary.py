@@ -245,6 +245,12 @@ def _outcomes(copy: Copier, arm: Variable) -> list[Variable]:
         )
     by_name = source.named_vars_to_dims
     row_dims = {by_name.get(variable.name, [None])[0] for variable in [arm, *played]} - {None}
+
+    def has_the_rows(rv: Variable) -> bool:
+        if row_dims and (dim := by_name.get(rv.name, [None])[0]):
+            return dim in row_dims
+        return copy.shape(rv)[:1] == copy.shape(arm)[:1]
+
     needed = set(ancestors(map(copy, played)))
     held = {rv: copy(unwrapped(source.rvs_to_values[rv])) for rv in source.observed_RVs}
     return [
@@ -252,7 +258,7 @@ def _outcomes(copy: Copier, arm: Variable) -> list[Variable]:
         for rv in source.observed_RVs
         if copy(rv) in needed
         or depends_on([copy(rv)], [held[other] for other in played])
-        or (by_name.get(rv.name, [None])[0] in row_dims and held[rv] not in needed)
+        or (has_the_rows(rv) and held[rv] not in needed)
     ]
 
 
