@@ -1,6 +1,7 @@
 """``advise`` as a daily job, and what it tells the person who decides."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +114,16 @@ def test_a_cost_from_totals_against_a_control(advise):
     assert new["prob_beats_control"] > 0.99
 
 
+def test_a_state_remembers_that_lower_is_better(advise):
+    write("t.csv", arm=["A", "B"], clicks=[90, 30], views=1000)
+    advise(f"beta_bernoulli t.csv {TOTALS} --minimize --state s.nc")
+    found = advise("beta_bernoulli --state s.nc")
+    assert (found["minimize"], found["verdict"]["arm"]) == (True, "B")
+    model = bb.models.beta_bernoulli(["A", "B"])
+    served = bb.load("s.nc", model)
+    assert served.verdict(1e-4).arm == served.with_model(model).verdict(1e-4).arm == "B"
+
+
 @pytest.mark.slow
 def test_minimize_reverses_a_written_value(advise):
     write("r.csv", arm=["A", "B"] * 20, reward=[4, 0] * 20)
@@ -155,6 +166,17 @@ def test_a_misfit_is_the_headline(advise):
     assert found["conclusion"].startswith("No verdict")
     assert (found["verdict"]["arm"], found["diagnostics"]["ok"]) == (None, False)
     assert "<h1>No verdict" in Path("p.html").read_text("utf-8")
+
+
+def test_a_verdict_for_one_context_does_not_pass_for_all(advise):
+    rng = np.random.default_rng(0)
+    arm, x = rng.choice(["A", "B"], 600), rng.uniform(-1, 3, 600)
+    write("x.csv", arm=arm, x=x, reward=rng.normal(x * (arm == "A")))
+    found = advise("linear x.csv --context x --seed 0")
+    assert found["conclusion"].startswith("Stop in this context: arm A")
+    assert column(found, "observed") == {"A": None, "B": None}
+    share = int(re.search(r"In (\d+)% of the logged contexts", found["scope"])[1]) / 100
+    assert share == pytest.approx(np.mean(x < 0), abs=4.5 * np.sqrt(0.25 * 0.75 / 400))
 
 
 def test_the_default_tolerance_is_not_fooled_by_a_large_value(advise):
