@@ -25,7 +25,8 @@ _CONTEXT_PREFIX = "context_"
 
 def to_dataset(log: Log) -> xr.Dataset:
     problem, (outcomes, others) = log.problem, log.as_given()
-    columns = {"arm_index": log["arm"].astype(np.int32)} | others
+    columns = {"arm_index": log["arm"]} | others
+    columns |= {name: _narrowed(columns[name]) for name in ("arm_index", "repeats", "period")}
     if log.n_amendments:
         columns["amendment"] = np.nan_to_num(log["amendment"]).astype(np.int64)
     dataset = xr.Dataset(
@@ -37,6 +38,8 @@ def to_dataset(log: Log) -> xr.Dataset:
     if log.retired:
         dataset["retired"] = "arm", (~log.active).astype(np.int8)
     for name, values in problem.outcomes.layout.named(outcomes).items():
+        is_whole = problem.outcomes.supports[name].is_discrete
+        values = _narrowed(values) if is_whole else values
         dataset[name] = _along_rows(name, values, problem.outcomes.coords[name])
     named = problem.contexts.layout.named(log["contexts"])
     for position, (name, values) in enumerate(named.items()):
@@ -45,6 +48,12 @@ def to_dataset(log: Log) -> xr.Dataset:
         array = _along_rows(variable, values, problem.contexts.coords[name])
         dataset[variable] = array.assign_attrs(attrs)
     return dataset
+
+
+def _narrowed(counts: np.ndarray) -> np.ndarray:
+    """A file is built in memory, so a long log needs small integers. Those have no NaN."""
+    largest = np.abs([counts.min(initial=0), counts.max(initial=0)]).max()
+    return counts.astype(np.min_scalar_type(-1 - int(largest))) if largest < 2**53 else counts
 
 
 def _along_rows(variable: str, values: np.ndarray, coords: Mapping[str, Any]) -> xr.DataArray:
@@ -78,7 +87,9 @@ def provenance_of(dataset: xr.Dataset) -> Provenance:
 
 def amendments_in(dataset: xr.Dataset) -> np.ndarray:
     """The number of the last amendment to each row, or 0."""
-    return dataset["amendment"].values if "amendment" in dataset else np.zeros(dataset.sizes["row"])
+    if "amendment" in dataset:
+        return dataset["amendment"].values
+    return np.broadcast_to(0, dataset.sizes["row"])
 
 
 def moment_of(dataset: xr.Dataset) -> Moment:
@@ -103,7 +114,9 @@ def from_dataset(dataset: xr.Dataset, problem: Problem, discount: float) -> Log:
     log, (n_rows, n_amendments) = Log(problem, discount), moment_of(dataset)
     if n_rows:
         columns = _columns(dataset, problem)
-        columns |= {n: dataset[n].values for n in ("period", "propensity") if n in dataset}
+        columns["period"] = dataset["period"].values.astype(np.int64)
+        if "propensity" in dataset:
+            columns["propensity"] = dataset["propensity"].values
         if n_amendments:
             columns["amendment"] = amendments_in(dataset).astype(float)
         log.stage(columns)
@@ -121,7 +134,7 @@ def from_dataset(dataset: xr.Dataset, problem: Problem, discount: float) -> Log:
 def _columns(dataset: xr.Dataset, problem: Problem) -> Columns:
     labels, seen = dataset["arm"].values.tolist(), dataset["arm_index"].values
     positions = np.array([problem.arms.by_text.get(label, -1) for label in labels])
-    if lost := [labels[i] for i in np.unique(seen) if positions[i] < 0]:
+    if lost := [labels[i] for i in np.flatnonzero(np.bincount(seen)) if positions[i] < 0]:
         raise DataError(
             f"The history has rewards for the arms {listing(lost)}, which the model lacks. "
             "Keep them in the model, and call retire() to stop playing them."

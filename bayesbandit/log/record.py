@@ -177,7 +177,7 @@ class Log:
     def stage(self, given: Columns) -> None:
         """The first rows are kept without a copy, since they may be many."""
         (start, period), n_rows = self.end, len(given["arm"])
-        given = {"period": np.full(n_rows, period)} | given
+        given = given if "period" in given else given | {"period": np.full(n_rows, period)}
         if start == 0:
             self._columns = {
                 name: np.require(c, requirements=["C", "O", "W"]) for name, c in given.items()
@@ -225,7 +225,7 @@ class Log:
 
     def as_given(self) -> tuple[np.ndarray, Columns]:
         """The outcomes, and by name the other columns of a history that need no labels."""
-        outcomes, counts = self["outcomes"], {"repeats": self["repeats"].astype(np.int64)}
+        outcomes, counts = self["outcomes"], {"repeats": self["repeats"]}
         if "trials" in self:
             outcomes, counts = totals.as_given(self.take(slice(None)))
         others = {name: self[name] for name in ("period", "id", "propensity") if name in self}
@@ -236,6 +236,7 @@ class Log:
         problem, contexts, (outcomes, others) = self.problem, self.problem.contexts, self.as_given()
         names = [c for name in problem.outcomes.names for c in problem.outcomes.columns(name)]
         flat = {"arm": problem.arms.index[self["arm"]]} | dict(zip(names, outcomes.T, strict=True))
+        others["repeats"] = others["repeats"].astype(np.int64)
         frame = pd.concat(
             [pd.DataFrame(flat | others), contexts.to_frame(self["contexts"])], axis=1
         )
@@ -262,4 +263,6 @@ class Log:
 
 def changed_since(moment: Moment, amendments: np.ndarray) -> np.ndarray:
     """True at each row that was added or amended after that moment."""
-    return (np.arange(len(amendments)) >= moment[0]) | (amendments > moment[1])
+    is_changed = amendments > moment[1]
+    is_changed[moment[0] :] = True
+    return is_changed

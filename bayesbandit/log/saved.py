@@ -27,6 +27,7 @@ from bayesbandit.problem.arms import listing
 
 FORMAT = "bayesbandit"
 FORMAT_VERSION = 2
+_ROOM = 1.25  # A growing buffer takes an eighth more than it holds, and HDF5 adds its indexes.
 
 _log = logging.getLogger("bayesbandit")
 
@@ -40,6 +41,7 @@ def write(path: str | os.PathLike[str], groups: dict[str, xr.Dataset], overwrite
     }
     # HDF5 can crash the process when a write fails, so it only ever writes to memory.
     tree = xr.DataTree.from_dict(groups | {"/": log})
+    np.empty(int(_ROOM * tree.nbytes), np.uint8)  # If that would run out, this raises instead.
     content = tree.to_netcdf(engine="h5netcdf", encoding=checksums)
     with locked(path) as target:
         is_at_stake = not overwrite and target.exists() and target.stat().st_size > 0
