@@ -96,3 +96,11 @@ def test_a_column_of_trials_named_repeats_counts_once():
     bandit = bb.Bandit(bb.models.beta_bernoulli(["A", "B"]))
     bandit.update_from({"arm": ["A"], "reward": [3], "Repeats": [10]}, trials="repeats")
     assert bandit.history["repeats"].tolist() == [3, 7]
+
+
+@pytest.mark.parametrize("largest", [127, 128, 2**31, 10**15])
+def test_counts_come_back_whole_from_the_narrowest_integers(tmp_path, largest):
+    bandit = bb.Bandit(model := bb.models.gamma_poisson(200))
+    bandit.update(199, largest, repeats=largest)
+    bandit.save(tmp_path / "bandit.nc")
+    pd.testing.assert_frame_equal(bb.load(tmp_path / "bandit.nc", model).history, bandit.history)
