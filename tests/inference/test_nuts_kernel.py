@@ -27,7 +27,7 @@ TILTED = Metric(np.array([2.0, 1.0, 0.3]), np.array([[0.6, 0.8, 0.0]]), np.array
 @pytest.mark.parametrize(("step_size", "depth"), [(0.1, 10), (0.45, 10), (0.3, 2)])
 def test_a_transition_keeps_a_skewed_density(metric, step_size, depth):
     boxed = kernel.boxed(log_gammas)
-    data = np.zeros(3), np.zeros((0, 0), np.int64), np.zeros((0, 0)), SHAPES
+    data = np.zeros(3), np.zeros(0, np.int64), np.zeros(0), SHAPES
     rng = Stream(np.random.default_rng(0)).boxed
     points, *_ = trace = tuple(np.zeros((N + 1, width)) for width in (3, 3, len(kernel.STATS)))
     kernel.sample(boxed, data, tuple(metric), trace, step_size, 0.8, 0.0, depth, rng)

@@ -103,7 +103,7 @@ class NutsPosterior(Posterior):
             merged = Rows.concatenate([state.merged, *state.added, rows]).merged()
             state = replace(state, features=self._density.features(merged), merged=merged, added=())
         else:
-            features = state.features.extended(self._density.features(rows))
+            features = self._density.extended(state.features, rows)
             state = replace(state, features=features, added=(*state.added, rows))
         room = _LOSS * state.features.weight.sum() / self._density.size
         n_pending = sum(map(len, pending := (*state.pending, rows)))

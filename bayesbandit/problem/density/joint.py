@@ -31,19 +31,20 @@ from bayesbandit.problem.rows import Rows
 
 _VECTOR = numba.float64[::1]
 _RESULT = numba.types.Tuple((numba.float64, _VECTOR))
-SIGNATURE = _RESULT(_VECTOR, _VECTOR, numba.int64[:, ::1], numba.float64[:, ::1], _VECTOR)
+SIGNATURE = _RESULT(_VECTOR, _VECTOR, numba.int64[::1], _VECTOR, _VECTOR)
 """From a point, a mask and the three parts of ``Features``, to the log density and its gradient."""
 
 
 class Features(NamedTuple):
-    """Rows as the compiled density reads them. The first two are shaped (row, feature)."""
+    """Rows as the compiled density reads them.
+
+    The first two hold one feature after another, each for all the rows. BLAS would otherwise
+    copy a design matrix in every step.
+    """
 
     integers: np.ndarray
     reals: np.ndarray
     weight: np.ndarray
-
-    def extended(self, more: "Features") -> "Features":
-        return Features(*map(np.concatenate, zip(self, more, strict=True)))
 
 
 class JointDensity:
@@ -63,11 +64,22 @@ class JointDensity:
 
     def features(self, rows: Rows) -> Features:
         parts = self._features(*self._model.row_columns(rows))
-        integers, reals = (
-            layout.join([parts[int(i)] for i in layout.shapes], rows.shape)
-            for layout in self._layouts
-        )
-        return Features(integers.astype(np.int64), reals, rows.weight.copy())
+        flat = [np.empty(len(rows) * layout.size, dtype) for dtype, layout in self._layouts.items()]
+        for array, layout in zip(flat, self._layouts.values(), strict=True):
+            for i, column in zip(layout.shapes, _columns(array, layout, len(rows)), strict=True):
+                column[...] = parts[int(i)]
+        return Features(flat[0], flat[1], rows.weight.copy())
+
+    def extended(self, features: Features, rows: Rows) -> Features:
+        both, flat = (features, self.features(rows)), []
+        for kind, layout in enumerate(self._layouts.values()):
+            parts = [
+                own[kind][len(own.weight) * where.start : len(own.weight) * where.stop]
+                for where in layout.slices.values()
+                for own in both
+            ]
+            flat.append(np.concatenate(parts) if parts else features[kind])
+        return Features(flat[0], flat[1], np.concatenate([features.weight, rows.weight]))
 
     def _graph(self, likelihood: Likelihood) -> tuple[list[Variable], list[Variable]]:
         model, coordinates = self._model, self.coordinates
@@ -89,22 +101,22 @@ class JointDensity:
 
         features = _frontier(logp, self._row, self._row, unknowns)
         self._features = compile_batched(dict.fromkeys(self._row, (None,)), features)
-        matrices, self._layouts = [pt.lmatrix("integers"), pt.dmatrix("reals")], []
-        columns: dict[Variable, Variable] = {}
-        for matrix in matrices:
-            own = {str(i): v for i, v in enumerate(features) if _is_real(v) == _is_real(matrix)}
-            self._layouts.append(layout := Layout({i: static_shape(v) for i, v in own.items()}))
-            columns |= dict(zip(own.values(), _split(matrix, layout), strict=True))
-        columns = {old: new.astype(old.dtype) for old, new in columns.items()}
-
         point, mask, weight = pt.dvector("point"), pt.dvector("mask"), pt.dvector("weight")
+        arrays, columns = [pt.lvector("integers"), pt.dvector("reals")], {}
+        self._layouts: dict[str, Layout] = {}
+        for array in arrays:
+            own = {str(i): v for i, v in enumerate(features) if _is_real(v) == _is_real(array)}
+            layout = self._layouts[array.dtype] = Layout({i: static_shape(own[i]) for i in own})
+            for old, new in zip(own.values(), _columns(array, layout, weight.size), strict=True):
+                columns[old] = new.astype(old.dtype)
+
         flat = [*_split(point, self.prior.layout), *_split(mask, self.prior.layout)]
         [total] = graph_replace(
             [log_prior + (weight * vectorize_graph(logp, columns)).sum()],
             dict(zip(unknowns, flat, strict=True)),
             strict=False,
         )
-        graph = FunctionGraph([point, mask, *matrices, weight], [total])
+        graph = FunctionGraph([point, mask, *arrays, weight], [total])
         export_rewrites.rewrite(graph)
         [total] = graph.outputs
         return graph.inputs, [total, pytensor.grad(total, graph.inputs[0])]
@@ -137,14 +149,20 @@ def _is_real(variable: Variable) -> bool:
     return variable.dtype.startswith("float")
 
 
+def _columns(flat: Any, layout: Layout, n_rows: Any) -> list[Any]:
+    """Each feature with a leading axis of rows, from an array or from its variable."""
+    parts = [flat[n_rows * where.start : n_rows * where.stop] for where in layout.slices.values()]
+    return [
+        part.reshape((n_rows, *shape)) if shape else part
+        for part, shape in zip(parts, layout.shapes.values(), strict=True)
+    ]
+
+
 def _split(flat: Variable, layout: Layout) -> list[Variable]:
-    parts = []
-    for where, shape in zip(layout.slices.values(), layout.shapes.values(), strict=True):
-        part = flat[..., where] if shape else flat[..., where.start]
-        if len(shape) > 1:
-            part = part.reshape((*tuple(flat.shape)[:-1], *shape))
-        parts.append(pt.specify_shape(part, (*[None] * (flat.ndim - 1), *shape)) if shape else part)
-    return parts
+    return [
+        pt.specify_shape(flat[where].reshape(shape), shape) if shape else flat[where.start]
+        for where, shape in zip(layout.slices.values(), layout.shapes.values(), strict=True)
+    ]
 
 
 def _compiled(inputs: list[Variable], outputs: list[Variable]) -> Any:
