@@ -118,3 +118,11 @@ def test_variables_may_be_named_like_dtypes(inference):
     bandit = bb.Bandit(model, context=["double"], inference=inference, random_seed=0)
     bandit.update("C", 9.0, {"double": 1.0}, repeats=20)
     assert bandit.choose({"double": 1.0}) == "C"
+
+
+def test_a_regression_is_pointed_to_from_pymc():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu", shape=2)[pm.Data("variant", [0, 1])], observed=[0.1, 0.4])
+    with pytest.raises(bb.ModelError, match="from_pymc"):
+        bb.Bandit(model)
+    assert bb.from_pymc(model, arm="variant").arms == [0, 1]

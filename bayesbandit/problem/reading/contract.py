@@ -16,13 +16,15 @@ _LOG_COLUMNS = {"arm", "repeats", "period", "id", "propensity"}
 
 def check_outline(model: object, outcomes: Sequence[str]) -> None:
     """The checks that need no look at the graph."""
+    if type(model).__module__.startswith("bambi."):
+        raise TypeError("This is a Bambi model. Convert it with from_bambi(model, arm=...).")
     if not isinstance(model, pm.Model):
         hint = " Call the function to get one." if callable(model) else ""
         raise TypeError(f"Expected a pymc.Model, not {type(model).__name__}.{hint}")
     if model.coords.get("arm") is None:
         raise ModelError(
             "The model has no labels for the coordinate 'arm'. "
-            "Create it as pm.Model(coords={'arm': [...]})."
+            f"Create it as pm.Model(coords={{'arm': [...]}}).{_conversion_hint(model)}"
         )
     if not 2 <= len(model.coords["arm"]) <= MAX_ARMS:
         raise ModelError(
@@ -35,18 +37,24 @@ def check_outline(model: object, outcomes: Sequence[str]) -> None:
         _check_outcome(model, name)
 
 
+def _conversion_hint(model: pm.Model) -> str:
+    hint = " To use a regression on rows of data as it is, call from_pymc(model, arm=...)."
+    return hint if model.observed_RVs else ""
+
+
 def _check_outcome(model: pm.Model, name: str) -> None:
     outcome = model.named_vars.get(name)
     if outcome in model.observed_RVs:
         raise ModelError(
             f"{name!r} must not be observed: the model describes one round. Remove observed= "
-            "and give the data to Bandit.update_from."
+            f"and give the data to Bandit.update_from.{_conversion_hint(model)}"
         )
     if outcome not in model.free_RVs:
         raise ModelError(
             f"The model needs a random variable named {name!r}, such as "
             f"pm.Bernoulli({name!r}, p, dims='arm'). It has {_names(model.basic_RVs) or 'none'}. "
             "If what is drawn each round has other names, list them in outcomes=[...]."
+            + _conversion_hint(model)
         )
     if name in _LOG_COLUMNS | {VALUE}:
         raise ModelError(f"An outcome cannot be named {name!r}, which has a use here. Rename it.")
