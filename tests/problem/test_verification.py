@@ -287,3 +287,13 @@ def test_checking_a_conjugate_model_takes_a_few_steps(plant, arms):
     plant(reference, "performed", lambda f, node: steps.append(node) or f(node))
     assert bb.Bandit(bb.models.beta_bernoulli(arms)).inference == "conjugate"
     assert 0 < len(steps) < 40
+
+
+def test_a_model_is_read_though_some_contexts_make_it_invalid():
+    with pm.Model(coords={"arm": ["A", "B"]}) as model:
+        pm.Geometric("reward", pm.Beta("p", 2, 2, dims="arm") / pm.Data("x", 2.0), dims="arm")
+    problem = bb.Bandit(model, context=["x"]).view().problem
+    rng, parameters = np.random.default_rng(0), np.full((1, 2), 0.5)
+    assert problem.likelihood.draw(rng, parameters, np.array([[2.0]]), 100).min() >= 0
+    with pytest.raises(bb.ModelError, match="cannot be drawn from"):
+        problem.likelihood.draw(rng, parameters, np.array([[-1.0]]), 100)

@@ -26,11 +26,12 @@ _SCIPY_QUANTILES = {
     "poisson": stats.poisson,
     "binomial": stats.binom,
     "negative_binomial": stats.nbinom,
+    "geometric": stats.geom,
 }
 
 
 class _ByQuantileRV(RandomVariable):
-    """For the counts whose quantile function SciPy has and PyMC lacks."""
+    """For counts whose quantiles PyMC lacks, or gives as NaN, which no integer can hold."""
 
     def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
         *parameters, size = arguments
