@@ -1,8 +1,8 @@
 """Set-ups whose mean regret after 1,000 rounds is known from elsewhere.
 
-Sources: Russo and Van Roy, "Learning to Optimize via Information-Directed Sampling" (2014
-preprint, Table 1 and §9.2) and "Learning to Optimize via Posterior Sampling" (2014, §8). The
-others come from plain.py, which does not use the library.
+PAPERS has figures from Russo and Van Roy, "Learning to Optimize via Information-Directed Sampling"
+(2014 preprint, Table 1 and §9.2) and "Learning to Optimize via Posterior Sampling" (2014, §8).
+PLAIN has what plain.py prints, which does not use the library, and is in no paper.
 """
 
 from typing import NamedTuple
@@ -25,25 +25,28 @@ class Row(NamedTuple):
     prior: tuple = ()
 
 
-ROWS = [
+PAPERS = [
     Row("Bernoulli", "Thompson", 28.5, 0.46),
     Row("Bernoulli", "BayesUCB", 23.1, 0.43, bb.BayesUCB()),
     Row("Bernoulli", "IDS", 18.2, 0.55, bb.IDS()),
     Row("Bernoulli", "UCB1", 131.3, 0.61, bb.UCB1()),
     Row("Gaussian", "Thompson", 66.8, 0.97),
     Row("Gaussian", "BayesUCB", 62.3, 0.97, bb.BayesUCB()),
-    Row("Gaussian", "UCB", 117.7, 0.6, bb.UCB(0.05, 1)),
-    Row("Gaussian", "HoeffdingUCB", 190.2, 0.6, bb.HoeffdingUCB(0.05, 1)),
-    Row("Gaussian", "prior N(0, 0.1²)", 150.7, 3.3, prior=(0, 0.1)),
-    Row("Gaussian", "prior N(0, 10²)", 75.8, 0.5, prior=(0, 10)),
-    Row("Gaussian", "prior N(-3, 1)", 522, 8.8, prior=(-3, 1)),
-    Row("Gaussian", "prior N(3, 1)", 106.2, 0.4, prior=(3, 1)),
-    Row("Gaussian", "true prior", 68.7, 0.5),
     # No error was published, so four of these allow 3%.
     Row("linear", "Thompson", 97.5, 0.03 * 97.5 / 4),
-    Row("rare clicks", "true priors", 2.84, 0.03, prior=(1, RARE)),
-    Row("rare clicks", "uniform priors", 5.19, 0.04),
 ]
+PLAIN = [
+    Row("Gaussian", "UCB", 118.4, 0.57, bb.UCB(0.05, 1)),
+    Row("Gaussian", "HoeffdingUCB", 191.0, 0.60, bb.HoeffdingUCB(0.05, 1)),
+    Row("Gaussian", "prior N(0, 0.1²)", 155.0, 3.4, prior=(0, 0.1)),
+    Row("Gaussian", "prior N(0, 10²)", 76.1, 0.46, prior=(0, 10)),
+    Row("Gaussian", "prior N(-3, 1)", 530.9, 8.7, prior=(-3, 1)),
+    Row("Gaussian", "prior N(3, 1)", 105.6, 0.42, prior=(3, 1)),
+    Row("Gaussian", "true prior", 68.5, 0.51),
+    Row("rare clicks", "true priors", 2.78, 0.04, prior=(1, RARE)),
+    Row("rare clicks", "uniform priors", 5.20, 0.05),
+]
+ROWS = PAPERS + PLAIN
 
 
 def linear(rng):

@@ -3,7 +3,7 @@
 from common import run, show, simulate  # isort: skip
 
 import numpy as np
-from published import ROWS, measure
+from published import PAPERS, ROWS, measure
 from scipy import stats
 
 import bayesbandit as bb
@@ -18,6 +18,7 @@ def published():
             {
                 "set-up": row.setup,
                 "agent": row.name,
+                "source": "paper" if row in PAPERS else "plain.py",
                 "theirs": row.regret,
                 "ours": mean,
                 "se": error,

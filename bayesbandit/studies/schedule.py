@@ -1,12 +1,12 @@
 """The rules of play that all of a study's agents and worlds share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from bayesbandit.arguments import whole_number
-from bayesbandit.policies.slates import Slate, as_slate
+from bayesbandit.policies.slates import Slate, Top, as_slate
 
 MAX_HORIZON = 100_000_000
 MAX_NUMBERS = 500_000_000
@@ -26,7 +26,8 @@ class Schedule:
     batch: int = 1
     delay: int | str = 0
     record: Record = False
-    slate: Slate | None = None
+    # A checkpoint knows a slate by what it does, since its repr may hold an address.
+    slate: Slate | None = field(default=None, repr=False)
     episodes: int = 1
 
     @classmethod
@@ -68,7 +69,7 @@ class Schedule:
     @property
     def slots(self) -> int:
         """The arms in a round, as far as that is known beforehand."""
-        return getattr(self.slate, "k", 1)
+        return self.slate.k if isinstance(self.slate, Top) else 1
 
 
 def check_size(numbers: int) -> None:

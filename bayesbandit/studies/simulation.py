@@ -1,7 +1,7 @@
 """A grid of agents by worlds, as a labelled Dataset."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -17,7 +17,6 @@ from bayesbandit.studies.execution import Task, as_executor, run_all
 from bayesbandit.studies.planning import Request, plan
 from bayesbandit.studies.recording import OVER_TIME
 from bayesbandit.studies.results import Collection
-from bayesbandit.studies.schedule import MAX_HORIZON as MAX_HORIZON
 from bayesbandit.studies.schedule import Record, Schedule, check_size
 from bayesbandit.studies.sources import ArmSource, ContextSource
 from bayesbandit.studies.sweep import Side
@@ -59,8 +58,9 @@ def simulate(
         are drawn at random. The default is the models' own ``contexts``, or a bandit's history.
     outcomes : list of str, optional
         What the models draw each round. By default, what they or the bandits name themselves.
-    available : function or list, optional
-        ``available(rng, n)`` gives a mask shaped (round, arm). A list holds in every round.
+    available : function, table or list, optional
+        A mask shaped (round, arm), or a list of arms for each round, or a function
+        ``available(rng, n)`` that draws either. One list of arms holds in every round.
     slate : int or Slate, optional
         Each round plays a set of arms, and regret is measured against the best set.
     batch : int
@@ -92,7 +92,7 @@ def simulate(
     store = None if checkpoint is None else Checkpoint(checkpoint)
     seed = root_seed(store.seed if store and random_seed is None else random_seed)
 
-    if isinstance(available, Iterable) and not isinstance(available, str):
+    if isinstance(available, Iterator):
         available = list(available)
     names = _names("outcomes", outcomes), _names("shared", shared)
     request = Request(schedule, seed, replications, contexts, available, *names)

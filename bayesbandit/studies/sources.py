@@ -1,6 +1,6 @@
 """Where each round's contexts and available arms come from."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from bayesbandit.problem.arms import Arms, listing
 
 type ContextTable = Mapping[str, Any] | pd.DataFrame
 type ContextSource = Callable[[np.random.Generator, int], ContextTable] | ContextTable
-type ArmSource = Callable[[np.random.Generator, int], Any] | Iterable[Hashable]
+type ArmSource = Callable[[np.random.Generator, int], Any] | Iterable[Any]
 
 
 def draw_contexts(
@@ -63,22 +63,36 @@ def from_history(log: Log) -> ContextSource | None:
 
 def draw_available(source: ArmSource, arms: Arms, rng: np.random.Generator, n: int) -> np.ndarray:
     """A mask shaped (round, arm)."""
-    if not callable(source):
-        return np.broadcast_to(arms.mask(source), (n, len(arms)))
-    if isinstance(given := source(rng, n), pd.DataFrame):
+    given = source(rng, n) if callable(source) else source
+    if isinstance(given, pd.DataFrame):
         if sorted(columns := list(map(str, given.columns))) != sorted(arms.by_text):
             raise DataError(
-                f"available gave the columns {listing(columns)}, but needs one for each arm: "
+                f"available has the columns {listing(columns)}, but needs one for each arm: "
                 f"{listing(arms.labels)}."
             )
-        given = given.set_axis(columns, axis=1)[list(arms.by_text)]
-    masks = np.asarray(given)
-    if masks.shape != (n, len(arms)) or not np.isin(masks, (False, True)).all():
+        given = given.set_axis(columns, axis=1)[list(arms.by_text)].to_numpy()
+        return _mask(given, arms, n)
+    is_sequence = isinstance(given, Sequence | np.ndarray) and len(given) > 0
+    if not (is_sequence and isinstance(given[0], list | set | np.ndarray)):
+        return np.broadcast_to(arms.mask(given), (n, len(arms)))
+    is_table = isinstance(given, np.ndarray) or all(np.shape(r) == (len(arms),) for r in given)
+    table = np.asarray(given if is_table else [])
+    if table.dtype == bool:
+        return _mask(table, arms, n)
+    if table.shape[1:] == (len(arms),) and np.isin(table, (0, 1)).all():
+        if set(arms.labels) == {0, 1}:
+            raise DataError("available may be a mask or the arms 0 and 1. Give True and False.")
+        return _mask(table, arms, n)
+    return _mask(np.array([arms.mask(labels) for labels in given]), arms, n)
+
+
+def _mask(table: np.ndarray, arms: Arms, n: int) -> np.ndarray:
+    if table.shape != (n, len(arms)) or not np.isin(table, (False, True)).all():
         raise DataError(
-            f"available(rng, n) must give True or False for each round and arm, shaped "
-            f"{(n, len(arms))}, not {masks.dtype} shaped {masks.shape}."
+            f"available must have True or False for each of {n:,} rounds and {len(arms):,} arms, "
+            f"not {table.dtype} shaped {table.shape}."
         )
-    return masks.astype(bool)
+    return table.astype(bool)
 
 
 def _at(table: Mapping[str, Any], rows: np.ndarray) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from bayesbandit.studies.sources import ArmSource, ContextSource, draw_available
 from bayesbandit.view import View
 
 _TRUTHS_AT_ONCE = 250
+_ROUNDING = 1e-9
 _THINNING = 4  # Of a sampler's draws, so that replications are all but independent.
 
 
@@ -168,6 +169,7 @@ class World:
                 raise undefined_value()
             if not (np.isfinite(values).all() and np.isfinite(outcomes).all()):
                 raise ModelError("The world drew an infinite value or reward. Narrow its priors.")
+            _check_means(problem, values)
             named = layout.named(outcomes)
             rewards = named if len(named) > 1 else next(iter(named.values()))
             yield Stretch(start, values, outcomes, rewards)
@@ -182,6 +184,21 @@ def playable(masks: np.ndarray, active: np.ndarray | None) -> np.ndarray:
             "leave one in every round that is not retired."
         )
     return masks
+
+
+def _check_means(problem: Problem, values: np.ndarray) -> None:
+    """A quantile function draws without complaint from, say, a Bernoulli with p = 1.2."""
+    if (mapping := problem.value_map) is None:
+        return
+    support, (scale, shift) = problem.support, mapping
+    means = (values - shift) / np.where(scale == 0, np.nan, scale)
+    slack = _ROUNDING * (1 + np.abs(means))
+    if (is_bad := (means < support.lower - slack) | (means > support.upper + slack)).any():
+        arm = problem.arms.labels[np.argwhere(is_bad)[0, -1]]
+        raise ModelError(
+            f"The world gives arm {arm!r} a mean reward of {means[is_bad][0]:g}, which a "
+            f"{support.family} cannot have. Keep its parameters valid in every context."
+        )
 
 
 def _replications_in(block: int) -> range:

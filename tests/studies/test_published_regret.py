@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from helpers import simulate
-from published import ROWS, measure
+from published import PAPERS, PLAIN, ROWS, measure
 
 import bayesbandit as bb
 
 COSTLY = {"IDS": 120, "BayesUCB": 1000}
-QUICK = [ROWS[0], ROWS[6]]
+QUICK = [PAPERS[0], PLAIN[0]]
 
 
 def matches(row):
@@ -25,7 +25,7 @@ def test_regret_matches(row):
     assert matches(row)
 
 
-@pytest.mark.parametrize("row", ROWS[1:3], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", PAPERS[1:3], ids=lambda row: row.name)
 def test_thompson_sampling_does_not_pass_for_a_better_policy(row):
     assert not matches(row._replace(policy=bb.Thompson()))
 

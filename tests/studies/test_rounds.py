@@ -224,3 +224,14 @@ def test_rounds_are_kept_by_label_and_change_nothing(tmp_path):
     np.testing.assert_allclose(gaps.cumsum("round"), simulate(agent, worlds, **options)["regret"])
     study.to_netcdf(tmp_path / "study.nc")
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "study.nc"), study)
+
+
+@pytest.mark.parametrize(
+    ("family", "x"), [(pm.Bernoulli, 0.01), (pm.Bernoulli, -1), (pm.Exponential, -1)]
+)
+def test_a_world_with_an_impossible_mean_is_refused(family, x):
+    world = build(lambda: family("reward", pm.Beta("p", 5, 5, **ARM) / pm.Data("x", 1.0), **ARM))
+    with pytest.raises(bb.ModelError, match="mean reward of"):
+        simulate(
+            bb.models.gaussian(list("ABC")), world, contexts={"x": [x]}, horizon=2, replications=2
+        )

@@ -179,6 +179,23 @@ def test_each_replication_plays_only_its_own_arms_on_offer(policy):
     assert np.take_along_axis(np.array(offers), study["played"].values[0, 0, ..., None], 2).all()
 
 
+@pytest.mark.parametrize(
+    "available",
+    [
+        [[4], [0], [2]],
+        [{4}, {0}, {2}],
+        np.array([[4], [0], [2]]),
+        np.eye(5)[[4, 0, 2]],
+        pd.DataFrame(np.eye(5, dtype=bool)[[4, 0, 2]]),
+    ],
+)
+def test_the_arms_on_offer_may_be_given_round_by_round(available):
+    options = {"available": available, "replications": 1, "record": "rounds"}
+    assert simulate(FIVE, FIVE, horizon=3, **options)["played"].values.ravel().tolist() == [4, 0, 2]
+    with pytest.raises(bb.DataError, match="each of 4 rounds"):
+        simulate(FIVE, FIVE, horizon=4, **options)
+
+
 def test_a_retired_arm_is_not_played_and_counts_only_if_the_world_has_it():
     bandit = bb.Bandit(FIVE, bb.Uniform())
     bandit.retire(0, 2, 3, 4)
