@@ -24,7 +24,7 @@ _AMPLE_COPIES, _LEAST_COPIES = 20, 8
 # These show a level to a two-hundredth of a round's spread.
 _MOST_COPIES = 40_000
 # Settings are looked for among this many rows.
-_MOST_SAMPLED = 64_000
+_MOST_SAMPLED = 32_000
 _LEAST_ROUNDS, _AMPLE_ROUNDS = 64, 4000
 # Chernoff's bound is tried at these multiples of the tilt that would be best for a Normal.
 _TILTS = 2.0 ** np.array([0, -1, 1, -2, 2, -0.5, 0.5, 3, -3, 4, 6])
