@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import pymc as pm
 from pytensor.graph import ancestors
+from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.problem.distributions.families import support_of
-from bayesbandit.problem.graph.nodes import depends_on
 from bayesbandit.problem.names import VALUE
 from bayesbandit.problem.reading.refusals import working_on
 from bayesbandit.problem.reading.snapshot import snapshot
@@ -16,6 +16,9 @@ def limits_on(model: pm.Model, outcomes: Sequence[str], delay: str) -> list[str]
     """The scalar ``pm.Data`` at which a delay is cut off, apart from any that a value needs."""
     if model.named_vars.get(delay) not in model.free_RVs:
         return []
+    op = model[delay].owner.op
+    if isinstance(op, RandomVariable) and not isinstance(op, pm.TruncatedNormal):
+        return []  # The end of, say, a Uniform is a parameter like any other.
     latents = [rv for rv in model.free_RVs if rv.name not in outcomes]
     values = [model[VALUE]] if VALUE in model.named_vars else []
     direct = set(ancestors([model[delay]], blockers=latents)) - set(ancestors([*values, *latents]))
@@ -23,4 +26,5 @@ def limits_on(model: pm.Model, outcomes: Sequence[str], delay: str) -> list[str]
     with working_on("The model"):
         source = snapshot(model, outcomes, names)
         upper = support_of(source[delay]).upper
-    return [name for name in names if depends_on([upper], [source[name]])]
+    reached = set(ancestors([upper], blockers=source.free_RVs))
+    return [name for name in names if source[name] in reached]

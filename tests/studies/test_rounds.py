@@ -235,3 +235,22 @@ def test_a_world_with_an_impossible_mean_is_refused(family, x):
         simulate(
             bb.models.gaussian(list("ABC")), world, contexts={"x": [x]}, horizon=2, replications=2
         )
+
+
+def test_a_fixed_parameter_of_the_delay_is_not_taken_for_the_follow_up_time():
+    shop = pm.do(bb.models.delayed_conversion(2), {"rate": 0.01, "p": [0.3, 0.3]})
+    study = simulate(
+        bb.models.beta_bernoulli(2), shop, horizon=50, batch=25, replications=20, **LATE
+    )
+    converted, delay = study["reward"].values.reshape(-1, 2).T
+    assert_mean(converted, 0.3)
+    assert_mean(delay[converted == 1], 100)
+
+    world = late(lambda: pm.Uniform("wait", 0, pm.Data("longest", 4.0), **ARM))
+    options = {"delay": "wait", "record": "rounds", "horizon": 9, "replications": 2}
+    assert (
+        simulate(bb.models.gaussian(["A", "B"]), world, **options)["reward"]
+        .sel(outcome="wait")
+        .max()
+        < 4
+    )
