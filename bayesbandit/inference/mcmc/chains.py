@@ -14,7 +14,7 @@ import numpy as np
 from bayesbandit.inference.mcmc.kernels import State, diverges
 from bayesbandit.inference.mcmc.population import Population
 from bayesbandit.inference.mcmc.sampler import Sampler
-from bayesbandit.inference.mcmc.smc import Result, Statistics
+from bayesbandit.inference.mcmc.smc import Particles, Result, Statistics
 from bayesbandit.inference.mcmc.tempering import HALF_FORGOTTEN, CollapseError
 from bayesbandit.inference.posterior import Draws
 from bayesbandit.problem.density.blocks import Density
@@ -23,7 +23,7 @@ from bayesbandit.problem.rows import Rows
 _BATCH = 1000  # Four chains then give a first estimate of P(best) to within 0.008.
 _LARGE_BLOCK = 60  # Up to here half a batch is enough for tempering, which is most of a fit's work.
 _COUNTS = "sweeps", "tempering_steps", "divergences", "density_evaluations", "gradient_evaluations"
-_MOST_SWEEPS = 4  # For every particle to leave its ancestor. They cost as much as one batch.
+_MOST_SWEEPS = 8  # For every particle to leave its ancestor. Four cost as much as one batch.
 _LEAST_ESS = 250  # Four independent fits then weigh even stuck modes to within 0.016.
 
 
@@ -90,15 +90,23 @@ def _fork(live: Population, sampler: Sampler, rows: Rows) -> Result | None:
     may_have_modes = live.density.may_have_modes or live.particles.is_multimodal
     if may_have_modes or live.is_in_doubt or live.has_rival_rows(rows):
         return None
+
+    def has_ancestors(particles: Particles) -> bool:
+        return bool(np.isin(particles.position[0], live.points[0]).any())
+
     with suppress(CollapseError):
         # Every fork has the same ancestors. Leaving them is cheaper before the fork has grown.
         small = replace(sampler, least_ess=0)
         particles, total = small.move(live.particles, live.log_weights, rows)
-        while total.sweeps < _MOST_SWEEPS and np.isin(particles.position[0], live.points[0]).any():
+        # Independent draws are slowest to move a particle out in a tail.
+        small = replace(small, is_local=True)
+        while total.sweeps < _MOST_SWEEPS and has_ancestors(particles):
             particles, info = small.move(particles, np.zeros(particles.size), rows)
             total = total.then(info)
         particles, info = sampler.search(particles, np.zeros(particles.size), rows, _BATCH)
         has_mixed, total = max(total.memory, info.memory) < HALF_FORGOTTEN, total.then(info)
-        if has_mixed and not (total.discoveries or particles.is_multimodal):
+        if has_mixed and not (
+            total.discoveries or particles.is_multimodal or has_ancestors(particles)
+        ):
             return particles, total
     return None

@@ -29,17 +29,22 @@ _STUCK_PARTICLES = 2000  # Where only resampling weighs the modes, so many give 
 
 @dataclass
 class Sampler:
-    """Each method returns new particles with statistics, or raises ``CollapseError``."""
+    """Each method returns new particles with statistics, or raises ``CollapseError``.
+
+    One that ``is_local`` does not first try independent draws.
+    """
 
     density: Density
     block: int
     least_ess: float
     rng: np.random.Generator
+    is_local: bool = False
 
     @cached_property
     def _kernels(self) -> Kernels:
         density, has_gradient = self.density, self.density.gradient is not None
-        centred = kernels.independent_or(kernels.hmc if has_gradient else kernels.pcn)
+        local = kernels.hmc if has_gradient else kernels.pcn
+        centred = local if self.is_local else kernels.independent_or(local)
         by_arm = [kernels.jump_arms] * (_DISCRETE_JUMPS if density.is_discrete.any() else 1)
         return Kernels(
             (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
