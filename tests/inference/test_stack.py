@@ -9,6 +9,7 @@ from scipy import stats
 import bayesbandit as bb
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.mcmc import ledger
+from bayesbandit.inference.mcmc.particles import ParticlePosterior
 from bayesbandit.inference.mcmc.stack import StackedPosterior
 from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.rows import Rows
@@ -55,10 +56,11 @@ def test_a_stack_follows_the_exact_posterior(model, context, discount, batch, mo
     assert_standard((stack.draw_parameters(500) - centre) / spread)
 
 
-def test_a_stack_leaves_a_mode_that_began_with_an_outlier():
+@pytest.mark.parametrize("engine", [StackedPosterior, ParticlePosterior])
+def test_particles_leave_a_mode_that_began_with_an_outlier(engine):
     model = build(lambda: pm.StudentT("reward", 4, mu=pm.Normal("mu", 0, 100, **ARM), **ARM), 2)
     problem, rewards = read_model(model), [12.0, 0.3, -0.4]
-    stack = StackedPosterior(problem, N, np.random.default_rng(0))
+    stack = engine(problem, N, np.random.default_rng(0))
     grid = np.linspace(-60, 100, 20_001)
     density = stats.norm.pdf(grid, 0, 100)
     for reward in rewards:

@@ -36,8 +36,8 @@ _ALARM, QUIET_ALARM = log(10), log(100)
 _SEARCHABLE, _SEARCH_ALARM = 2, log(30)
 _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
 # Outliers are 4 nats less likely than an arm's best row, as 2% of Student-t rewards are. If they
-# are 30% of its rows they may have a mode, and if they lose 8 nats in all, moves may not reach it.
-OUTLIER, RIVAL_SHARE, _BARRIER = 4.0, 0.3, 8.0
+# are 30% of its rows they may have a mode, where no particle stands.
+OUTLIER, RIVAL_SHARE = 4.0, 0.3
 _JUDGES = 5  # The median over so many particles is not misled by one between the modes.
 _VAST = 2000  # With so many coordinates, more particles would only take memory.
 _COLUMNS = "arm", "outcomes", "contexts", "weight"
@@ -170,8 +170,7 @@ class Population(NamedTuple):
         _, starts, arm = np.unique(rows.arm, return_index=True, return_inverse=True)
         loss = np.median(np.maximum.reduceat(fits, starts)[arm] - fits, axis=1)
         outliers = rows.weight * (loss > OUTLIER)
-        is_many = np.bincount(arm, outliers - RIVAL_SHARE * rows.weight) > 0
-        return bool(np.any(is_many & (np.bincount(arm, outliers * loss) > _BARRIER)))
+        return bool(np.any(np.bincount(arm, outliers - RIVAL_SHARE * rows.weight) > 0))
 
     def moved(
         self, rng: np.random.Generator, work: Step | None = None, is_fit: bool = False
