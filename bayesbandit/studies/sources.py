@@ -63,7 +63,7 @@ def from_history(log: Log) -> ContextSource | None:
 
 def draw_available(source: ArmSource, arms: Arms, rng: np.random.Generator, n: int) -> np.ndarray:
     """A mask shaped (round, arm)."""
-    given = source(rng, n) if callable(source) else source
+    given: Any = source(rng, n) if callable(source) else source
     if isinstance(given, pd.DataFrame):
         if sorted(columns := list(map(str, given.columns))) != sorted(arms.by_text):
             raise DataError(
