@@ -88,12 +88,19 @@ def clicks_and_calls():
     return model
 
 
-EXACT = ["beta_bernoulli", "dirichlet_categorical", "gaussian", "normal_inverse_gamma"]
+EXACT = {
+    "additive": bb.models.beta_bernoulli,
+    "categories": bb.models.dirichlet_categorical,
+    "Gaussian": bb.models.gaussian,
+    "unknown noise": bb.models.normal_inverse_gamma,
+    "hurdle": lambda arms: bb.models.hurdle_revenue(arms, noise=0.5),
+    "product": lambda arms: clicks_and_calls(),
+}
 
 
-@pytest.mark.parametrize("name", [*EXACT, "hurdle_revenue", "product"])
+@pytest.mark.parametrize("name", EXACT)
 def test_an_exact_posterior_is_as_if_it_had_always_been_told_so(name):
-    model = clicks_and_calls() if name == "product" else getattr(bb.models, name)(["A", "B"])
+    model = EXACT[name](["A", "B"])
     rng, bandit = np.random.default_rng(0), bb.Bandit(model, discount=0.9)
     for _ in range(25):
         columns = {key: rng.integers(2, size=3) for key in bandit.view().problem.outcomes.names}

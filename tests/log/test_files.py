@@ -109,7 +109,7 @@ def test_counts_with_points_for_thousands(delimiter):
 def test_counts_that_were_worked_out_from_rates():
     table = pd.DataFrame({"arm": ["A"], "reward": [0.29 * 100], "n": [100]})
     assert totals(table) == totals(saved(table.to_csv())) == [29, 71]
-    with pytest.raises(bb.DataError, match="whole numbers"):
+    with pytest.raises(bb.DataError, match=r"29\.001 .* whole number"):
         totals(table.assign(reward=29.001))
 
 

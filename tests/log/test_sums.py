@@ -124,7 +124,8 @@ def test_sums_in_past_experiments(rows):
     past = table(rows, "experiment,arm,reward,n")
     with pytest.raises(bb.DataError, match=r"sum of other rows.*check_sums=False"):
         world_from_table(past, trials="n")
-    assert world_from_table(past, trials="n", check_sums=False)["means"].get_value().size == 6
+    world = world_from_table(past, trials="n", check_sums=False)
+    assert world["mean_observed"].get_value().size == 6
 
 
 HONEST = {
