@@ -46,7 +46,8 @@ def move(
         own, current = metric[active], position[active]
         proposed, log_ratio = pcn_proposal(own.whiten(current), 1.0, rng)
         proposed = own.colour(proposed)
-        new = np.array([targets[i].terms(proposed[k]).sum(axis=0) for k, i in enumerate(active)])
+        pairs = zip(active.tolist(), proposed, strict=True)
+        new = np.array([targets[i].terms(points).sum(axis=0) for i, points in pairs])
         gains = new - log_density[active] + log_ratio
         is_accepted = gains > -rng.standard_exponential(gains.shape)
         position[active] = np.where(is_accepted[:, None], proposed, current)

@@ -121,8 +121,8 @@ class Chains:
             if not np.isfinite(gradients).all():
                 points, gradients, mask = trace.points, trace.gradients, self.mask
         metric = self.metric.refitted(points, gradients)
-        ends = {"points": points[:, -1].copy(), "gradients": gradients[:, -1].copy()}
-        return replace(self, **ends, mask=mask, metric=metric)
+        points, gradients = points[:, -1].copy(), gradients[:, -1].copy()
+        return replace(self, points=points, gradients=gradients, mask=mask, metric=metric)
 
     def _under(self, mask: np.ndarray, features: Features, trace: Trace) -> tuple[Any, Any]:
         if np.array_equal(mask, self.mask):
