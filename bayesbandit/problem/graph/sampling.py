@@ -52,6 +52,14 @@ class _LevelRV(RandomVariable):
 _level = _LevelRV("level", signature="()->()", dtype="float64")
 
 
+def _quantile(rv: Variable, level: Variable) -> Variable:
+    """PyTensor draws a Categorical, and so every mixture, one element at a time."""
+    if isinstance(rv.owner.op, pm.Categorical):
+        ends = rv.owner.inputs[-1].cumsum(axis=-1)
+        return (ends[..., :-1] <= level[..., None] * ends[..., -1:]).sum(axis=-1)
+    return pm.icdf(rv, level, warn_rvs=False)
+
+
 class Sampler:
     """Draws plain-form ``outputs`` once for each row of the ``inputs``.
 
@@ -114,7 +122,7 @@ class Sampler:
             next_rng, level = _level.make_node(rng, static_shape(rv), 0.0).outputs
             try:
                 template = node.op.make_node(rng, node.inputs[1], *stand_ins).default_output()
-                quantile = pm.icdf(template, level, warn_rvs=False).astype(rv.dtype)
+                quantile = _quantile(template, level).astype(rv.dtype)
             except NotImplementedError:
                 continue
             [quantile] = drop_settled_switches(
