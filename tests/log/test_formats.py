@@ -86,3 +86,30 @@ def test_ids_and_propensities_survive_new_rows_and_another_save(tmp_path):
     history = bb.load(path, visits()).history
     assert history["id"].tolist() == ["u1", "a longer id", ""]
     np.testing.assert_array_equal(history["propensity"], [0.25, 0.5, np.nan])
+
+
+def test_format_version_2_keeps_outcomes_ids_and_retired_arms():
+    model = bb.models.bought_then_spent(["A", "B", "C"])
+    bandit = bb.load(FIXTURES / "format-2-outcomes.nc", model)
+    assert bandit.retired == ["C"]
+    assert bandit.history.fillna(-1).to_dict("list") == {
+        "arm": ["A", "B"],
+        "bought": [1, 1],
+        "spend": [12.5, 30],
+        "repeats": [1, 1],
+        "period": [0, 1],
+        "id": ["007", "8"],
+        "propensity": [0.5, -1],
+    }
+    bandit.update("A", {"bought": 0}, id="007")
+    assert bandit.history["bought"].tolist() == [0, 1]
+
+
+def test_format_version_2_keeps_totals():
+    bandit = bb.load(FIXTURES / "format-2-totals.nc", bb.models.normal_inverse_gamma(["A", "B"]))
+    assert bandit.history[["trials", "mean", "sd"]][:2].values.tolist() == [
+        [30, 1, 2],
+        [25, 1.5, 1],
+    ]
+    # The prior mean of 0 is worth one round, and B has one more reward of 3.
+    np.testing.assert_allclose(bandit.summary()["mean"], [30 / 31, (37.5 + 3) / 27])
