@@ -47,7 +47,7 @@ def log_amounts(mu: float, sigma: float, noise: float | None) -> tuple[Any, Any]
     if noise is not None:
         return log_spend, noise
     # It vanishes at zero, as tied amounts need, and has a limit, or their mean would be infinite.
-    return log_spend, pm.Truncated("spread", pm.InverseGamma.dist(3.0, 1.5), upper=3.0, dims="arm")
+    return log_spend, pm.Truncated("spread", pm.InverseGamma.dist(5.0, 2.5), upper=3.0, dims="arm")
 
 
 def overdispersed_counts(arms: Labels, mu: float = 1.0, sigma: float = 1.0) -> pm.Model:

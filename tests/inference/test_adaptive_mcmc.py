@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit.inference.mcmc import sampler, smc, tempering
-from bayesbandit.inference.mcmc.population import Population
+from bayesbandit.inference.sampling import SampledPosterior
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
 
@@ -73,13 +73,20 @@ def test_ranks_are_uniform(name):
     assert calibration_p_value(MODELS[name](), 150) > 0.001
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_ranks_are_uniform_where_replications_move_together(name):
+    study = simulate(model := MODELS[name](), model, horizon=60, replications=200, record=True)
+    assert calibration(study, alpha=0.001)["verdict"].item() == "calibrated"
+
+
 @pytest.fixture
 def _counting_twice(monkeypatch):
-    updated = Population.updated
+    update = SampledPosterior.update
     monkeypatch.setattr(
-        Population,
-        "updated",
-        lambda self, rows, rng: updated(self, rows.with_weight(2 * rows.weight), rng),
+        SampledPosterior,
+        "update",
+        lambda self, rows: update(self, rows.with_weight(2 * rows.weight)),
     )
 
 

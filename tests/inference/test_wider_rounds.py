@@ -115,11 +115,11 @@ def test_the_default_hurdle_takes_a_fixed_price_and_has_a_mean_before_any_sale()
     bandit.update("A", 9.99, repeats=300)
     bandit.update("A", 0.0, repeats=2700)
     bandit.update("B", 0.0, repeats=90)
-    spread = stats.invgamma(3, scale=1.5)
+    spread = stats.invgamma(5, scale=2.5)
     unseen = np.exp(2.5) * spread.expect(lambda s: np.exp(s**2 / 2), ub=3, conditional=True) / 100
-    # The value of B has a standard deviation of six times its mean.
+    # The value of B has a standard deviation of 3.7 times its mean.
     np.testing.assert_allclose(
-        bandit.summary()["mean"], [0.999, unseen], rtol=4.5 * 6 / 10_000**0.5
+        bandit.summary()["mean"], [0.999, unseen], rtol=4.5 * 3.7 / 4000**0.5
     )
     assert bandit.summary()["mean"]["A"] == pytest.approx(0.999, abs=0.01)
 
