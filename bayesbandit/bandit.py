@@ -161,7 +161,7 @@ class Bandit:
                 self._learner.settle()
             now = self._learner.situation.set(contexts, mask)
             if slate is None:
-                return labels[self._agent.rule.choose(now)[0]]
+                return labels[self._agent.rule.choose(now).item()]
             [arms] = choose_slate(self._agent.rule, now, as_slate(slate))
             return [labels[arm] for arm in arms if arm != NO_ARM]
 

@@ -136,18 +136,19 @@ class Situation:
 
 @kernel()
 def _argmax(scores: np.ndarray, available: np.ndarray, arms: np.ndarray) -> int:
-    outcome, masks = _SETTLED, np.atleast_2d(available)
+    # Taking a row of the mask for each replication would cost as much as the search.
+    outcome, mask, n_arms = _SETTLED, available.ravel(), scores.shape[1]
     for r in range(len(scores)):
-        mask = masks[min(r, len(masks) - 1)]
+        first = np.uint64(r * n_arms * (available.ndim - 1))
         # Two passes, because which arm leads is a branch that no processor can predict.
         top, n_top, position = -np.inf, 0, 0
-        for arm in range(len(mask)):
-            if mask[arm]:
+        for arm in range(n_arms):
+            if mask[first + np.uint64(arm)]:
                 if np.isnan(scores[r, arm]):
                     return _UNDEFINED
                 top = max(top, scores[r, arm])
-        for arm in range(len(mask)):
-            is_top = mask[arm] & (scores[r, arm] == top)
+        for arm in range(n_arms):
+            is_top = mask[first + np.uint64(arm)] & (scores[r, arm] == top)
             n_top, position = n_top + is_top, position + is_top * arm
         arms[r] = position
         if n_top > 1:

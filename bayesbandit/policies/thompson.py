@@ -10,9 +10,8 @@ from bayesbandit.policies.situation import Situation
 from bayesbandit.policies.slates import Slate
 
 _NEAR_CERTAIN = 1e-3
-_MOST_DRAWS = (
-    1000  # The mean of so many is all but the posterior mean, which EpsilonGreedy(0) plays.
-)
+# The mean of so many is all but the posterior mean, which EpsilonGreedy(0) plays.
+_MOST_DRAWS = 1000
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Thompson(Policy):
         object.__setattr__(self, "draws", whole_number("draws", self.draws, 1, _MOST_DRAWS))
 
     def choose(self, now: Situation) -> np.ndarray:
-        return now.best(self.slate_scores(now))
+        return now.best(now.draw() if self.draws == 1 else self.slate_scores(now))
 
     def probabilities(self, now: Situation) -> np.ndarray:
         if self.draws == 1:

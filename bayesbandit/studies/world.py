@@ -155,9 +155,10 @@ class World:
             n = min(length, horizon - start)
             part = contexts[:, start : start + n]
             # Play reads one round of every replication, so those lie together in memory.
-            outcomes = np.empty((n, len(truths), n_arms, layout.size)).swapaxes(0, 1)
-            for own, rng, truth, context in zip(outcomes, generators, truths, part, strict=True):
-                own[:] = likelihood.draw(rng, truth[None], context, n)
+            flat = np.empty((n, len(truths), n_arms * layout.size)).swapaxes(0, 1)
+            for own, rng, truth, context in zip(flat, generators, truths, part, strict=True):
+                own[:] = likelihood.draw(rng, truth[None], context, n).reshape(n, -1)
+            outcomes = flat.reshape(len(truths), n, n_arms, layout.size)
             if problem.contexts.needed:
                 repeated = (np.broadcast_to(truth, (n, 1, len(truth))) for truth in truths)
                 values = np.stack(

@@ -22,7 +22,8 @@ class BetaPosterior(AdditivePosterior):
     }
 
     def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-        return _draw(hyper, boxed_rng, n)
+        _draw(hyper, boxed_rng, draws := np.empty((len(hyper), n, hyper.shape[1])))
+        return draws
 
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
         shapes = alpha, beta = hyper[..., 0], hyper[..., 1]
@@ -47,9 +48,9 @@ def _cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 
 @kernel(error_model="numpy")
-def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-    rng = boxed_rng[0]
-    draws = np.empty((len(state), n, state.shape[1]))
+def _draw(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
+    """It fills ``draws``, since returning an array would take Numba as long as the draws do."""
+    rng, n = boxed_rng[0], draws.shape[1]
     for r in range(len(state)):
         for arm in range(state.shape[1]):
             alpha, beta = state[r, arm, 0], state[r, arm, 1]
@@ -60,7 +61,6 @@ def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
                     # Twice as fast as rng.beta, where a study spends most of its time.
                     successes = _gamma(rng, alpha)
                     draws[r, i, arm] = successes / (successes + _gamma(rng, beta))
-    return draws
 
 
 @kernel(inline="always")

@@ -62,10 +62,11 @@ class GaussianPosterior(ConjugatePosterior):
 
     def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         match = self.match
-        if not _is_precise(hyper):
-            raise _imprecise()
         layout = match.positions, match.centre, match.packed_factor, match.n_shared
-        return _draw(hyper, *layout, boxed_rng, n)
+        draws = np.empty((len(hyper), n, match.n_parameters))
+        if not _draw(hyper, *layout, boxed_rng, draws):
+            raise _imprecise()
+        return draws
 
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
         if not _is_precise(hyper):
@@ -232,10 +233,12 @@ def _draw(
     factor: np.ndarray,
     n_shared: int,
     boxed_rng: Any,
-    n: int,
-) -> np.ndarray:
-    rng, (n_blocks, size) = boxed_rng[0], positions.shape
-    draws = np.empty((len(state), n, positions.size - (n_blocks - 1) * n_shared))
+    draws: np.ndarray,
+) -> bool:
+    """Fill ``draws``, unless the state has lost its precision."""
+    if not _is_precise(state):
+        return False
+    rng, (n_blocks, size), n = boxed_rng[0], positions.shape, draws.shape[1]
     noise = np.empty((n_blocks, size))
     for r in range(len(state)):
         for i in range(n):
@@ -259,4 +262,4 @@ def _draw(
                         for k in range(size):
                             total += factor[b, j, k] * noise[b, k]
                     draws[r, i, np.uint64(positions[b, j])] = centre[b, j] + total
-    return draws
+    return True

@@ -79,6 +79,10 @@ class GaussianMatch:
         return len(self.positions) > 1 and not self.n_shared
 
     @cached_property
+    def n_parameters(self) -> int:
+        return self.positions.size - (len(self.positions) - 1) * self.n_shared
+
+    @cached_property
     def packed_factor(self) -> np.ndarray:
         """``factor``, or just its diagonal as a column where that is all of it."""
         diagonal = np.diagonal(self.factor, axis1=1, axis2=2)

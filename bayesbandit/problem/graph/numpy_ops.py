@@ -21,7 +21,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot
-from pytensor.tensor.random.basic import MvNormalRV
+from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
@@ -225,7 +225,17 @@ def _(op: RandomVariable, node: Apply) -> Function:
             parameters = mean, covariance * (1 + _DIAGONAL_JITTER * np.eye(covariance.shape[-1]))
         return [rng, np.asarray(op.rng_fn(rng, *map(np.asarray, parameters), shape), op.dtype)]
 
-    return draw
+    def draw_normal(rng: np.random.Generator, size: Any, mu: Any, sigma: Any) -> list[Any]:
+        """The same numbers as ``rng.normal``, which is slow to broadcast its parameters."""
+        if np.min(sigma, initial=0) < 0:
+            raise ValueError("scale < 0")
+        shape = np.broadcast_shapes(np.shape(mu), np.shape(sigma)) if size is None else tuple(size)
+        noise = rng.standard_normal(shape)
+        noise *= sigma
+        noise += mu
+        return [rng, np.asarray(noise, op.dtype)]
+
+    return draw_normal if type(op) is NormalRV else draw
 
 
 @_convert.register
