@@ -9,8 +9,9 @@ from scipy import special
 
 from bayesbandit.analysis.samples import for_level
 from bayesbandit.analysis.segments import rows_in
-from bayesbandit.inference.look import FEW, N_CHAINS, Look
+from bayesbandit.inference.look import FEW, Look
 from bayesbandit.inference.posterior import best_shares
+from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import derived_seed
 from bayesbandit.view import View

@@ -1,10 +1,9 @@
 """Precise answers about a posterior. Asking is repeatable, and changes nothing."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,9 @@ from bayesbandit.errors import InferenceError
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import TOLERANCE, Draws, Posterior, best_shares, prior_chain
+from bayesbandit.inference.reuse import MOST_KEPT, N_CHAINS, Batches
 from bayesbandit.problem.problem import Problem
-from bayesbandit.randomness import derived_seed
 
-N_CHAINS = 4
 FEW = 2048
 # Beyond this error, a P(best) is refused.
 _WORST_ERROR = 0.02
@@ -24,8 +22,6 @@ _WORST_ERROR = 0.02
 _LEAST_DRAWS, _MOST_DRAWS = 2000, 200_000
 # A small tolerance may take up to this many over its square.
 _MOST_WORTH = 3
-# A look keeps about this many numbers, and makes further draws again when they are needed.
-_MOST_KEPT = 20_000_000
 _LEAST_KEPT = 400  # Draws of the values, however many the arms: a mean to 1/20 of a deviation.
 # Chains that differ by this many of their own standard errors have not mixed.
 _DISAGREEMENT = 3
@@ -42,10 +38,8 @@ class Look:
         seed: int,
         tolerance: float = TOLERANCE,
     ) -> None:
-        self._tolerance = tolerance
-        self.problem, self._chain, self.marginals, self._seed = problem, chain, marginals, seed
-        self._begun: dict[int, tuple[list[Draws], Iterator[Draws]]] = {}
-        self._lock = threading.Lock()
+        self.problem, self.marginals, self._tolerance = problem, marginals, tolerance
+        self._batches = Batches(chain, seed)
         self._last_found: tuple[Any, ...] = (None,)
 
     @classmethod
@@ -113,7 +107,7 @@ class Look:
         for step in self._refine(context, None, None, 0):
             values, *answer = step
             kept.append(values.reshape(-1, values.shape[-1]))
-            if len(kept) * len(kept[0]) >= _LEAST_KEPT and len(kept) * values.size > _MOST_KEPT:
+            if len(kept) * len(kept[0]) >= _LEAST_KEPT and len(kept) * values.size > MOST_KEPT:
                 break
         else:
             everything = np.ones(len(self.problem.arms), dtype=bool).tobytes()
@@ -159,22 +153,3 @@ class Look:
                 f"Independent chains disagree on P(best), by about {error:.2f}. The posterior has "
                 "modes that the sampler cannot weigh: reparametrise, or tighten the priors."
             )
-
-    def _batches(self, chain: int) -> Iterator[Draws]:
-        seed = derived_seed(self._seed, chain)
-        for position in count():
-            with self._lock:
-                # It is put back only on success, since an interrupted iterator cannot go on.
-                kept, source = (
-                    self._begun.pop(chain)
-                    if chain in self._begun
-                    else ([], self._chain(chain, seed))
-                )
-                while len(kept) <= position and (
-                    N_CHAINS * sum(batch.parameters.size for batch in kept) < _MOST_KEPT
-                ):
-                    kept.append(next(source))
-                self._begun[chain] = kept, source
-            if position >= len(kept):
-                yield from islice(self._chain(chain, seed), position, None)
-            yield kept[position]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bayesbandit.errors import InferenceError
+from bayesbandit.inference.mcmc.anchor import AnchoredPosterior
 from bayesbandit.inference.mcmc.particles import ParticlePosterior
 from bayesbandit.inference.mcmc.stack import StackedPosterior
 from bayesbandit.inference.nuts.posterior import NutsPosterior
@@ -24,6 +25,7 @@ from bayesbandit.progress import spinner
 # Past any of these, particles cost more than the seconds that compiling takes: rounds in one batch,
 # and distinct rows in a batch or in all.
 _LARGE_BATCH, _LONG_BATCH, _LONG = 100, 128, 2048
+_BROAD = 20  # So many coupled parameters, which make a look at particles take over a second.
 # A robust likelihood may take all of an arm's rounds for outliers, unless they are this many.
 _CROWD = 30
 _BEYOND_PARTICLES = (
@@ -58,9 +60,12 @@ class SampledPosterior(Posterior):
         super().__init__(problem, replications, rng)
         self._rng, self._course = rng, _Course(needs_particles=replications > 1)
         self._unfitted: _Unfitted | None = None
-        is_stacked = replications > 1 and StackedPosterior.suits(problem)
-        particles = StackedPosterior if is_stacked else ParticlePosterior
-        self._sampler: ParticlePosterior | NutsPosterior = particles(problem, replications, rng)
+        self._sampler: ParticlePosterior | NutsPosterior = self._particles()
+
+    def _particles(self) -> ParticlePosterior:
+        plain = AnchoredPosterior if self.replications == 1 else StackedPosterior
+        kind = plain if StackedPosterior.suits(self.problem) else ParticlePosterior
+        return kind(self.problem, self.replications, self._rng)
 
     @classmethod
     def widest(cls, problem: Problem) -> int:
@@ -148,7 +153,8 @@ class SampledPosterior(Posterior):
         is_wide, sampler = density.block_size >= WIDE, self._sampler
         if isinstance(sampler, ParticlePosterior) and not self.problem.is_wide_and_plain:
             is_far = self.problem.prior.is_vague and not density.arms_are_independent
-            is_dear = len(rows) >= _LONG or (is_batch and (is_far or len(rows) >= _LONG_BATCH))
+            is_large = len(rows) >= _LONG_BATCH or density.block_size >= _BROAD
+            is_dear = len(rows) >= _LONG or (is_batch and (is_far or is_large))
             fewest = np.bincount(rows.arm, rows.weight, len(self.problem.arms)).min()
             if not is_dear or (density.can_ignore_outliers and fewest < _CROWD):
                 return False
@@ -165,7 +171,7 @@ class SampledPosterior(Posterior):
         self._course = self._course._replace(needs_particles=True)
         if isinstance(sampler, ParticlePosterior):
             return False
-        self._sampler = ParticlePosterior(self.problem, 1, self._rng)
+        self._sampler = self._particles()
         self._sampler.update(rows[None])
         return True
 
@@ -226,7 +232,7 @@ class SampledPosterior(Posterior):
         if is_nuts and self.problem.joint_density is None:
             return False
         if is_nuts != isinstance(sampler, NutsPosterior):
-            sampler = (NutsPosterior if is_nuts else ParticlePosterior)(self.problem, 1, self._rng)
+            sampler = NutsPosterior(self.problem, 1, self._rng) if is_nuts else self._particles()
         if is_ours := sampler.set_state(state, rows):
             self._sampler, self._course = sampler, _Course(rounds, checked, bool(needs_particles))
         return is_ours

@@ -45,7 +45,7 @@ class Log:
         self.end, self.n_amendments = (0, 0), 0
         self.ids, self.provenance = Ids.empty(), Provenance()
         self.retired: frozenset[int] = frozenset()
-        empty = Rows.empty(problem.contexts.layout.size, problem.outcomes.layout.size)
+        empty = problem.no_rows
         self._columns = columns_of(empty) | {"period": np.empty(0, np.int64)}
         self._shared: frozenset[str] = frozenset()
         self._latest = Rows(*(np.empty((1, 1, *c.shape[1:]), c.dtype) for c in empty.columns))

@@ -33,6 +33,7 @@ from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.reading.pickling import dump_model, load_model
 from bayesbandit.problem.reading.refusals import working_on
 from bayesbandit.problem.reading.snapshot import snapshot
+from bayesbandit.problem.rows import Rows
 
 WIDE = 40
 """So many coupled parameters make particles slow."""
@@ -67,6 +68,10 @@ class Problem:
         self.support, self.values = graph.support, graph.values
         self.values_across = graph.values_across
         self.contexts.note_uses(graph.value, partial(has_limit, self))
+
+    @property
+    def no_rows(self) -> Rows:
+        return Rows.empty(self.contexts.layout.size, self.outcomes.layout.size)
 
     @cached_property
     def prior(self) -> Prior:

@@ -64,10 +64,8 @@ class World:
     def fitted_to(self, view: View, replications: int) -> "World":
         """The posterior is found anew from the log, so that the study's seed fixes the draws."""
         posterior = replace(view, seed=derived_seed(self.seed, "fit"), live=None).posterior
-        blocks = [
-            _thinned(Look.at(posterior, derived_seed(self.seed, "truth", block)))
-            for block in range(-(-replications // _TRUTHS_AT_ONCE))
-        ]
+        look = Look.at(posterior, derived_seed(self.seed, "truth"))
+        blocks = [_thinned(look, block) for block in range(-(-replications // _TRUTHS_AT_ONCE))]
         return replace(self, fitted=np.concatenate(blocks), active=view.allowed())
 
     def truths(self, replications: range) -> np.ndarray:
@@ -206,5 +204,5 @@ def _replications_in(block: int) -> range:
     return range(block * _TRUTHS_AT_ONCE, (block + 1) * _TRUTHS_AT_ONCE)
 
 
-def _thinned(look: Look) -> np.ndarray:
-    return look.draws(0, _THINNING * _TRUTHS_AT_ONCE).parameters[::_THINNING]
+def _thinned(look: Look, chain: int = 0) -> np.ndarray:
+    return look.draws(chain, _THINNING * _TRUTHS_AT_ONCE).parameters[::_THINNING]

@@ -197,3 +197,28 @@ def test_an_improper_prior_is_refused(body):
 @pytest.mark.parametrize("body", [lambda: beta_hierarchy(-0.5), lambda: tilted(lambda x: 300 * x)])
 def test_an_unbounded_potential_can_be_proper(body):
     assert bb.Bandit(build(body), random_seed=0).choose() in "ABC"
+
+
+def test_a_look_reweights_the_last_ones_draws_and_still_follows_each_round():
+    model = bb.models.gaussian(2)
+    sampled, exact = bb.Bandit(model, inference="mcmc", random_seed=0), bb.Bandit(model)
+    for arm in 0, 1:
+        sampled.update(arm, 0.0, repeats=40), exact.update(arm, 0.0, repeats=40)
+    first = draws_of(sampled.posterior(), "mean")
+    for _ in range(2):
+        sampled.update(0, 2.0), exact.update(0, 2.0)
+        np.testing.assert_allclose(sampled.prob_best(), exact.prob_best(), atol=4 * 0.004)
+    assert exact.prob_best()[0] > 0.65
+    assert np.isin(draws_of(sampled.posterior(), "mean"), first).all()
+    np.testing.assert_array_equal(copy.deepcopy(sampled).prob_best(), sampled.prob_best())
+
+
+def test_old_draws_are_not_reused_once_the_posterior_has_left_them():
+    model = build(lambda: pm.StudentT("reward", 4, mu=pm.Normal("mu", 0, 100, **ARM), **ARM), 2)
+    bandit = bb.Bandit(model, random_seed=0)
+    bandit.update("A", 40.0)
+    bandit.update("B", 20.0, repeats=90)
+    assert bandit.prob_best()[0] > 0.99
+    for reward in 0.0, 0.5, -0.5:
+        bandit.update("A", reward)
+    assert bandit.prob_best()[0] < 0.01

@@ -217,3 +217,10 @@ def test_memory_does_not_grow_with_horizon_times_replications(model):
 def test_progress_is_shown(capsys):
     bb.simulate(GAUSSIAN, GAUSSIAN, horizon=5, replications=2)
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_sampled_bandit_as_a_world_repeats_no_truths():
+    fitted = bb.Bandit(bb.models.gaussian(2), inference="mcmc")
+    fitted.update(0, 1.0)
+    study = simulate(bb.models.gaussian(2), fitted, horizon=1, replications=500)
+    assert len(np.unique(study["true_value"][0, 0, :, 0])) > 490

@@ -16,8 +16,9 @@ from bayesbandit.inference.mcmc.population import Population
 from bayesbandit.inference.mcmc.sampler import Sampler
 from bayesbandit.inference.mcmc.smc import Particles, Result, Statistics
 from bayesbandit.inference.mcmc.tempering import HALF_FORGOTTEN, CollapseError
-from bayesbandit.inference.posterior import Draws
+from bayesbandit.inference.posterior import Draws, prior_chain
 from bayesbandit.problem.density.blocks import Density
+from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
 
 _BATCH = 1000  # Four chains then give a first estimate of P(best) to within 0.008.
@@ -86,9 +87,19 @@ class Chain(Iterator[Draws]):
         return diverging
 
 
+def chain_from(problem: Problem, live: list[Population], index: int, seed: int) -> Iterator[Draws]:
+    rows = blocks_to_fit(problem, {p.block: own for p in live if len(own := p.all_rows())})
+    return Chain(problem.density, rows, live, seed) if rows else prior_chain(problem, index, seed)
+
+
+def blocks_to_fit(problem: Problem, rows: dict[int, Rows]) -> dict[int, Rows]:
+    """A block without rows needs a sampler only if its prior cannot be drawn from."""
+    blocks = rows if problem.prior.is_reference else range(len(problem.density.blocks))
+    return {block: rows.get(block, problem.no_rows) for block in blocks}
+
+
 def _fork(live: Population, sampler: Sampler, rows: Rows) -> Result | None:
-    may_have_modes = live.density.may_have_modes or live.particles.is_multimodal
-    if may_have_modes or live.is_in_doubt or live.has_rival_rows(rows):
+    if live.may_lack_mass(rows):
         return None
 
     def has_ancestors(particles: Particles) -> bool:
@@ -98,9 +109,9 @@ def _fork(live: Population, sampler: Sampler, rows: Rows) -> Result | None:
         # Every fork has the same ancestors. Leaving them is cheaper before the fork has grown.
         small = replace(sampler, least_ess=0)
         particles, total = small.move(live.particles, live.log_weights, rows)
-        # Independent draws are slowest to move a particle out in a tail.
-        small = replace(small, is_local=True)
         while total.sweeps < _MOST_SWEEPS and has_ancestors(particles):
+            # Independent draws are cheapest, but slowest to move a particle out in a tail.
+            small = replace(small, is_local=total.sweeps >= _MOST_SWEEPS / 2)
             particles, info = small.move(particles, np.zeros(particles.size), rows)
             total = total.then(info)
         particles, info = sampler.search(particles, np.zeros(particles.size), rows, _BATCH)

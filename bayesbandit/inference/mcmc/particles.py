@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesbandit.inference.mcmc.chains import Chain
+from bayesbandit.inference.mcmc.chains import Chain, blocks_to_fit, chain_from
 from bayesbandit.inference.mcmc.population import LEAST_ESS, Population, n_particles
 from bayesbandit.inference.mcmc.sampler import Sampler
-from bayesbandit.inference.posterior import Draws, Posterior, Refit, prior_chain
+from bayesbandit.inference.posterior import Draws, Posterior, Refit
 from bayesbandit.problem.density.blocks import Target
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import Rows
@@ -36,11 +36,8 @@ class ParticlePosterior(Posterior):
 
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
         super().__init__(problem, replications, rng)
-        self._rng, self._density = rng, problem.density
-        density, self._no_rows = (
-            problem.density,
-            Rows.empty(problem.contexts.layout.size, problem.outcomes.layout.size),
-        )
+        self._rng, self._no_rows = rng, problem.no_rows
+        self._density = density = problem.density
         self._populations = []
         for _ in range(replications):
             for block, draws in enumerate(density.draw_reference(n_particles(density), rng)):
@@ -90,24 +87,17 @@ class ParticlePosterior(Posterior):
         return self._density.values(self._draw(1), contexts)
 
     def fork(self, rng: np.random.Generator) -> Self:
-        twin = copy.copy(self)
+        twin: Self = copy.copy(self)
+        twin._rng, twin._populations = rng, self._populations.copy()
         # Its budgets are full, so that a few draws from it move nothing.
-        fresh = self._populations.copy(), self._full_budgets(), self._prices, False
-        vars(twin).update(_rng=rng)
-        twin.restore((*fresh, rng.bit_generator.state))
+        twin._budgets, twin._has_drawn = self._full_budgets(), False
         return twin
 
     def chain(self, index: int, seed: int) -> Iterator[Draws]:
-        live = self._first()
-        rows = self._to_fit({p.block: own for p in live if len(own := p.all_rows())})
-        return (
-            Chain(self._density, rows, live, seed)
-            if rows
-            else prior_chain(self.problem, index, seed)
-        )
+        return chain_from(self.problem, self._first(), index, seed)
 
     def refit(self, rows: Rows, seed: int) -> Refit:
-        by_block = self._to_fit(self._by_block(rows))
+        by_block = blocks_to_fit(self.problem, self._by_block(rows))
         fits = [Chain(self._density, by_block, [], derived_seed(seed, i)) for i in range(_REFITS)]
         logs = np.array([fit.log_evidence for fit in fits], dtype=float)
         return Refit(
@@ -147,11 +137,6 @@ class ParticlePosterior(Posterior):
         ends = [*starts[1:], len(rows)]
         return {int(arm): rows[a:b] for arm, a, b in zip(arms, starts, ends, strict=False)}
 
-    def _to_fit(self, rows: dict[int, Rows]) -> dict[int, Rows]:
-        """A block without rows needs a sampler only if its prior cannot be drawn from."""
-        blocks = rows if self.problem.prior.is_reference else range(len(self._density.blocks))
-        return {block: rows.get(block, self._no_rows) for block in blocks}
-
     def _full_budgets(self) -> np.ndarray:
         return np.array([population.size / 2 for population in self._populations])
 
@@ -189,32 +174,39 @@ class ParticlePosterior(Posterior):
         self._rng.bit_generator.state = random_state
 
     def get_state(self) -> dict[str, np.ndarray]:
+        use = np.array([*self._budgets, *self._prices, self._has_drawn])
+        return {"use": use} | self._packed(self._populations)
+
+    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
+        use = (state := dict(state)).pop("use", np.empty(0))
+        if len(use) != 2 * len(self._budgets) + 1 or not (found := self._unpacked(state, rows)):
+            return False
+        self._populations, self._has_drawn = found, bool(use[-1])
+        self._budgets, self._prices = use[:-1].reshape(2, -1)
+        return True
+
+    @staticmethod
+    def _packed(populations: list[Population]) -> dict[str, np.ndarray]:
         """Each of the populations' arrays, joined along its first axis, with their lengths."""
-        state = {"use": np.array([*self._budgets, *self._prices, self._has_drawn])}
-        arrays = [population.to_arrays() for population in self._populations]
+        state, arrays = {}, [population.to_arrays() for population in populations]
         for name in arrays[0]:
             state[name] = np.concatenate([own[name] for own in arrays])
             state[f"{name}_lengths"] = np.array([len(own[name]) for own in arrays])
         return state
 
-    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
-        own, density = self.get_state(), self._density
-        if (
-            state.keys() != own.keys()
-            or state["use"].shape != own["use"].shape
-            or any(state[name].shape[1:] != own[name].shape[1:] for name in own)
-        ):
-            return False
+    def _unpacked(self, state: Mapping[str, np.ndarray], rows: Rows) -> list[Population] | None:
+        """None unless they are this problem's populations for these rows."""
+        own = self._packed(self._populations)
+        if state.keys() != own.keys() or any(state[k].shape[1:] != own[k].shape[1:] for k in own):
+            return None
         names = [name for name in state if f"{name}_lengths" in state]
         parts = [np.split(state[name], state[f"{name}_lengths"].cumsum()[:-1]) for name in names]
         by_block, populations = self._by_block(rows), []
         for block, arrays in enumerate(zip(*parts, strict=True)):
             saved = dict(zip(names, arrays, strict=True))
-            populations.append(population := Population.from_arrays(density, block, saved))
+            populations.append(population := Population.from_arrays(self._density, block, saved))
             # Both the rows that it holds and those of the log must give the density that it had.
             for held in population.all_rows(), by_block.get(block, self._no_rows):
                 if not np.allclose(population.log_density(held), saved["log_density"], rtol=1e-9):
-                    return False
-        self._populations, self._has_drawn = populations, bool(state["use"][-1])
-        self._budgets, self._prices = state["use"][:-1].reshape(2, -1)
-        return True
+                    return None
+        return populations if len(populations) == len(self._populations) else None

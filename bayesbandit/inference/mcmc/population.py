@@ -160,6 +160,11 @@ class Population(NamedTuple):
         old = self.particles, self.log_weights, self.all_rows()
         return result.moved(rng, lambda sampler: sampler.fade(*old, factor))
 
+    def may_lack_mass(self, rows: Rows) -> bool:
+        """Whether the posterior of all its rows may have a mode where no particle stands."""
+        may_have_modes = self.density.may_have_modes or self.particles.is_multimodal
+        return may_have_modes or self.is_in_doubt or self.has_rival_rows(rows)
+
     @np.errstate(all="ignore")
     def has_rival_rows(self, rows: Rows) -> bool:
         """Whether most particles leave enough of an arm's rows as outliers to make another mode."""

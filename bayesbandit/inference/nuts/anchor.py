@@ -5,7 +5,7 @@ whether an earlier look has already paid for them changes no result.
 """
 
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -66,12 +66,3 @@ class Anchor:
     @cached_property
     def _careful(self) -> Chains:
         return self._tuned.careful(self.features, Stream(generator(self.seed, "careful")))
-
-
-def resampled(draws: Draws, log_weights: np.ndarray, rng: np.random.Generator) -> Draws:
-    """Systematic resampling keeps the order, so diagnostics see copies as autocorrelation."""
-    ends = np.exp(log_weights - log_weights.max()).cumsum()
-    kept = ends[:-1].searchsorted((np.arange(len(ends)) + rng.random()) / len(ends) * ends[-1])
-    stats = {name: values[kept] for name, values in draws.stats.items()}
-    stats["lp"] = stats["lp"] + log_weights[kept]
-    return replace(draws, parameters=draws.parameters[kept], stats=stats)

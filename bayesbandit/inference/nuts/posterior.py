@@ -15,11 +15,13 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
-from bayesbandit.inference.nuts.anchor import Anchor, resampled
+from bayesbandit.inference import reuse
+from bayesbandit.inference.nuts.anchor import Anchor
 from bayesbandit.inference.nuts.chains import Chains, Trace
 from bayesbandit.inference.nuts.evidence import log_normalisers
-from bayesbandit.inference.nuts.warmup import N_CHAINS, NEARBY, cold_start, settled
+from bayesbandit.inference.nuts.warmup import NEARBY, cold_start, settled
 from bayesbandit.inference.posterior import Draws, Posterior, Refit
+from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.problem.density.joint import Features
 from bayesbandit.problem.problem import Problem
 from bayesbandit.problem.rows import FORGOTTEN, Rows
@@ -28,9 +30,7 @@ from bayesbandit.randomness import Stream, derived_seed
 # Slow enough for the chains to keep their target, and fast enough to follow a narrowing posterior.
 _LIVE_RATE = 0.03
 _LEAST_RECENT, _MOST_RECENT = 32, 100  # The draws of each chain that a new metric is fitted to.
-# Reweighting by k of n rows, with d parameters, loses about dk/n of the draws.
-_LOSS, _LEAST_PENDING, _MOST_PENDING = 0.25, 4, 64
-_LEAST_EFFECTIVE = 0.4  # Below this share of the draws, new ones are cheaper than more weights.
+_LEAST_PENDING = 4  # A new anchor is so dear that this many rows are always tried as weights.
 _FORGETTING = 30  # The transitions after which a copy shares nothing with its original.
 # Rows whose log likelihood varies more over the chains have shaped the posterior, and its tuning.
 _SLIGHT = 1.0
@@ -105,13 +105,13 @@ class NutsPosterior(Posterior):
         else:
             features = self._density.extended(state.features, rows)
             state = replace(state, features=features, added=(*state.added, rows))
-        room = _LOSS * state.features.weight.sum() / self._density.size
+        room = reuse.most_pending(self.problem, state.features.weight.sum())
         n_pending = sum(map(len, pending := (*state.pending, rows)))
         if len(rows) > _LEAST_PENDING:
             self._anchor_at(
                 settled(state.chains, state.features, self._stream), state.features, state.merged
             )
-        elif n_pending > min(max(room, _LEAST_PENDING), _MOST_PENDING):
+        elif n_pending > max(room, _LEAST_PENDING):
             self._state = self._anchored(state)
         else:
             self._state = replace(state, pending=pending)
@@ -157,7 +157,9 @@ class NutsPosterior(Posterior):
         state, rng = self._state, np.random.default_rng(seed)
         for position in count():
             draws = state.anchor.batch(index, position)
-            yield resampled(draws, self._gains(draws.parameters), rng) if state.pending else draws
+            if state.pending:
+                draws = reuse.resampled(draws, self._gains(draws.parameters), rng)
+            yield draws
 
     def refit(self, rows: Rows, seed: int) -> Refit:
         parameters, logs = self._normalised(rows, derived_seed(seed, "posterior"))
@@ -259,18 +261,13 @@ class NutsPosterior(Posterior):
         )
         with np.errstate(invalid="ignore"):
             weights = special.softmax(self._gains(parameters))
-        if 1 / (weights @ weights) > _LEAST_EFFECTIVE * len(weights):
+        if 1 / (weights @ weights) > reuse.LEAST_EFFECTIVE * len(weights):
             return parameters, weights
         self._state = self._anchored(self._state)
         return self._pool()
 
     def _gains(self, parameters: np.ndarray) -> np.ndarray:
-        """The log likelihood of the rows since the anchor."""
-        if not self._state.pending:
-            return np.zeros(len(parameters))
-        rows = Rows.concatenate(self._state.pending)
-        gains = self.problem.likelihood.pointwise(parameters, rows) @ rows.weight
-        return np.where(gains < np.inf, gains, -np.inf)
+        return reuse.log_weights(self.problem, parameters, self._state.pending)
 
     def _normalised(self, rows: Rows, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Draws from a cold start, and each chain's estimate of the log normalising constant."""

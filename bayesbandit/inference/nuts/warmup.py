@@ -15,10 +15,10 @@ from scipy import stats
 
 from bayesbandit.inference.nuts.adaptation import Metric
 from bayesbandit.inference.nuts.chains import ACCEPTANCE, Chains, Trace
+from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.problem.density.joint import Features, JointDensity
 from bayesbandit.randomness import Stream
 
-N_CHAINS = 4
 # Each start is a chance to find a mode, and costs a short warm-up.
 _N_STARTS = 10
 _VAST = 1000  # With so many coordinates, a few more starts would explore next to nothing.
