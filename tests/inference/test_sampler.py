@@ -216,9 +216,8 @@ def test_a_look_reweights_the_last_ones_draws_and_still_follows_each_round():
 def test_old_draws_are_not_reused_once_the_posterior_has_left_them():
     model = build(lambda: pm.StudentT("reward", 4, mu=pm.Normal("mu", 0, 100, **ARM), **ARM), 2)
     bandit = bb.Bandit(model, random_seed=0)
-    bandit.update("A", 40.0)
+    bandit.update("A", 150.0)
     bandit.update("B", 20.0, repeats=90)
     assert bandit.prob_best()[0] > 0.99
-    for reward in 0.0, 0.5, -0.5:
-        bandit.update("A", reward)
+    bandit.update("A", 0.0, repeats=4)
     assert bandit.prob_best()[0] < 0.01

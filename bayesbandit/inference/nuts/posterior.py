@@ -31,6 +31,8 @@ from bayesbandit.randomness import Stream, derived_seed
 _LIVE_RATE = 0.03
 _LEAST_RECENT, _MOST_RECENT = 32, 100  # The draws of each chain that a new metric is fitted to.
 _LEAST_PENDING = 4  # A new anchor is so dear that this many rows are always tried as weights.
+# A fresh anchor aims a little below the tolerance, so that weights need not call for more draws.
+_TOLERANCE, _ROOM = 0.01, 0.93
 _FORGETTING = 30  # The transitions after which a copy shares nothing with its original.
 # Rows whose log likelihood varies more over the chains have shaped the posterior, and its tuning.
 _SLIGHT = 1.0
@@ -67,13 +69,17 @@ class _State:
 class NutsPosterior(Posterior):
     """It begins at ``restart``, and serves only a problem that has a ``joint_density``."""
 
-    inference, is_exact, tolerance = "mcmc", False, 0.01
+    inference, is_exact = "mcmc", False
     _state: _State
 
     def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
         super().__init__(problem, replications, rng)
         assert problem.joint_density is not None
         self._density, self._stream = problem.joint_density, Stream(rng)
+
+    @property
+    def tolerance(self) -> float:  # type: ignore[override]
+        return _TOLERANCE if self._state.pending else _ROOM * _TOLERANCE
 
     def restart(self, rows: Rows, watches_parameters: bool) -> bool | None:
         """From a cold start on merged rows: whether the chains agree, or None if NUTS cannot run.
