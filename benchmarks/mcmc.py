@@ -1,6 +1,6 @@
 """The MCMC path beside a Laplace approximation, and as the horizon and the arms grow."""
 
-from common import Problem, cpu_seconds, data_file, run, show, simulate  # isort: skip
+from common import Problem, cpu_seconds, data_file, run, show  # isort: skip
 
 import resource
 import subprocess
@@ -71,19 +71,6 @@ def horizon():
     show("Cost of a round as the horizon grows, 5 worlds", rows)
 
 
-def in_a_study():
-    rows = []
-    for name in MODELS:
-        model = Problem(name, 1, 0).model
-        simulate(model, model, horizon=200, replications=2)
-        live = np.mean([play(name, 1000, seed)[1].mean() for seed in range(20)])
-        study = cpu_seconds(lambda m=model: simulate(m, m, horizon=1000, replications=20)) / 20_000
-        rows.append(
-            {"model": name, "live ms": 1e3 * live, "study ms": 1e3 * study, "ratio": study / live}
-        )
-    show("A round in a study beside one in the live loop", rows)
-
-
 def arms():
     play("mixture_prior", 500, 0)
     few = np.mean([play("mixture_prior", 1000, seed)[1].mean() for seed in range(5)])
@@ -137,4 +124,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    run(laplace, horizon, in_a_study, arms, batch, startup, memory)
+    run(laplace, horizon, arms, batch, startup, memory)

@@ -6,6 +6,7 @@ import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -81,5 +82,33 @@ def assignments():
     show("100,000 assignments, each time after an update", rows)
 
 
+def sampled_studies():
+    """Run it on another release too, to compare them."""
+    models = {
+        "hierarchical": bb.models.hierarchical(10),
+        "student_t": bb.models.student_t(10),
+        "logistic": bb.models.logistic(5, 5),
+    }
+    row = {}
+    for name, model in models.items():
+        simulate(model, model, horizon=20, replications=2)
+        work = partial(simulate, model, model, horizon=1000, replications=100)
+        row[name] = cpu_seconds(work) * 1e6 / 100_000
+    show("Microseconds a round, in 100 replications of 1,000 rounds on MCMC", [row])
+
+
+def contexts():
+    rng, row = np.random.default_rng(0), {}
+    x, columns = rng.standard_normal((10_000, 5)), [f"x_{i}" for i in range(5)]
+    log = pd.DataFrame(x[:500], columns=columns).assign(arm=np.arange(500) % 5)
+    for name in "linear", "logistic":
+        bandit = bb.Bandit(getattr(bb.models, name)(5, 5), context=["x"], random_seed=0)
+        bandit.update_from(log.assign(reward=rng.integers(2, size=500)), context={"x": columns})
+        bandit.assign(10, {"x": x[:10]})
+        bandit.update(0, 1, {"x": x[0]})
+        row[name] = cpu_seconds(partial(bandit.assign, len(x), {"x": x}))
+    show("Seconds to assign 10,000 distinct contexts, after an update", [row])
+
+
 if __name__ == "__main__":
-    run(studies, workers, logs, assignments)
+    run(sampled_studies, contexts, studies, workers, logs, assignments)

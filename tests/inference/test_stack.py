@@ -59,7 +59,7 @@ def test_a_stack_follows_the_exact_posterior(model, context, discount, batch, mo
 @pytest.mark.parametrize("engine", [StackedPosterior, ParticlePosterior])
 def test_particles_leave_a_mode_that_began_with_an_outlier(engine):
     model = build(lambda: pm.StudentT("reward", 4, mu=pm.Normal("mu", 0, 100, **ARM), **ARM), 2)
-    problem, rewards = read_model(model), [12.0, 0.3, -0.4]
+    problem, rewards = read_model(model), [9.0, 0.3, -0.4]
     stack = engine(problem, N, np.random.default_rng(0))
     grid = np.linspace(-60, 100, 20_001)
     density = stats.norm.pdf(grid, 0, 100)
@@ -67,8 +67,8 @@ def test_particles_leave_a_mode_that_began_with_an_outlier(engine):
         first = np.zeros((N, 1), int)
         stack.observe(Rows(first, np.full((N, 1, 1), reward), np.empty((N, 1, 0)), first + 1.0))
         density *= stats.t.pdf(reward - grid, 4)
-        below = (stack.draw_parameters(500)[..., 0] < 6).mean(axis=1)
-        exact = density[grid < 6].sum() / density.sum()
+        below = (stack.draw_parameters(500)[..., 0] < 4.5).mean(axis=1)
+        exact = density[grid < 4.5].sum() / density.sum()
         assert below.mean() == pytest.approx(exact, abs=4 * np.sqrt(0.25 / 75 / N))
 
 

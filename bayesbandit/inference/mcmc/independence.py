@@ -47,7 +47,7 @@ def move(
         proposed, log_ratio = pcn_proposal(own.whiten(current), 1.0, rng)
         proposed = own.colour(proposed)
         pairs = zip(active.tolist(), proposed, strict=True)
-        new = np.array([targets[i].terms(points).sum(axis=0) for i, points in pairs])
+        new = np.array([targets[i].log_density(points) for i, points in pairs])
         gains = new - log_density[active] + log_ratio
         is_accepted = gains > -rng.standard_exponential(gains.shape)
         position[active] = np.where(is_accepted[:, None], proposed, current)

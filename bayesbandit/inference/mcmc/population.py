@@ -31,7 +31,7 @@ MOVE_BELOW, TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
 _FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better mode behind.
 # The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
 # number of rows, which a right model reaches in about one run in a hundred.
-_ALARM, QUIET_ALARM = log(10), log(100)
+ALARM, QUIET_ALARM = log(10), log(100)
 # In 2 coordinates every move's jumps can find a mode of the prior, so a search may wait for more.
 _SEARCHABLE, _SEARCH_ALARM = 2, log(30)
 _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
@@ -105,14 +105,14 @@ class Population(NamedTuple):
         n_old = len(self.rows) + len(self.pending)
         is_fit = share < TEMPER_BELOW and not n_old
         may_have_rivals = self.density.can_ignore_outliers and n_old < _AFFORDABLE * len(new)
-        if (cusum > _ALARM or may_have_rivals) and not is_fit:
+        if (cusum > ALARM or may_have_rivals) and not is_fit:
             rows, is_multimodal = result.all_rows(), self.particles.is_multimodal
             quiet_limit = QUIET_ALARM + log(max(rows.weight.sum(), 1))
             is_searchable = self.density.prior_has_modes and len(self.points) <= _SEARCHABLE
-            limit = _SEARCH_ALARM if is_searchable else _ALARM if is_multimodal else quiet_limit
+            limit = _SEARCH_ALARM if is_searchable else ALARM if is_multimodal else quiet_limit
             if cusum > limit:
                 # What is left lets a mode that goes on gaining raise the alarm again.
-                scores[self.size :] = np.maximum(scores[self.size :] - (cusum - limit + _ALARM), 0)
+                scores[self.size :] = np.maximum(scores[self.size :] - (cusum - limit + ALARM), 0)
             if is_searchable and limit < cusum < quiet_limit and share >= TEMPER_BELOW:
                 return result.moved(
                     rng, lambda s: s.search(self.particles, scores[: self.size], rows)
@@ -231,7 +231,7 @@ class Population(NamedTuple):
 
     def log_density(self, rows: Rows) -> np.ndarray:
         target = Target(self.density, self.block, rows[rows.weight > _NEGLIGIBLE])
-        return target.terms(self.points).sum(axis=0)
+        return target.log_density(self.points)
 
 
 def n_particles(density: Density) -> int:

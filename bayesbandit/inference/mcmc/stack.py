@@ -17,6 +17,7 @@ from bayesbandit.inference.mcmc import independence
 from bayesbandit.inference.mcmc.ledger import Ledger
 from bayesbandit.inference.mcmc.particles import BULK, CHEAP_ROWS, FADING, ParticlePosterior
 from bayesbandit.inference.mcmc.population import (
+    ALARM,
     MOVE_BELOW,
     OUTLIER,
     QUIET_ALARM,
@@ -51,8 +52,8 @@ class StackedPosterior(ParticlePosterior):
         As in a ``Population``.
     _log_density, _log_prior
         At each particle. The prior's is NaN until a discount has needed it.
-    _shares
-        Each population's ESS, as a share of its particles.
+    _shares, _is_plain
+        Each population's ESS as a share of its particles, and whether it has no sign of modes.
     _counts
         By replication and arm, the rounds and those of them that were outliers.
     """
@@ -74,6 +75,7 @@ class StackedPosterior(ParticlePosterior):
         self._rows = Ledger(first.rows, replications, len(self._density.blocks))
         self._counts = np.zeros((2, replications, len(problem.arms)))
         self._best_fit, self._shares = np.full(replications, -np.inf), np.ones(n_populations)
+        self._is_plain = np.ones(n_populations, bool)
         self._n_rounds, self._is_shared = 0, False
         for index, population in enumerate(self._populations):
             self._take(index, population)
@@ -144,13 +146,10 @@ class StackedPosterior(ParticlePosterior):
         own = np.arange(len(new)) * n_blocks + new.arm * (n_blocks > 1)
         gains = self._likelihood(self._points, own, new)
         scores, cumulative = self._scores[own] + gains, np.empty((len(own), n - 1))
-        # Normalising takes the row's log predictive density from every score.
         before = np.fmax.reduce(scores[:, :n], axis=1)
         shares, cusums = normalise_each(scores, cumulative)
-        is_alarmed = cusums > QUIET_ALARM + np.log(1 + self._counts[0].sum(axis=1))
-        if self._density.can_ignore_outliers:
-            predicted = before - scores[:, :n].max(axis=1)
-            is_alarmed |= self._may_have_rivals(new, gains[:, :n], predicted)
+        quiet_limit = QUIET_ALARM + np.log(1 + self._counts[0].sum(axis=1))
+        is_alarmed = cusums > np.where(self._is_plain[own], quiet_limit, ALARM)
         is_easy = ~is_alarmed & (shares >= TEMPER_BELOW)
         easy = slice(None) if is_easy.all() else is_easy
         self._scores[own[easy]], self._cumulative[own[easy]] = scores[easy], cumulative[easy]
@@ -158,17 +157,21 @@ class StackedPosterior(ParticlePosterior):
         self._shares[own[easy]] = shares[easy]
 
         singles = {int(r): self._single(own[r]) for r in np.flatnonzero(~is_easy)}
-        sharp = np.flatnonzero(~is_easy & ~is_alarmed & self._are_plain(own))
+        sharp = np.flatnonzero(~is_easy & ~is_alarmed & self._is_plain[own])
         if len(sharp):
             for r in sharp[self._temper(own[sharp], new[sharp], gains[sharp])]:
                 del singles[r]
         self._rows.append(new)
         self._n_rounds += 1
         for r, single in singles.items():
-            single = single.updated(new[r : r + 1].copy(), self._rng)
-            if single.pending and single.has_rival_rows(single.all_rows()):
-                single = single._replace(is_in_doubt=True)
-            self._take(own[r], single)
+            self._take(own[r], single.updated(new[r : r + 1].copy(), self._rng))
+        if self._density.can_ignore_outliers:
+            # Normalising took the row's log predictive density from every score.
+            predicted = before - scores[:, :n].max(axis=1)
+            if len(hard := np.flatnonzero(~is_easy)):  # Only now do particles fit these rows.
+                gains[hard] = self._likelihood(self._points, own[hard], new[hard])
+            for r in np.flatnonzero(self._may_have_rivals(new, gains[:, :n], predicted)):
+                self._refit_if_rivalled(own[r], new.arm[r])
         if self._n_rounds % _COMPANY == 0 or self._shares.min() < _PRESSING:
             self._move_due()
 
@@ -182,6 +185,12 @@ class StackedPosterior(ParticlePosterior):
         rounds, outliers = self._counts[0][cells], self._counts[1][cells]
         return is_outlier & (rounds > 0) & (outliers > RIVAL_SHARE / 2 * rounds)
 
+    def _refit_if_rivalled(self, index: int, arm: int) -> None:
+        """One that is known to have modes searches for them in every move anyway."""
+        single = self._single(index)
+        if self._is_plain[index] and single.has_rival_rows(single.rows[single.rows.arm == arm]):
+            self._take(index, single._replace(is_in_doubt=True).moved(self._rng))
+
     def _temper(self, own: np.ndarray, new: Rows, gains: np.ndarray) -> np.ndarray:
         """Take in a row by degrees, in each of these populations. True where that worked."""
         n, left, has_worked = self._n, np.ones(len(own)), np.zeros(len(own), bool)
@@ -189,14 +198,12 @@ class StackedPosterior(ParticlePosterior):
         for _ in range(_MOST_STEPS):
             some, slopes = own[active], np.nan_to_num(gains[:, :n], nan=-np.inf, neginf=-np.inf)
             rises = left[active, None] * np.append(1.0, _POWERS)
-            tried = (self._scores[some, None, :n] + rises[..., None] * slopes[:, None]).reshape(
-                -1, n
-            )
-            shares, _ = normalise_each(tried, np.empty((len(tried), n - 1)))
+            tried = self._scores[some, None, :n] + rises[..., None] * slopes[:, None]
+            shares, _ = normalise_each(tried.reshape(-1, n), np.empty((rises.size, n - 1)))
             is_fine = shares.reshape(rises.shape) >= TEMPER_BELOW
             chosen = np.arange(len(some)), is_fine.argmax(axis=1)
             left[active] -= rises[chosen]
-            self._scores[some, :n] = tried.reshape(*rises.shape, n)[chosen]
+            self._scores[some, :n] = tried[chosen]
             self._log_density[some] += rises[chosen][:, None] * slopes
             active = active[is_fine.any(axis=1)]
             targets = [self._target(own[k], new[k : k + 1], power=1 - left[k]) for k in active]
@@ -210,7 +217,7 @@ class StackedPosterior(ParticlePosterior):
 
     def _move_due(self) -> None:
         due = np.flatnonzero((self._shares < MOVE_BELOW) | (self._budgets <= 0))
-        has_mixed = self._are_plain(due)
+        has_mixed = self._is_plain[due]
         plain = due[has_mixed]
         has_mixed[has_mixed] = self._move(plain, [self._target(index) for index in plain])
         for index in due[~has_mixed]:
@@ -249,12 +256,6 @@ class StackedPosterior(ParticlePosterior):
         by_block = drawn.reshape(self.replications, -1, n, drawn.shape[-1]).transpose(1, 3, 0, 2)
         return by_block.reshape(*by_block.shape[:2], -1)
 
-    def _are_plain(self, own: np.ndarray) -> np.ndarray:
-        populations = map(self._populations.__getitem__, own.tolist())
-        return np.array(
-            [not (p.is_in_doubt or p.particles.is_multimodal) for p in populations], bool
-        )
-
     def _target(self, index: int, *more: Rows, power: float = 1.0) -> Target:
         block = self._populations[index].block
         return Target(self._density, block, self._rows[index], *more, power=power)
@@ -262,7 +263,7 @@ class StackedPosterior(ParticlePosterior):
     def _likelihoods(self) -> np.ndarray:
         for index in np.flatnonzero(np.isnan(self._log_prior[:, 0])):
             prior = Target(self._density, self._populations[index].block)
-            self._log_prior[index] = prior.terms(self._points[index, :, : self._n]).sum(axis=0)
+            self._log_prior[index] = prior.log_density(self._points[index, :, : self._n])
         with np.errstate(invalid="ignore"):
             return np.nan_to_num(self._log_density - self._log_prior, neginf=0.0)
 
@@ -288,9 +289,10 @@ class StackedPosterior(ParticlePosterior):
         )
         self._shares[index], _ = normalise(self._scores[index], self._cumulative[index])
         target = Target(self._density, population.block, rows)
-        self._log_density[index] = target.terms(self._points[index, :, :n]).sum(axis=0)
+        self._log_density[index] = target.log_density(self._points[index, :, :n])
         self._populations[index] = population._replace(pending=(), likelihood=None)
         self._rows[index], self._log_prior[index] = rows, np.nan
+        self._is_plain[index] = not (population.is_in_doubt or population.particles.is_multimodal)
         if has_moved:
             self._refill(index, len(rows))
 

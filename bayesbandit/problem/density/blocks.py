@@ -245,6 +245,11 @@ class Target:
         terms[~(terms < np.inf)] = -np.inf
         return terms
 
+    def log_density(self, particles: np.ndarray) -> np.ndarray:
+        """The sum of ``terms``, without the cost of keeping the arms apart."""
+        total = self._evaluate(self.density.log_density, particles, True, False).sum(axis=0)
+        return np.where(total < np.inf, total, -np.inf)
+
     def violation(self, particles: np.ndarray) -> np.ndarray:
         distances = self._evaluate(self.density.violation, particles, is_weighted=False)
         return np.nan_to_num(distances.sum(axis=0), nan=np.inf, posinf=np.inf)
@@ -290,7 +295,11 @@ class Target:
 
     @np.errstate(all="ignore")
     def _evaluate(
-        self, programs: list[Program], particles: np.ndarray, is_weighted: bool
+        self,
+        programs: list[Program],
+        particles: np.ndarray,
+        is_weighted: bool,
+        is_by_arm: bool = True,
     ) -> np.ndarray:
         self.evaluations["density"] += 1
         shared, local = self._views(particles)
@@ -302,7 +311,7 @@ class Target:
         for rows, power, inputs in self._chunks(shared, local, particles.shape[1]):
             [values] = programs[2](*inputs)
             exponents = power * rows.weight if is_weighted else np.ones(len(rows))
-            if len(self._arms) == 1 or not local:
+            if len(self._arms) == 1 or not (local and is_by_arm):
                 terms[1] += _weighted_sum(exponents, values)
             else:
                 self._add_by_arm(terms[1:], values * exponents[:, None], rows.arm)
