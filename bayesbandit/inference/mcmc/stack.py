@@ -34,6 +34,7 @@ from bayesbandit.problem.problem import WIDE, Problem
 from bayesbandit.problem.rows import Rows
 
 _MOST_COLUMNS = 32  # A longer batch is cheaper tempered in as a whole than row by row.
+_FEW_ROWS = 16  # Among so few of an arm's rows, one more outlier can make another mode.
 _COMPANY = 8  # Moves that can wait do so for this many rounds, to share their overhead.
 _PRESSING = 1.2 * TEMPER_BELOW  # A share of the ESS at which a move cannot wait.
 _MOST_STEPS = 4  # A row that needs more tempering than this may have left a better mode behind.
@@ -150,6 +151,12 @@ class StackedPosterior(ParticlePosterior):
         shares, cusums = normalise_each(scores, cumulative)
         quiet_limit = QUIET_ALARM + np.log(1 + self._counts[0].sum(axis=1))
         is_alarmed = cusums > np.where(self._is_plain[own], quiet_limit, ALARM)
+        is_suspect = np.zeros(len(own), bool)
+        if self._density.can_ignore_outliers:
+            # Normalising took the row's log predictive density from every score.
+            is_suspect = self._may_have_rivals(
+                new, gains[:, :n], before - scores[:, :n].max(axis=1)
+            )
         is_easy = ~is_alarmed & (shares >= TEMPER_BELOW)
         easy = slice(None) if is_easy.all() else is_easy
         self._scores[own[easy]], self._cumulative[own[easy]] = scores[easy], cumulative[easy]
@@ -157,7 +164,7 @@ class StackedPosterior(ParticlePosterior):
         self._shares[own[easy]] = shares[easy]
 
         singles = {int(r): self._single(own[r]) for r in np.flatnonzero(~is_easy)}
-        sharp = np.flatnonzero(~is_easy & ~is_alarmed & self._is_plain[own])
+        sharp = np.flatnonzero(~(is_easy | is_alarmed | is_suspect) & self._is_plain[own])
         if len(sharp):
             for r in sharp[self._temper(own[sharp], new[sharp], gains[sharp])]:
                 del singles[r]
@@ -165,13 +172,8 @@ class StackedPosterior(ParticlePosterior):
         self._n_rounds += 1
         for r, single in singles.items():
             self._take(own[r], single.updated(new[r : r + 1].copy(), self._rng))
-        if self._density.can_ignore_outliers:
-            # Normalising took the row's log predictive density from every score.
-            predicted = before - scores[:, :n].max(axis=1)
-            if len(hard := np.flatnonzero(~is_easy)):  # Only now do particles fit these rows.
-                gains[hard] = self._likelihood(self._points, own[hard], new[hard])
-            for r in np.flatnonzero(self._may_have_rivals(new, gains[:, :n], predicted)):
-                self._refit_if_rivalled(own[r], new.arm[r])
+        for r in np.flatnonzero(is_suspect):
+            self._refit_if_rivalled(own[r], new.arm[r])
         if self._n_rounds % _COMPANY == 0 or self._shares.min() < _PRESSING:
             self._move_due()
 
@@ -186,9 +188,10 @@ class StackedPosterior(ParticlePosterior):
         return is_outlier & (rounds > 0) & (outliers > RIVAL_SHARE / 2 * rounds)
 
     def _refit_if_rivalled(self, index: int, arm: int) -> None:
-        """One that is known to have modes searches for them in every move anyway."""
+        """Where there are known to be modes and many rows, that is left to the next move."""
         single = self._single(index)
-        if self._is_plain[index] and single.has_rival_rows(single.rows[single.rows.arm == arm]):
+        own = single.rows[single.rows.arm == arm]
+        if (self._is_plain[index] or len(own) < _FEW_ROWS) and single.has_rival_rows(own):
             self._take(index, single._replace(is_in_doubt=True).moved(self._rng))
 
     def _temper(self, own: np.ndarray, new: Rows, gains: np.ndarray) -> np.ndarray:
