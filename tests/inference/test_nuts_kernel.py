@@ -16,8 +16,9 @@ N = 100_000
 
 
 @numba.njit(SIGNATURE)
-def log_gammas(point, mask, integers, reals, shapes):
-    return np.sum(shapes * point - np.exp(point)), shapes - np.exp(point)
+def log_gammas(arguments):
+    point, shapes = arguments[0], arguments[4]
+    return (np.append(shapes - np.exp(point), np.sum(shapes * point - np.exp(point))),)
 
 
 TILTED = Metric(np.array([2.0, 1.0, 0.3]), np.array([[0.6, 0.8, 0.0]]), np.array([0.5]))

@@ -104,7 +104,8 @@ def sample(
     """
     (mask, integers, reals, weight), (scale, axes, stretch) = data, metric
     (points, gradients, stats), function, rng, size = trace, density[0], boxed_rng[0], len(scale)
-    stats[0, 0], gradient = function(points[0], mask, integers, reals, weight)
+    gradient = function((points[0], mask, integers, reals, weight))[0]
+    stats[0, 0] = gradient[size]
     _put(gradients[0], gradient)
     stats[0, 5] = step_size
 
@@ -145,7 +146,8 @@ def sample(
                 _stretch(velocity, axes, stretch)
                 for i in range(size):
                     point[i] += signed * scale[i] * velocity[i]
-                new_lp, gradient = function(point, mask, integers, reals, weight)
+                gradient = function((point, mask, integers, reals, weight))[0]
+                new_lp = gradient[size]
                 for i in range(size):
                     force[i] = scale[i] * gradient[i]
                 _stretch(force, axes, stretch)

@@ -21,7 +21,7 @@ from bayesbandit.problem.density.coordinates import MixedCoordinates
 from bayesbandit.problem.graph.intervals import drop_settled_switches
 from bayesbandit.problem.graph.nodes import PYTENSOR_LOCK
 from bayesbandit.problem.graph.program import compile_batched, rewrite
-from bayesbandit.problem.graph.rewrites import export_rewrites, switch_rewrites
+from bayesbandit.problem.graph.rewrites import export_rewrites, survival_rewrites, switch_rewrites
 from bayesbandit.problem.graph.simplify import simplify, static_shape
 from bayesbandit.problem.layout import Layout
 from bayesbandit.problem.likelihood import Likelihood
@@ -30,9 +30,12 @@ from bayesbandit.problem.reading.model_graph import ModelGraph
 from bayesbandit.problem.rows import Rows
 
 _VECTOR = numba.float64[::1]
-_RESULT = numba.types.Tuple((numba.float64, _VECTOR))
-SIGNATURE = _RESULT(_VECTOR, _VECTOR, numba.int64[::1], _VECTOR, _VECTOR)
-"""From a point, a mask and the three parts of ``Features``, to the log density and its gradient."""
+_RESULT = numba.types.UniTuple(_VECTOR, 1)
+SIGNATURE = _RESULT(numba.types.Tuple((_VECTOR, _VECTOR, numba.int64[::1], _VECTOR, _VECTOR)))
+"""From a point, a mask and the three parts of ``Features``, to the gradient and then the log density.
+
+That is the form in which PyTensor caches a function on disk. A wrapper would take seconds to compile.
+"""
 
 
 class Features(NamedTuple):
@@ -60,7 +63,8 @@ class JointDensity:
     def __call__(
         self, point: np.ndarray, mask: np.ndarray, features: Features
     ) -> tuple[float, np.ndarray]:
-        return self.function(point, mask, *features)
+        [result] = self.function(point, mask, *features)
+        return result[-1], result[:-1]
 
     def features(self, rows: Rows) -> Features:
         parts = self._features(*self._model.row_columns(rows))
@@ -92,6 +96,7 @@ class JointDensity:
         )
         rewrite(stable, "canonicalize", "stabilize")
         switch_rewrites.rewrite(stable)
+        survival_rewrites.rewrite(stable)
         log_prior, logp = stable.outputs
 
         by_arm = _frontier(logp, [model.arm], unknowns, self._row[1:])
@@ -119,7 +124,7 @@ class JointDensity:
         graph = FunctionGraph([point, mask, *arrays, weight], [total])
         export_rewrites.rewrite(graph)
         [total] = graph.outputs
-        return graph.inputs, [total, pytensor.grad(total, graph.inputs[0])]
+        return graph.inputs, [pt.concatenate([pytensor.grad(total, graph.inputs[0]), total[None]])]
 
 
 def _frontier(
@@ -170,11 +175,8 @@ def _compiled(inputs: list[Variable], outputs: list[Variable]) -> Any:
     with warnings.catch_warnings():
         # An operation that would call back into Python is better left to the interpreter.
         warnings.filterwarnings("error", "Numba will use object mode")
-        inner = pytensor.function(inputs, outputs, mode, on_unused_input="ignore").vm.jit_fn
-
-        @numba.njit(SIGNATURE)
-        def function(point: Any, mask: Any, integers: Any, reals: Any, weight: Any) -> Any:
-            logp, gradient = inner(point, mask, integers, reals, weight)
-            return logp.item(), np.ascontiguousarray(gradient)
-
+        function = pytensor.function(inputs, outputs, mode, on_unused_input="ignore").vm.jit_fn
+        function.compile(SIGNATURE.args)
+    if function.nopython_signatures != [SIGNATURE]:
+        raise NotImplementedError(f"PyTensor compiled {function.nopython_signatures}.")
     return function

@@ -57,6 +57,23 @@ def _indicator(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return [(condition if values[0] else ~condition).astype(output.dtype)]
 
 
+@node_rewriter([pt.log1mexp])
+def _survival(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """PyMC writes a log survival function as the complement of its guarded complement."""
+
+    def complement(variable: Variable) -> Variable | None:
+        if isinstance(op := core_op(variable), ps.Log1mexp):
+            return variable.owner.inputs[0]
+        if isinstance(op, ps.Switch):
+            condition, *branches = variable.owner.inputs
+            found = [pt.log1mexp(b) if b.owner is None else complement(b) for b in branches]
+            return None if None in found else pt.switch(condition, *found)
+        return None
+
+    result = complement(node.inputs[0])
+    return [result] if result is not None and result.type == node.outputs[0].type else None
+
+
 @node_rewriter([Blockwise])
 def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """Index by a batched index in one step. PyTensor would loop over the batch."""
@@ -122,6 +139,8 @@ def _sum_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
 
 export_rewrites = EquilibriumGraphRewriter([_gather, _sum_products], max_use_ratio=10)
 switch_rewrites = EquilibriumGraphRewriter([_share_branches, _indicator], max_use_ratio=10)
+# It is finite further out than PyMC's own form, so what is checked against PyMC goes without it.
+survival_rewrites = EquilibriumGraphRewriter([_survival], max_use_ratio=10)
 batch_rewrites = EquilibriumGraphRewriter(
     [_gather, _outer_matmul, local_blockwise_inc_subtensor], max_use_ratio=10
 )
