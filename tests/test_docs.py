@@ -30,12 +30,14 @@ def run_quietly(command, folder):
 
 
 @pytest.mark.parametrize("code", list(blocks("python")))
+@pytest.mark.slow
 def test_python_blocks_run(code, tmp_path):
     (tmp_path / "page.py").write_text(code, "utf-8")
     run_quietly([sys.executable, "page.py"], tmp_path)
 
 
 @pytest.mark.parametrize("code", list(blocks("sh")))
+@pytest.mark.slow
 def test_shell_blocks_run(code, tmp_path):
     # These tests are already installed and running.
     commands = re.sub(r"pip install uv && uv run (pytest.*)?", "", code)

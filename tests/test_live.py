@@ -226,6 +226,7 @@ def test_a_seed_gives_the_same_choices_in_another_process(inference):
     assert printed == "".join(play(bb.Bandit(model, inference=inference, random_seed=5), 100))
 
 
+@pytest.mark.slow
 def test_a_long_run_compiles_nothing_and_keeps_only_its_history(inference, monkeypatch):
     model = bb.models.beta_bernoulli(3)
     play(bb.Bandit(model, inference=inference, random_seed=0), 1000)

@@ -100,6 +100,7 @@ def test_upworthy_known_answer(report, data_folder):
     assert report("advise hierarchical", columns)["diagnostics"]["ok"]
 
 
+@pytest.mark.slow
 def test_open_bandit_known_answer(report, data_folder):
     shutil.copy(data_folder / "obd_random.csv.gz", ".")
     columns = "obd_random.csv.gz --arm item_id --reward click"

@@ -103,6 +103,7 @@ def test_diagnosis_and_evidence():
     assert sampled.log_evidence == pytest.approx(exact.log_evidence, abs=0.15)
 
 
+@pytest.mark.slow
 def test_evidence_under_a_prior_on_a_simplex():
     model, counts = bb.models.dirichlet_categorical(2), np.arange(1, 301) % 5
     exact, sampled = (bb.Bandit(model, inference=i, random_seed=0) for i in ("auto", "mcmc"))

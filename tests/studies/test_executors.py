@@ -59,6 +59,7 @@ def test_executor_gives_the_same_result(make):
         xr.testing.assert_identical(mixed_study(executor=executor), mixed_study())
 
 
+@pytest.mark.slow
 def test_dask_survives_the_death_of_a_worker(tmp_path):
     options = {"horizon": 400, "replications": 5000}
     with (

@@ -32,9 +32,9 @@ from bayesbandit.problem.rows import Rows
 _VECTOR = numba.float64[::1]
 _RESULT = numba.types.UniTuple(_VECTOR, 1)
 SIGNATURE = _RESULT(numba.types.Tuple((_VECTOR, _VECTOR, numba.int64[::1], _VECTOR, _VECTOR)))
-"""From a point, a mask and the three parts of ``Features``, to the gradient and then the log density.
+"""From a point, a mask and ``Features``, to a vector of the gradient and then the log density.
 
-That is the form in which PyTensor caches a function on disk. A wrapper would take seconds to compile.
+PyTensor caches a function on disk in that form. A wrapper would take seconds to compile.
 """
 
 
