@@ -22,15 +22,13 @@ from bayesbandit.problem.problem import WIDE, Problem
 from bayesbandit.problem.rows import FORGOTTEN, Rows
 from bayesbandit.progress import spinner
 
-# Past any of these, particles cost more than the seconds that compiling takes: rounds in one batch,
-# and distinct rows in a batch or in all.
-_LARGE_BATCH, _LONG_BATCH, _LONG = 100, 128, 2048
-_BROAD = 20  # So many coupled parameters, which make a look at particles take over a second.
+# A batch of so many rounds may hand over to NUTS. It does if particles would cost more than the
+# seconds that compiling takes: at so many distinct rows, or coupled parameters.
+_LARGE_BATCH, _LONG, _BROAD = 100, 128, 20
 # A robust likelihood may take all of an arm's rounds for outliers, unless they are this many.
 _CROWD = 30
-_BEYOND_PARTICLES = (
-    200  # Coupled parameters at which poorly mixing chains are still the better bet.
-)
+# Coupled parameters at which poorly mixing chains are still the better bet.
+_BEYOND_PARTICLES = 200
 # New modes come with new data. A batch that brings this many times the rounds starts cold again, as
 # do single rounds once they are enough to pay for it.
 _BATCH_GROWTH, _ROUND_GROWTH, _LEAST_ROUNDS = 2, 4, 1000
@@ -87,7 +85,7 @@ class SampledPosterior(Posterior):
             return "particles, since the model may have modes, walls or discrete variables"
         if self._course.needs_particles:
             return "particles, since chains of NUTS failed or disagreed"
-        return "particles, while the parameters and rows are few"
+        return "particles, while the parameters are few and the batches small"
 
     def observe(self, rows: Rows, discount: float = 1.0) -> None:
         """Rows that a live sampler fails on are kept, and it tries again when next asked."""
@@ -137,26 +135,22 @@ class SampledPosterior(Posterior):
             growth = _BATCH_GROWTH if is_batch else _ROUND_GROWTH
             is_due = rounds >= max(growth * course.checked, _LEAST_ROUNDS * (not is_batch))
         else:
-            is_due = (
-                self.problem.is_wide_and_plain
-                or is_batch
-                or rounds >= max(_BATCH_GROWTH * course.checked, _LONG)
-            )
-        if not (is_due and self._start_cold(rows[0], is_batch)):
+            # Round by round, particles cost the same however long the log is, and a chain does not.
+            is_due = self.problem.is_wide_and_plain or is_batch
+        if not (is_due and self._start_cold(rows[0])):
             self._sampler.update(rows)
 
     @spinner("Compiling and tuning")
-    def _start_cold(self, new: Rows, is_batch: bool) -> bool:
+    def _start_cold(self, new: Rows) -> bool:
         """Whether the new rows were absorbed."""
         self._course = self._course._replace(checked=self._course.rounds)
         rows, density = Rows.concatenate([self._sampler.rows(), new]).merged(), self.problem.density
         is_wide, sampler = density.block_size >= WIDE, self._sampler
         if isinstance(sampler, ParticlePosterior) and not self.problem.is_wide_and_plain:
             is_far = self.problem.prior.is_vague and not density.arms_are_independent
-            is_large = len(rows) >= _LONG_BATCH or density.block_size >= _BROAD
-            is_dear = len(rows) >= _LONG or (is_batch and (is_far or is_large))
+            is_large = len(rows) >= _LONG or density.block_size >= _BROAD
             fewest = np.bincount(rows.arm, rows.weight, len(self.problem.arms)).min()
-            if not is_dear or (density.can_ignore_outliers and fewest < _CROWD):
+            if not (is_far or is_large) or (density.can_ignore_outliers and fewest < _CROWD):
                 return False
         if self.problem.joint_density is not None:
             nuts = (
