@@ -131,12 +131,12 @@ class SampledPosterior(Posterior):
         added = float(rows.weight.sum())
         self._course = course._replace(rounds=(rounds := course.rounds + added))
         is_batch = added >= _LARGE_BATCH
-        if isinstance(self._sampler, NutsPosterior):
-            growth = _BATCH_GROWTH if is_batch else _ROUND_GROWTH
-            is_due = rounds >= max(growth * course.checked, _LEAST_ROUNDS * (not is_batch))
-        else:
+        growth = _BATCH_GROWTH if is_batch else _ROUND_GROWTH
+        is_due = rounds >= max(growth * course.checked, _LEAST_ROUNDS * (not is_batch))
+        if isinstance(self._sampler, ParticlePosterior):
             # Round by round, particles cost the same however long the log is, and a chain does not.
-            is_due = self.problem.is_wide_and_plain or is_batch
+            is_wide = self.problem.density.block_size >= WIDE
+            is_due = is_batch or self.problem.is_wide_and_plain or (is_wide and is_due)
         if not (is_due and self._start_cold(rows[0])):
             self._sampler.update(rows)
 
