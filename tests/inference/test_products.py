@@ -7,13 +7,13 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from helpers import ARM, assert_mean, build
 from scipy import special, stats
 
 from bayesbandit.inference.conjugate.product import ProductPosterior
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.rows import Rows
-from tests.helpers import ARM, assert_mean, build
 
 BY_SEGMENT, VECTOR = {"dims": ("segment", "arm")}, {"dims": ("arm", "k")}
 MIXED = {"default_transform": None, **ARM}

@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+from helpers import ARM, build, draws_of, grid_prob_best
 from outcomes import EMAILS, ZIP_CODES, nutpie_revenues, our_summary
 from scipy import special, stats
 
 import bayesbandit as bb
-from tests.helpers import ARM, build, draws_of, grid_prob_best
 
 AMOUNTS = {"A": [0] * 40 + [9, 12, 7, 15, 10], "B": [0] * 46 + [30, 55]}
 SALES = pd.DataFrame(

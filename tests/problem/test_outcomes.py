@@ -8,6 +8,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from helpers import ARM, assert_mean, build
 from scipy import stats
 
 import bayesbandit as bb
@@ -17,7 +18,6 @@ from bayesbandit.problem.export.observed import observed_model
 from bayesbandit.problem.problem import read_model
 from bayesbandit.problem.reading.identity import same_model
 from bayesbandit.problem.rows import Rows
-from tests.helpers import ARM, assert_mean, build
 
 nan = np.nan
 VECTOR = {"dims": ("arm", "k")}
