@@ -100,8 +100,7 @@ def _outcome_columns(outcomes: Outcomes, given: Any) -> tuple[list[Hashable], li
                 f"holds, as in reward={{{outcomes.names[0]!r}: {given!r}}}."
             )
         given = {outcomes.names[0]: given}
-    if unknown := [name for name in given if name not in outcomes.names]:
-        raise DataError(f"Unknown outcome {listing(unknown)}. They are {listing(outcomes.names)}.")
+    outcomes.refuse_unknown(given)
     columns: list[Hashable] = []
     optional: list[Hashable] = []
     for name in outcomes.names:

@@ -1,6 +1,6 @@
 """Check the outcomes that users pass, and flatten them into rows of numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Any
 
@@ -132,6 +132,10 @@ class Outcomes:
                     f"{name!r} out.",
                 )
 
+    def refuse_unknown(self, names: Iterable[Any]) -> None:
+        if unknown := [name for name in names if name not in self.supports]:
+            raise DataError(f"Unknown outcome {listing(unknown)}. They are {listing(self.names)}.")
+
     def _by_name(self, given: Any) -> dict[str, Any]:
         """Without those that are given as empty."""
         if isinstance(given, pd.Series) and len(self.names) > 1:
@@ -144,8 +148,7 @@ class Outcomes:
                     f"not {given!r:.80}."
                 )
             given = {self.names[0]: given}
-        if unknown := [name for name in given if name not in self.supports]:
-            raise DataError(f"Unknown outcome {listing(unknown)}. They are {listing(self.names)}.")
+        self.refuse_unknown(given)
         return {name: v for name, v in given.items() if v is not None and v is not pd.NA}
 
     def _is_labelled(self, given: Mapping[Any, Any]) -> bool:

@@ -24,7 +24,7 @@ from bayesbandit.inference.mcmc.smc import Particles
 from bayesbandit.inference.mcmc.tempering import CollapseError, Step, UnreachableError
 from bayesbandit.inference.mcmc.tuning import Tuning
 from bayesbandit.problem.density.blocks import Density, Target
-from bayesbandit.problem.rows import Rows
+from bayesbandit.problem.rows import FORGOTTEN, Rows
 
 LEAST_ESS = 128  # A choice's probabilities are then within about 0.04, and move with each step.
 MOVE_BELOW, TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
@@ -42,7 +42,6 @@ _JUDGES = 5  # The median over so many particles is not misled by one between th
 _VAST = 2000  # With so many coordinates, more particles would only take memory.
 _COLUMNS = "arm", "outcomes", "contexts", "weight"
 _MOST_PENDING = 256  # Beyond this, copying the tuple each round costs more than joining it.
-_NEGLIGIBLE = 1e-12  # A row that has faded to this weight is dropped.
 
 
 class Population(NamedTuple):
@@ -88,7 +87,7 @@ class Population(NamedTuple):
 
     def all_rows(self) -> Rows:
         rows = Rows.concatenate([self.rows, *self.pending]).merged()
-        return rows[rows.weight > _NEGLIGIBLE]
+        return rows[rows.weight > FORGOTTEN]
 
     def updated(self, new: Rows, rng: np.random.Generator) -> "Population":
         """With these rows, in order of arm, observed."""
@@ -230,7 +229,7 @@ class Population(NamedTuple):
         )
 
     def log_density(self, rows: Rows) -> np.ndarray:
-        target = Target(self.density, self.block, rows[rows.weight > _NEGLIGIBLE])
+        target = Target(self.density, self.block, rows[rows.weight > FORGOTTEN])
         return target.log_density(self.points)
 
 
