@@ -8,8 +8,7 @@ __version__ = version("bayesbandit")
 
 # Names load on first use, so that `bayesbandit --help` need not import PyMC.
 _MODULES = {
-    "bandit": ["Bandit", "load"],
-    "conversion": ["from_pymc", "from_bambi"],
+    "bandit": ["Bandit", "load", "from_pymc", "from_bambi"],
     "evaluation": ["evaluate"],
     "priors": ["fit_prior"],
     "errors": ["DataError", "InferenceError", "ModelError"],
@@ -26,14 +25,14 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = [*_HOMES, *_SUBMODULES]
 
 if TYPE_CHECKING:
-    from bayesbandit.bandit import Bandit as Bandit
-    from bayesbandit.bandit import load as load
-    from bayesbandit.conversion import from_bambi as from_bambi
-    from bayesbandit.conversion import from_pymc as from_pymc
+    from bayesbandit.bandit.conversion import from_bambi as from_bambi
+    from bayesbandit.bandit.conversion import from_pymc as from_pymc
+    from bayesbandit.bandit.live import Bandit as Bandit
+    from bayesbandit.bandit.live import load as load
     from bayesbandit.errors import *  # noqa: F403
     from bayesbandit.evaluation import evaluate as evaluate
     from bayesbandit.policies import *  # noqa: F403
-    from bayesbandit.priors import fit_prior as fit_prior
+    from bayesbandit.priors.fitting import fit_prior as fit_prior
     from bayesbandit.studies import simulate as simulate
     from bayesbandit.theory import prior_entropy as prior_entropy
     from bayesbandit.theory import regret_bounds as regret_bounds

@@ -16,7 +16,7 @@ from helpers import ARM, assert_mean, both_paths, build, draws_of, frequencies, 
 from scipy import stats
 
 import bayesbandit as bb
-from bayesbandit.problem.graph import program
+from bayesbandit.graph import program
 
 pytestmark = pytest.mark.parametrize("inference", both_paths)
 

@@ -4,16 +4,16 @@ import numpy as np
 import xarray as xr
 
 from bayesbandit import __version__
+from bayesbandit.agent.view import View
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import best_shares
-from bayesbandit.problem.export.observed import OBSERVATION, observations
-from bayesbandit.problem.export.variables import named_draws
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.export.observed import OBSERVATION, observations
+from bayesbandit.model.export.variables import named_draws
+from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import derived_seed
+from bayesbandit.schema.rows import Rows
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 from bayesbandit.theory.entropy import entropy_of, prior_best
-from bayesbandit.view import View
 
 MAX_NUMBERS = 500_000_000
 _SAMPLE_DIMS = ("chain", "draw")

@@ -1,8 +1,8 @@
 """Every assumption that a bandit makes, in words."""
 
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.export.printing import formulas
-from bayesbandit.view import View
+from bayesbandit.agent.view import View
+from bayesbandit.model.export.printing import formulas
+from bayesbandit.schema.arms import listing
 
 
 def describe(view: View) -> dict[str, list[str]]:

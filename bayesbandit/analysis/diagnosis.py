@@ -6,14 +6,14 @@ from math import log, sqrt
 import numpy as np
 import xarray as xr
 
+from bayesbandit.agent.view import View
 from bayesbandit.analysis.datatree import build_tree
 from bayesbandit.analysis.fit_checks import check_fit
 from bayesbandit.analysis.html import titled_facts
 from bayesbandit.analysis.prior_checks import PriorChecks
 from bayesbandit.analysis.standing import Standing
-from bayesbandit.problem.redrawing import better_redrawn
+from bayesbandit.model.redrawing import better_redrawn
 from bayesbandit.randomness import generator
-from bayesbandit.view import View
 
 _DRAWS, _CHAINS = 1000, 4
 _LARGEST_R_HAT = 1.01

@@ -7,8 +7,8 @@ import xarray as xr
 
 from bayesbandit.analysis.datatree import labelled
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.problem.export.variables import named_draws
-from bayesbandit.problem.problem import Problem
+from bayesbandit.model.export.variables import named_draws
+from bayesbandit.model.problem import Problem
 
 # Building a Dataset's indexes costs many times what filling a copy of one does.
 _templates: WeakKeyDictionary[Problem, dict[tuple[str, ...], xr.Dataset]] = WeakKeyDictionary()

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from bayesbandit.agent.view import View
 from bayesbandit.analysis.replicates import Comparison, Replicates
 from bayesbandit.analysis.samples import for_spread
 from bayesbandit.analysis.standing import Finding, Standing
 from bayesbandit.analysis.wording import context_columns, counted, number, setting, told_apart
-from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import generator
-from bayesbandit.view import View
+from bayesbandit.schema.rows import Rows
 
 # A bound on the chance of a false alarm, shared among all the tests of one outcome.
 _FALSE_ALARM = 0.02

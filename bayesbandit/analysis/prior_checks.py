@@ -16,8 +16,8 @@ from bayesbandit.analysis.replicates import Comparison, Replicates
 from bayesbandit.analysis.standing import Finding, Standing, spread_of
 from bayesbandit.analysis.summary import measured_by, observed_values
 from bayesbandit.analysis.wording import arms_named, chance, counted, number, told_apart
-from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import generator
+from bayesbandit.schema.rows import Rows
 
 # A value with this many times the precision of its prior and its own rounds has learnt from others.
 _BORROWED = 3.0

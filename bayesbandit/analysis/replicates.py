@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.rows import Rows
 
 # The numbers that one replication may draw, and the rounds if they are drawn one at a time.
 _MOST_NUMBERS, _MOST_SLOW_ROUNDS = 1_500_000, 2000

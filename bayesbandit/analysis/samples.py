@@ -4,7 +4,7 @@ import numpy as np
 
 from bayesbandit.log.columns import Columns, taken
 from bayesbandit.log.record import Log
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 
 
 def for_level(log: Log) -> Rows:

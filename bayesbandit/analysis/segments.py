@@ -6,12 +6,12 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
+from bayesbandit.agent.view import View
 from bayesbandit.errors import DataError
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.contexts import Context
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
-from bayesbandit.view import View
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.contexts import Context
+from bayesbandit.schema.rows import Rows
 
 # Each segment takes a look of its own, and nobody reads a longer table.
 MAX_SEGMENTS = 1000

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from bayesbandit.agent.view import View
 from bayesbandit.analysis.samples import for_level
 from bayesbandit.analysis.segments import rows_in
 from bayesbandit.inference.look import FEW, Look
 from bayesbandit.inference.posterior import best_shares
 from bayesbandit.inference.reuse import N_CHAINS
-from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import derived_seed
-from bayesbandit.view import View
+from bayesbandit.schema.rows import Rows
 
 # Wide models get fewer draws, so that they hold about this many numbers.
 _MOST_NUMBERS, _LEAST_DRAWS = 2_000_000, 200

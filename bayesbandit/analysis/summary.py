@@ -5,14 +5,14 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import pandas as pd
 
+from bayesbandit.agent.view import View
 from bayesbandit.analysis.lift import against_control, interval_levels
 from bayesbandit.analysis.segments import rows_in, segment_contexts
 from bayesbandit.arguments import number_in
-from bayesbandit.problem.contexts import Context
-from bayesbandit.problem.distributions.value_map import ValueMap
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
-from bayesbandit.view import View
+from bayesbandit.model.distributions.value_map import ValueMap
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.contexts import Context
+from bayesbandit.schema.rows import Rows
 
 CI_PROB = 0.89
 

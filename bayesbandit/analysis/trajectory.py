@@ -6,11 +6,11 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from bayesbandit.agent.view import View
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import mean_best_shares
 from bayesbandit.randomness import generator
 from bayesbandit.theory.entropy import prior_best
-from bayesbandit.view import View
 
 _DRAWS = 4000
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from bayesbandit.problem.contexts import Contexts
+from bayesbandit.schema.contexts import Contexts
 
 _MOST_SETTINGS = 8
 

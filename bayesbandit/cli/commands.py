@@ -15,7 +15,7 @@ import xarray as xr
 from bayesbandit import models as catalogue
 from bayesbandit.analysis.summary import measured_by
 from bayesbandit.arguments import number_in, whole_number
-from bayesbandit.bandit import Bandit
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.decision import Question
 from bayesbandit.cli.experiment import Experiment, arm_named, assemble
 from bayesbandit.cli.findings import Findings, context_of, typical_context
@@ -26,8 +26,8 @@ from bayesbandit.cli.output import as_json, as_text
 from bayesbandit.errors import DataError
 from bayesbandit.files import check_destination, write_whole
 from bayesbandit.log.cells import plain
-from bayesbandit.problem.negation import is_minimized
-from bayesbandit.problem.problem import data_among
+from bayesbandit.model.negation import is_minimized
+from bayesbandit.model.problem import data_among
 from bayesbandit.randomness import generator
 from bayesbandit.studies import play, simulate
 from bayesbandit.studies.schedule import MAX_HORIZON

@@ -13,8 +13,8 @@ from bayesbandit.analysis.segments import rows_in
 from bayesbandit.analysis.summary import CI_PROB, interval_columns
 from bayesbandit.analysis.verdict import Verdict, decide
 from bayesbandit.analysis.wording import chance, told_apart
-from bayesbandit.bandit import Bandit
-from bayesbandit.problem.contexts import Context
+from bayesbandit.bandit.live import Bandit
+from bayesbandit.schema.contexts import Context
 from bayesbandit.studies.single import Played
 
 LIFT_COLUMNS = ["lift", "lift_lb", "lift_ub", "difference", "prob_beats_control"]

@@ -15,7 +15,7 @@ import pymc as pm
 import xarray as xr
 
 from bayesbandit.analysis.wording import arms_named, counted
-from bayesbandit.bandit import Bandit, load
+from bayesbandit.bandit.live import Bandit, load
 from bayesbandit.cli.formula import formula_columns, formula_model, is_formula
 from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
 from bayesbandit.cli.options import context_columns, named_columns
@@ -26,10 +26,10 @@ from bayesbandit.log.labelled import stored_contexts, stored_outcomes
 from bayesbandit.log.reading import Sheet, read_table
 from bayesbandit.log.record import Log
 from bayesbandit.log.sums import refuse_sums
+from bayesbandit.model.negation import negated
+from bayesbandit.model.problem import read_model
 from bayesbandit.policies import MinimumShare, Policy
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.negation import negated
-from bayesbandit.problem.problem import read_model
+from bayesbandit.schema.arms import listing
 
 type Columns = dict[str, list[str]]
 

@@ -13,10 +13,10 @@ from bayesbandit.analysis.diagnosis import Diagnosis, check_model
 from bayesbandit.analysis.segments import segment_contexts
 from bayesbandit.analysis.standing import Standing
 from bayesbandit.analysis.wording import chance, context_in_words, counted, number
-from bayesbandit.bandit import Bandit
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.decision import Decision, Question
-from bayesbandit.problem.contexts import Context
 from bayesbandit.randomness import generator
+from bayesbandit.schema.contexts import Context
 from bayesbandit.studies import summarize
 from bayesbandit.studies.single import Played
 from bayesbandit.theory import regret_bounds

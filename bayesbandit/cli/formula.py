@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from bayesbandit.conversion import bambi_model
+from bayesbandit.bandit.conversion import bambi_model
+from bayesbandit.convert.sources import convert
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.cells import label_texts, numbers
 from bayesbandit.log.reading import Sheet
-from bayesbandit.problem.converting.sources import convert
 
 # Enough cells to tell a column of numbers with a slip in it from a column of labels.
 _SAMPLE = 1000

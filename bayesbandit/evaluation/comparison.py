@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.arguments import number_in
-from bayesbandit.bandit import Bandit
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError
 from bayesbandit.evaluation.earnings import Reward
 from bayesbandit.evaluation.estimates import Estimate, Weights, self_normalised

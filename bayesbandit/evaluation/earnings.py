@@ -8,9 +8,9 @@ import pandas as pd
 
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.record import Log
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.rows import Rows
 
 type Reward = str | Callable[[pd.DataFrame], Any]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 
 _PARTS = 16
 # A run of one arm is no accident if the whole log had less than this chance of holding one.

@@ -5,13 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from bayesbandit.agent.view import View
 from bayesbandit.evaluation.rounds import Rounds
 from bayesbandit.evaluation.targets import Chances
 from bayesbandit.evaluation.weighting import spaced
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import generator
-from bayesbandit.view import View
+from bayesbandit.schema.rows import Rows
 
 # The posterior is brought up to date whenever the log has doubled, from this share of it onwards.
 _GROWTH, _FIRST_SHARE, _FIRST_ROUNDS = 2.0, 1 / 64, 16

@@ -9,7 +9,7 @@ from bayesbandit.evaluation.earnings import Reward, as_stated, earned
 from bayesbandit.evaluation.ordering import in_order
 from bayesbandit.log.record import Log
 from bayesbandit.log.totals import stand_ins
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayesbandit.assignment import traffic_split
-from bayesbandit.bandit import Bandit
+from bayesbandit.agent.assignment import traffic_split
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError
 from bayesbandit.log.record import Log
 from bayesbandit.policies import Policy
-from bayesbandit.problem.arms import Arms, listing
+from bayesbandit.schema.arms import Arms, listing
 
 type Target = Hashable | Mapping[Hashable, float] | Callable[[pd.DataFrame], Any] | Bandit
 

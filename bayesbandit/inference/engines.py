@@ -4,7 +4,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.inference.conjugate.product import FAMILIES, ProductPosterior
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.inference.sampling import SampledPosterior
-from bayesbandit.problem.problem import Problem
+from bayesbandit.model.problem import Problem
 
 ENGINES: list[type[Posterior]] = [*FAMILIES, ProductPosterior, SampledPosterior]
 """In order of preference."""

@@ -13,7 +13,7 @@ from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import TOLERANCE, Draws, Posterior, best_shares, prior_chain
 from bayesbandit.inference.reuse import MOST_KEPT, N_CHAINS, Batches
-from bayesbandit.problem.problem import Problem
+from bayesbandit.model.problem import Problem
 
 FEW = 2048
 # Beyond this error, a P(best) is refused.

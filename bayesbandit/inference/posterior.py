@@ -10,8 +10,8 @@ import numpy as np
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.rows import Rows
 
 TOLERANCE = 0.004
 _WIDEST = 250

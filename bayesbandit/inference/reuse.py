@@ -8,9 +8,9 @@ from itertools import count, islice
 import numpy as np
 
 from bayesbandit.inference.posterior import Draws
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import derived_seed
+from bayesbandit.schema.rows import Rows
 
 N_CHAINS = 4
 MOST_KEPT = 20_000_000  # Further draws than so many numbers are made again when they are needed.

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bayesbandit.errors import InferenceError
-from bayesbandit.inference.mcmc.anchor import AnchoredPosterior
-from bayesbandit.inference.mcmc.particles import ParticlePosterior
-from bayesbandit.inference.mcmc.stack import StackedPosterior
 from bayesbandit.inference.nuts.posterior import NutsPosterior
 from bayesbandit.inference.posterior import Draws, Posterior, Refit
-from bayesbandit.problem.problem import WIDE, Problem
-from bayesbandit.problem.rows import FORGOTTEN, Rows
+from bayesbandit.inference.smc.anchor import AnchoredPosterior
+from bayesbandit.inference.smc.particles import ParticlePosterior
+from bayesbandit.inference.smc.stack import StackedPosterior
+from bayesbandit.model.problem import WIDE, Problem
 from bayesbandit.progress import spinner
+from bayesbandit.schema.rows import FORGOTTEN, Rows
 
 # A batch of so many rounds may hand over to NUTS. It does if particles would cost more than the
 # seconds that compiling takes: at so many distinct rows, or coupled parameters.

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bayesbandit.errors import DataError
-from bayesbandit.problem.arms import Arms, listing
+from bayesbandit.schema.arms import Arms, listing
 
 TEXT = pd.ArrowDtype(pa.string())
 _THOUSANDS = {".": "[, \xa0\u202f'’]", ",": "[. \xa0\u202f'’]"}

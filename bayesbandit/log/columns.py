@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesbandit.log.index import Texts
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 
 type Columns = dict[str, np.ndarray]
 

@@ -14,11 +14,11 @@ from bayesbandit.log.columns import Columns, columns_of
 from bayesbandit.log.index import Texts
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.record import Log
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.contexts import Contexts
-from bayesbandit.problem.indices import IndexLabels
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.indices import IndexLabels
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.contexts import Contexts
+from bayesbandit.schema.rows import Rows
 
 _CONTEXT_PREFIX = "context_"
 

@@ -9,11 +9,11 @@ import numpy as np
 from bayesbandit.errors import DataError
 from bayesbandit.log import totals
 from bayesbandit.log.cells import plain
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.contexts import Contexts
-from bayesbandit.problem.names import DEFAULT_OUTCOME
-from bayesbandit.problem.outcomes import Outcomes
-from bayesbandit.problem.problem import Problem
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.contexts import Contexts
+from bayesbandit.schema.names import DEFAULT_OUTCOME
+from bayesbandit.schema.outcomes import Outcomes
 
 type Named = Mapping[str, str | Sequence[str]]
 

@@ -20,7 +20,7 @@ import pandas as pd
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.cells import TEXT, plain, tidy
-from bayesbandit.problem.arms import listing
+from bayesbandit.schema.arms import listing
 
 type Table = pd.DataFrame | str | os.PathLike[str] | Any
 

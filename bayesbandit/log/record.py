@@ -13,10 +13,10 @@ from bayesbandit.log.columns import OPTIONAL, ROW_COLUMNS, Columns, columns_of, 
 from bayesbandit.log.index import Ids
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.distributions.sufficiency import tells_evidence
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import FORGOTTEN, Rows
+from bayesbandit.model.distributions.sufficiency import tells_evidence
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.rows import FORGOTTEN, Rows
 
 _REQUIRED = (*ROW_COLUMNS, "period")
 _RESERVED = {"arm", "repeats", "period", "id", "propensity", "amendment", "retired", "row"}

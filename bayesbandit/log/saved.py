@@ -23,7 +23,7 @@ from bayesbandit.log.labelled import (
 )
 from bayesbandit.log.provenance import Provenance
 from bayesbandit.log.record import changed_since
-from bayesbandit.problem.arms import listing
+from bayesbandit.schema.arms import listing
 
 FORMAT = "bayesbandit"
 FORMAT_VERSION = 2

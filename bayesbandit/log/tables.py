@@ -12,10 +12,10 @@ from bayesbandit.log.naming import Naming
 from bayesbandit.log.reading import Sheet, Table, read_table
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.totals import MOST_ROUNDS, from_totals
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.contexts import Contexts
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.contexts import Contexts
+from bayesbandit.schema.rows import Rows
 
 
 def read_batch(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.compiling import kernel
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 
 _MOST_WAITING = 64
 

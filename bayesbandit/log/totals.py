@@ -11,10 +11,10 @@ import numpy as np
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.columns import Columns, columns_of, rows_of, taken
-from bayesbandit.problem.distributions.sufficiency import Needs, needs_of
-from bayesbandit.problem.distributions.support import OutcomeSupport
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.distributions.sufficiency import Needs, needs_of
+from bayesbandit.model.distributions.support import OutcomeSupport
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.rows import Rows
 
 MOST_ROUNDS = 10**15
 """In one row. Floats count exactly this far."""

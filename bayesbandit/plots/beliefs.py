@@ -9,10 +9,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from bayesbandit.analysis.standing import Standing
-from bayesbandit.bandit import Bandit
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.plots.studies import study_entropy
 from bayesbandit.plots.style import COLOURS, GREY, legend, panels, text
-from bayesbandit.problem.contexts import Context
+from bayesbandit.schema.contexts import Context
 
 # More arms than this would make a plot taller than anyone reads.
 _MOST_ARMS = 100

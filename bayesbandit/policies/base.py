@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from bayesbandit.model.problem import Problem
 from bayesbandit.policies.situation import Situation
 from bayesbandit.policies.slates import Slate, best_sets
-from bayesbandit.problem.problem import Problem
 
 
 class Policy(ABC):

@@ -7,9 +7,9 @@ import numpy as np
 
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
+from bayesbandit.model.problem import Problem
 from bayesbandit.policies.base import Policy, check_policy, propensities
 from bayesbandit.policies.situation import Situation
-from bayesbandit.problem.problem import Problem
 
 
 @dataclass(frozen=True)

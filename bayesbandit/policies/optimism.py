@@ -9,10 +9,10 @@ import numpy as np
 from bayesbandit.arguments import number_in
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
+from bayesbandit.model.distributions.scales import Scales
+from bayesbandit.model.problem import Problem
 from bayesbandit.policies.base import IndexPolicy, Policy
 from bayesbandit.policies.situation import Situation
-from bayesbandit.problem.distributions.scales import Scales
-from bayesbandit.problem.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from bayesbandit import policies
 from bayesbandit.errors import DataError
 from bayesbandit.policies import MinimumShare, Policy
-from bayesbandit.problem.arms import Arms
+from bayesbandit.schema.arms import Arms
 
 BUILT_IN: dict[str, Any] = {
     name: kind

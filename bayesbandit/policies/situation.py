@@ -8,8 +8,8 @@ from scipy import special
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.posterior import N_SAMPLES, Belief, best_shares, undefined_value
 from bayesbandit.log.tally import Tally
-from bayesbandit.problem.contexts import NO_CONTEXT
-from bayesbandit.problem.problem import Problem
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.contexts import NO_CONTEXT
 
 _SETTLED, _TIED, _UNDEFINED = range(3)
 

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy import stats
 
 from bayesbandit.arguments import number_in
-from bayesbandit.problem.arms import listing
+from bayesbandit.schema.arms import listing
 
 
 def final_regret(study: xr.Dataset) -> xr.DataArray:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayesbandit.agent import Agent
+from bayesbandit.agent.settings import Agent
 from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
 from bayesbandit.inference.conjugate.renewal import can_renew, renew
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.log.tally import Tally
-from bayesbandit.problem.episodes import stack_episodes
-from bayesbandit.problem.sharing import split_shared
+from bayesbandit.model.episodes import stack_episodes
+from bayesbandit.model.sharing import split_shared
 from bayesbandit.studies.feedback import Feedback, Start
 
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandit.agent import Agent
+from bayesbandit.agent.settings import Agent
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.tally import RunningTally, Tally
+from bayesbandit.model.problem import Problem
 from bayesbandit.policies.situation import Situation
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import FORGOTTEN, Rows
+from bayesbandit.schema.rows import FORGOTTEN, Rows
 
 
 class Start(NamedTuple):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesbandit.errors import ModelError
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.outcomes import Outcomes
-from bayesbandit.problem.problem import Problem
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.outcomes import Outcomes
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from bayesbandit.agent import Agent
-from bayesbandit.bandit import Bandit
+from bayesbandit.agent.settings import Agent
+from bayesbandit.agent.view import View
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.record import Log
+from bayesbandit.model.episodes import own_sampler, parameters_among
+from bayesbandit.model.follow_up import limits_on
+from bayesbandit.model.problem import Problem, data_among, outcomes_of, read_model
+from bayesbandit.model.reading.contract import check_outline
 from bayesbandit.policies import Cascade, Thompson
 from bayesbandit.policies.base import check_slate
 from bayesbandit.policies.slates import is_built_in
-from bayesbandit.problem.arms import listing
-from bayesbandit.problem.episodes import own_sampler, parameters_among
-from bayesbandit.problem.follow_up import limits_on
-from bayesbandit.problem.problem import Problem, data_among, outcomes_of, read_model
-from bayesbandit.problem.reading.contract import check_outline
 from bayesbandit.randomness import generator
+from bayesbandit.schema.arms import listing
 from bayesbandit.studies.episodes import for_episodes
 from bayesbandit.studies.pairing import Pairing
 from bayesbandit.studies.schedule import Schedule, check_size
@@ -34,7 +35,6 @@ from bayesbandit.studies.sources import (
 from bayesbandit.studies.sweep import Entry, Side
 from bayesbandit.studies.trial import Trial
 from bayesbandit.studies.world import World
-from bayesbandit.view import View
 
 _MOST_PROBED = 1_000_000  # Rounds of contexts that are drawn only to learn their names.
 

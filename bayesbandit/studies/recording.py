@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from bayesbandit.agent import Agent
+from bayesbandit.agent.settings import Agent
 from bayesbandit.inference.posterior import N_SAMPLES, Posterior
 from bayesbandit.log.tally import Tally
+from bayesbandit.model.problem import Problem
 from bayesbandit.policies.base import propensities
 from bayesbandit.policies.ids import regret_and_information
 from bayesbandit.policies.situation import Situation
 from bayesbandit.policies.slates import NO_ARM
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 from bayesbandit.theory.bounds import predictive_variance
 
 OVER_TIME = (

@@ -7,7 +7,7 @@ import pandas as pd
 import pymc as pm
 
 from bayesbandit.arguments import whole_number
-from bayesbandit.bandit import Bandit
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.log.record import Log
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import RandomSeed, root_seed

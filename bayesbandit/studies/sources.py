@@ -10,7 +10,7 @@ import pymc as pm
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.record import Log
-from bayesbandit.problem.arms import Arms, listing
+from bayesbandit.schema.arms import Arms, listing
 
 type ContextTable = Mapping[str, Any] | pd.DataFrame
 type ContextSource = Callable[[np.random.Generator, int], ContextTable] | ContextTable

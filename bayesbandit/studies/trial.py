@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from bayesbandit.agent import Agent
+from bayesbandit.agent.settings import Agent
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.tally import Tally
+from bayesbandit.model.episodes import EPISODE
 from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, seen_slots
-from bayesbandit.problem.contexts import INFINITE
-from bayesbandit.problem.episodes import EPISODE
-from bayesbandit.problem.rows import Rows
 from bayesbandit.randomness import generator
+from bayesbandit.schema.contexts import INFINITE
+from bayesbandit.schema.rows import Rows
 from bayesbandit.studies.episodes import Memory
 from bayesbandit.studies.feedback import (
     Censoring,

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayesbandit.agent.view import View
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import undefined_value
-from bayesbandit.problem.episodes import redraw_own
-from bayesbandit.problem.problem import Problem
+from bayesbandit.model.episodes import redraw_own
+from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import derived_seed
 from bayesbandit.studies.sources import ArmSource, ContextSource, draw_available, draw_contexts
-from bayesbandit.view import View
 
 _TRUTHS_AT_ONCE = 250
 _ROUNDING = 1e-9

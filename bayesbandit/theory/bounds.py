@@ -11,17 +11,17 @@ import pandas as pd
 import pymc as pm
 from scipy import special
 
-from bayesbandit.agent import Agent
+from bayesbandit.agent.settings import Agent
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.errors import UndeclaredContextError
+from bayesbandit.inference.conjugate.recognition.linear_gaussian import GaussianMatch
 from bayesbandit.inference.look import Look
+from bayesbandit.model.distributions.traits import fixed_parameters, is_fixed, linear_dimension
+from bayesbandit.model.distributions.value_map import ValueMap
+from bayesbandit.model.problem import Problem, data_among, read_model
+from bayesbandit.model.reading.identity import same_model
 from bayesbandit.policies import HoeffdingUCB, Thompson
-from bayesbandit.problem.conjugacy.linear_gaussian import GaussianMatch
-from bayesbandit.problem.contexts import NO_CONTEXT
-from bayesbandit.problem.distributions.traits import fixed_parameters, is_fixed, linear_dimension
-from bayesbandit.problem.distributions.value_map import ValueMap
-from bayesbandit.problem.problem import Problem, data_among, read_model
-from bayesbandit.problem.reading.identity import same_model
+from bayesbandit.schema.contexts import NO_CONTEXT
 from bayesbandit.theory.entropy import Viewable, prior_best, problem_of
 
 type Formula = Callable[["_Setting", np.ndarray], np.ndarray]

@@ -12,12 +12,12 @@ from scipy import special, stats
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.look import Look
-from bayesbandit.problem.distributions.traits import reward_measure
-from bayesbandit.problem.problem import data_among
+from bayesbandit.model.distributions.traits import reward_measure
+from bayesbandit.model.problem import data_among
 from bayesbandit.randomness import generator
 
 if TYPE_CHECKING:
-    from bayesbandit.bandit import Bandit
+    from bayesbandit.bandit.live import Bandit
 
 _LEAST_REPLICATIONS = 30
 

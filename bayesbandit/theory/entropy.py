@@ -9,10 +9,10 @@ import pymc as pm
 from cachetools import LRUCache
 from scipy import special
 
+from bayesbandit.agent.view import View
 from bayesbandit.inference.look import Look
-from bayesbandit.problem.contexts import Context
-from bayesbandit.problem.problem import Problem, read_model
-from bayesbandit.view import View
+from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.schema.contexts import Context
 
 _TOLERANCE = 0.002
 # The entropy of n draws is low by about (K - 1) / 2n.

@@ -10,12 +10,12 @@ import xarray as xr
 from scipy import special, stats
 
 from bayesbandit.arguments import number_in
-from bayesbandit.problem.conjugacy.linear_gaussian import LARGEST_BLOCK, GaussianMatch
-from bayesbandit.problem.conjugacy.matching import ArmMatch
-from bayesbandit.problem.distributions.families import family_name
-from bayesbandit.problem.distributions.traits import fixed_parameters
-from bayesbandit.problem.problem import Problem, read_model
-from bayesbandit.problem.reading.identity import distribution_of, same_likelihood, same_model
+from bayesbandit.inference.conjugate.recognition.linear_gaussian import LARGEST_BLOCK, GaussianMatch
+from bayesbandit.inference.conjugate.recognition.matching import ArmMatch
+from bayesbandit.model.distributions.families import family_name
+from bayesbandit.model.distributions.traits import fixed_parameters
+from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.model.reading.identity import distribution_of, same_likelihood, same_model
 from bayesbandit.theory.bounds import regret_bounds
 
 type Parameters = Sequence[np.ndarray] | np.ndarray

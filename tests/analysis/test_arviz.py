@@ -10,7 +10,7 @@ from helpers import ARM, assert_mean, both_paths, build, draws_of, log_of
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 
 
 def tied():

@@ -7,8 +7,8 @@ from helpers import assert_mean, frequencies, simulate
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.inference.mcmc import sampler, smc, tempering
 from bayesbandit.inference.sampling import SampledPosterior
+from bayesbandit.inference.smc import sampler, smc, tempering
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
 

@@ -6,10 +6,10 @@ import pytest
 from helpers import ARM, assert_mean, build
 from scipy import stats
 
-from bayesbandit.inference.mcmc import kernels, proposals, smc
-from bayesbandit.inference.mcmc.tuning import Tuning
-from bayesbandit.problem.density.blocks import Target
-from bayesbandit.problem.problem import read_model
+from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.smc import kernels, proposals, smc
+from bayesbandit.inference.smc.tuning import Tuning
+from bayesbandit.model.problem import read_model
 
 N = 4000
 

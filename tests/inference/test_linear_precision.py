@@ -9,8 +9,8 @@ from helpers import ARM, build
 
 import bayesbandit as bb
 from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
-from bayesbandit.problem.problem import read_model
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import read_model
+from bayesbandit.schema.rows import Rows
 
 FEATURES = 3
 exact = np.vectorize(Fraction, otypes=[object])

@@ -6,9 +6,9 @@ import pytest
 from helpers import assert_mean
 from scipy import special
 
+from bayesbandit.inference.density.joint import SIGNATURE
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.adaptation import Metric
-from bayesbandit.problem.density.joint import SIGNATURE
 from bayesbandit.randomness import Stream
 
 SHAPES = np.array([0.5, 2.0, 9.0])

@@ -12,8 +12,8 @@ from scipy import special, stats
 
 from bayesbandit.inference.conjugate.product import ProductPosterior
 from bayesbandit.inference.engines import choose_engine
-from bayesbandit.problem.problem import read_model
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import read_model
+from bayesbandit.schema.rows import Rows
 
 BY_SEGMENT, VECTOR = {"dims": ("segment", "arm")}, {"dims": ("arm", "k")}
 MIXED = {"default_transform": None, **ARM}

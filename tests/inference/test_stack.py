@@ -8,11 +8,11 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit.inference.engines import choose_engine
-from bayesbandit.inference.mcmc import ledger
-from bayesbandit.inference.mcmc.particles import ParticlePosterior
-from bayesbandit.inference.mcmc.stack import StackedPosterior
-from bayesbandit.problem.problem import read_model
-from bayesbandit.problem.rows import Rows
+from bayesbandit.inference.smc import ledger
+from bayesbandit.inference.smc.particles import ParticlePosterior
+from bayesbandit.inference.smc.stack import StackedPosterior
+from bayesbandit.model.problem import read_model
+from bayesbandit.schema.rows import Rows
 
 N = 40
 

@@ -12,13 +12,13 @@ from helpers import ARM, assert_mean, build, draws_of
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.log.past import read_past
-from bayesbandit.problem.density.standardised import StandardisedPrior
-from bayesbandit.problem.hierarchy import Hierarchy
-from bayesbandit.problem.layout import Layout
-from bayesbandit.problem.learnt import summarise, with_fixed, with_prior
-from bayesbandit.problem.problem import read_model
-from bayesbandit.problem.sharing import split_shared
+from bayesbandit.inference.density.standardised import StandardisedPrior
+from bayesbandit.model.problem import read_model
+from bayesbandit.model.sharing import split_shared
+from bayesbandit.priors.hierarchy import Hierarchy
+from bayesbandit.priors.learnt import summarise, with_fixed, with_prior
+from bayesbandit.priors.past import read_past
+from bayesbandit.schema.layout import Layout
 
 GAUSSIAN = bb.models.hierarchical_gaussian(list("AB"), spread=1.0)
 TWOS = pd.DataFrame({"experiment": [1, 1, 2, 2, 3, 3], "arm": list("ABABAB"), "reward": 2.0})

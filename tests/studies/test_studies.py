@@ -11,7 +11,7 @@ from helpers import ARM, assert_mean, build, simulate
 from scipy import stats
 
 import bayesbandit as bb
-from bayesbandit.problem.graph import program
+from bayesbandit.graph import program
 from bayesbandit.studies import Sweep, rank_priors, summarize
 
 BERNOULLI, GAUSSIAN = bb.models.beta_bernoulli(3), bb.models.gaussian(3)

@@ -11,9 +11,9 @@ import numpy as np
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Draws, Posterior, Refit, batch_size
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import Stream
+from bayesbandit.schema.rows import Rows
 
 # The same rows, summed in another order, differ by less than this.
 _ROUNDING = 1e-9

@@ -18,7 +18,7 @@ from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.conjugate.base import ConjugatePosterior, in_pieces, known_for
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.problem.rows import Rows
+from bayesbandit.schema.rows import Rows
 
 # The same rows in another order give a state within these, absolute and relative.
 _NEGLIGIBLE_DEVIATIONS, _ROUNDING = 1e-6, 1e-10

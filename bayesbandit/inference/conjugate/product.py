@@ -13,11 +13,11 @@ from bayesbandit.inference.conjugate.dirichlet import DirichletPosterior
 from bayesbandit.inference.conjugate.gamma import GammaPosterior
 from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
 from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaPosterior
+from bayesbandit.inference.conjugate.recognition.product import ProductMatch
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.problem.conjugacy.product import ProductMatch
-from bayesbandit.problem.layout import Layout
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import Rows
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.rows import Rows
 
 FAMILIES: list[type[ConjugatePosterior]] = [
     BetaPosterior,

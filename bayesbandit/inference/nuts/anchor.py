@@ -10,11 +10,11 @@ from functools import cached_property
 
 import numpy as np
 
+from bayesbandit.inference.density.joint import Features
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.chains import Chains
 from bayesbandit.inference.nuts.warmup import settled
 from bayesbandit.inference.posterior import Draws
-from bayesbandit.problem.density.joint import Features
 from bayesbandit.randomness import Stream, generator
 
 BATCH = 64

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesbandit.inference.density.joint import Features, JointDensity
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.adaptation import Metric
-from bayesbandit.problem.density.joint import Features, JointDensity
 from bayesbandit.randomness import Stream
 
 # The usual aim, and one for a posterior in which that has given divergences.

@@ -7,8 +7,8 @@ estimate whose variance is finite whichever of the two has the heavier tails.
 import numpy as np
 from scipy import optimize, special
 
+from bayesbandit.inference.density.joint import Features
 from bayesbandit.inference.nuts.chains import Chains, Trace
-from bayesbandit.problem.density.joint import Features
 
 # With fewer effective draws in common than this, the two distributions do not meet.
 _LEAST_OVERLAP = 3.0

@@ -15,7 +15,7 @@ import numpy as np
 from numba.typed import List
 
 from bayesbandit.compiling import kernel
-from bayesbandit.problem.density.joint import SIGNATURE
+from bayesbandit.inference.density.joint import SIGNATURE
 
 STATS = ("lp", "acceptance_rate", "n_steps", "diverging", "energy", "step_size")
 _DIVERGENT_ENERGY = 1000.0  # As in Stan and PyMC.

@@ -16,16 +16,16 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.inference import reuse
+from bayesbandit.inference.density.joint import Features
 from bayesbandit.inference.nuts.anchor import Anchor
 from bayesbandit.inference.nuts.chains import Chains, Trace
 from bayesbandit.inference.nuts.evidence import log_normalisers
 from bayesbandit.inference.nuts.warmup import NEARBY, cold_start, settled
 from bayesbandit.inference.posterior import Draws, Posterior, Refit
 from bayesbandit.inference.reuse import N_CHAINS
-from bayesbandit.problem.density.joint import Features
-from bayesbandit.problem.problem import Problem
-from bayesbandit.problem.rows import FORGOTTEN, Rows
+from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import Stream, derived_seed
+from bayesbandit.schema.rows import FORGOTTEN, Rows
 
 # Slow enough for the chains to keep their target, and fast enough to follow a narrowing posterior.
 _LIVE_RATE = 0.03

@@ -13,10 +13,10 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
+from bayesbandit.inference.density.joint import Features, JointDensity
 from bayesbandit.inference.nuts.adaptation import Metric
 from bayesbandit.inference.nuts.chains import ACCEPTANCE, Chains, Trace
 from bayesbandit.inference.reuse import N_CHAINS
-from bayesbandit.problem.density.joint import Features, JointDensity
 from bayesbandit.randomness import Stream
 
 # Each start is a chance to find a mode, and costs a short warm-up.

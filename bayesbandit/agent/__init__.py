@@ -1,0 +1,1 @@
+"""The settings of a bandit, its log and posterior in step, and frozen views of those."""

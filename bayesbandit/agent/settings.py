@@ -1,0 +1,62 @@
+"""A bandit's settings, apart from anything that it has seen."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesbandit.arguments import number_in
+from bayesbandit.errors import ModelError
+from bayesbandit.inference.engines import choose_engine
+from bayesbandit.inference.posterior import Posterior
+from bayesbandit.model.problem import Problem
+from bayesbandit.policies.base import Policy, check_policy
+
+
+@dataclass(frozen=True)
+class Agent:
+    """``policy`` and ``inference`` are as given; ``rule`` and ``engine`` are as they apply."""
+
+    problem: Problem
+    policy: Policy
+    inference: str
+    discount: float
+    rule: Policy
+    engine: type[Posterior]
+
+    @classmethod
+    def create(
+        cls, problem: Problem, policy: Policy, inference: str = "auto", discount: float = 1.0
+    ) -> "Agent":
+        discount = number_in("discount", discount, "(0, 1]")
+        if not problem.layout.size:
+            raise ModelError(
+                "The model has no unknown parameter, so there is nothing to learn. Give its "
+                "parameters priors. A model with fixed ones can be a study's world."
+            )
+        if discount < 1 and problem.support.depends_on_parameters:
+            raise ModelError(
+                "discount cannot be used where the possible rewards depend on the parameters: what "
+                "an old reward has ruled out would never come back. Use discount=1."
+            )
+        rule = check_policy(policy).for_model(problem)
+        return cls(problem, policy, inference, discount, rule, choose_engine(problem, inference))
+
+    @classmethod
+    def carried_over(
+        cls, problem: Problem, policy: Policy, inference: str, discount: float
+    ) -> "Agent":
+        """From settings that were made for another problem, which may have suited more engines."""
+        is_demand = inference != "conjugate"
+        return cls.create(problem, policy, inference if is_demand else "auto", discount)
+
+    @property
+    def keeps_posterior(self) -> bool:
+        """False where that would be sampling that nobody reads."""
+        return self.engine.is_exact or self.rule.uses_posterior
+
+    @property
+    def runs_sampler(self) -> bool:
+        return self.rule.uses_posterior and not self.engine.is_exact
+
+    def start(self, replications: int, rng: np.random.Generator) -> Posterior | None:
+        return self.engine(self.problem, replications, rng) if self.keeps_posterior else None

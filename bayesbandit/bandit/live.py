@@ -1,0 +1,483 @@
+"""The live loop: choose an arm, hear its reward, and look at what has been learned."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from bayesbandit.agent.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
+from bayesbandit.agent.learner import Learner
+from bayesbandit.agent.settings import Agent
+from bayesbandit.agent.view import View
+from bayesbandit.analysis.datatree import build_tree
+from bayesbandit.analysis.description import describe
+from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
+from bayesbandit.analysis.draw import draw_from
+from bayesbandit.analysis.html import titled_facts
+from bayesbandit.analysis.summary import summarize
+from bayesbandit.analysis.trajectory import replay
+from bayesbandit.analysis.verdict import Verdict, decide
+from bayesbandit.arguments import number_in, whole_number
+from bayesbandit.bandit import saving
+from bayesbandit.bandit.saving import Resume
+from bayesbandit.log.ids import id_of
+from bayesbandit.log.labelled import from_dataset, to_dataset
+from bayesbandit.log.naming import Named, Naming
+from bayesbandit.log.reading import Table
+from bayesbandit.log.record import Log
+from bayesbandit.log.tables import read_batch
+from bayesbandit.log.totals import MOST_ROUNDS
+from bayesbandit.model.export.observed import observed_model
+from bayesbandit.model.negation import is_minimized, minimized
+from bayesbandit.model.problem import read_model
+from bayesbandit.policies import Policy, Thompson
+from bayesbandit.policies.base import choose_slate
+from bayesbandit.policies.slates import NO_ARM, Slate, as_slate
+from bayesbandit.progress import spinner
+from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
+from bayesbandit.schema.contexts import Context
+from bayesbandit.theory.entropy import entropy_of
+
+
+class Bandit:
+    """A bandit whose beliefs are a PyMC model.
+
+    Parameters
+    ----------
+    model : pymc.Model
+        One round: a coordinate ``arm``, priors, and an unobserved ``reward`` with ``dims="arm"``.
+        It is copied, so changing it later has no effect.
+    policy : Policy, default Thompson()
+    context : list of str, optional
+        The names of the ``pm.Data`` that each call supplies. All others are fixed.
+    outcomes : list of str, optional
+        The variables that are drawn each round, in place of ``reward``.
+    inference : {"auto", "conjugate", "mcmc"}
+    discount : float in (0, 1]
+        Each call of ``update`` or ``update_from`` raises the likelihood of all earlier data to
+        this power.
+    random_seed : int or numpy.random.Generator, optional
+        With one, every copy and load continues the same sequence of choices. Leave it out in a
+        live experiment, where each must choose independently.
+
+    Examples
+    --------
+    >>> with pm.Model(coords={"arm": ["A", "B"]}) as model:
+    ...     reward = pm.Bernoulli("reward", pm.Beta("p", 1, 1, dims="arm"), dims="arm")
+    >>> bandit = Bandit(model, random_seed=1)
+    >>> bandit.update(bandit.choose(), 1)
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        policy: Policy = Thompson(),  # noqa: B008
+        *,
+        context: Sequence[str] | None = None,
+        outcomes: Sequence[str] | None = None,
+        inference: str = "auto",
+        discount: float = 1.0,
+        random_seed: RandomSeed = None,
+    ) -> None:
+        problem = read_model(model, context, outcomes=outcomes)
+        agent = Agent.create(problem, policy, inference, discount)
+        resume = Resume(root_seed(random_seed), random_seed is not None)
+        self.__setstate__((agent, Log(agent.problem, agent.discount), resume))
+
+    def __getstate__(self) -> tuple[Agent, Log, Resume]:
+        with self._lock:
+            state, caches = self._rng.bit_generator.state, self._learner.caches()
+            resume = Resume(self._seed, self._is_seeded, state, caches)
+            return self._agent, self._log.copy(), resume
+
+    def __setstate__(self, state: tuple[Agent, Log, Resume]) -> None:
+        agent, log, resume = state
+        self._agent, self._problem, self._log = agent, agent.problem, log
+        self._seed, self._is_seeded = resume.seed, resume.is_seeded
+        self._rng = generator(resume.seed, "live", log.end[1])
+        self._learner = Learner(agent, log, self._rng)
+        self._rng.bit_generator.state = resume.random_state or self._rng.bit_generator.state
+        self._learner.catch_up(resume.caches)
+        self._part_ways(continues=resume.random_state is not None)
+        self._runs_sampler = agent.runs_sampler
+        _fork_hooks.add(weakref.WeakMethod(self._part_ways, _fork_hooks.discard))
+
+    def _part_ways(self, continues: bool = True) -> None:
+        """From the bandit that this one was copied, loaded or forked from."""
+        self._lock = threading.RLock()
+        self._view: View | None = None
+        self._log.provenance = self._log.provenance.branched(self._log.moment)
+        if not self._is_seeded:
+            self._rng.bit_generator.state = np.random.PCG64().state
+        if self._learner.posterior is not None and not (self._is_seeded and continues):
+            self._learner.posterior.decorrelate()
+
+    @property
+    def arms(self) -> list[Hashable]:
+        """The arms' labels."""
+        return list(self._problem.arms.labels)
+
+    @property
+    def retired(self) -> list[Hashable]:
+        """The labels of the arms that have been retired."""
+        return [self._problem.arms.labels[position] for position in sorted(self._log.retired)]
+
+    @property
+    def inference(self) -> str:
+        """How the posterior is computed: "conjugate" or "mcmc"."""
+        return self._agent.engine.inference
+
+    @property
+    def policy(self) -> Policy:
+        return self._agent.policy
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """Every row so far, in order, as a table that ``update_from`` takes."""
+        with self._lock:
+            return self._log.to_frame()
+
+    def choose(
+        self,
+        context: Context | None = None,
+        *,
+        available: Iterable[Hashable] | None = None,
+        slate: int | Slate | None = None,
+    ) -> Any:
+        """The label of the arm to play next, from among ``available`` if that is given.
+
+        With ``slate``, which is a number, a ``Cascade`` or a ``Slate``, it is a list of arms.
+        """
+        labels, contexts = self._problem.arms.labels, self._problem.contexts.for_value(context)
+        with self._lock:
+            mask = None if available is None and not self._log.retired else self._allowed(available)
+            if self._runs_sampler:
+                self._learner.settle()
+            now = self._learner.situation.set(contexts, mask)
+            if slate is None:
+                return labels[self._agent.rule.choose(now).item()]
+            [arms] = choose_slate(self._agent.rule, now, as_slate(slate))
+            return [labels[arm] for arm in arms if arm != NO_ARM]
+
+    def draw(self, context: Context | None = None) -> xr.Dataset:
+        """One fresh joint draw of the model's variables and of ``expected_reward``.
+
+        It is what Thompson sampling acts on, for a solver of your own. Retired arms are in it.
+        """
+        contexts = self._problem.contexts.for_value(context)
+        with self._lock:
+            return draw_from(self._learner.posterior_to_draw_from(), contexts)
+
+    @spinner("Assigning")
+    def assign(
+        self, n: int, context: Context | None = None, *, available: Iterable[Hashable] | None = None
+    ) -> pd.DataFrame:
+        """``n`` independent choices, each with the ``propensity`` with which its ``arm`` was drawn.
+
+        ``context`` is one context for all, or a table of ``n``, whose pandas index is kept.
+        """
+        n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
+        contexts = self._problem.contexts.for_value(context, n)
+        mask = self._allowed(available)
+        index = self._problem.contexts.row_labels(context)
+        with self._lock:
+            assigned = assignments(self.view(), n, contexts, mask, self._rng)
+        return assigned if index is None else assigned.set_axis(index)
+
+    @spinner("Sampling")
+    def traffic_split(
+        self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
+    ) -> xr.DataArray:
+        """The probability with which ``assign`` would now give each arm."""
+        contexts = self._problem.contexts.for_value(context)
+        mask = self._allowed(available)
+        [split] = traffic_split(self.view(), contexts, mask)
+        return xr.DataArray(split, {"arm": self._problem.arms.index}, "arm", name="traffic_split")
+
+    def retire(self, *arms: Hashable) -> None:
+        """Take arms out of choices, P(best) and losses. Their rows stay, and more may come."""
+        with self._lock:
+            self._log.retire(*arms)
+
+    def update(
+        self,
+        arm: Hashable,
+        reward: Any,
+        context: Context | None = None,
+        *,
+        repeats: int = 1,
+        id: Hashable | None = None,
+        propensity: float | None = None,
+    ) -> None:
+        """Observe a reward from an arm, or ``repeats`` identical rounds.
+
+        Parameters
+        ----------
+        reward : number, array or dict
+            With several outcomes, a dict of those that were seen.
+        id : str or int, optional
+            If a row has this id, the new one replaces it and keeps its period.
+        propensity : float, optional
+            The chance with which the arm was played, which is kept for ``evaluate``.
+        """
+        problem, log = self._problem, self._log
+        position, contexts = problem.arms.position(arm), problem.contexts.one(context)
+        if problem.origin.levels:
+            reward = problem.origin.numbers(reward)
+        reward = problem.outcomes.one(position, reward, contexts)
+        if type(repeats) is not int or repeats != 1:
+            repeats = whole_number("repeats", repeats, 0, MOST_ROUNDS)
+        others = None
+        if propensity is not None:
+            others = {"propensity": number_in("propensity", propensity, "(0, 1]")}
+        with self._lock:
+            rows = log.stage_one(position, reward, repeats, contexts, others)
+            if id is None:
+                self._learner.absorb(rows if repeats else rows[:, :0], repeats > 0, log.ids)
+            else:
+                self._learner.record_staged(rows, others, id_of(id))
+
+    @spinner("Learning")
+    def update_from(
+        self,
+        table: Table,
+        *,
+        arm: str | None = None,
+        reward: str | Sequence[str] | Named | None = None,
+        trials: str | None = None,
+        context: Named | None = None,
+        repeats: str | None = None,
+        mean: str | None = None,
+        sd: str | None = None,
+        id: str | None = None,
+        propensity: str | None = None,
+        check_sums: bool = True,
+    ) -> None:
+        """Observe every row of a table, or none if any is bad. The options name its columns.
+
+        Parameters
+        ----------
+        table : DataFrame or path
+            A pandas or Polars frame, or a CSV, TSV, Parquet or xlsx file.
+        arm : str, optional
+            By default "arm", or the column that a formula calls it.
+        reward : str or dict, optional
+            By default each outcome's own name. For several, as in ``{"bought": "conversion"}``.
+        trials : str, optional
+            For totals: the number of rounds, of which ``reward`` is the sum.
+        context : dict, optional
+            The columns of each context, as in ``{"x": ["age", "income"]}``.
+        repeats : str, optional
+            The count of identical rows. By default it is "repeats", if there is such a column.
+        mean, sd : str, optional
+            With ``trials``: the rounds' mean, in place of their sum, and their standard deviation
+            with n − 1 in the divisor.
+        id : str, optional
+            A row whose id is known replaces the earlier one, and keeps its period.
+        propensity : str, optional
+            The chance with which the arm was played. By default "propensity", if that is there.
+        check_sums : bool
+            With ``trials``, refuse rows that are the sums of others.
+        """
+        totals = {"trials": trials, "mean": mean, "sd": sd}
+        others = {"repeats": repeats, "id": id, "propensity": propensity}
+        arm = self._problem.origin.arm_column if arm is None else arm
+        naming = Naming.of(self._problem, arm, reward, context, **totals, **others)
+        batch = read_batch(table, self._problem, naming, "id" in self._log, check_sums)
+        with self._lock:
+            self._learner.record(batch)
+
+    @spinner("Sampling")
+    def prob_best(
+        self, context: Context | None = None, *, tolerance: float | None = None
+    ) -> xr.DataArray:
+        """The posterior probability that each arm is the best, with ties split evenly.
+
+        Its attribute ``standard_error`` is at most ``tolerance``: by default 0.004 where draws are
+        cheap, and otherwise 0.01.
+        """
+        contexts = self._problem.contexts.for_value(context)
+        if tolerance is not None:
+            tolerance = number_in("tolerance", tolerance, "[0.0001, 0.02]")
+        view = self.view()
+        chances, error = view.look.prob_best(contexts, view.allowed(), tolerance)
+        coords = {"arm": self._problem.arms.index}
+        return xr.DataArray(chances, coords, "arm", "prob_best", {"standard_error": error})
+
+    def entropy(self, context: Context | None = None) -> float:
+        """The entropy of ``prob_best`` in nats: what is left of H(P₀)."""
+        return entropy_of(self.prob_best(context).values)
+
+    @spinner("Sampling")
+    def summary(
+        self,
+        context: Context | None = None,
+        *,
+        control: Hashable | None = None,
+        ci_prob: float = 0.89,
+        by: str | Sequence[str] | None = None,
+    ) -> pd.DataFrame:
+        """By arm: pulls, the observed mean, the value's mean and interval, P(best) and the loss.
+
+        ``expected_loss`` is what is lost per round, on average, by settling on that arm now.
+
+        Parameters
+        ----------
+        control : label, optional
+            Adds ``lift`` over this arm with its interval, ``difference`` and
+            ``prob_beats_control``.
+        ci_prob : float
+            The probability in each equal-tailed interval.
+        by : str or list of str, optional
+            Contexts that name segments. There is then a row for each segment and arm.
+        """
+        return summarize(self.view(), context, control, ci_prob, by)
+
+    @spinner("Sampling")
+    def posterior(
+        self, context: Context | None = None, *, draws: int = 1000, chains: int = 4
+    ) -> xr.DataTree:
+        """Independent chains of draws for ArviZ, with the prior, the data and a ``bandit`` group.
+
+        Given no context, a contextual model leaves out whatever depends on one.
+        """
+        draws, chains = whole_number("draws", draws), whole_number("chains", chains)
+        return build_tree(self.view(), self._optional(context), draws, chains)
+
+    @spinner("Sampling")
+    def diagnose(self, context: Context | None = None) -> Diagnosis:
+        """Check the model against the data, and the sampler. ``ok`` is True if nothing is wrong.
+
+        A contextual model needs a context for the checks of which arm leads.
+        """
+        return diagnosed(self.view(), self._optional(context))
+
+    @spinner("Sampling")
+    def verdict(self, tolerance: float, context: Context | None = None) -> Verdict:
+        """Whether to ``stop``, on which ``arm``, and the ``reason``.
+
+        It stops once settling on an arm has an expected loss per round under ``tolerance``, but
+        never on a retired arm, on one that leads by its prior, or under a failed check.
+        """
+        return decide(self.view(), tolerance, self._problem.contexts.for_value(context))
+
+    @spinner("Sampling")
+    def trajectory(
+        self, context: Context | None = None, *, points: int = 50, beliefs: bool = True
+    ) -> xr.Dataset:
+        """``pulls`` over ``t``, and with ``beliefs`` a rough ``prob_best`` and ``entropy``."""
+        contexts = self._problem.contexts.for_value(context) if beliefs else None
+        return replay(self.view(), contexts, whole_number("points", points))
+
+    def to_pymc(self) -> pm.Model:
+        """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like."""
+        log = self.view().log
+        return observed_model(self._problem, log.weighted(), are_rounds="trials" not in log)
+
+    @spinner("Learning")
+    def with_model(
+        self,
+        model: pm.Model,
+        *,
+        context: Sequence[str] | None = None,
+        outcomes: Sequence[str] | None = None,
+    ) -> "Bandit":
+        """A new bandit with the same history and settings under another model.
+
+        The model may add arms. It has this one's contexts and outcomes, unless others are named.
+        A converted bandit takes the same kind of source model, whose own rows are not added.
+        """
+        names = self._problem.declared_context if context is None else context
+        old = self._agent
+        before = old.problem.outcomes.names, old.problem.origin.settings
+        problem = saving.read_successor(model, names, outcomes, *before)
+        problem = minimized(problem) if is_minimized(old.problem) else problem
+        agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
+        log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
+        seed = derived_seed(self._seed, "with_model")
+        return _restored(agent, log, Resume(seed, self._is_seeded))
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the history, settings and random state to one netCDF file, atomically.
+
+        Unless ``overwrite`` is set, nothing is lost: a save of this experiment with rows that this
+        bandit lacks raises ``DataError``, and any other file is kept beside it under a new name.
+        """
+        with self._lock:
+            saving.write(path, *self.__getstate__(), overwrite)
+
+    def view(self) -> View:
+        """What the bandit knows now, frozen. Every report is worked out from this."""
+        with self._lock:
+            log, posterior = self._log, self._learner.settled or self._learner.posterior
+            if self._view is None or self._view.log.version != log.version:
+                seed = derived_seed(self._seed, "look", *log.end)
+                live = posterior and posterior.fork(generator(seed, "fork"))
+                self._view = View(self._agent, log.copy(), seed, live)
+            return self._view
+
+    def _allowed(self, available: Iterable[Hashable] | None) -> np.ndarray | None:
+        return self._log.allowed(None if available is None else self._problem.arms.mask(available))
+
+    def _optional(self, context: Context | None) -> np.ndarray | None:
+        contexts = self._problem.contexts
+        return None if context is None and contexts.needed else contexts.for_value(context)
+
+    def __repr__(self) -> str:
+        facts = describe(self.view())
+        lines = [
+            f"{name if i == 0 else '':<12}{line}"
+            for name, text in facts.items()
+            for i, line in enumerate(text)
+        ]
+        return "\n  ".join(["Bandit", *lines])
+
+    def _repr_html_(self) -> str:
+        return titled_facts("Bandit", describe(self.view()))
+
+
+def _restored(agent: Agent, log: Log, resume: Resume) -> Bandit:
+    bandit = object.__new__(Bandit)
+    bandit.__setstate__((agent, log, resume))
+    return bandit
+
+
+def _after_fork() -> None:
+    for hook in list(_fork_hooks):
+        if part_ways := hook():
+            part_ways()
+
+
+_fork_hooks: set[weakref.WeakMethod[Callable[..., None]]] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@spinner("Loading")
+def load(
+    path: str | os.PathLike[str],
+    model: pm.Model,
+    *,
+    policy: Policy | None = None,
+    context: Sequence[str] | None = None,
+    outcomes: Sequence[str] | None = None,
+    random_seed: RandomSeed = None,
+) -> Bandit:
+    """Read a saved bandit. No code in the file is run, so the model must be given again.
+
+    A seeded bandit continues exactly, unless ``random_seed`` gives it a new seed, and an unseeded
+    one chooses independently in each load. Under another model, the posterior is rebuilt from the
+    history. ``policy`` is needed only for a policy of your own, and ``context`` and ``outcomes``
+    only for a model with other ones. A converted bandit takes its source model, whose own rows are
+    not added.
+    """
+    agent, log, resume = saving.read(path, model, policy, context, outcomes)
+    if random_seed is not None:
+        resume = Resume(root_seed(random_seed), True, None, resume.caches)
+    return _restored(agent, log, resume)

@@ -1,0 +1,268 @@
+"""From a model with observed rows, to a model of one round and the rounds seen so far."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+from pymc.data import MinibatchOp
+from pytensor.compile import view_op
+from pytensor.graph import Variable, ancestors
+from pytensor.graph.traversal import toposort
+
+from bayesbandit.convert.arms import read_arms
+from bayesbandit.convert.row_axis import RowAxis, rows_depend
+from bayesbandit.convert.worth import Worth, value_of
+from bayesbandit.errors import ModelError
+from bayesbandit.graph.nodes import all_ops, depends_on, static_shape
+from bayesbandit.model.indices import unwrapped
+from bayesbandit.model.reading.copying import Assembly, Copier, evaluated
+from bayesbandit.schema.arms import listing
+from bayesbandit.schema.names import VALUE
+
+
+class Round(NamedTuple):
+    """A model of one round, and the source's data by the names of that model.
+
+    Attributes
+    ----------
+    arms : ndarray
+        For each row of the data, the position of its arm.
+    outcomes, contexts : dict
+        Each has a leading axis of rows. An outcome is NaN in the rows that lack it.
+    places : dict
+        For each outcome, the name of its variable in the source, and the rows that that covers.
+    parts : dict
+        For each parameter and each other term of the prior, its name in the source.
+    """
+
+    model: pm.Model
+    arms: np.ndarray
+    outcomes: dict[str, np.ndarray]
+    contexts: dict[str, np.ndarray]
+    places: dict[str, tuple[str, np.ndarray]]
+    parts: dict[str, str]
+
+
+def one_round(
+    source: pm.Model, arm: str, worth: Worth, levels: Sequence[Hashable] | None = None
+) -> Round:
+    """``levels`` are the labels of a categorical outcome, by which ``worth`` may be given."""
+    if any(isinstance(op, MinibatchOp) for op in all_ops(source.named_vars.values())):
+        raise ModelError("The model uses pm.Minibatch. Give it the whole data, in pm.Data.")
+    return _Conversion(source, arm, worth, levels).result()
+
+
+class _Conversion:
+    """Builds the graphs of a round, checks them, and then names them in a new model."""
+
+    def __init__(
+        self, source: pm.Model, arm: str, worth: Worth, levels: Sequence[Hashable] | None
+    ) -> None:
+        self._source, self._copy = source, Copier(source)
+        self._arms = read_arms(self._copy, arm)
+        observed = _outcomes(self._copy, source[arm])
+        holders = {unwrapped(source.rvs_to_values[rv]): rv for rv in observed}
+        holders = {data: rv for data, rv in holders.items() if data in source.data_vars}
+        self._resize = RowAxis(self._copy, source[arm], self._arms.rows, holders)
+        self._observed = {_outcome_name(source, rv): rv for rv in observed}
+        self._outcomes = {name: self._resize(rv, 0).graph for name, rv in self._observed.items()}
+        self._value = self._value_of(worth, levels)
+        # Columns that are met from here on serve only Deterministics, and are not asked for.
+        self._columns = dict(self._resize.columns)
+
+        evidence = [*(rv for rv in source.observed_RVs if rv not in observed), *source.potentials]
+        wanted = [*self._outcomes.values(), *map(self._copy, evidence), self._value]
+        self._used = set(ancestors([graph for graph in wanted if graph is not None]))
+        self._along_rows = self._with_rows(source[arm], [*self._columns, *holders, *observed])
+        self._check_rows_stand_alone()
+        self._assembly = Assembly(source, {"arm": self._arms.labels}, [VALUE])
+
+    def result(self) -> Round:
+        parts = self._assemble()
+        places = {name: (rv.name, self._rows_of(rv)) for name, rv in self._observed.items()}
+        outcomes = {}
+        for name, rv in self._observed.items():
+            values = self._seen(rv)
+            outcomes[name] = np.full((self._resize.n_rows, *values.shape[1:]), np.nan)
+            outcomes[name][places[name][1]] = values
+        contexts = {
+            data.name: np.moveaxis(evaluated(self._copy(variable)), axis, 0)
+            for variable, (data, axis) in self._columns.items()
+        }
+        return Round(self._assembly.model, self._arms.positions, outcomes, contexts, places, parts)
+
+    def _seen(self, rv: Variable) -> np.ndarray:
+        return evaluated(self._copy(self._source.rvs_to_values[rv]))
+
+    def _rows_of(self, rv: Variable) -> np.ndarray:
+        rows = self._resize(rv, 0).rows
+        rows = np.arange(self._resize.n_rows) if rows is None else rows
+        if not len(np.unique(rows)) == len(rows) == len(self._seen(rv)):
+            raise ModelError(
+                f"{rv.name!r} does not have one value for each row. Give the arm and the other "
+                "data a row for each of its values."
+            )
+        return rows
+
+    def _value_of(self, worth: Worth, levels: Sequence[Hashable] | None) -> Variable | None:
+        source = self._source
+        if worth is None and VALUE in source.named_vars:
+            worth = VALUE
+        if isinstance(worth, str) and worth not in self._outcomes:
+            return self._named_value(worth)
+        dims = source.named_vars_to_dims.get(next(iter(self._outcomes)), ())
+        levels = levels or (source.coords.get(dims[1]) if len(dims) == 2 else None)
+        latents = [self._copy(rv) for rv in source.free_RVs]
+        contexts = [column.data for column in self._resize.columns.values()]
+        return value_of(self._outcomes, worth, latents, contexts, levels)
+
+    def _named_value(self, name: str) -> Variable:
+        source, n_rows, n_arms = self._source, self._resize.n_rows, len(self._arms.labels)
+        choices = [*source.deterministics, *source.free_RVs]
+        if (variable := source.named_vars.get(name)) not in choices:
+            names = [*self._outcomes, *(choice.name for choice in choices)]
+            raise ModelError(f"expected_reward is {name!r}, but must be one of {listing(names)}.")
+        shape = self._copy.shape(variable)
+        if shape == (n_rows,):
+            resize = self._resize
+            before = dict(resize.columns), dict(resize.done)
+            try:
+                return resize.for_each_arm(resize(variable, 0).graph, 0)
+            except ModelError:
+                if n_rows != n_arms:
+                    raise
+                resize.columns, resize.done = before
+        if shape != (n_arms,):
+            raise ModelError(
+                f"expected_reward is {name!r}, which has shape {shape}, but needs one value for "
+                f"each of the {n_rows:,} rows or each of the {n_arms:,} arms."
+            )
+        return self._copy(variable)
+
+    def _with_rows(self, arm: Variable, columns: list[Variable]) -> set[Variable]:
+        """The copies that still have the source's rows, as ``x`` has and ``x.mean()`` lacks."""
+        source, by_name = self._source, self._source.named_vars_to_dims
+        # With a row for each arm, the rows may run along the arms' own dim, as a price list does.
+        row_dim = {
+            dim for dim in by_name.get(arm.name, ())[:1] if source.coords[dim] != self._arms.labels
+        }
+        alike = [v for v in source.data_vars if row_dim.intersection(by_name.get(v.name, ()))]
+        found = set(map(self._copy, [arm, *columns, *alike]))
+        for node in toposort([self._copy(variable) for variable in source.named_vars.values()]):
+            if not found.isdisjoint(node.inputs):
+                lengths = {self._resize.n_rows, None}
+                found.update(v for v in node.outputs if lengths & {*getattr(v.type, "shape", ())})
+        return found
+
+    def _check_rows_stand_alone(self) -> None:
+        """A summary of the data, such as a mean to centre by, stays as it is. Nothing else may."""
+        source, copy = self._source, self._copy
+        random = [copy(rv) for rv in source.basic_RVs]
+
+        def mixes(graph: Variable) -> bool:
+            reached = self._along_rows.intersection(ancestors([graph], blockers=random))
+            return graph in self._along_rows or any(depends_on([v], random) for v in reached)
+
+        for graph, user in self._resize.shared:
+            if graph in self._used and mixes(graph):
+                raise rows_depend(user, "looks at the whole of the data for each row")
+        for potential in source.potentials:
+            if mixes(copy(potential)):
+                raise ModelError(
+                    f"The Potential {potential.name!r} depends on the rows, so new rounds would "
+                    "lack it. Write it as a likelihood: pm.CustomDist(..., logp=..., observed=y)."
+                )
+        for rv in source.free_RVs:
+            if copy(rv) in self._used and any(map(mixes, copy(rv).owner.inputs)):
+                raise rows_depend(rv.name, "has a prior that is worked out from the rows")
+
+    def _assemble(self) -> dict[str, str]:
+        """Returns the ``parts`` of a ``Round``."""
+        source, assembly, parts = self._source, self._assembly, {}
+        for variable in source.named_vars.values():
+            if variable in self._columns:
+                name, (data, axis) = assembly.spare_name(variable.name), self._columns[variable]
+                dims = list(source.named_vars_to_dims.get(variable.name, ()))
+                del dims[axis : axis + 1]
+                assembly.add_data(name, data, assembly.dims(name, data, dims))
+            elif variable in source.deterministics:
+                if variable.name not in (VALUE, *self._outcomes):
+                    self._add_deterministic(variable)
+            elif (copy := self._copy(variable)) in self._used and copy not in self._along_rows:
+                seen = self._seen(variable) if variable in source.observed_RVs else None
+                assembly.add_like(variable, copy, seen)
+                if variable not in source.data_vars:
+                    parts[copy.name] = variable.name
+        for name, rv in self._outcomes.items():
+            assembly.add_random(name, rv, self._arm_dims(name, rv, 0))
+        if self._value is not None:
+            assembly.add_deterministic(VALUE, view_op(self._value), ("arm",))
+        return parts
+
+    def _add_deterministic(self, variable: Variable) -> None:
+        """One that no outcome needs is kept if it can be worked out in a round."""
+        resize, copy = self._resize, self._copy(variable)
+        axes = [axis for axis in range(variable.ndim) if (variable, axis) in resize.done]
+        if not axes and copy in self._along_rows:
+            axes = [axis for axis, n in enumerate(static_shape(copy)) if n == resize.n_rows]
+        try:
+            graph = resize(variable, axes[0]).graph if axes else copy
+        except ModelError:
+            return
+        if axes and (full := resize.for_each_arm(graph, axes[0])) is not graph:
+            graph = view_op(full)
+        unknown = {*map(self._copy, self._source.basic_RVs), *self._along_rows}
+        unknown |= {column.data for column in resize.columns.values()}
+        extra = set(ancestors([graph], blockers=self._used)) - self._used
+        if extra & unknown or (extra and depends_on([graph], self._outcomes.values())):
+            return
+        if axes:
+            dims = self._arm_dims(variable.name, graph, axes[0])
+            self._assembly.add_deterministic(self._assembly.spare_name(variable.name), graph, dims)
+        else:
+            self._assembly.add_like(variable, graph)
+
+    def _arm_dims(self, name: str, graph: Variable, axis: int) -> tuple[str, ...] | None:
+        dims = list(self._source.named_vars_to_dims.get(name, [None] * graph.ndim))
+        dims[axis] = "arm"
+        return self._assembly.dims(name, graph, dims, axis)
+
+
+def _outcomes(copy: Copier, arm: Variable) -> list[Variable]:
+    """Observed variables that have nothing to do with the rounds are evidence in the prior."""
+    source = copy.source
+    if not source.observed_RVs:
+        raise ModelError(
+            "The model has no observed variable. Give its data as observed=, or if it describes "
+            "one round, pass it to Bandit(model)."
+        )
+    played = [rv for rv in source.observed_RVs if depends_on([copy(rv)], [copy(arm)])]
+    if not played:
+        raise ModelError(
+            f"No observed variable depends on {arm.name!r}. Index by the pm.Data itself, as in "
+            f"mu[{arm.name}], and not by the array that it was made from."
+        )
+    by_name = source.named_vars_to_dims
+    row_dims = {by_name.get(variable.name, [None])[0] for variable in [arm, *played]} - {None}
+
+    def has_the_rows(rv: Variable) -> bool:
+        if row_dims and (dim := by_name.get(rv.name, [None])[0]):
+            return dim in row_dims
+        return copy.shape(rv)[:1] == copy.shape(arm)[:1]
+
+    needed = set(ancestors(map(copy, played)))
+    held = {rv: copy(unwrapped(source.rvs_to_values[rv])) for rv in source.observed_RVs}
+    return [
+        rv
+        for rv in source.observed_RVs
+        if copy(rv) in needed
+        or depends_on([copy(rv)], [held[other] for other in played])
+        or (has_the_rows(rv) and held[rv] not in needed)
+    ]
+
+
+def _outcome_name(source: pm.Model, rv: Variable) -> str:
+    """Where some of y is missing, PyMC splits it into y_observed and y_unobserved."""
+    name = rv.name.removesuffix("_observed")
+    return name if f"{name}_unobserved" in source.named_vars else rv.name

@@ -1,0 +1,150 @@
+"""Interval arithmetic: bounds that hold for every element of a variable, whatever its inputs."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from math import inf, prod
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import Alloc, Join, MakeVector
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import All, Any, Dot, Max, Min, Sum
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+
+from bayesbandit.graph.nodes import core_op, static_shape
+from bayesbandit.graph.numpy_ops import numpy_function
+from bayesbandit.graph.simplify import simplify
+
+type Interval = tuple[float, float]
+
+ANYTHING: Interval = (-inf, inf)
+TINY = float(np.finfo(float).tiny)
+
+_SELECTING = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, Reshape, SpecifyShape)
+_INCREASING = (
+    *(ps.Add, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.Sign, ps.Sqrt, ps.Log),
+    *(ps.Log1p, ps.Expm1, ps.Tanh, ps.ArcTan, ps.Erf, ps.Sigmoid, ps.Softplus, ps.Exp),
+)
+
+
+class Intervals:
+    """Bounds on plain-form variables, given those on some inputs. The rest may be anything."""
+
+    def __init__(self, known: Mapping[Variable, Interval]) -> None:
+        self.given = list(known)
+        self._known = dict(known)
+
+    @np.errstate(all="ignore")
+    def __getitem__(self, variable: Variable) -> Interval:
+        if variable not in self._known:
+            if isinstance(variable, pt.TensorConstant) and variable.data.size:
+                return float(variable.data.min()), float(variable.data.max())
+            for node in toposort([variable], blockers=self._known):
+                low, high = self._bound(node)
+                bound = (float(low), float(high)) if low <= high else ANYTHING
+                self._known.update(dict.fromkeys(node.outputs, bound))
+        return self._known.get(variable, ANYTHING)
+
+    def _bound(self, node: Apply) -> Interval:
+        op, inputs = getattr(node.op, "core_op", node.op), node.inputs
+        if isinstance(op, Elemwise):
+            return _elementwise(node, [self[variable] for variable in inputs])
+        if isinstance(op, (*_SELECTING, Max, Min)) or (
+            isinstance(op, All | Any) and inputs[0].dtype == "bool"
+        ):
+            return self[inputs[0]]
+        if isinstance(op, Join | MakeVector):
+            return _hull([self[variable] for variable in inputs])
+        if isinstance(op, Sum):
+            terms = prod(static_shape(inputs[0])) / prod(static_shape(node.outputs[0]))
+            return _product(self[inputs[0]], (terms, terms))
+        if isinstance(op, Dot):
+            terms = static_shape(inputs[0])[-1]
+            return _product(_product(self[inputs[0]], self[inputs[1]]), (terms, terms))
+        return ANYTHING
+
+
+def drop_settled_switches(outputs: Sequence[Variable], bounds: Intervals) -> list[Variable]:
+    """Remove the checks that cannot fail, such as that a sigmoid lies between 0 and 1."""
+    settled: dict[Variable, Constant] = {}
+    for node in toposort(outputs):
+        if isinstance(core_op(node.outputs[0]), ps.Switch):
+            condition = node.inputs[0]
+            low, high = bounds[condition]
+            if low == high and condition.dtype == "bool":
+                settled[condition] = pt.constant(np.full(static_shape(condition), bool(low)))
+    return simplify(outputs, {variable: variable for variable in bounds.given} | settled)
+
+
+def _hull(intervals: Sequence[Interval]) -> Interval:
+    return min(low for low, _ in intervals), max(high for _, high in intervals)
+
+
+def _product(first: Interval, second: Interval) -> Interval:
+    corners = [a * b if a and b else 0.0 for a in first for b in second]
+    return min(corners), max(corners)
+
+
+def _reciprocal(low: float, high: float) -> Interval:
+    if low >= 0 and high > 0:
+        return 1 / high, 1 / low if low else inf
+    return (1 / high, 1 / low) if high < 0 else ANYTHING
+
+
+def _magnitude(low: float, high: float) -> Interval:
+    return max(low, -high, 0.0), max(-low, high)
+
+
+def _elementwise(node: Apply, inputs: list[Interval]) -> Interval:
+    op = node.op.scalar_op
+    (low, high), (other_low, other_high) = inputs[0], inputs[-1]
+    if isinstance(op, _INCREASING):
+        function = numpy_function(node.op.make_node(*(pt.dvector() for _ in inputs)))
+        low, high = function(*np.array(inputs))
+        return max(low, TINY) if isinstance(op, ps.Exp | ps.Softplus) else low, high
+    match op:
+        case ps.Neg():
+            return -high, -low
+        case ps.Sub():
+            return low - other_high, high - other_low
+        case ps.Mul():
+            return reduce(_product, inputs)
+        case ps.Reciprocal():
+            return _reciprocal(low, high)
+        case ps.TrueDiv():
+            return _product(inputs[0], _reciprocal(other_low, other_high))
+        case ps.Abs():
+            return _magnitude(low, high)
+        case ps.Sqr():
+            return _product(_magnitude(low, high), _magnitude(low, high))
+        case ps.Pow() if low >= 0 or (other_low == other_high and other_low % 2 == 0):
+            corners = np.power.outer(_magnitude(low, high), inputs[1])
+            return corners.min(), corners.max()
+        case ps.Clip():
+            floor = inputs[1]
+            return min(max(low, floor[0]), other_low), max(floor[1], min(high, other_high))
+        case ps.Sin() | ps.Cos():
+            return -1.0, 1.0
+        case ps.Erfc():
+            return 0.0, 2.0
+        case ps.Switch():
+            return _hull(inputs[1:])
+        case ps.Cast() if node.outputs[0].dtype != "bool":
+            is_whole = not node.outputs[0].dtype.startswith("float")
+            return (np.trunc(low), np.trunc(high)) if is_whole else (low, high)
+        case ps.LT():
+            return high < other_low, low < other_high
+        case ps.LE():
+            return high <= other_low, low <= other_high
+        case ps.GT():
+            return low > other_high, high > other_low
+        case ps.GE():
+            return low >= other_high, high >= other_low
+        case ps.AND() | ps.OR() if node.outputs[0].dtype == "bool":
+            combine = min if isinstance(op, ps.AND) else max
+            return combine(low, other_low) > 0, combine(high, other_high) > 0
+    return (0.0, 1.0) if node.outputs[0].dtype == "bool" else ANYTHING

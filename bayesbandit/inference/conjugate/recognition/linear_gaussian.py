@@ -1,0 +1,279 @@
+"""Recognise a jointly Gaussian prior with a Gaussian reward whose mean is affine in it.
+
+Every such prior is ``parameters = centre + factor @ ε`` with standard normal ε, nested ones
+included. The reward's mean is then ``offset + design @ ε``, and the posterior is over ε.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph import Constant, Variable
+
+from bayesbandit.errors import ModelError
+from bayesbandit.graph.algebra import is_affine
+from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
+from bayesbandit.graph.program import compile_batched
+from bayesbandit.graph.simplify import broadcast, simplify
+from bayesbandit.inference.conjugate.recognition.cells import Cells
+from bayesbandit.inference.conjugate.recognition.feeds import Feed
+from bayesbandit.inference.conjugate.recognition.known import Known, NotConjugateError
+from bayesbandit.inference.conjugate.recognition.observations import Observation
+from bayesbandit.inference.density.terms import ArmSlices
+from bayesbandit.model.distributions.families import parameters_of
+from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.schema.layout import Layout
+
+# A dense block of this size takes 200 MB, and its root takes seconds to find.
+LARGEST_BLOCK = 5000
+# This many take 800 MB, and reading and looking hold several copies.
+_MOST_NUMBERS = 100_000_000
+# Blocks with shared parameters are used where they hold this many times fewer numbers than one.
+_SAVING = 4
+# Each element's design is a graph of its own, and this many take seconds to build.
+_LONGEST_VECTOR = 32
+# With up to this many cells for each arm, a dense block is no slower than finding the cell.
+_FEW_CELLS = 32
+# A long step makes the rounding of a large centre harmless, and a power of two adds none.
+_STEP = 2.0**100
+# A covariance that is worked out in floating point is this far from positive definite, at most.
+_ROUNDING = 1e-8
+
+
+@dataclass(frozen=True)
+class GaussianMatch:
+    """One block of ε for the whole model, or one per arm or cell where those share little.
+
+    Attributes
+    ----------
+    positions, centre, factor : ndarray
+        Block ``b`` gives the parameters at ``positions[b]``, as ``centre[b] + factor[b] @ ε``.
+    feeds : list of Feed
+        Each knows the noise's standard deviation, the offset, and the design in the arm's block.
+    roots : list of ndarray
+        Each variable's standard deviation given its parents, or a root of its covariance.
+    n_shared : int
+        The last so many ε of every block are the same ones, which all arms share.
+    """
+
+    positions: np.ndarray
+    centre: np.ndarray
+    factor: np.ndarray
+    feeds: list[Feed]
+    roots: list[np.ndarray]
+    n_shared: int
+    family = "Gaussian"
+
+    @cached_property
+    def known(self) -> Known:
+        return self.feeds[0].known
+
+    @property
+    def arms_are_independent(self) -> bool:
+        return len(self.positions) > 1 and not self.n_shared
+
+    @cached_property
+    def n_parameters(self) -> int:
+        return self.positions.size - (len(self.positions) - 1) * self.n_shared
+
+    @cached_property
+    def packed_factor(self) -> np.ndarray:
+        """``factor``, or just its diagonal as a column where that is all of it."""
+        diagonal = np.diagonal(self.factor, axis1=1, axis2=2)
+        is_diagonal = np.count_nonzero(diagonal) == np.count_nonzero(self.factor)
+        return diagonal[..., None].copy() if is_diagonal else self.factor
+
+    @property
+    def description(self) -> str:
+        arms = "independent arms" if self.arms_are_independent else "one joint posterior"
+        return f"linear-Gaussian with known noise, {arms}"
+
+    def joint(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and the factor of all the parameters at once."""
+        size = self.positions.max() + 1
+        centre, factor = np.empty(size), np.zeros((size, size))
+        centre[self.positions] = self.centre
+        factor[self.positions[:, :, None], self.positions[:, None]] = self.factor
+        return centre, factor
+
+    def claims(
+        self, model: ModelGraph, latents: list[Variable]
+    ) -> tuple[np.ndarray, dict[Variable, list[Any]], Callable[..., list[Any]]]:
+        """Draws of the prior, and each distribution's mean and spread at them.
+
+        The likelihood's are a function of a feed's numbers and cells.
+        """
+        layout = _layout(latents)
+        noise = np.random.default_rng(0).standard_normal((len(model.probes), layout.size))
+        by_block, draws = noise[:, self.positions], np.empty_like(noise)
+        draws[:, self.positions] = self.centre + np.matvec(self.factor, by_block)
+        priors, parts = {}, (layout.split(draws), layout.split(noise))
+        for rv, root, draw, standard in zip(latents, self.roots, *parts, strict=True):
+            is_scalar = isinstance(rv.owner.op, pm.Normal)
+            deviation = root * standard if is_scalar else np.matvec(root, standard)
+            priors[rv] = [draw - deviation, root if is_scalar else root @ root.mT]
+
+        def likelihood(known: np.ndarray, cells: np.ndarray) -> list[Any]:
+            points = np.arange(len(noise)).reshape(-1, *[1] * (cells.ndim - 1))
+            own = by_block[points, cells.clip(max=len(self.positions) - 1)]
+            return [known[..., 1] + np.vecdot(known[..., 2:], own), known[..., 0]]
+
+        return draws, priors, likelihood
+
+
+def match_gaussian(
+    model: ModelGraph, latents: list[Variable], found: list[Observation]
+) -> GaussianMatch:
+    layout, inputs = _layout(latents), dict(zip(model.latents, model.parameters, strict=True))
+    noise = inputs_for(layout)
+    parameters: dict[Variable, Variable] = {}
+    roots = []
+    for rv, standard in zip(latents, noise, strict=True):
+        mean, spread = simplify(model.plain(parameters_of(rv)), parameters)
+        if not isinstance(spread, Constant):
+            raise NotConjugateError(f"the spread of {rv.name!r} is not known")
+        if not is_affine(mean, noise):
+            raise NotConjugateError(f"the mean of {rv.name!r} is not affine in the parameters")
+        roots.append(root := _root(rv, spread.data.astype(float)))
+        is_scalar = isinstance(rv.owner.op, pm.Normal)
+        deviation = root * standard if is_scalar else pt.matvec(root, standard)
+        [parameters[inputs[rv]]] = simplify([mean + deviation])
+    pairs = [simplify(observation.parameters, parameters) for observation in found]
+    means, sigmas = zip(*pairs, strict=True)
+    if depends_on(sigmas, noise):
+        raise NotConjugateError("the reward's noise is not known")
+    if not all(is_affine(mean, noise) for mean in means):
+        raise NotConjugateError("the reward's mean is not affine in the parameters")
+    if max(prod(observation.outcome.shape) for observation in found) > _LONGEST_VECTOR:
+        raise NotConjugateError(f"an outcome has over {_LONGEST_VECTOR} elements")
+
+    local, positions = _blocks(model, layout, noise, parameters, means)
+    if positions.shape[1] > LARGEST_BLOCK:
+        raise NotConjugateError(f"it has over {LARGEST_BLOCK:,} correlated parameters")
+    if positions.size * positions.shape[1] > _MOST_NUMBERS:
+        raise ModelError(
+            f"The posterior would hold {positions.size * positions.shape[1]:,} numbers, for "
+            f"{len(positions):,} arms with {positions.shape[1]:,} parameters each; the limit is "
+            f"{_MOST_NUMBERS:,}. Use fewer arms or features."
+        )
+    shared = [variable for variable in noise if variable not in local.slices]
+    block = [*local.slices.values(), *shared]
+    feeds = [_feed(model, o, local, block, *pair) for o, pair in zip(found, pairs, strict=True)]
+
+    size = positions.shape[1]
+    steps = np.zeros((1 + size, layout.size))
+    steps[1 + np.arange(size), positions] = _STEP
+    program = compile_batched(dict.fromkeys(noise, (None,)), list(parameters.values()))
+    reached = layout.join(program(*layout.split(steps)), (1 + size,))[:, positions]
+    factor = ((reached[1:] - reached[0]) / _STEP).transpose(1, 2, 0)
+    positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
+    n_shared = int(np.sum(positions[0] == positions[-1])) if local.slices else 0
+    return GaussianMatch(positions, centre, factor, feeds, roots, n_shared)
+
+
+def match_cell_by_cell(
+    model: ModelGraph, latents: list[Variable], found: list[Observation]
+) -> GaussianMatch | None:
+    """A block for each element, where an arm has many independent ones and a row bears on one."""
+    rv, shape = latents[0], static_shape(latents[0])
+    if latents[1:] or not isinstance(rv.owner.op, pm.Normal):
+        return None
+    if prod(shape) <= _FEW_CELLS * len(model.arms):
+        return None
+    centre, spread = (p.data.astype(float) for p in model.plain(parameters_of(rv)))
+    root, feeds = _root(rv, spread), []
+    centres, roots = (np.broadcast_to(array, shape).flatten() for array in (centre, root))
+    for observation in found:
+        try:
+            cells = Cells.of(model, observation)
+        except NotConjugateError:
+            return None
+        (mean, sigma), own = cells.graphs, cells.own[rv]
+        if depends_on([sigma], [own]) or not is_affine(mean, [own]):
+            return None
+        start, step = (pt.constant(array)[cells.place] for array in (centres, roots * _STEP))
+        offset, reached = (simplify([mean], {own: at})[0] for at in (start, start + step))
+        numbers = [sigma, offset, (reached - offset) / _STEP]
+        numbers = [broadcast(number, observation.outcome.shape) for number in numbers]
+        row = cells.place, observation.value, observation.weight
+        feeds.append(Feed(model, observation, numbers, *row, is_by_arm=False, positive=True))
+    positions = np.arange(len(centres))[:, None]
+    return GaussianMatch(positions, centres[:, None], roots[:, None, None], feeds, [root], 0)
+
+
+def _layout(latents: list[Variable]) -> Layout:
+    return Layout({rv.name: static_shape(rv) for rv in latents})
+
+
+def _feed(
+    model: ModelGraph,
+    found: Observation,
+    local: ArmSlices,
+    block: list[Variable],
+    *parameters: Variable,
+) -> Feed:
+    shape = found.outcome.shape
+    mean, sigma = (broadcast(local.pick(graph), shape) for graph in parameters)
+    slopes = [
+        pytensor.grad(mean[element] if shape else mean, block, disconnected_inputs="ignore")
+        for element in np.ndindex(shape)
+    ]
+    design = [
+        pt.stack(own).reshape(shape + variable.type.shape) if shape else own[0]
+        for variable, *own in zip(block, *slopes, strict=True)
+    ]
+    origin = {variable: pt.constant(np.zeros(variable.type.shape)) for variable in block}
+    numbers = simplify([sigma, mean, *design], origin)
+    return Feed(model, found, numbers, model.arm, found.value, found.weight, True, positive=True)
+
+
+def _root(rv: Variable, spread: np.ndarray) -> np.ndarray:
+    if isinstance(rv.owner.op, pm.Normal):
+        if not np.all((spread > 0) & (spread < np.inf)):
+            raise NotConjugateError(f"the prior of {rv.name!r} has no positive scale")
+        return spread
+    if not (np.isfinite(spread).all() and np.allclose(spread, spread.mT)):
+        raise NotConjugateError(f"the covariance of {rv.name!r} is not symmetric")
+    # Unlike a Cholesky factor, this root exists for the singular covariance of a smooth process.
+    scales = np.sqrt(np.abs(np.diagonal(spread, axis1=-2, axis2=-1)))[..., None]
+    units = np.where(scales > 0, scales, 1.0)
+    correlation = spread / units / units.mT
+    eigenvalues, vectors = np.linalg.eigh(correlation)
+    if eigenvalues.min() < -_ROUNDING * eigenvalues.max():
+        raise NotConjugateError(f"the covariance of {rv.name!r} is not positive definite")
+    # A root would magnify the rounding in a zero, and tell apart elements that are the same.
+    rounding = 4 * np.finfo(float).eps
+    eigenvalues[eigenvalues < rounding * eigenvalues[..., -1:]] = 0.0
+    root = (vectors * np.sqrt(eigenvalues)[..., None, :]) @ vectors.mT
+    first_twin = (correlation >= 1 - rounding).argmax(axis=-1, keepdims=True)
+    return scales * np.take_along_axis(root, first_twin, axis=-2)
+
+
+def _blocks(
+    model: ModelGraph,
+    layout: Layout,
+    noise: list[Variable],
+    parameters: dict[Variable, Variable],
+    means: Sequence[Variable],
+) -> tuple[ArmSlices, np.ndarray]:
+    """Per-arm slices if they save work, and where each block lies in the flat vector."""
+    local, n_arms = ArmSlices(model, noise), len(model.arms)
+    graphs = dict(zip(noise, parameters.values(), strict=True))
+    while True:
+        picks = [local.pick(g, local.axes[v]) if v in local.axes else g for v, g in graphs.items()]
+        if not (leaks := local.leaks([*picks, *map(local.pick, means)])):
+            break
+        local.share(leaks)
+    places = dict(zip(noise, layout.positions().values(), strict=True))
+    own = [np.moveaxis(places.pop(v), a, 0).reshape(n_arms, -1) for v, a in local.axes.items()]
+    blocks = np.hstack([*own, *(np.tile(p.ravel(), (n_arms, 1)) for p in places.values())])
+    if own and (not places or _SAVING * blocks.size * blocks.shape[1] < layout.size**2):
+        return local, blocks
+    local.share(list(local.slices))
+    return local, np.arange(layout.size)[None]

@@ -1,0 +1,182 @@
+"""The whole log posterior and its gradient at one point, compiled by PyTensor's Numba backend.
+
+A chain evaluates this thousands of times on the same rows, so the work is split three ways. What
+depends on the data alone is worked out once for each row, as its *features*. What depends on the
+arm and the parameters alone is worked out once for each arm. Only the rest loops over the rows.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.replace import graph_replace, vectorize_graph
+from pytensor.graph.traversal import toposort
+
+from bayesbandit.graph.intervals import drop_settled_switches
+from bayesbandit.graph.nodes import PYTENSOR_LOCK
+from bayesbandit.graph.program import compile_batched, rewrite
+from bayesbandit.graph.rewrites import export_rewrites, survival_rewrites, switch_rewrites
+from bayesbandit.graph.simplify import simplify, static_shape
+from bayesbandit.inference.density.coordinates import MixedCoordinates
+from bayesbandit.model.likelihood import Likelihood
+from bayesbandit.model.prior import Prior
+from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.rows import Rows
+
+_VECTOR = numba.float64[::1]
+_RESULT = numba.types.UniTuple(_VECTOR, 1)
+SIGNATURE = _RESULT(numba.types.Tuple((_VECTOR, _VECTOR, numba.int64[::1], _VECTOR, _VECTOR)))
+"""From a point, a mask and ``Features``, to a vector of the gradient and then the log density.
+
+PyTensor caches a function on disk in that form. A wrapper would take seconds to compile.
+"""
+
+
+class Features(NamedTuple):
+    """Rows as the compiled density reads them.
+
+    The first two hold one feature after another, each for all the rows. BLAS would otherwise
+    copy a design matrix in every step.
+    """
+
+    integers: np.ndarray
+    reals: np.ndarray
+    weight: np.ndarray
+
+
+class JointDensity:
+    """``function`` has ``SIGNATURE`` for every model, so one compiled sampler serves them all."""
+
+    def __init__(self, model: ModelGraph, prior: Prior, likelihood: Likelihood) -> None:
+        self._model, self.prior, self.size = model, prior, prior.layout.size
+        self._row = model.row_inputs
+        with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
+            self.coordinates = MixedCoordinates(model, prior)
+            self.function = _compiled(*self._graph(likelihood))
+
+    def __call__(
+        self, point: np.ndarray, mask: np.ndarray, features: Features
+    ) -> tuple[float, np.ndarray]:
+        [result] = self.function(point, mask, *features)
+        return result[-1], result[:-1]
+
+    def features(self, rows: Rows) -> Features:
+        parts = self._features(*self._model.row_columns(rows))
+        flat = [np.empty(len(rows) * layout.size, dtype) for dtype, layout in self._layouts.items()]
+        for array, layout in zip(flat, self._layouts.values(), strict=True):
+            for i, column in zip(layout.shapes, _columns(array, layout, len(rows)), strict=True):
+                column[...] = parts[int(i)]
+        return Features(flat[0], flat[1], rows.weight.copy())
+
+    def extended(self, features: Features, rows: Rows) -> Features:
+        both, flat = (features, self.features(rows)), []
+        for kind, layout in enumerate(self._layouts.values()):
+            parts = [
+                own[kind][len(own.weight) * where.start : len(own.weight) * where.stop]
+                for where in layout.slices.values()
+                for own in both
+            ]
+            flat.append(np.concatenate(parts) if parts else features[kind])
+        return Features(flat[0], flat[1], np.concatenate([features.weight, rows.weight]))
+
+    def _graph(self, likelihood: Likelihood) -> tuple[list[Variable], list[Variable]]:
+        model, coordinates = self._model, self.coordinates
+        unknowns = [*self.prior.free, *coordinates.masks]
+        terms = [coordinates.log_prior, *simplify([likelihood.graph], coordinates.constrained)]
+        stable = FunctionGraph(
+            [*unknowns, *self._row],
+            drop_settled_switches(terms, model.row_bounds),
+            copy_inputs=False,
+        )
+        rewrite(stable, "canonicalize", "stabilize")
+        switch_rewrites.rewrite(stable)
+        survival_rewrites.rewrite(stable)
+        log_prior, logp = stable.outputs
+
+        by_arm = _frontier(logp, [model.arm], unknowns, self._row[1:])
+        tables = vectorize_graph(by_arm, {model.arm: pt.constant(np.arange(len(model.arms)))})
+        looked_up = {old: table[model.arm] for old, table in zip(by_arm, tables, strict=True)}
+        [logp] = graph_replace([logp], looked_up) if by_arm else [logp]
+
+        features = _frontier(logp, self._row, self._row, unknowns)
+        self._features = compile_batched(dict.fromkeys(self._row, (None,)), features)
+        point, mask, weight = pt.dvector("point"), pt.dvector("mask"), pt.dvector("weight")
+        arrays, columns = [pt.lvector("integers"), pt.dvector("reals")], {}
+        self._layouts: dict[str, Layout] = {}
+        for array in arrays:
+            own = {str(i): v for i, v in enumerate(features) if _is_real(v) == _is_real(array)}
+            layout = self._layouts[array.dtype] = Layout({i: static_shape(own[i]) for i in own})
+            for old, new in zip(own.values(), _columns(array, layout, weight.size), strict=True):
+                columns[old] = new.astype(old.dtype)
+
+        flat = [*_split(point, self.prior.layout), *_split(mask, self.prior.layout)]
+        [total] = graph_replace(
+            [log_prior + (weight * vectorize_graph(logp, columns)).sum()],
+            dict(zip(unknowns, flat, strict=True)),
+            strict=False,
+        )
+        graph = FunctionGraph([point, mask, *arrays, weight], [total])
+        export_rewrites.rewrite(graph)
+        [total] = graph.outputs
+        return graph.inputs, [pt.concatenate([pytensor.grad(total, graph.inputs[0]), total[None]])]
+
+
+def _frontier(
+    graph: Variable,
+    first: Iterable[Variable],
+    second: Iterable[Variable],
+    others: Iterable[Variable],
+) -> list[Variable]:
+    """The last variables that depend on some of ``first``, some of ``second`` and no ``others``."""
+    reached, nodes = [set(first), set(second), set(others)], list(toposort([graph]))
+    for node in nodes:
+        for variables in reached:
+            if not variables.isdisjoint(node.inputs):
+                variables.update(node.outputs)
+    inside = reached[0] & reached[1] - reached[2]
+    used = [v for node in nodes if node.outputs[0] not in inside for v in node.inputs]
+    # An index may have become a scalar, which has no batched form.
+    tensors = [
+        v if isinstance(v, pt.TensorVariable) else v.owner.inputs[0]
+        for v in [*used, graph]
+        if v in inside
+    ]
+    return list(dict.fromkeys(tensors))
+
+
+def _is_real(variable: Variable) -> bool:
+    return variable.dtype.startswith("float")
+
+
+def _columns(flat: Any, layout: Layout, n_rows: Any) -> list[Any]:
+    """Each feature with a leading axis of rows, from an array or from its variable."""
+    parts = [flat[n_rows * where.start : n_rows * where.stop] for where in layout.slices.values()]
+    return [
+        part.reshape((n_rows, *shape)) if shape else part
+        for part, shape in zip(parts, layout.shapes.values(), strict=True)
+    ]
+
+
+def _split(flat: Variable, layout: Layout) -> list[Variable]:
+    return [
+        pt.specify_shape(flat[where].reshape(shape), shape) if shape else flat[where.start]
+        for where, shape in zip(layout.slices.values(), layout.shapes.values(), strict=True)
+    ]
+
+
+def _compiled(inputs: list[Variable], outputs: list[Variable]) -> Any:
+    mode = pytensor.compile.get_mode("NUMBA").excluding("local_greedy_distributor")
+    with warnings.catch_warnings():
+        # An operation that would call back into Python is better left to the interpreter.
+        warnings.filterwarnings("error", "Numba will use object mode")
+        function = pytensor.function(inputs, outputs, mode, on_unused_input="ignore").vm.jit_fn
+        function.compile(SIGNATURE.args)
+    if function.nopython_signatures != [SIGNATURE]:
+        raise NotImplementedError(f"PyTensor compiled {function.nopython_signatures}.")
+    return function

@@ -1,0 +1,93 @@
+"""Compare the density that a sampler is given with the one that PyMC would sample."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph import Constant, Variable
+from pytensor.graph.traversal import toposort
+
+from bayesbandit.errors import ModelError
+from bayesbandit.graph.program import Program
+from bayesbandit.graph.simplify import conditions_of
+from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.model.prior import Prior
+from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.refusals import misread, working_on
+from bayesbandit.model.reading.verification import LOG_DENSITY_ERROR, verify_likelihood
+from bayesbandit.schema.rows import Rows
+
+# A transformed draw is kept this near the origin, where its inverse still has some digits.
+_FURTHEST = 12.0
+# Steps of finite differences, and an error in a slope that no rounding explains.
+_STEPS, _SLOPE_ERROR = np.array([1e-5, 1e-6]), 1e-2
+
+
+class VerifiedDensity(Density):
+    """A wrong density is refused. A wrong gradient is dropped, since moves can do without."""
+
+    def __init__(self, model: ModelGraph, prior: Prior) -> None:
+        super().__init__(model, prior)
+        for rv, logp in (prior.logps | {o.rv: model.logp(o) for o in model.outcomes}).items():
+            _check_parameters(self, rv, logp)
+
+        source, probes, given = model.source, model.probes, {}
+        for rv in model.latents:
+            drawn = np.nan_to_num(probes.evaluate(prior.forward(rv, rv)))
+            furthest = np.inf if source.rvs_to_transforms[rv] is None else _FURTHEST
+            given[source.rvs_to_values[rv]] = drawn.clip(-furthest, furthest)
+        self._probed = self.to_blocks(prior.layout.join(given.values(), (len(probes),)))
+
+        no_rows = Rows.empty(model.contexts.layout.size, model.outcome_layout.size)
+        ours = np.vstack([Target(self, b, no_rows).terms(x) for b, x in enumerate(self._probed)])
+        total = pt.add(*(logp.sum() for logp in prior.logps.values()))
+        if case := probes.disagreement(total, ours.sum(axis=0), given, LOG_DENSITY_ERROR):
+            raise misread("the prior", f"a log density of {case}")
+
+        latents = [probes.evaluate(v, given) for v in source.replace_rvs_by_values(model.latents)]
+        verify_likelihood(
+            model, self._by_row, probes.at(model.layout.join(latents, (len(probes),)))
+        )
+
+    @cached_property
+    def gradient(self) -> list[Program] | None:
+        with suppress(ModelError), working_on("The gradient"):
+            programs = super().gradient  # This caches them, so that a Target can try them out.
+            # One point alone may lie on a kink.
+            if programs and sum(map(self._is_off_slope, range(len(self.model.probes)))) < 2:
+                return programs
+        return None
+
+    @np.errstate(all="ignore")
+    def _is_off_slope(self, point: int) -> bool:
+        """Whether two finite differences agree with each other, and not with the gradient."""
+        rows = self.model.probes.rows(point)
+        target = Target(self, 0, rows[:1] if self.arms_are_independent else rows)
+        particle = self._probed[0, :, point, None]
+        gradient = target.gradient(particle)
+        direction = np.random.default_rng(point).normal(size=particle.shape)
+        direction *= (gradient != 0) & ~self.is_discrete[:, None]
+        steps = np.concatenate([_STEPS, -_STEPS])
+        ahead, behind = target.terms(particle + direction * steps).sum(axis=0).reshape(2, -1)
+        coarse, fine = (ahead - behind) / (2 * _STEPS)
+        allowed = _SLOPE_ERROR * np.linalg.norm(gradient * direction)
+        return bool(abs(fine - np.sum(gradient * direction)) > allowed > 10 * abs(coarse - fine))
+
+    def _by_row(self, point: int, rows: Rows) -> np.ndarray:
+        blocks = rows.arm if self.arms_are_independent else np.zeros_like(rows.arm)
+        targets = [Target(self, block, rows[i : i + 1]) for i, block in enumerate(blocks)]
+        return np.array(
+            [t.log_likelihood(self._probed[b])[point] for t, b in zip(targets, blocks, strict=True)]
+        )
+
+
+def _check_parameters(density: Density, rv: Variable, logp: Variable) -> None:
+    """Refuse a check of PyMC's that fails whatever the parameters and contexts are."""
+    for node in toposort([logp]):
+        if isinstance(node.op, CheckParameterValue):
+            conditions = [part for check in node.inputs[1:] for part in conditions_of(check)]
+            conditions = density.model.plain(conditions, density.prior.values)
+            if any(isinstance(c, Constant) and not c.data.all() for c in conditions):
+                raise ModelError(f"{rv.name!r} has invalid parameters. It needs {node.op.msg}.")

@@ -1,0 +1,261 @@
+"""Metropolis-Hastings kernels. Each leaves the target unchanged, and moves all particles at once.
+
+- ``pcn`` is the preconditioned Crank-Nicolson step (Cotter, Roberts, Stuart and White 2013, "MCMC
+  methods for functions") around a fitted Student-t. A full step is an independent draw from it.
+- ``hmc`` is Hamiltonian Monte Carlo (Neal 2011, "MCMC using Hamiltonian dynamics").
+- ``non_centred`` runs a kernel on the non-centred form of a hierarchy. Taking turns with the
+  centred form is interweaving (Yu and Meng 2011, "To center or not to center").
+- The jumps redraw a few coordinates, as far away as another mode if there is one.
+- ``reflect`` swaps two modes of like shape, in any number of dimensions.
+"""
+
+from collections.abc import Callable
+from math import ceil, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.smc.metric import Metric
+from bayesbandit.inference.smc.proposals import clusters, landmarks, propose
+
+_DIVERGENT_ENERGY = 1000.0  # As in PyMC's NUTS.
+_MOST_LEAPFROGS = 256  # It bounds the cost of a trajectory while the step size is poor.
+_SHORT = 1 / 32  # Where steps this much shorter than usual diverge too, tuning is not to blame.
+_STEP_JITTER = 0.3  # Varied steps cannot resonate with a period of the dynamics.
+_WORTHWHILE = 0.3  # Independent draws that are accepted this often cost less than a trajectory.
+_UNMOVED = 0.15  # They are repeated until at most this share of the particles has not moved.
+_PCN_STEPS = 8  # Without gradients, so many small steps stand in for one trajectory.
+_LARGEST_JUMP = 12  # A kernel density estimate is useless in more dimensions.
+
+
+class State(NamedTuple):
+    """Equally weighted particles, shaped (coordinate, particle), and what is known at them."""
+
+    target: Target
+    position: np.ndarray
+    terms: np.ndarray
+    gradient: np.ndarray | None = None
+    metric: Metric | None = None
+
+    @classmethod
+    def at(cls, target: Target, position: np.ndarray) -> "State":
+        return cls(target, position, target.terms(position))
+
+    @property
+    def log_density(self) -> np.ndarray:
+        return self.terms.sum(axis=0)
+
+
+class Settings(NamedTuple):
+    """Lengths are in standard deviations."""
+
+    step_size: float
+    length: float
+    is_first_try: bool
+
+
+class Info(NamedTuple):
+    """What one proposal did. ``gain`` is the largest log acceptance ratio."""
+
+    gain: float
+    is_accepted: np.ndarray
+    acceptance: float
+    step_size: float | None = None
+    divergences: int = 0
+
+
+type Moved = tuple[State, list[Info]]
+type Kernel = Callable[[State, Settings, np.random.Generator], Moved]
+
+
+def independent_or(local: Kernel) -> Kernel:
+    """Draw from the fit, and go on to ``local`` unless that looks like being enough."""
+
+    def kernel(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+        state, info = _pcn_step(state, 1.0, rng)
+        infos, is_worthwhile = [info], info.acceptance > _WORTHWHILE
+        while is_worthwhile and (1 - info.acceptance) ** len(infos) > _UNMOVED:
+            state, again = _pcn_step(state, 1.0, rng)
+            infos.append(again)
+        if is_worthwhile and settings.is_first_try:
+            return state, infos
+        state, more = local(state, settings, rng)
+        return state, infos + more
+
+    return kernel
+
+
+def pcn(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    infos = []
+    for _ in range(ceil(_PCN_STEPS * settings.length)):
+        state, info = _pcn_step(state, settings.step_size, rng)
+        infos.append(info._replace(step_size=settings.step_size))
+    return state, infos
+
+
+def hmc(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    n_steps = min(ceil(settings.length / settings.step_size), _MOST_LEAPFROGS)
+    step_size = min(settings.step_size, settings.length / n_steps)
+    jitter = rng.uniform(-_STEP_JITTER, _STEP_JITTER, int(state.position.shape[1]))
+    steps = step_size * (1 + jitter)
+    state, end, released, diverged = _leapfrog(state, steps, n_steps, rng)
+    state, info = _metropolis(state, end, released, rng)
+    # A shorter step would not avoid a wall, so those rejections must not tune it.
+    if len(counted := info.is_accepted[0, np.isfinite(end.log_density) | diverged]):
+        info = info._replace(acceptance=counted.mean(), step_size=step_size)
+    return state, [info._replace(divergences=int(diverged.sum()))]
+
+
+def diverges(state: State, step_size: float, rng: np.random.Generator) -> np.ndarray:
+    """Where the posterior is too sharp even for very short Hamiltonian steps."""
+    return _leapfrog(state, np.full(state.position.shape[1], step_size * _SHORT), 3, rng)[3]
+
+
+def non_centred(centred: Kernel) -> Kernel:
+    def kernel(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+        density, other = state.target.density, state.target.standardised()
+        if other is None:
+            return centred(state, settings, rng)
+        moved, infos = centred(State.at(other, density.standardise(state.position)), settings, rng)
+        back = State.at(state.target, density.centre(moved.position))
+        return _merged(np.isfinite(back.log_density + moved.log_density), back, state), infos
+
+    return kernel
+
+
+def jump_arms(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    """Redraw one or all of each arm's variables. Failing those, redraw any one coordinate."""
+    density = state.target.density
+    if not (density.local.size and state.target.is_separable):
+        return _redraw(state, np.arange(density.block_size)[None, :, None], False, rng)
+    by_arm = np.arange(density.shared.size, density.block_size).reshape(density.local.size, -1)
+    is_whole = len(by_arm) <= _LARGEST_JUMP and rng.random() < 0.5
+    return _redraw(state, by_arm[:, None] if is_whole else by_arm[None], True, rng)
+
+
+def jump_shared(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    shared = np.arange(state.target.density.shared.size)
+    return _redraw(state, shared[None, :, None], False, rng) if len(shared) else (state, [])
+
+
+def jump_block(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    density = state.target.density
+    if not (density.shared.size and 1 < density.block_size <= _LARGEST_JUMP):
+        return state, []
+    return _redraw(state, np.arange(density.block_size)[:, None, None], False, rng)
+
+
+def reflect(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    """Mirror half the particles in the point midway between two clusters of the other half."""
+    halves, position = np.split(state.position, 2, axis=1), state.position.copy()
+    for own, other in zip(np.split(position, 2, axis=1), halves[::-1], strict=True):
+        if (is_above := clusters(other)) is not None:
+            sums = other[:, is_above].mean(axis=1) + other[:, ~is_above].mean(axis=1)
+            np.copyto(own, sums[:, None] - own, where=rng.random(own.shape[1]) < 0.5)
+    if np.array_equal(position, state.position):
+        return state, []
+    state, info = _metropolis(state, State.at(state.target, position), 0.0, rng)
+    return state, [info]
+
+
+def _redraw(state: State, options: np.ndarray, is_by_arm: bool, rng: np.random.Generator) -> Moved:
+    """``options`` is (coordinate, option, site). At each site, each particle redraws one option."""
+    target, n, n_sites = state.target, state.position.shape[1], options.shape[2]
+    chosen = (
+        n_sites * rng.integers(options.shape[1], size=(n_sites, n)) + np.arange(n_sites)[:, None]
+    )
+    groups = options.reshape(len(options), -1)
+    fixed = landmarks(target.density)[target.block, groups]
+    is_discrete = target.density.is_discrete[groups]
+    new, log_ratio = propose(state.position[groups], fixed, is_discrete, chosen, rng)
+    position, cells = state.position.copy(), (groups[:, chosen], np.arange(n))
+    position[cells] = new
+    proposal = State.at(target, position)
+    if not is_by_arm:
+        state, info = _metropolis(state, proposal, log_ratio[0], rng)
+        return state, [info]
+    # Given the shared variables the arms are independent, so each is accepted on its own.
+    info = _accept(proposal.terms[1:] - state.terms[1:] + log_ratio, rng)
+    accepted = info.is_accepted
+    position[cells] = np.where(accepted, new, state.position[cells])
+    terms = np.vstack([state.terms[:1], np.where(accepted, proposal.terms[1:], state.terms[1:])])
+    return State(target, position, terms, None, state.metric), [info]
+
+
+def pcn_proposal(
+    current: np.ndarray, step_size: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """From whitened points shaped (..., coordinate, particle), with the log Hastings ratio."""
+    size, radius = current.shape[-2], np.square(current).sum(axis=-2)
+    nu = 4.0 + 2 * size  # The tails must lighten with the dimension, or few draws are accepted.
+    proposed = rng.standard_normal(current.shape)
+    if step_size == 1:
+        proposed *= np.sqrt(nu / rng.chisquare(nu, radius.shape))[..., None, :]
+    else:
+        variance = (nu + radius) / rng.chisquare(nu + size, radius.shape)
+        proposed *= step_size * np.sqrt(variance)[..., None, :]
+        proposed += sqrt(1 - step_size**2) * current
+    new_radius = np.square(proposed).sum(axis=-2)
+    return proposed, (nu + size) / 2 * np.log((nu + new_radius) / (nu + radius))
+
+
+def _pcn_step(state: State, step_size: float, rng: np.random.Generator) -> tuple[State, Info]:
+    state, metric = _with_metric(state)
+    smooth, position = state.target.density.smooth, state.position.copy()
+    proposed, log_ratio = pcn_proposal(metric.whiten(position[smooth]), step_size, rng)
+    position[smooth] = metric.colour(proposed)
+    return _metropolis(state, State.at(state.target, position), log_ratio, rng)
+
+
+def _leapfrog(
+    state: State, steps: np.ndarray, n_steps: int, rng: np.random.Generator
+) -> tuple[State, State, np.ndarray, np.ndarray]:
+    """The start and the end with their gradients, the fall in kinetic energy, and divergences."""
+    state, metric = _with_metric(state)
+    target, position, smooth = state.target, state.position.copy(), state.target.density.smooth
+    gradient = target.gradient(position) if state.gradient is None else state.gradient
+    state, force = state._replace(gradient=gradient), metric.force(gradient[smooth])
+    momentum = rng.standard_normal(force.shape)
+    kinetic = np.square(momentum).sum(axis=0)
+    for step in range(n_steps):
+        momentum += (steps if step else steps / 2) * force
+        position[smooth] += metric.velocity(steps * momentum)
+        gradient = target.gradient(position)
+        force = metric.force(gradient[smooth])
+    released = (kinetic - np.square(momentum + steps / 2 * force).sum(axis=0)) / 2
+    end = State(target, position, target.terms(position), gradient)
+    fall = np.nan_to_num(state.log_density - end.log_density, posinf=0.0)
+    return state, end, released, ~(fall - released < _DIVERGENT_ENERGY)
+
+
+def _with_metric(state: State) -> tuple[State, Metric]:
+    if state.metric is not None:
+        return state, state.metric
+    density, gradient = state.target.density, state.gradient
+    if gradient is None and density.gradient is not None:
+        gradient = state.target.gradient(state.position)
+    slopes = None if gradient is None else gradient[density.smooth]
+    metric = Metric(state.position[density.smooth], slopes)
+    return state._replace(gradient=gradient, metric=metric), metric
+
+
+def _metropolis(
+    state: State, proposal: State, log_ratio: np.ndarray | float, rng: np.random.Generator
+) -> tuple[State, Info]:
+    info = _accept((proposal.log_density - state.log_density + log_ratio)[None], rng)
+    return _merged(info.is_accepted, proposal, state), info
+
+
+def _accept(gains: np.ndarray, rng: np.random.Generator) -> Info:
+    """For log acceptance ratios shaped (site, particle)."""
+    is_accepted = gains > -rng.standard_exponential(gains.shape)
+    return Info(np.fmax.reduce(gains, axis=None), is_accepted, is_accepted.mean())
+
+
+def _merged(is_new: np.ndarray, new: State, old: State) -> State:
+    gradient = None
+    if new.gradient is not None and old.gradient is not None:
+        gradient = np.where(is_new, new.gradient, old.gradient)
+    position = np.where(is_new, new.position, old.position)
+    return State(old.target, position, np.where(is_new, new.terms, old.terms), gradient, old.metric)

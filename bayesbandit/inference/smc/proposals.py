@@ -1,0 +1,108 @@
+"""Proposals that cross between modes and change discrete values.
+
+Some coordinates are drawn afresh from a kernel density estimate of the other half of the
+population. Each centre takes its width from its nearest neighbours, which suits modes of very
+different widths (Breiman, Meisel and Purcell 1977, "Variable kernel estimates of multivariate
+densities"). The kernels are Student-t with two degrees of freedom, whose tails reach far.
+
+A few centres are *landmarks*, fixed points that cover the prior with its rare modes and tails, so
+that a lost mode can be found again. Where they lie never changes what the sampler targets.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from bayesbandit.inference.density.blocks import Density
+from bayesbandit.inference.smc.metric import HUGE, resolution, robust_spread
+
+_CENTRES, _LANDMARK_CENTRES = 16, 8  # They are chosen anew each time, so a few are enough.
+_CANDIDATES = 64  # Neighbours are sought among this many, since kernels should be wide.
+_NEIGHBOURS = 4  # Centres use from one to this many, which gives a mix of widths.
+_DISCRETE_WIDTH = 0.3  # A discrete value fills a cell of width one, and should spill into the next.
+# A gap 5 times as wide as the 8 spacings on either side of it separates two modes. In a sample of
+# a smooth density, about one spacing in ten billion is so wide.
+_GAP, _SPACINGS = 5, 8
+_LANDMARKS = 64  # Enough to put a few in a mode that has a thousandth of the mass.
+_FLATTENING = 0.1  # At this power of the density, that mode has a third of the mass.
+_SURVEY_DRAWS, _MOST_NUMBERS = 20_000, 2_000_000  # The second bounds the size of any array here.
+
+
+def propose(
+    points: np.ndarray,
+    landmarks: np.ndarray,
+    is_discrete: np.ndarray,
+    chosen: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """For points shaped (coordinate, group, particle), redraw the groups ``chosen`` for each.
+
+    ``chosen`` is (site, particle). Returns the proposal, shaped (coordinate, site, particle), and
+    log q(current) - log q(proposal).
+    """
+    n = points.shape[-1]
+    half, fixed = n // 2, _place(landmarks, _LANDMARK_CENTRES, rng)
+    proposals, log_ratios = [], []
+    for own, other in (slice(half), slice(half, n)), (slice(half, n), slice(half)):
+        fitted = _place(points[..., other], _CENTRES, rng)
+        centres, widths = (
+            np.concatenate(pair, axis=-1) for pair in zip(fitted, fixed, strict=True)
+        )
+        widths = np.maximum(widths, resolution(centres) + _DISCRETE_WIDTH * is_discrete[..., None])
+        groups = chosen[:, own]
+        picked = rng.integers(centres.shape[-1], size=groups.shape)
+        steps = rng.standard_t(2, (len(points), *groups.shape))
+        proposals.append(centres[:, groups, picked] + widths[:, groups, picked] * steps)
+        both = np.stack([points[:, groups, np.arange(n)[own]], proposals[-1]])[..., None]
+        heights, density = (widths[..., :1] / widths).prod(axis=0), 0.0
+        per_pass = max(_MOST_NUMBERS // both.size, 1)
+        for start in range(0, centres.shape[-1], per_pass):
+            some = (..., groups, slice(start, start + per_pass))
+            falloff = (1 + np.square((both - centres[some]) / widths[some]) / 2).prod(axis=1)
+            density = density + (heights[some] / (falloff * np.sqrt(falloff))).sum(axis=-1)
+        log_ratios.append(np.subtract(*np.log(density)))
+    return np.concatenate(proposals, axis=-1), np.concatenate(log_ratios, axis=-1)
+
+
+def _place(points: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """Some of the points, and the mean distance from each to its nearest neighbours."""
+    candidates = points[..., rng.permutation(points.shape[-1])[:_CANDIDATES]]
+    gaps = np.abs(candidates[..., :count, None] - candidates[..., None, :])
+    distances = np.square(gaps / (gaps.mean(axis=(2, 3), keepdims=True) + 1 / HUGE)).sum(axis=0)
+    # A centre is no neighbour of itself, nor is a copy that resampling left.
+    nearest = np.where(distances > 0, distances, np.inf).argsort()[None, ..., :_NEIGHBOURS]
+    is_used = np.arange(_NEIGHBOURS) <= np.arange(count)[:, None] % _NEIGHBOURS
+    return candidates[..., :count], np.take_along_axis(gaps, nearest, -1).mean(-1, where=is_used)
+
+
+def clusters(position: np.ndarray) -> np.ndarray | None:
+    """Which particles lie above the clearest gap in any coordinate, if there is one."""
+    ordered = np.sort(position)
+    spans = ordered[:, _SPACINGS:] - ordered[:, :-_SPACINGS] + 1 / HUGE
+    beside = np.maximum(spans[:, : -_SPACINGS - 1], spans[:, _SPACINGS + 1 :])
+    gaps = np.diff(ordered)[:, _SPACINGS:-_SPACINGS] / beside
+    row, column = np.unravel_index(gaps.argmax(), gaps.shape)
+    return position[row] > ordered[row, column + _SPACINGS] if gaps[row, column] > _GAP else None
+
+
+@lru_cache(maxsize=32)
+def landmarks(density: Density) -> np.ndarray:
+    """Shaped (block, coordinate, landmark)."""
+    rng, half = np.random.default_rng(0), _LANDMARKS // 2
+    n = np.clip(_MOST_NUMBERS // max(density.prior.layout.size, 1), _LANDMARKS, _SURVEY_DRAWS)
+    survey = density.draw_reference(int(n), rng).clip(-HUGE, HUGE)
+    chosen = np.empty((*survey.shape[:2], _LANDMARKS))
+    # Half are quantiles of each coordinate's flattened density.
+    for index in np.ndindex(survey.shape[:2]):
+        gaps = np.diff(ordered := np.sort(survey[index]))
+        ends = np.cumsum(np.minimum(gaps[1:], gaps[:-1]) ** (1 - _FLATTENING))
+        levels = (rng.permutation(half) + 0.5) / half
+        chosen[index][:half] = ordered[1 + ends.searchsorted(levels * ends[-1])]
+    # The others are whole draws, each the furthest from those before it.
+    median, spread = robust_spread(survey)
+    tamed, distances = np.arcsinh((survey - median) / spread), np.full((len(survey), n), np.inf)
+    for landmark in range(half, _LANDMARKS):
+        furthest = np.arange(len(survey)), slice(None), distances.argmax(axis=1)
+        chosen[..., landmark] = survey[furthest]
+        distances = np.minimum(distances, np.square(tamed - tamed[furthest][..., None]).sum(axis=1))
+    return chosen

@@ -1,0 +1,149 @@
+"""Put kernels and tempering together for one block, and fit it with as many particles as needed.
+
+Rows come in by doubling batches, as in iterated batch importance sampling (IBIS: Chopin 2002, "A
+sequential particle filter method for static models"). Most tempering steps come early, and are
+cheap if they see only a random part of the rows.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from bayesbandit.errors import InferenceError, ModelError
+from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.smc import kernels, smc
+from bayesbandit.inference.smc.smc import Kernels, Particles, Result, Statistics
+from bayesbandit.inference.smc.tempering import CollapseError, Path, UnreachableError, temper
+from bayesbandit.inference.smc.tuning import HMC_ACCEPTANCE, PCN_ACCEPTANCE, Tuning
+from bayesbandit.schema.rows import Rows
+
+_SEARCHES = 4  # Jumps to make where a mode may be missing. Each tries every arm of every particle.
+_DISCRETE_JUMPS = 3  # Only jumps change a discrete value, and they cost less than another sweep.
+_FIRST_BATCH = 64  # Fewer rows cost little more than the call that evaluates them.
+_GROWTH = 4  # It halves the error, and the failed attempts add only a third to the work.
+MOST_PARTICLES, _MOST_NUMBERS = 16_384, 10_000_000  # Beyond these a fit takes many minutes.
+_STUCK_PARTICLES = 2000  # Where only resampling weighs the modes, so many give an error near 0.01.
+
+
+@dataclass
+class Sampler:
+    """Each method returns new particles with statistics, or raises ``CollapseError``.
+
+    One that ``is_local`` does not first try independent draws.
+    """
+
+    density: Density
+    block: int
+    least_ess: float
+    rng: np.random.Generator
+    is_local: bool = False
+
+    @cached_property
+    def _kernels(self) -> Kernels:
+        density, has_gradient = self.density, self.density.gradient is not None
+        local = kernels.hmc if has_gradient else kernels.pcn
+        centred = local if self.is_local else kernels.independent_or(local)
+        by_arm = [kernels.jump_arms] * (_DISCRETE_JUMPS if density.is_discrete.any() else 1)
+        return Kernels(
+            (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
+            HMC_ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
+            (kernels.jump_arms,) if density.can_ignore_outliers or density.may_have_modes else (),
+            (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect),
+        )
+
+    def target(self, *tables: Rows, **powers: float) -> Target:
+        return Target(self.density, self.block, *tables, **powers)
+
+    def step(
+        self, particles: Particles, log_weights: np.ndarray, target: Target, **options: Any
+    ) -> Result:
+        particles, info = smc.step(
+            particles, log_weights, target, self._kernels, self.rng, **options
+        )
+        if particles.state and not np.isfinite(particles.state.log_density).all():
+            raise CollapseError("the log density is not finite at some draws of the prior")
+        if not info.is_settled:
+            raise CollapseError("the particles did not stop drifting")
+        is_few = info.memory > smc.STUCK and particles.size < _STUCK_PARTICLES
+        if is_few or particles.size / (1 + particles.redundancy) < self.least_ess:
+            raise CollapseError("the moves could not separate particles with a common ancestor")
+        return particles, info
+
+    def move(self, particles: Particles, log_weights: np.ndarray, rows: Rows) -> Result:
+        return self.step(particles, log_weights, self.target(rows))
+
+    def search(
+        self, particles: Particles, log_weights: np.ndarray, rows: Rows, size: int | None = None
+    ) -> Result:
+        """Move, grow to ``size``, and look for modes."""
+        return self.step(particles, log_weights, self.target(rows), size=size, searches=_SEARCHES)
+
+    def add(self, particles: Particles, log_weights: np.ndarray, old: Rows, new: Rows) -> Result:
+        order, start, total = self.rng.permutation(len(new)), 0, Statistics()
+        while start < len(new):
+            end = start + max(len(old), _FIRST_BATCH)
+            end = len(new) if 2 * end > len(new) else end
+            batch, start = new[np.sort(order[start:end])], end
+            path = Path(partial(self.target, old, batch), self.target(batch).log_likelihood)
+            particles, info = temper(particles, log_weights, path, self.step)
+            old, log_weights = Rows.concatenate([old, batch]).merged(), np.zeros_like(log_weights)
+            total = total.then(info)
+        return particles, total
+
+    def fade(
+        self, particles: Particles, log_weights: np.ndarray, rows: Rows, factor: float
+    ) -> Result:
+        slope = self.target(rows, power=factor - 1).log_likelihood
+        path = Path(lambda power: self.target(rows, power=1 + power * (factor - 1)), slope)
+        return temper(particles, log_weights, path, self.step)
+
+    def fit(self, rows: Rows, start: np.ndarray, least_size: int | None = None) -> Result:
+        """From ``start``, draws of the reference, and again from more of them if that fails.
+
+        With ``least_size``, a last step grows the population and searches for modes.
+        """
+        while True:
+            n, total = start.shape[1], Statistics()
+            particles = Particles(start, Tuning(), self.density.prior_has_modes)
+            try:
+                if not self.density.prior.is_reference:
+                    particles, total = self._cross_bridge(particles)
+                particles, info = self.add(particles, np.zeros(n), rows[:0], rows)
+                total = total._replace(log_evidence=0.0).then(info)
+                if least_size:
+                    particles, info = self.search(particles, np.zeros(n), rows, max(n, least_size))
+                    total = total.then(info)
+                return particles, total
+            except UnreachableError:
+                raise
+            except CollapseError as error:
+                if _GROWTH * n > min(MOST_PARTICLES, _MOST_NUMBERS // len(start)):
+                    raise InferenceError(
+                        f"The sampler cannot represent this posterior: with {n:,} particles, "
+                        f"{error}. Check that the priors cover the data and keep scales away "
+                        "from zero where rewards can be tied, or reparametrise."
+                    ) from None
+                start = np.hstack([self.draw_reference(n) for _ in range(_GROWTH)])
+
+    def draw_reference(self, n: int) -> np.ndarray:
+        return self.density.draw_reference(n, self.rng)[self.block].copy()
+
+    def _cross_bridge(self, particles: Particles) -> Result:
+        if self.density.prior_is_improper:
+            raise ModelError(
+                "The prior is improper: with its Potentials, its density grows without bound "
+                "toward an end of some parameter's range. Bound that parameter, or soften them."
+            )
+        reference, prior = self.target(bridge=0.0), self.target()
+        path = Path(
+            lambda power: self.target(bridge=power),
+            lambda position: (prior.terms(position) - reference.terms(position)).sum(axis=0),
+        )
+        try:
+            return temper(particles, np.zeros(particles.size), path, self.step)
+        except UnreachableError:
+            raise ModelError(
+                "The prior has no point of positive density. Check its Potentials and data."
+            ) from None

@@ -1,0 +1,151 @@
+"""One step of an SMC sampler (Del Moral, Doucet and Jasra 2006, "Sequential Monte Carlo samplers").
+
+Uneven weights are traded for copies by systematic resampling. Sweeps of kernels then move the
+copies apart, until they have forgotten where they began and the population has stopped drifting.
+The mean of the weights estimates the ratio of the new target's normalising constant to the old's.
+"""
+
+from math import log
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.smc.kernels import Info, Kernel, Settings, State
+from bayesbandit.inference.smc.mixing import Mixing
+from bayesbandit.inference.smc.proposals import clusters
+from bayesbandit.inference.smc.tuning import Tuning
+
+FORGOTTEN = 0.3  # A memory that leaves under a tenth of the variance of the ancestors' error.
+STUCK = 0.8  # A memory that, when it has stopped falling, shows a barrier.
+_MOST_SWEEPS = 100  # Enough to drift to the end of the floats, where tied rewards send a scale.
+# At equilibrium a proposal gains g nats with probability at most exp(-g), so a gain of this many
+# shows mass that the particles did not represent.
+DISCOVERY = 20.0
+_MOST_JUMPS = 8  # In one sweep, by when they cost about as much as a trajectory.
+_PATIENCE, _STALLED = 10, 0.9  # After 10 sweeps, give up unless the last 5 cut the memory by 10%.
+
+
+class Kernels(NamedTuple):
+    """The ``local`` ones take turns, and are tuned toward ``acceptance``. The ``routine`` ones
+    follow in every sweep, and ``jumps`` where there are modes or the others are slow."""
+
+    local: tuple[Kernel, ...]
+    acceptance: float
+    routine: tuple[Kernel, ...]
+    jumps: tuple[Kernel, ...]
+
+
+class Particles(NamedTuple):
+    """Particles as the last step left them, shaped (coordinate, particle).
+
+    ``redundancy`` is by how much shared ancestry inflates the variance of an average, less one.
+    ``is_multimodal`` is set for good once they or their ancestors may have stood in several modes.
+    ``state`` saves evaluating the same target at them again.
+    """
+
+    position: np.ndarray
+    tuning: Tuning
+    is_multimodal: bool
+    redundancy: float = 0.0
+    state: State | None = None
+
+    @property
+    def size(self) -> int:
+        return self.position.shape[1]
+
+
+class Statistics(NamedTuple):
+    """What some steps did. Evaluations are for each particle, and ``memory`` is the last step's."""
+
+    log_evidence: float = 0.0
+    tempering_steps: int = 0
+    density_evaluations: int = 0
+    gradient_evaluations: int = 0
+    sweeps: int = 0
+    proposals: int = 0
+    accepted: float = 0.0
+    divergences: int = 0
+    discoveries: int = 0
+    memory: float = 0.0
+    is_settled: bool = True
+
+    def then(self, later: "Statistics") -> "Statistics":
+        totals = self._fields[: self._fields.index("memory")]
+        return later._replace(**{n: getattr(self, n) + getattr(later, n) for n in totals})
+
+
+type Result = tuple[Particles, Statistics]
+
+
+def normalised(log_weights: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """Weights that sum to one, the log of their former mean, and their ESS as a share."""
+    top = log_weights.max()
+    if not -np.inf < top < np.inf:
+        return np.zeros(len(log_weights)), -np.inf, 0.0
+    weights = np.exp(log_weights - top)
+    total = weights.sum()
+    share = total**2 / (weights @ weights * len(weights))
+    return weights / total, top + log(total / len(weights)), share
+
+
+@np.errstate(all="ignore")
+def step(
+    particles: Particles,
+    log_weights: np.ndarray,
+    target: Target,
+    kernels: Kernels,
+    rng: np.random.Generator,
+    *,
+    size: int | None = None,
+    goal: float = FORGOTTEN,
+    searches: int = 0,
+) -> Result:
+    """Resample to ``size``, jump ``searches`` times, and move until memory is below ``goal``."""
+    weights, log_mean, share = normalised(log_weights)
+    (position, tuning, is_multimodal, redundancy, state), n = particles, len(weights)
+    size, counts_before = size or n, target.evaluations.copy()
+    if size != n or log_weights.any():
+        # Shuffling first makes the two halves alike, and leaves copies side by side.
+        order, levels = rng.permutation(n), (np.arange(size) + rng.random()) / size
+        position = position[:, order[weights[order].cumsum()[:-1].searchsorted(levels, "right")]]
+    if state is None or state.target is not target or state.position is not position:
+        state = State.at(target, position)
+
+    mixing, total, memories = Mixing(state), Statistics(log_mean), list[float]()
+    for sweep in range(_MOST_SWEEPS):
+        turn = (tuning.first + sweep) % len(kernels.local)
+        settings = Settings(tuning.step_sizes[turn], tuning.length, sweep < len(kernels.local))
+        state, infos = kernels.local[turn](state, settings, rng)
+        tuning = tuning.after_kernel(turn, infos[-1], kernels.acceptance)
+        repeats = min(is_multimodal + sweep // 2, _MOST_JUMPS) + (0 if sweep else searches)
+        for kernel in kernels.jumps * repeats or kernels.routine:
+            state, jumps = kernel(state, settings, rng)
+            infos += jumps
+        total = total.then(_of_sweep(infos, *mixing.observe(state)))
+        memories.append(total.memory)
+        has_stalled = sweep >= _PATIENCE and total.memory > _STALLED * memories[-_PATIENCE // 2]
+        if total.is_settled and (total.memory < goal or has_stalled):
+            break
+        state, tuning = state._replace(metric=None), tuning.after_sweep(memories)
+
+    counts, tuning = target.evaluations - counts_before, tuning.after_step(particles.tuning, turn)
+    total = total._replace(
+        density_evaluations=counts["density"], gradient_evaluations=counts["gradient"]
+    )
+    redundancy = total.memory**2 * max((redundancy + 1 / share) * size / n - 1, 0.0)
+    is_multimodal = is_multimodal or total.memory > STUCK or clusters(state.position) is not None
+    return Particles(state.position, tuning, is_multimodal, redundancy, state), total
+
+
+def _of_sweep(infos: list[Info], memory: float, has_drifted: bool) -> Statistics:
+    discoveries = sum(info.gain > DISCOVERY for info in infos)
+    return Statistics(
+        sweeps=1,
+        proposals=len(infos),
+        accepted=sum(info.acceptance for info in infos),
+        divergences=sum(info.divergences for info in infos),
+        discoveries=discoveries,
+        memory=memory,
+        is_settled=not (has_drifted or discoveries),
+    )

@@ -1,0 +1,46 @@
+"""Adapt the kernels from what the whole population did.
+
+One chain must stop adapting to stay valid. A population can go on, since no particle has more than
+a small say in the settings that move it. Step sizes follow the acceptance rate, and trajectories
+lengthen while the particles are slow to forget.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesbandit.inference.smc.kernels import Info
+
+# Acceptance rates to aim at: a little above the optima for Gaussians, which is safer for the rest.
+HMC_ACCEPTANCE, PCN_ACCEPTANCE = 0.75, 0.3
+_GAIN = 3.5  # The step size changes by this factor for each unit by which the rate is off.
+_SMALLEST_STEP, _LARGEST_STEP = 1e-4, 0.99  # pCN's must be below one.
+_QUARTER_TURN = 1.5  # A trajectory of this length ends at an independent draw of a Gaussian.
+_LONGEST = 24.0  # What this length does not cross is left to jumps.
+_SLOW = 0.65  # Two sweeps that leave more of the memory than this call for longer trajectories.
+_RELAXATION = 1.5  # A length that was enough is cut by this, in case less would do.
+
+
+class Tuning(NamedTuple):
+    """What one step hands on to the next: a step size for each local kernel, and which is first."""
+
+    step_sizes: tuple[float, ...] = (_QUARTER_TURN / 3,) * 2
+    length: float = _QUARTER_TURN
+    first: int = 0
+
+    def after_kernel(self, kernel: int, info: Info, wanted: float) -> "Tuning":
+        if (used := info.step_size) is None:
+            return self
+        sizes, excess = list(self.step_sizes), info.acceptance - wanted
+        size = (sizes[kernel] if excess > 0 else used) * _GAIN**excess
+        sizes[kernel] = float(np.clip(size, _SMALLEST_STEP, _LARGEST_STEP))
+        return self._replace(step_sizes=tuple(sizes))
+
+    def after_sweep(self, memories: list[float]) -> "Tuning":
+        is_slow = len(memories) > 2 and len(memories) % 2 and memories[-1] > _SLOW * memories[-3]
+        return self._replace(length=min(2 * self.length, _LONGEST)) if is_slow else self
+
+    def after_step(self, before: "Tuning", last_kernel: int) -> "Tuning":
+        relaxed = max(self.length / _RELAXATION, _QUARTER_TURN)
+        length = relaxed if self.length == before.length else self.length
+        return self._replace(length=length, first=last_kernel)

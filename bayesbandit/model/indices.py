@@ -1,0 +1,125 @@
+"""Find the labelled dimension that a context indexes, so that its rows can follow the labels."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile import ViewOp
+from pytensor.graph import Variable, ancestors
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import ScalarFromTensor
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.special import Softmax
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+
+from bayesbandit.errors import DataError
+from bayesbandit.graph.nodes import core_op, depends_on, static_shape
+from bayesbandit.schema.arms import listing
+
+
+class IndexLabels(NamedTuple):
+    """The labels, as text, of each dimension that a context may index.
+
+    ``is_certain`` says that the context's values are positions among the only such labels.
+    """
+
+    by_dim: dict[str, list[str]]
+    is_certain: bool
+
+    def translate(self, name: str, positions: np.ndarray, theirs: "IndexLabels") -> np.ndarray:
+        """Positions among another model's labels, as positions among these."""
+        if not (self.is_certain and theirs.is_certain):
+            for dim in self.by_dim.keys() & theirs.by_dim.keys():
+                if any(a != b for a, b in zip(self.by_dim[dim], theirs.by_dim[dim], strict=False)):
+                    raise DataError(
+                        f"The context {name!r} may index {dim!r}, whose labels have changed, and "
+                        f"cannot be matched to them. Begin {dim!r} with "
+                        f"{listing(theirs.by_dim[dim])}, and add new labels at the end."
+                    )
+            return positions
+        [(dim, own), *_], [given, *_] = self.by_dim.items(), theirs.by_dim.values()
+        if own == given:
+            return positions
+        if not np.isin(positions, np.arange(len(given))).all():
+            raise DataError(f"The context {name!r} is an index from 0 to {len(given) - 1}.")
+        places = {label: place for place, label in enumerate(own)}
+        used = np.asarray(positions).astype(np.intp)
+        if lost := [given[i] for i in np.unique(used) if given[i] not in places]:
+            raise DataError(
+                f"The context {name!r} has rows for {listing(lost)}, which the model's {dim!r} "
+                "lacks. Keep those labels in it."
+            )
+        return np.array([places.get(label, -1) for label in given])[used]
+
+
+def index_labels(model: pm.Model, context: Variable) -> IndexLabels:
+    traced: set[str] = set()
+    possible: set[str] = set()
+    for index, table, axis in indices_in([*model.basic_RVs, *model.deterministics]):
+        if not depends_on([index], [context]):
+            continue
+        dims = dims_of(model, table, axis)
+        if dims and unwrapped(index) is context:
+            traced |= dims
+        else:
+            nearby = {dim for v in ancestors([table]) for dim in _named_dims(model, v)}
+            length = static_shape(table)[axis]
+            possible |= dims or {d for d in nearby if len(model.coords.get(d) or ()) == length}
+    by_dim = {
+        dim: list(map(str, model.coords[dim]))
+        for dim in sorted(traced or possible)
+        if model.coords[dim] is not None
+    }
+    return IndexLabels(by_dim, bool(traced) and len(set(map(tuple, by_dim.values()))) == 1)
+
+
+def indices_in(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, int]]:
+    """Each integer index in the graphs, with the table and the axis that it selects from."""
+    for node in toposort(graphs):
+        if isinstance(node.op, Subtensor | AdvancedSubtensor):
+            for axis, index in enumerate(
+                unflatten_index_variables(node.inputs[1:], node.op.idx_list)
+            ):
+                if isinstance(index, Variable) and index.dtype != "bool":
+                    is_wrapped = index.owner and isinstance(index.owner.op, ScalarFromTensor)
+                    tensor = index.owner.inputs[0] if is_wrapped else pt.as_tensor(index)
+                    yield tensor, node.inputs[0], axis
+
+
+def unwrapped(index: Variable) -> Variable:
+    while isinstance(core_op(index), ps.Cast) or (
+        index.owner and isinstance(index.owner.op, DimShuffle | SpecifyShape | ViewOp)
+    ):
+        index = index.owner.inputs[0]
+    return index
+
+
+def _named_dims(model: pm.Model, variable: Variable) -> Sequence[str]:
+    is_named = model.named_vars.get(variable.name) is variable
+    return model.named_vars_to_dims.get(variable.name, ()) if is_named else ()
+
+
+def dims_of(model: pm.Model, variable: Variable, axis: int) -> set[str]:
+    """The named dimensions that an axis runs along, where they can be followed back."""
+    if dims := [dim for dim in _named_dims(model, variable)[axis : axis + 1] if dim]:
+        return set(dims)
+    op, inputs = (variable.owner.op, variable.owner.inputs) if variable.owner else (None, [])
+    sources = []
+    if isinstance(op, Elemwise):
+        sources = [(v, axis) for v in inputs if not v.type.broadcastable[axis]]
+    elif isinstance(op, SpecifyShape | ViewOp | CumOp | Softmax):
+        sources = [(inputs[0], axis)]
+    elif isinstance(op, DimShuffle) and op.new_order[axis] != "x":
+        sources = [(inputs[0], op.new_order[axis])]
+    elif isinstance(getattr(op, "core_op", op), pt.math.Dot):
+        sources = [(inputs[int(axis == variable.ndim - 1)], axis)]
+    elif isinstance(op, Subtensor):
+        entries = [*op.idx_list, *[slice(None)] * (inputs[0].ndim - len(op.idx_list))]
+        source = [a for a, entry in enumerate(entries) if isinstance(entry, slice)][axis]
+        sources = [(inputs[0], source)] if entries[source] == slice(None) else []
+    return {dim for source in sources for dim in dims_of(model, *source)}

@@ -1,0 +1,182 @@
+"""P₀, and a reference distribution that can be drawn from directly and stands near it.
+
+Drawing each variable given its parents ignores Potentials, observed variables and constraining
+transforms. Where the model has none of those the reference is P₀. Otherwise the sampler starts
+from the reference and tempers in the *bridge*, log P₀ minus the log reference.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+from pytensor.graph import Variable
+from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
+
+from bayesbandit.errors import ModelError
+from bayesbandit.graph.nodes import inputs_for, static_shape
+from bayesbandit.graph.pymc_internals import default_transform
+from bayesbandit.graph.sampling import Sampler
+from bayesbandit.graph.simplify import simplify
+from bayesbandit.model.distributions.families import can_draw, is_discrete
+from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.refusals import working_on
+from bayesbandit.model.reading.verification import DRAWS, verify_prior_draws
+from bayesbandit.schema.layout import Layout
+
+# A stand-in needs only a rough centre and scale, and tails heavier than those it stands for.
+_PILOT_DRAWS, _REFERENCE_NU = 200, 4.0
+_VAGUE = 50.0  # As an interquartile range.
+# An integer's input is spread over its cell, short of where it would round to the next.
+_HALF_CELL = 0.499
+# Draws that underflowed to the end of their support are put back this far out.
+_FURTHEST = 700.0
+
+
+class Prior:
+    """The prior in the coordinates that the sampler moves in.
+
+    Each latent variable has an unconstrained real input in ``free``. A discrete variable is the
+    nearest integer to its input, so that one set of moves serves both kinds.
+    """
+
+    def __init__(self, model: ModelGraph) -> None:
+        self._model, source = model, model.source
+        self._irregular = [rv for rv in model.latents if not self.is_regular(rv)]
+        self._evidence = [*source.observed_RVs, *source.potentials]
+        self.is_reference = not (self._irregular or self._evidence)
+        # A transform that changes the dimension may leave a constant out of its Jacobian.
+        self.is_normalised = self.is_reference and not any(
+            rv.owner.op.ndim_supp and source.rvs_to_transforms[rv] for rv in model.latents
+        )
+        self.layout = Layout({rv.name: static_shape(self.forward(rv, rv)) for rv in model.latents})
+        self.free = inputs_for(self.layout)
+        self.values: dict[Variable, Variable] = {}
+        """What stands for each of PyMC's value variables."""
+        self._in_range: dict[int, Variable] = {}
+        for position, (rv, value) in enumerate(zip(model.latents, self.free, strict=True)):
+            if is_discrete(rv):
+                # A proposal out of range must be rejected, not used as an index.
+                nearest = pt.floor(value + 0.5)
+                value = pt.clip(nearest, *model.bounds[model.parameters[position]])
+                self._in_range[position] = pt.eq(value, nearest)
+                value = value.astype("int64")
+            self.values[source.rvs_to_values[rv]] = value
+
+    @cached_property
+    def constrained(self) -> dict[Variable, Variable]:
+        """Each of the model's ``parameters``, as a function of ``free``."""
+        graphs = self._model.source.replace_rvs_by_values(self._model.latents)
+        graphs = self._model.plain([graph.astype("float64") for graph in graphs], self.values)
+        return dict(zip(self._model.parameters, graphs, strict=True))
+
+    @cached_property
+    def logps(self) -> dict[Variable, Variable]:
+        """PyMC's own term for each variable and Potential, in terms of its value variables."""
+        variables = [*self._model.latents, *self._evidence]
+        return dict(zip(variables, self._model.source.logp(variables, sum=False), strict=True))
+
+    @cached_property
+    def terms(self) -> tuple[list[Variable], list[Variable]]:
+        """The terms of the log reference, one per latent variable, and those of the bridge."""
+        model = self._model
+        terms = model.plain([logp.astype("float64") for logp in self.logps.values()], self.values)
+        reference, bridge = terms[: len(model.latents)], terms[len(model.latents) :]
+        for position, in_range in self._in_range.items():
+            if in_range.ndim > reference[position].ndim:
+                in_range = in_range.all(axis=-1)
+            reference[position] = pt.switch(in_range, reference[position], -np.inf)
+        for rv, stand_in in self._stand_ins.items():
+            position = model.latents.index(rv)
+            [log_stand_in] = simplify([pm.logp(stand_in, self.free[position])])
+            bridge += [reference[position], -log_stand_in]
+            reference[position] = log_stand_in
+        return reference, bridge
+
+    @cached_property
+    def is_vague(self) -> bool:
+        """Whether some coordinate is so wide that data will leave a tiny part of it."""
+        draws = self.draw_free(np.random.default_rng(0), _PILOT_DRAWS)
+        return bool(np.ptp(np.quantile(draws, [0.25, 0.75], axis=0), axis=0).max() > _VAGUE)
+
+    def draw_free(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        """Draws from the reference, shaped (n, free coordinate)."""
+        draws = self.layout.join(self._free_sampler(rng, n), (n,))
+        for rv in filter(is_discrete, self._model.latents):
+            block = draws[:, self.layout.slices[rv.name]]
+            block += rng.uniform(-_HALF_CELL, _HALF_CELL, block.shape)
+        return np.nan_to_num(draws, posinf=_FURTHEST, neginf=-_FURTHEST)
+
+    def draw_parameters(self, rng: np.random.Generator, n: int) -> np.ndarray:
+        """Draws from the reference, shaped (n, parameter), that move smoothly with the prior."""
+        return self._model.layout.join(self._parameter_sampler(rng, n), (n,))
+
+    @cached_property
+    def _free_sampler(self) -> Sampler:
+        return Sampler([], self._draw_graphs(self._stand_ins)[1])
+
+    @cached_property
+    def _parameter_sampler(self) -> Sampler:
+        with working_on("The prior"):
+            sampler = Sampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
+        draws = sampler(np.random.default_rng(0), DRAWS)
+        verify_prior_draws(self._model, self._model.layout.join(draws, (DRAWS,)))
+        return sampler
+
+    def _draw_graphs(self, stand_ins: dict[Variable, Variable]) -> tuple[list[Variable], ...]:
+        """Random graphs of every latent variable, constrained and free."""
+        model = self._model
+        drawn: dict[Variable, Variable] = {}
+        free = []
+        for rv in model.latents:
+            if rv in stand_ins:
+                free += simplify([stand_ins[rv]])
+                value = self._backward(rv, stand_ins[rv])
+                [drawn[rv]] = model.plain([value], drawn | {stand_ins[rv]: free[-1]})
+            else:
+                value = model.drawn_afresh(rv) if can_draw(rv) else support_point(rv)
+                [drawn[rv]] = model.plain([value], drawn)
+                free += model.plain([self.forward(rv, rv)], drawn)
+        return list(drawn.values()), free
+
+    @cached_property
+    def _stand_ins(self) -> dict[Variable, Variable]:
+        """For each irregular variable, a heavy-tailed distribution at about the right scale."""
+        if not self._irregular:
+            return {}
+        pilot = Sampler([], self._draw_graphs({})[1])(np.random.default_rng(0), _PILOT_DRAWS)
+        stand_ins = {}
+        for rv in self._irregular:
+            if is_discrete(rv):
+                raise ModelError(f"The prior of {rv.name!r} cannot be drawn. Give it random=.")
+            draws = np.ma.masked_invalid(pilot[self._model.latents.index(rv)])
+            centre = np.ma.median(draws, axis=0)
+            spread = np.ma.filled(np.ma.median(abs(draws - centre), axis=0), 0.0)
+            stand_ins[rv] = pm.StudentT.dist(
+                _REFERENCE_NU, np.ma.filled(centre, 0.0), sigma=2 * np.where(spread, spread, 2.0)
+            )
+        return stand_ins
+
+    def is_regular(self, rv: Variable) -> bool:
+        """Whether the variable can be drawn in bulk, from the density that PyMC would sample."""
+        [draw] = self._model.plain([self._model.drawn_afresh(rv)])
+        if not is_discrete(rv) and any(isinstance(node.op, Scan) for node in toposort([draw])):
+            return False
+        transform = self._model.source.rvs_to_transforms[rv]
+        if transform is None:
+            return can_draw(rv)
+        default = default_transform(rv.owner.op, rv)
+        codes = [
+            getattr(getattr(t, "args_fn", None), "__code__", None) for t in (transform, default)
+        ]
+        return can_draw(rv) and type(transform) is type(default) and codes[0] == codes[1]
+
+    def forward(self, rv: Variable, value: Variable) -> Variable:
+        transform = self._model.source.rvs_to_transforms[rv]
+        return value if transform is None else transform.forward(value, *rv.owner.inputs)
+
+    def _backward(self, rv: Variable, free: Variable) -> Variable:
+        transform = self._model.source.rvs_to_transforms[rv]
+        return free if transform is None else transform.backward(free, *rv.owner.inputs)

@@ -1,0 +1,198 @@
+"""A PyMC model, read as a bandit problem. Other packages see a model only through this."""
+
+import weakref
+from collections.abc import Iterable
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from numba.core.errors import NumbaError
+from pytensor.compile import SharedVariable
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph import ancestors
+
+from bayesbandit.graph.nodes import PYTENSOR_LOCK
+from bayesbandit.inference.conjugate.recognition.matching import Match, recognise
+from bayesbandit.inference.density import modes
+from bayesbandit.inference.density.blocks import Density
+from bayesbandit.inference.density.joint import JointDensity
+from bayesbandit.inference.density.verification import VerifiedDensity
+from bayesbandit.model.distributions.scales import Scales, read_scales
+from bayesbandit.model.distributions.value_map import ValueMap, value_map, valued_outcome
+from bayesbandit.model.infinity import has_limit
+from bayesbandit.model.likelihood import Likelihood
+from bayesbandit.model.prior import Prior
+from bayesbandit.model.reading import contract
+from bayesbandit.model.reading.dims import lowered
+from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.origin import origin_of
+from bayesbandit.model.reading.pickling import dump_model, load_model
+from bayesbandit.model.reading.refusals import working_on
+from bayesbandit.model.reading.snapshot import snapshot
+from bayesbandit.schema.names import DEFAULT_OUTCOME
+from bayesbandit.schema.outcomes import Outcomes
+from bayesbandit.schema.rows import Rows
+
+WIDE = 40
+"""So many coupled parameters make particles slow."""
+
+
+class Problem:
+    """A prior, the likelihood of one row given its arm, the contexts, and each arm's value.
+
+    It never changes, so bandits share it. Each part is worked out when it is first needed.
+
+    Attributes
+    ----------
+    layout : Layout
+        Places the parameters, which are drawn once, in a flat vector.
+    values : function
+        From parameters shaped (replication, draw, parameter) and a context for each replication,
+        to the arms' values, shaped (replication, draw, arm).
+    """
+
+    def __init__(
+        self,
+        source: pm.Model,
+        outcomes: tuple[str, ...],
+        context: tuple[str, ...] | None,
+        is_world: bool,
+    ) -> None:
+        self.graph = graph = ModelGraph(source, outcomes, context, is_world)
+        self.origin = origin_of(source)
+        self.declared_context, self._is_world = context, is_world
+        self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
+        self.outcomes = Outcomes(graph)
+        self.support, self.values = graph.support, graph.values
+        self.values_across = graph.values_across
+        self.contexts.note_uses(graph.value, partial(has_limit, self))
+
+    @property
+    def no_rows(self) -> Rows:
+        return Rows.empty(self.contexts.layout.size, self.outcomes.layout.size)
+
+    @cached_property
+    def prior(self) -> Prior:
+        with working_on("The prior"):
+            return Prior(self.graph)
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.graph)
+
+    @cached_property
+    def density(self) -> Density:
+        with working_on("The model's density"):
+            return VerifiedDensity(self.graph, self.prior)
+
+    @cached_property
+    def suits_a_chain(self) -> bool:
+        """Hints of modes rule a chain out, unless the parameters are too many for particles."""
+        is_wide = self.density.block_size >= WIDE
+        return modes.suits_a_chain(self.graph) and (is_wide or not modes.may_have_modes(self.graph))
+
+    @cached_property
+    def is_wide_and_plain(self) -> bool:
+        """Too wide for particles, and with no hint of modes that would emerge as data come in."""
+        return self.density.block_size >= WIDE and not modes.may_have_modes(self.graph)
+
+    @cached_property
+    def joint_density(self) -> JointDensity | None:
+        """None where a chain would be the wrong tool, or the graph is beyond Numba."""
+        if not self.suits_a_chain:
+            return None
+        try:
+            return JointDensity(self.graph, self.prior, self.likelihood)
+        except (NumbaError, NullTypeGradError, NotImplementedError, UserWarning):
+            return None
+
+    @cached_property
+    def conjugacy(self) -> Match | str:
+        """The conjugate structure, or the reason why there is none."""
+        with PYTENSOR_LOCK:
+            return recognise(self.graph, self.prior)
+
+    @cached_property
+    def value_map(self) -> ValueMap | None:
+        return value_map(self.graph, self.prior)
+
+    @cached_property
+    def valued_outcome(self) -> int | None:
+        """The column of ``outcomes.layout`` whose mean is an arm's value, if there is one."""
+        with working_on("The value"):
+            return valued_outcome(self.graph, self.prior)
+
+    @cached_property
+    def scales(self) -> Scales:
+        return read_scales(self.graph, self.value_map)
+
+    @cached_property
+    def value_bounds(self) -> tuple[float, float]:
+        return self.graph.bounds[self.graph.value]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Problem":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        dumped, outcomes = dump_model(self.graph.source), tuple(self.outcomes.names)
+        return _unpickled, (dumped, outcomes, self.declared_context, self._is_world)
+
+
+_already_read: weakref.WeakKeyDictionary[pm.Model, dict[Any, tuple[Any, Problem]]]
+_already_read = weakref.WeakKeyDictionary()
+
+
+def read_model(
+    model: pm.Model,
+    context: Iterable[str] | None = None,
+    *,
+    outcomes: Iterable[str] | None = None,
+    is_world: bool = False,
+) -> Problem:
+    """Read a model, or reuse the last reading if the model has not changed since."""
+    outcomes = outcomes_of(model) if outcomes is None else _names(outcomes)
+    model = lowered(model)
+    contract.check_outline(model, outcomes)
+    context = None if context is None else _names(context)
+    version, key = _version(model), (outcomes, context, is_world)
+    with working_on("The model"):
+        readings = _already_read.setdefault(model, {})
+        if key not in readings or readings[key][0] != version:
+            source = snapshot(model, outcomes, context or ())
+            source.converted_from = origin_of(model)
+            readings[key] = version, Problem(source, outcomes, context, is_world)
+        return readings[key][1]
+
+
+def outcomes_of(model: object) -> tuple[str, ...]:
+    """The outcomes that a model names in an attribute, as those of the catalogue do."""
+    named = getattr(model, "outcomes", None)
+    return _names(named) if isinstance(named, list | tuple) else (DEFAULT_OUTCOME,)
+
+
+def _names(given: Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+
+
+def data_among(names: Iterable[str], model: object) -> list[str]:
+    """The contexts on offer that this model has a use for."""
+    return [name for name in names if name in getattr(model, "named_vars", ())]
+
+
+def _version(model: pm.Model) -> list[Any]:
+    variables = [*model.named_vars.values(), *model.rvs_to_values.values()]
+    numbers = [
+        np.asarray(v.get_value(borrow=True) if isinstance(v, SharedVariable) else v.data)
+        for v in ancestors(variables)
+        if isinstance(v, pt.TensorConstant | pt.sharedvar.TensorSharedVariable)
+    ]
+    return [variables, repr(model.coords), [(a.shape, hash(a.tobytes())) for a in numbers]]
+
+
+@lru_cache(maxsize=32)
+def _unpickled(
+    dumped: bytes, outcomes: tuple[str, ...], context: tuple[str, ...] | None, is_world: bool
+) -> Problem:
+    return Problem(load_model(dumped), outcomes, context, is_world)

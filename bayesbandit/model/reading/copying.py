@@ -1,0 +1,169 @@
+"""Copy parts of a model's graph, and make a new model of the copies."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.compile import SharedVariable, view_op
+from pytensor.graph import Apply, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.shape import Shape, Shape_i
+
+from bayesbandit.graph.nodes import inner_graph, static_shape
+from bayesbandit.graph.reference import Reference
+
+
+def remade(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
+    """The node's outputs for other inputs, which may have other shapes."""
+    return list(node.op.make_node(*inputs).outputs)
+
+
+def with_size(rv: Variable, inputs: list[Variable], size: tuple[int, ...]) -> Variable:
+    """The same kind of distribution, with other parameters and another size."""
+    op = rv.owner.op
+    if not isinstance(op, CustomSymbolicDistRV):
+        # PyMC knows how to build each kind anew from its inputs, and these may not fit the old.
+        unchecked = Apply(op, inputs, [output.type() for output in rv.owner.outputs])
+        return change_dist_size(unchecked.outputs[rv.index], size)
+    # Here PyMC would go back to the parameters that the CustomDist was made with.
+    inputs = [pt.constant(np.array(size, dtype="int64")), *inputs[1:]]
+    old, outputs = inner_graph(rv.owner)
+    new = [variable.type() for variable in inputs]
+    rebuilt = dict(zip(old, new, strict=True))
+    for node in toposort(outputs):
+        made = remade(node, [rebuilt.get(variable, variable) for variable in node.inputs])
+        rebuilt |= zip(node.outputs, made, strict=True)
+    outputs = [rebuilt[output] for output in outputs]
+    op = type(op)(inputs=new, outputs=outputs, extended_signature=op.extended_signature)
+    return op.make_node(*inputs).outputs[rv.index]
+
+
+def evaluated(graph: Variable) -> np.ndarray:
+    """Of a graph with nothing random in it."""
+    return np.asarray(Reference([], [graph])(np.random.default_rng(0))[0])
+
+
+def data_like(value: np.ndarray) -> Variable:
+    """What ``pm.Data`` makes, but with a fixed shape and in no model yet."""
+    return pytensor.shared(np.array(value), shape=np.shape(value))
+
+
+class Copier:
+    """Copies graphs of a model with every shape fixed as it is now. Nothing is copied twice."""
+
+    def __init__(
+        self, source: pm.Model, replacements: Mapping[Variable, Variable] | None = None
+    ) -> None:
+        self.source = source
+        self.copies = dict(replacements or {})
+        self._data, self._deterministics = set(source.data_vars), set(source.deterministics)
+
+    def __call__(self, variable: Variable) -> Variable:
+        for node in toposort([variable], blockers=self.copies):
+            inputs = [self._copy_of(given) for given in node.inputs]
+            if isinstance(node.op, Shape | Shape_i):
+                lengths = np.array(static_shape(inputs[0]), dtype="int64")
+                outputs = [pt.constant(lengths[getattr(node.op, "i", ...)])]
+            else:
+                outputs = remade(node, inputs)
+            for old, new in zip(node.outputs, outputs, strict=True):
+                self.copies.setdefault(old, view_op(new) if old in self._deterministics else new)
+        return self._copy_of(variable)
+
+    def shape(self, variable: Variable) -> tuple[int, ...]:
+        return static_shape(self(variable))
+
+    def _copy_of(self, variable: Variable) -> Variable:
+        if variable not in self.copies:
+            copy = variable
+            if isinstance(variable, pt.TensorVariable) and isinstance(variable, SharedVariable):
+                value = variable.get_value()
+                copy = data_like(value) if variable in self._data else pt.constant(value)
+            elif variable in self._data or variable in self._deterministics:
+                copy = variable.clone()
+            self.copies[variable] = copy
+        return self.copies[variable]
+
+
+class Assembly:
+    """A new model, made of variables that were built outside it.
+
+    Parameters
+    ----------
+    coords : dict
+        Those of the new model's own. It borrows others from ``source`` as they come up.
+    reserved : list of str
+        Names that are spoken for. A variable of the source with one gets an underscore.
+    """
+
+    def __init__(
+        self,
+        source: pm.Model,
+        coords: Mapping[str, Sequence[Any]] | None = None,
+        reserved: Iterable[str] = (),
+    ) -> None:
+        self.source, self.model = source, pm.Model(coords=dict(coords or {}), model=None)
+        self._own_dims = set(self.model.coords)
+        self._reserved = {*reserved, *self._own_dims}
+
+    def add_like(
+        self, original: Variable, copy: Variable, observed: Any = None, name: str = ""
+    ) -> None:
+        """Give ``copy`` the name, the dims and the role that ``original`` has in the source."""
+        source, name = self.source, name or self.spare_name(original.name)
+        dims = self.dims(name, copy, source.named_vars_to_dims.get(original.name))
+        if original in source.basic_RVs:
+            self.add_random(name, copy, dims, source.rvs_to_transforms.get(original), observed)
+        elif original in source.potentials:
+            self._add(name, copy, dims, self.model.potentials)
+        elif original in source.data_vars:
+            self.add_data(name, copy, dims)
+        else:
+            self.add_deterministic(name, copy, dims)
+
+    def add_random(
+        self, name: str, rv: Variable, dims: Any, transform: Any = None, observed: Any = None
+    ) -> None:
+        self.model.register_rv(rv, name, dims=dims, default_transform=transform, observed=observed)
+
+    def add_data(self, name: str, data: Variable, dims: Any) -> None:
+        self._add(name, data, dims, self.model.data_vars)
+
+    def add_deterministic(self, name: str, view: Variable, dims: Any) -> None:
+        self._add(name, view, dims, self.model.deterministics)
+
+    def spare_name(self, name: str) -> str:
+        while name in self._reserved:
+            name += "_"
+            name += "_" * (name in self.source.named_vars)
+        return name
+
+    def dims(
+        self, name: str, variable: Variable, given: Sequence[str | None] | None, own: int = -1
+    ) -> tuple[str, ...] | None:
+        """Dims of the source as the new model has them. That at ``own`` is already its own."""
+        if not given:
+            return None
+        model, dims = self.model, []
+        for axis, (dim, length) in enumerate(zip(given, static_shape(variable), strict=True)):
+            labels = self.source.coords.get(dim)
+            # PyMC does not check a Deterministic's dims, and Bambi's are not always right.
+            is_misfit = axis != own and labels is not None and len(labels) != length
+            if dim is None or is_misfit or (axis != own and own >= 0 and dim == given[own]):
+                dim, labels = f"{name}_dim_{axis}", None
+            elif axis != own and dim in self._own_dims and labels != model.coords[dim]:
+                dim += "_"
+            if dim not in model.coords:
+                model.add_coord(dim, labels, length=None if labels else length)
+            dims.append(dim)
+        return tuple(dims)
+
+    def _add(self, name: str, variable: Variable, dims: Any, kind: list[Variable]) -> None:
+        variable.name = name
+        kind.append(variable)
+        self.model.add_named_variable(variable, dims)

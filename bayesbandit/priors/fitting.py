@@ -1,0 +1,174 @@
+"""Learn the prior of the next experiment from past ones."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import arviz as az
+import numpy as np
+import nutpie
+import pymc as pm
+import xarray as xr
+
+from bayesbandit.arguments import whole_number
+from bayesbandit.errors import InferenceError
+from bayesbandit.inference.density.standardised import StandardisedPrior
+from bayesbandit.log.reading import Table
+from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.model.sharing import split_shared
+from bayesbandit.priors import learnt
+from bayesbandit.priors.hierarchy import Hierarchy, Past
+from bayesbandit.priors.past import read_past
+from bayesbandit.progress import spinner
+from bayesbandit.randomness import RandomSeed, derived_seed, root_seed
+
+_COLUMNS = ["arm", "reward", "trials", "context", "repeats", "mean", "sd", "check_sums"]
+# A fit is in doubt past any of these: R-hat, effective draws, and the share that diverged.
+_MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGING = 1.05, 100, 0.005
+# A covariance is too noisy to serve as a prior with fewer draws for each coordinate.
+_DRAWS_PER_COORDINATE = 10
+
+
+def fit_prior(
+    model: pm.Model,
+    past: Table,
+    *,
+    shared: Iterable[str],
+    experiment: str = "experiment",
+    point: bool = False,
+    outcomes: Sequence[str] | None = None,
+    draws: int = 1000,
+    chains: int = 4,
+    random_seed: RandomSeed = None,
+    progressbar: bool = False,
+    **columns: Any,
+) -> pm.Model:
+    """The model for the next experiment, with a prior learnt from past ones.
+
+    Parameters
+    ----------
+    model : pymc.Model
+        One round of one experiment, as for ``Bandit``. It is left as it is.
+    past : DataFrame or path
+        The rounds or totals of all past experiments.
+    shared : list of str
+        The variables that experiments have in common. Each draws the others anew.
+    experiment : str
+        The column that says which experiment a row belongs to.
+    point : bool
+        Fix the shared variables at their posterior medians, which can restore a conjugate path.
+    outcomes : list of str, optional
+        As for ``Bandit``.
+    draws, chains : int
+        Of NUTS.
+    **columns
+        ``arm``, ``reward``, ``trials``, ``repeats``, ``mean``, ``sd`` and ``check_sums``, as for
+        ``update_from``. ``context`` declares the contexts: a list, or a dict of their columns.
+
+    Returns
+    -------
+    pymc.Model
+        The shared variables have their posterior as their prior. Its attribute ``idata`` holds
+        their draws and the sampler's statistics, for ArviZ.
+    """
+    if unknown := [name for name in columns if name not in _COLUMNS]:
+        raise TypeError(f"fit_prior has no option {unknown[0]!r}. The table's are {_COLUMNS}.")
+    draws, chains = whole_number("draws", draws, 10), whole_number("chains", chains, 2)
+    seed = root_seed(random_seed)
+    problem = read_model(model, columns.get("context"), outcomes=outcomes)
+    sharing = split_shared(problem, shared)
+    hierarchy = Hierarchy(problem, sharing, problem.prior)
+    if not point and (needed := _DRAWS_PER_COORDINATE * hierarchy.shared.size) > draws * chains:
+        raise ValueError(
+            f"{hierarchy.shared.size:,} shared numbers need more draws to show their correlations. "
+            f"Give draws={-(-needed // chains)}, or point=True."
+        )
+    table = read_past(past, problem, hierarchy.takes_any_arms, experiment, **columns)
+
+    settings = {"draws": draws, "chains": chains, "progress_bar": progressbar}
+    fits = [_sample(problem, hierarchy, table, derived_seed(seed, "written"), settings)]
+    # With little data in each experiment, a centred hierarchy is a funnel.
+    if _doubts(fits[0][1]) and (form := StandardisedPrior(problem.graph, problem.prior)).differs:
+        other = Hierarchy(problem, sharing, form)
+        if other.takes_any_arms == hierarchy.takes_any_arms:
+            fits.append(_sample(problem, other, table, derived_seed(seed, "standard"), settings))
+    free, idata = min(fits, key=lambda fit: len(_doubts(fit[1])))
+    if doubts := _doubts(idata):
+        warnings.warn(
+            f"The fit may be wrong: {', and '.join(doubts)}. Give more draws, or narrower priors "
+            "on the shared variables. The result's idata has the details.",
+            stacklevel=2,
+        )
+
+    if point:
+        middle = learnt.constrained(problem, hierarchy.shared, np.median(free, axis=0)[None])
+        result = learnt.with_fixed(model, {name: value[0] for name, value in middle.items()})
+    else:
+        result = learnt.with_prior(model, hierarchy.shared, learnt.summarise(free))
+    result.idata, result.outcomes = idata, list(problem.outcomes.names)
+    if hasattr(model, "contexts"):
+        result.contexts = model.contexts
+    return result
+
+
+@spinner("Fitting")
+def _sample(
+    problem: Problem, hierarchy: Hierarchy, past: Past, seed: int, settings: dict[str, Any]
+) -> tuple[np.ndarray, xr.DataTree]:
+    """Unconstrained draws of the shared variables, and the fit for ArviZ. The rest are not kept."""
+    density, size = hierarchy.density(past), hierarchy.shared.size
+
+    def start(seed: int) -> np.ndarray:
+        jitter = np.random.default_rng(seed).uniform(-0.5, 0.5, len(density.centre))
+        return density.centre + np.minimum(density.spread, 2) * jitter
+
+    compiled = nutpie.compiled_pyfunc.from_pyfunc(
+        len(density.centre),
+        lambda: density.function,
+        lambda *seeds: lambda point: {"free": point[:size].copy()},
+        [np.dtype(float)],
+        [(size,)],
+        ["free"],
+        make_initial_point_fn=start,
+    )
+    # A blocking call would answer Ctrl-C with the draws so far.
+    sampler = nutpie.sample(
+        compiled, seed=seed % 2**63, save_warmup=False, blocking=False, **settings
+    )
+    try:
+        trace = sampler.wait()
+    except KeyboardInterrupt:
+        sampler.cancel()
+        raise
+    except RuntimeError as error:
+        raise InferenceError(
+            "NUTS found no parameters under which the past rounds are possible. Check them against "
+            "the model, and give it a likelihood whose range does not depend on its parameters."
+        ) from error
+    shape = trace.posterior["free"].shape[:2]
+    free = hierarchy.unconstrained(trace.posterior["free"].values.reshape(-1, size))
+    named = learnt.constrained(problem, hierarchy.shared, free)
+    source = problem.graph.source
+    idata = az.from_dict(
+        {"posterior": {name: v.reshape(shape + v.shape[1:]) for name, v in named.items()}},
+        coords={dim: list(labels) for dim, labels in source.coords.items() if labels is not None},
+        dims={
+            n: list(source.named_vars_to_dims[n]) for n in named if n in source.named_vars_to_dims
+        },
+    )
+    idata["sample_stats"] = trace["sample_stats"]
+    return free, idata
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def _doubts(idata: xr.DataTree) -> list[str]:
+    posterior = idata["posterior"].to_dataset()
+    r_hat = float(az.rhat(posterior).max().to_dataarray().max())
+    effective = float(az.ess(posterior).min().to_dataarray().min())
+    diverging = float(idata["sample_stats"]["diverging"].mean())
+    checks = {
+        f"R-hat reaches {r_hat:.2f}": r_hat <= _MOST_R_HAT,
+        f"a variable has only {effective:.0f} effective draws": effective >= _LEAST_EFFECTIVE,
+        f"{diverging:.1%} of the draws diverged": diverging <= _MOST_DIVERGING,
+    }
+    return [doubt for doubt, is_fine in checks.items() if not is_fine]

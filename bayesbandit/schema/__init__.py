@@ -1,0 +1,1 @@
+"""Arms, outcomes and contexts, with their labels. Nothing here knows PyTensor."""
