@@ -90,11 +90,6 @@ class Columns:
         options = {name: self.expression(given, env) for name, given in lazy.kwargs.items()}
         return _called(lazy, env, arguments, options)
 
-    def equals(self, lazy: Any, env: Any, level: Hashable) -> Variable:
-        if (names := self._names(lazy)) <= self.labels.keys():
-            return self._lookup(names, np.asarray(lazy.eval(self._grid(names), env) == level))
-        return pt.eq(self.expression(lazy, env), level)
-
     def numbers(self, name: str, dtype: str = "float64") -> Variable:
         if name not in self.data:
             self.data[name] = data_like(self.frame[name].to_numpy(dtype))

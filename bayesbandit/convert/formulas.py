@@ -41,6 +41,11 @@ class Rewritten(NamedTuple):
 
 def with_data(spec: Any, arm: str, has_worth: bool) -> Rewritten:
     """``spec`` is a ``bambi.Model``, and ``has_worth`` says that a value was given for it."""
+    if any(parameter.hsgp_terms for parameter in spec.conditional_parameters.values()):
+        raise ModelError(
+            "Bambi 0.21 cannot build hsgp() under PyMC 6.5. Use a spline, as in bs(x, df=5), or "
+            "write the model with pm.gp.HSGP and give it to from_pymc."
+        )
     if not spec.built:
         spec.build()
     original, response = spec.backend.model, spec.response_term
@@ -167,14 +172,13 @@ class _Predictor:
         ]
         if common := list(parameter.common_terms.values()):
             parts.append(self._common(common, intercept if spec.center_predictors else None))
-        parts += map(self._smooth, parameter.hsgp_terms.values())
         parts += map(self._group_specific, parameter.group_specific_terms.values())
         if parts and intercept:
             parts.insert(0, copy(self._variable(intercept)))
         self.graph = pt.add(*parts) if parts else None
 
-    def _variable(self, term: Any, suffix: str = "") -> Variable:
-        return self._copy.source[(term.alias or term.name) + suffix]
+    def _variable(self, term: Any) -> Variable:
+        return self._copy.source[term.alias or term.name]
 
     def _by_level(self, graph: Variable) -> Variable:
         return pt.shape_padright(graph, len(self._levels))
@@ -203,24 +207,6 @@ class _Predictor:
             if effects.ndim == design.ndim
             else effects * design[:, 0]
         )
-
-    def _smooth(self, term: Any) -> Variable:
-        """A Gaussian process, on the basis that Bambi fixed from the data."""
-        [component], columns = term.term.components, self._columns
-        call, weights = component.call, self._copy(self._variable(term, "_weights"))
-        x = pt.stack([columns.expression(given, component.env) for given in call.args], axis=1)
-        scale = term.maximum_distance if term.scale_predictors else 1.0
-        if term.by_levels is None:
-            graph = pt.dot(term.hsgp.prior_linearized((x - term.mean) / scale)[0], weights)
-        else:
-            graph = 0.0
-            for i, level in enumerate(term.by_levels):
-                basis, _ = term.hsgp[level].prior_linearized((x - term.mean[i]) / scale)
-                graph += columns.equals(call.kwargs["by"], component.env, level) * (
-                    basis @ weights[:, i]
-                )
-        self._copy.copies[self._variable(term)] = graph = view_op(graph)
-        return graph
 
 
 def _response(response: Any, rv: Variable, copy: Copier, columns: Columns) -> tuple[Variable, str]:

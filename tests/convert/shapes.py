@@ -306,8 +306,6 @@ BAMBI = {
     "sratio": ("rating ~ 0 + design + x", "sratio", {}),
     "censored": ("censored(time, status) ~ design + x", "weibull", {"link": "log"}),
     "truncated": ("truncated(time, lb=0, ub=days + 1) ~ design", "gaussian", {}),
-    "smooth": ("y ~ design + hsgp(z, m=5, c=1.5)", "gaussian", {}),
-    "smooth by arm": ("y ~ 0 + hsgp(z, by=design, m=4, c=1.5)", "gaussian", {}),
     "logged response": ("log(time) ~ design + new", "gaussian", {"center_predictors": False}),
     "multinomial": ("counts(clicks, count, bought) ~ design + x", "multinomial", {}),
 }

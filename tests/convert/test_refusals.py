@@ -93,6 +93,7 @@ def test_data():
         ("y ~ design + C(np.floor(z))", {}, "Add it to the data as a column"),
         ("y ~ design + np.cumsum(x)", {}, "depend on each other"),
         ("weighted(y, visits) ~ design", {}, "repeat them"),
+        ("y ~ design + hsgp(z, m=5, c=1.5)", {}, r"cannot build hsgp\(\).*bs\(x"),
     ],
 )
 def test_formulas(formula, options, cause):

@@ -1,6 +1,5 @@
 """Models of many shapes convert, which proves their density."""
 
-import pymc as pm
 import pytest
 from shapes import BAMBI, PYMC, TABLE, bambi_model, bambi_settings
 
@@ -20,10 +19,7 @@ def test_pymc(name):
 
 
 @pytest.mark.parametrize("name", BAMBI)
-def test_bambi(name, monkeypatch):
-    # Bambi 0.21 passes drop_first, which PyMC no longer takes.
-    hsgp = pm.gp.HSGP
-    monkeypatch.setattr(pm.gp, "HSGP", lambda drop_first, **options: hsgp(**options))
+def test_bambi(name):
     _, problem, rows = convert(bambi_model(name), **bambi_settings(name))
     assert problem.arms.index[rows.arm].tolist() == TABLE["design"].tolist()
     given = problem.contexts.to_frame(rows.contexts).drop(columns="total", errors="ignore")
