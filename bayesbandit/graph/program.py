@@ -37,7 +37,7 @@ _UNWANTED_REWRITES = (
     *("specialize_matmul_to_batched_dot", "local_batched_matmul_to_core_matmul_with_reshape"),
 )
 
-_TRUSTED = ("pytensor.", "pymc.", "bayesbandit.")
+TRUSTED = ("pytensor.", "pymc.", "bayesbandit.")
 
 _plans: LRUCache[tuple[Any, ...], "_Plan | None"] = LRUCache(maxsize=1024)
 
@@ -122,7 +122,7 @@ def structure(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> tuple[
     for position, node in enumerate(toposort(outputs, blockers=inputs)):
         op = core_op(node.outputs[0])
         # A user's operation may call itself equal to one that holds other data.
-        identity = None if type(op).__module__.startswith(_TRUSTED) else id(op)
+        identity = None if type(op).__module__.startswith(TRUSTED) else id(op)
         steps.append((node.op, identity, *map(name, node.inputs)))
         names.update({output: (position, output.index) for output in node.outputs})
     return tuple(map(name, inputs)), tuple(steps), tuple(map(name, outputs))

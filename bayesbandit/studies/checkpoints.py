@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -14,12 +15,13 @@ import numpy as np
 from bayesbandit import __version__
 from bayesbandit.errors import DataError
 from bayesbandit.files import write_whole
+from bayesbandit.model.reading.identity import model_digest
 from bayesbandit.studies.recording import Round
 from bayesbandit.studies.trial import Trial
 
 _MANIFEST = "study.json"
 # Exact replications are played side by side, so several cost hardly more than one.
-_REPLAYED, _TRUTHS = 16, 250
+_REPLAYED = 16
 _SAMPLED = 2  # One alone would go to the sampler of a live bandit, which the study does not use.
 _INSPECT_EVERY = 10
 
@@ -46,8 +48,11 @@ class Checkpoint:
         """The seed that the study began with, for a study that was given none."""
         return int(self._manifest["seed"]) if self._manifest else None
 
-    def claim(self, replays: Sequence[str], replications: int, seed: int) -> None:
-        described = repr([__version__, replications, *replays])
+    def claim(
+        self, trials: Sequence[Trial], replays: Sequence[str], replications: int, seed: int
+    ) -> None:
+        problems = [side.problem for trial in trials for side in (trial.agent, trial.world)]
+        described = repr([__version__, replications, *map(cache(model_digest), problems), *replays])
         manifest = {"seed": str(seed), "study": hashlib.sha256(described.encode()).hexdigest()}
         if self._manifest and self._manifest != manifest:
             raise DataError(
@@ -76,8 +81,8 @@ class Checkpoint:
 def replay(trial: Trial) -> str:
     """A digest of a few replications, played to the horizon.
 
-    Code cannot be compared, since it reads globals, closures and files. What it does can. Beliefs
-    and scores go in beside the choices, as they show changes too small to alter any choice here.
+    The code of a policy or of contexts cannot be compared, but what it does can. Beliefs and
+    scores go in beside the choices, as they show changes too small to alter any choice here.
     """
     digest, agent, world = hashlib.sha256(), trial.agent, trial.world
     replications = trial.chunks(_SAMPLED if agent.runs_sampler else _REPLAYED)[0]
@@ -104,8 +109,6 @@ def replay(trial: Trial) -> str:
     for given in [*trial.known.columns, *trial.tally, *tables]:
         array = np.asarray(given)
         digest.update(array.astype(float if array.dtype.kind in "fiub" else str).tobytes())
-    # A replay may miss what is rare under the world's prior.
-    add([world.truths(range(_TRUTHS))])
-    arms = [list(problem.arms.by_text) for problem in (agent.problem, world.problem)]
-    digest.update(repr([trial.label, trial.schedule, arms, agent.discount, world.shared]).encode())
+    add([] if world.fitted is None else [world.fitted])
+    digest.update(repr([trial.label, trial.schedule, agent.discount, world.shared]).encode())
     return digest.hexdigest()

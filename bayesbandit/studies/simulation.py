@@ -104,7 +104,7 @@ def simulate(
         check_size(runs * schedule.horizon * schedule.slots * per_slot)
     if store:
         replays = sorted(run_all(replay, trials, [(i,) for i in range(len(trials))], executor))
-        store.claim([digest for _, digest in replays], replications, seed)
+        store.claim(trials, [digest for _, digest in replays], replications, seed)
     study = Collection(sides, trials, places, replications)
     with progress_bar("Simulating", len(trials) * replications, progressbar) as advance:
         tasks: list[Task] = []
