@@ -3,12 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 import numpy as np
-from numba.typed import List
 
-from bayesbandit.compiling import kernel
+from bayesbandit.compiling import boxed
 
 type RandomSeed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | None
 
@@ -36,18 +34,11 @@ def generator(seed: int, *purpose: str | int) -> np.random.Generator:
 
 
 class Stream:
-    """A Generator, ``rng``, and the same one in a list, ``boxed``.
+    """A Generator, ``rng``, and the same one in a box, ``boxed``.
 
-    Numba takes ten microseconds to unpack a bare Generator at each call, and one for the list.
+    Numba takes ten microseconds to unpack a bare Generator at each call, and runs Python to do so.
     """
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng = rng
-        self.boxed = _box(rng)
-
-
-@kernel()
-def _box(rng: np.random.Generator) -> Any:
-    boxed = List()
-    boxed.append(rng)
-    return boxed
+        self.boxed = boxed(rng)

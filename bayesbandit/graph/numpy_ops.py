@@ -270,7 +270,7 @@ def _(op: Dot, node: Apply, n_batch: int) -> Function:
 def _(op: Cholesky, node: Apply, n_batch: int) -> Function | None:
     if not op.lower:
         return None
-    return lambda x: _cholesky(x.reshape(-1, *x.shape[-2:]).astype(float, "C")).reshape(x.shape)
+    return _cholesky
 
 
 @_convert_batched.register
@@ -286,8 +286,13 @@ def _(op: CholeskySolve, node: Apply, n_batch: int) -> Function | None:
     return (lambda root, b: solve(root.mT, solve(root, b, True), False)) if op.lower else None
 
 
+def _cholesky(x: np.ndarray) -> np.ndarray:
+    _factorise(matrices := x.reshape(-1, *x.shape[-2:]).astype(float, "C"))
+    return matrices.reshape(x.shape)
+
+
 @kernel(error_model="numpy", fastmath={"reassoc", "contract"})
-def _cholesky(matrices: np.ndarray) -> np.ndarray:
+def _factorise(matrices: np.ndarray) -> None:
     """In place. One that is not positive definite turns to NaN, where NumPy would fail them all."""
     for a in matrices:
         for i in range(len(a)):
@@ -299,7 +304,6 @@ def _cholesky(matrices: np.ndarray) -> np.ndarray:
             a[i, i + 1 :] = 0.0
         if not a[-1, -1] > 0:
             a[:] = np.nan
-    return matrices
 
 
 def _solve_triangular(matrix: Any, b: Any, lower: bool, b_ndim: int) -> Any:

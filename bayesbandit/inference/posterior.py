@@ -198,19 +198,16 @@ def best_shares(values: np.ndarray, available: np.ndarray | None = None) -> np.n
 def mean_best_shares(values: np.ndarray, available: np.ndarray | None = None) -> np.ndarray:
     """The mean of ``best_shares`` over the draws of values shaped (replication, draw, arm)."""
     arms = np.arange(values.shape[2]) if available is None else np.flatnonzero(available)
-    if np.isnan(shares := _count_best(values, arms)).any():
+    _count_best(values, arms, shares := np.zeros(values.shape[::2]))
+    if np.isnan(shares).any():
         raise undefined_value()
     return shares / values.shape[1]
 
 
 @kernel(error_model="numpy")
-def _count_best(values: np.ndarray, arms: np.ndarray) -> np.ndarray:
+def _count_best(values: np.ndarray, arms: np.ndarray, counts: np.ndarray) -> None:
     """Draws are the inner loop, which has no branch and so runs on whole vectors."""
-    counts, tops, ties = (
-        np.zeros(values.shape[::2]),
-        np.empty(values.shape[1]),
-        np.empty(values.shape[1]),
-    )
+    tops, ties = np.empty(values.shape[1]), np.empty(values.shape[1])
     for r in range(len(values)):
         tops[:], ties[:] = -np.inf, 0.0
         own = np.ascontiguousarray(values[r].T)
@@ -223,7 +220,6 @@ def _count_best(values: np.ndarray, arms: np.ndarray) -> np.ndarray:
         shares = 1 / ties
         for arm in arms:
             counts[r, arm] = np.dot(shares, 1.0 * (own[arm] == tops))
-    return counts
 
 
 def undefined_value() -> ModelError:

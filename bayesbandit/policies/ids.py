@@ -20,7 +20,8 @@ class IDS(Policy):
         arms = now.rng.permutation(values.shape[2])
         available = np.broadcast_to(now.available, regret.shape).copy()
         starts = now.rng.integers(available.sum(axis=1))
-        return _best_mixture(regret, information, arms, available, starts)
+        _best_mixture(regret, information, arms, available, starts, shares := np.zeros_like(regret))
+        return shares
 
 
 def regret_and_information(
@@ -43,9 +44,9 @@ def _best_mixture(
     order: np.ndarray,
     available: np.ndarray,
     starts: np.ndarray,
-) -> np.ndarray:
+    probabilities: np.ndarray,
+) -> None:
     """The optimum mixes at most two arms, and for each pair has a closed form."""
-    probabilities = np.zeros_like(regret)
     for r in range(len(regret)):
         arms = np.roll(order[available[r][order]], starts[r])
         cost, gain = regret[r], information[r]
@@ -65,4 +66,3 @@ def _best_mixture(
                         least, first, second, share = ratio, i, j, q
         probabilities[r, first] += 1 - share
         probabilities[r, second] += share
-    return probabilities

@@ -146,13 +146,13 @@ class KLUCB(_BoundedUCB):
     """The index is the largest q with n·KL(m, q) ≤ log t, for rewards in [0, 1] or scaled to it."""
 
     def _unit_limit(self, averages: np.ndarray, budget: np.ndarray, side: float) -> np.ndarray:
-        return _kl_upper(averages, budget) if side > 0 else 1 - _kl_upper(1 - averages, budget)
+        _kl_upper(averages if side > 0 else 1 - averages, budget, limits := np.ones_like(averages))
+        return limits if side > 0 else 1 - limits
 
 
 @kernel(error_model="numpy")
-def _kl_upper(averages: np.ndarray, budget: np.ndarray) -> np.ndarray:
+def _kl_upper(averages: np.ndarray, budget: np.ndarray, limits: np.ndarray) -> None:
     """Newton's method in u = -log(1 - q), where KL is convex, from a point above the root."""
-    limits = np.ones_like(averages)
     for index in np.ndindex(averages.shape):
         m = max(float(averages[index]), 1e-15)
         if m >= 1:
@@ -166,4 +166,3 @@ def _kl_upper(averages: np.ndarray, budget: np.ndarray) -> np.ndarray:
                 break
             u -= step
         limits[index] = -np.expm1(-u)
-    return limits

@@ -18,6 +18,7 @@ import pytensor.tensor as pt
 from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.replace import vectorize_graph
 
+from bayesbandit.compiling import uninterrupted
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.intervals import drop_settled_switches
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, static_shape
@@ -176,9 +177,11 @@ class Hierarchy:
             export_rewrites.rewrite(graph)
             [point], [total] = graph.inputs, graph.outputs
             outputs = [total, pytensor.grad(total, point)]
-            compiled = pytensor.function([point], outputs, "NUMBA").vm.jit_fn
+            with uninterrupted():
+                compiled = pytensor.function([point], outputs, "NUMBA").vm.jit_fn
 
-        @numba.njit("Tuple((float64, float64[::1]))(float64[::1])", nogil=True)
+        # Only nutpie's threads call it, and Ctrl-C never reaches those.
+        @uninterrupted()(numba.njit("Tuple((float64, float64[::1]))(float64[::1])", nogil=True))
         def function(point: Any) -> Any:
             logp, gradient = compiled(point)
             return logp.item(), np.ascontiguousarray(gradient)

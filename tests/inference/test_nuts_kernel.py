@@ -6,6 +6,7 @@ import pytest
 from helpers import assert_mean
 from scipy import special
 
+from bayesbandit.compiling import boxed
 from bayesbandit.inference.density.joint import SIGNATURE
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.adaptation import Metric
@@ -27,11 +28,11 @@ TILTED = Metric(np.array([2.0, 1.0, 0.3]), np.array([[0.6, 0.8, 0.0]]), np.array
 @pytest.mark.parametrize("metric", [Metric.diagonal(np.ones(3)), TILTED], ids=["unit", "tilted"])
 @pytest.mark.parametrize(("step_size", "depth"), [(0.1, 10), (0.45, 10), (0.3, 2)])
 def test_a_transition_keeps_a_skewed_density(metric, step_size, depth):
-    boxed = kernel.boxed(log_gammas)
+    density = boxed(log_gammas, numba.types.FunctionType(SIGNATURE))
     data = np.zeros(3), np.zeros(0, np.int64), np.zeros(0), SHAPES
     rng = Stream(np.random.default_rng(0)).boxed
     points, *_ = trace = tuple(np.zeros((N + 1, width)) for width in (3, 3, len(kernel.STATS)))
-    kernel.sample(boxed, data, tuple(metric), trace, step_size, 0.8, 0.0, depth, rng)
+    kernel.sample(density, data, tuple(metric), trace, step_size, 0.8, 0.0, depth, rng)
     deviations = (points[1:] - special.digamma(SHAPES)).reshape(50, -1, 3)
     assert_mean(deviations.mean(axis=1), 0)
     assert_mean((deviations**2).mean(axis=1), special.polygamma(1, SHAPES))

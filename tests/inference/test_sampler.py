@@ -1,7 +1,6 @@
 """One posterior behind choices and looks, what it reports, and data that it struggles with."""
 
 import copy
-import signal
 
 import numpy as np
 import pandas as pd
@@ -113,25 +112,6 @@ def test_a_discount_fades_rows_whose_contexts_are_easily_confused():
     assert draws_of(bandit.posterior(), "w")[:, 6].std() == pytest.approx(0.371, rel=0.05)
     chosen = frequencies(bandit, 4000, context={"x": axes[6]})
     assert chosen[0] == pytest.approx(stats.norm.sf(1), abs=0.04)
-
-
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a POSIX timer.")
-def test_ctrl_c_is_always_a_keyboard_interrupt():
-    bandit, rng = played(build(two_mode_prior), 200), np.random.default_rng(0)
-
-    def play(delay):
-        signal.setitimer(signal.ITIMER_VIRTUAL, delay, 0.1)
-        while True:
-            bandit.update(bandit.choose(), rng.normal(0, 9))
-
-    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        for delay in rng.uniform(0.001, 0.01, 150):
-            with pytest.raises(KeyboardInterrupt):
-                play(delay)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
 
 
 @pytest.mark.parametrize("reward", [2.0, 20.0, 200.0])

@@ -133,7 +133,8 @@ def test_many_choices_follow_the_split_closely(policy):
 def test_ids_finds_the_least_ratio():
     # Where information comes at a price, the best is often a mixture.
     regret, information = np.sort(np.random.default_rng(0).random((2, 100, 5)) ** 3)
-    found = _best_mixture(regret, information, np.arange(5), regret > -1, np.zeros(100, dtype=int))
+    found = np.zeros_like(regret)
+    _best_mixture(regret, information, np.arange(5), regret > -1, np.zeros(100, dtype=int), found)
     assert (found.max(axis=1) < 0.99).sum() > 10
     q, pure = np.linspace(0, 1, 1001)[:, None, None, None], np.eye(5)
     rivals = (q * pure[:, None] + (1 - q) * pure).reshape(-1, 5)

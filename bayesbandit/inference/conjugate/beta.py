@@ -50,7 +50,7 @@ def _cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:
 @kernel(error_model="numpy")
 def _draw(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
     """It fills ``draws``, since returning an array would take Numba as long as the draws do."""
-    rng, n = boxed_rng[0], draws.shape[1]
+    rng, n = boxed_rng.item, draws.shape[1]
     for r in range(len(state)):
         for arm in range(state.shape[1]):
             alpha, beta = state[r, arm, 0], state[r, arm, 1]

@@ -20,7 +20,8 @@ class DirichletPosterior(ConjugatePosterior):
         _count(self.state, cells, outcomes, weights)
 
     def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-        return _draw(hyper, boxed_rng, n).reshape(self.replications, n, -1)
+        _draw(hyper, boxed_rng, draws := np.empty((len(hyper), n, *hyper.shape[1:])))
+        return draws.reshape(self.replications, n, -1)
 
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> None:
         return None
@@ -43,9 +44,8 @@ def _count(state: np.ndarray, arms: np.ndarray, outcomes: np.ndarray, weights: n
 
 
 @kernel()
-def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-    rng = boxed_rng[0]
-    draws = np.empty((len(state), n, *state.shape[1:]))
+def _draw(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
+    rng = boxed_rng.item
     for r, i, arm in np.ndindex(draws.shape[:3]):
         p = draws[r, i, arm]
         for k, shape in enumerate(state[r, arm]):
@@ -55,4 +55,3 @@ def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         for k in range(len(p)):
             p[k] = np.exp(p[k] - largest)
         p /= p.sum()
-    return draws

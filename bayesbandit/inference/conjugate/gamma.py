@@ -23,7 +23,7 @@ class GammaPosterior(AdditivePosterior):
     }
 
     def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-        rates = _draw(hyper, boxed_rng, n)
+        _draw(hyper, boxed_rng, rates := np.empty((len(hyper), n, hyper.shape[1])))
         return rates if self.match.power == 1 else 1 / rates
 
     @np.errstate(divide="ignore")
@@ -50,11 +50,9 @@ def _cdf(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 
 @kernel()
-def _draw(state: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-    rng = boxed_rng[0]
-    draws = np.empty((len(state), n, state.shape[1]))
+def _draw(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
+    rng = boxed_rng.item
     for r, i, arm in np.ndindex(draws.shape):
         draws[r, i, arm] = max(
             rng.standard_gamma(state[r, arm, 0]) / state[r, arm, 1], SMALLEST_DRAW
         )
-    return draws

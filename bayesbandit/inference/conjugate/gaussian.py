@@ -111,7 +111,8 @@ def _over_root(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
     """d R⁻¹ for designs shaped (replication or 1, block, design, ε)."""
     spread = np.array(np.broadcast_to(designs, (len(state), *designs.shape[1:])), order="C")
     if spread.shape[-1] < _LARGE_BLOCK:
-        return _substitute(spread, state)
+        _substitute(spread, state)
+        return spread
     return linalg.solve_triangular(state[..., :-1, :-1], spread.mT, "T", check_finite=False).mT
 
 
@@ -213,7 +214,7 @@ def _is_precise(state: np.ndarray) -> bool:
 
 
 @kernel(fastmath=_REASSOCIATE, error_model="numpy")
-def _substitute(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
+def _substitute(designs: np.ndarray, state: np.ndarray) -> None:
     """In place, from d to d R⁻¹."""
     size = designs.shape[3]
     for r, b, a in np.ndindex(designs.shape[:3]):
@@ -222,7 +223,6 @@ def _substitute(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
             design[j] /= state[r, b, j, j]
             for k in range(np.uint64(j + 1), np.uint64(size)):
                 design[k] -= design[j] * state[r, b, j, k]
-    return designs
 
 
 @kernel(fastmath=_REASSOCIATE, error_model="numpy")
@@ -238,7 +238,7 @@ def _draw(
     """Fill ``draws``, unless the state has lost its precision."""
     if not _is_precise(state):
         return False
-    rng, (n_blocks, size), n = boxed_rng[0], positions.shape, draws.shape[1]
+    rng, (n_blocks, size), n = boxed_rng.item, positions.shape, draws.shape[1]
     noise = np.empty((n_blocks, size))
     for r in range(len(state)):
         for i in range(n):

@@ -31,10 +31,13 @@ class NormalInverseGammaPosterior(ConjugatePosterior):
         self.state = self.state * [factor, factor, 1.0, factor]
 
     def hyperparameters(self) -> np.ndarray:
-        return _combine(self.match.prior, self.state)
+        _combine(self.match.prior, self.state, posterior := np.empty_like(self.state))
+        return posterior
 
     def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-        return _draw(hyper, self.match.power, boxed_rng, n)
+        draws = np.empty((len(hyper), n, 2 * hyper.shape[1]))
+        _draw(hyper, self.match.power, boxed_rng, draws)
+        return draws
 
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
         centre, kappa, alpha, beta = np.moveaxis(hyper, -1, 0)
@@ -78,9 +81,8 @@ def _accumulate(
 
 
 @kernel()
-def _combine(prior: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """The posterior's (m, κ, α, β)."""
-    posterior = np.empty_like(state)
+def _combine(prior: np.ndarray, state: np.ndarray, posterior: np.ndarray) -> None:
+    """Fill in the posterior's (m, κ, α, β)."""
     for r, arm in np.ndindex(state.shape[:2]):
         centre, kappa, alpha, beta = prior[arm]
         count, weight, mean, squares = state[r, arm]
@@ -89,16 +91,13 @@ def _combine(prior: np.ndarray, state: np.ndarray) -> np.ndarray:
         posterior[r, arm, 1] = kappa + weight
         posterior[r, arm, 2] = alpha + count / 2
         posterior[r, arm, 3] = beta + (squares + kappa * share * (mean - centre) ** 2) / 2
-    return posterior
 
 
 @kernel()
-def _draw(posterior: np.ndarray, power: float, boxed_rng: Any, n: int) -> np.ndarray:
-    rng, n_arms = boxed_rng[0], posterior.shape[1]
-    draws = np.empty((len(posterior), n, 2 * n_arms))
-    for r, i, arm in np.ndindex(len(posterior), n, n_arms):
+def _draw(posterior: np.ndarray, power: float, boxed_rng: Any, draws: np.ndarray) -> None:
+    rng, n_arms = boxed_rng.item, posterior.shape[1]
+    for r, i, arm in np.ndindex(len(posterior), draws.shape[1], n_arms):
         centre, kappa, alpha, beta = posterior[r, arm]
         precision = max(rng.standard_gamma(alpha) / beta, SMALLEST_DRAW)
         draws[r, i, arm] = precision if power == 1 else 1 / precision
         draws[r, i, n_arms + arm] = centre + rng.standard_normal() / np.sqrt(kappa * precision)
-    return draws

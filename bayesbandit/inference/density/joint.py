@@ -17,6 +17,7 @@ from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import toposort
 
+from bayesbandit.compiling import boxed, kernel, uninterrupted
 from bayesbandit.graph.intervals import drop_settled_switches
 from bayesbandit.graph.nodes import PYTENSOR_LOCK
 from bayesbandit.graph.program import compile_batched, rewrite
@@ -51,19 +52,20 @@ class Features(NamedTuple):
 
 
 class JointDensity:
-    """``function`` has ``SIGNATURE`` for every model, so one compiled sampler serves them all."""
+    """``boxed`` has ``SIGNATURE`` for every model, so one compiled sampler serves them all."""
 
     def __init__(self, model: ModelGraph, prior: Prior, likelihood: Likelihood) -> None:
         self._model, self.prior, self.size = model, prior, prior.layout.size
         self._row = model.row_inputs
         with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
             self.coordinates = MixedCoordinates(model, prior)
-            self.function = _compiled(*self._graph(likelihood))
+            self._function = _compiled(*self._graph(likelihood))
+        self.boxed = boxed(self._function, numba.types.FunctionType(SIGNATURE))
 
     def __call__(
         self, point: np.ndarray, mask: np.ndarray, features: Features
     ) -> tuple[float, np.ndarray]:
-        [result] = self.function(point, mask, *features)
+        _evaluate(self.boxed, (point, mask, *features), result := np.empty(len(point) + 1))
         return result[-1], result[:-1]
 
     def features(self, rows: Rows) -> Features:
@@ -127,6 +129,12 @@ class JointDensity:
         return graph.inputs, [pt.concatenate([pytensor.grad(total, graph.inputs[0]), total[None]])]
 
 
+@kernel()
+def _evaluate(density: Any, arguments: tuple[np.ndarray, ...], result: np.ndarray) -> None:
+    for i, number in enumerate(density.item(arguments)[0]):
+        result[i] = number
+
+
 def _frontier(
     graph: Variable,
     first: Iterable[Variable],
@@ -172,7 +180,7 @@ def _split(flat: Variable, layout: Layout) -> list[Variable]:
 
 def _compiled(inputs: list[Variable], outputs: list[Variable]) -> Any:
     mode = pytensor.compile.get_mode("NUMBA").excluding("local_greedy_distributor")
-    with warnings.catch_warnings():
+    with uninterrupted(), warnings.catch_warnings():
         # An operation that would call back into Python is better left to the interpreter.
         warnings.filterwarnings("error", "Numba will use object mode")
         function = pytensor.function(inputs, outputs, mode, on_unused_input="ignore").vm.jit_fn

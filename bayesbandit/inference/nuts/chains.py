@@ -1,7 +1,6 @@
 """A few chains of NUTS, with the coordinates, metric and step size that they share."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -75,7 +74,7 @@ class Chains:
         settings = self.step_size, self.acceptance, rate, depth
         points, gradients = np.empty((n + 1, len(start))), np.empty((n + 1, len(start)))
         points[0], trace = start, (points, gradients, np.zeros((n + 1, len(kernel.STATS))))
-        kernel.sample(_boxed(self.density), data, metric, trace, *settings, stream.boxed)
+        kernel.sample(self.density.boxed, data, metric, trace, *settings, stream.boxed)
         return trace
 
     def advanced(
@@ -131,8 +130,3 @@ class Chains:
         points = self.density.coordinates.converted(flat, self.mask, mask)
         gradients = np.array([self.density(p, mask, features)[1] for p in points])
         return points.reshape(trace.points.shape), gradients.reshape(trace.points.shape)
-
-
-@lru_cache(maxsize=32)
-def _boxed(density: JointDensity) -> Any:
-    return kernel.boxed(density.function)

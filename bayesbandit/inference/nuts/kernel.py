@@ -10,33 +10,14 @@ along a few orthonormal axes.
 
 from typing import Any
 
-import numba
 import numpy as np
-from numba.typed import List
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.density.joint import SIGNATURE
 
 STATS = ("lp", "acceptance_rate", "n_steps", "diverging", "energy", "step_size")
 _DIVERGENT_ENERGY = 1000.0  # As in Stan and PyMC.
 _JITTER = 0.2  # A varying step keeps trajectories from resonating with the posterior's period.
 _FAST = {"reassoc", "contract"}
-
-
-def boxed(function: Any) -> Any:
-    """A density in a typed list, which Numba takes without finding its address at every call."""
-    if not _box.signatures:
-        # Left to itself, Numba would compile a box for each function.
-        _box.compile((numba.types.FunctionType(SIGNATURE),))
-        _box.disable_compile()
-    return _box(function)
-
-
-@kernel()
-def _box(function: Any) -> Any:
-    box = List()
-    box.append(function)
-    return box
 
 
 @kernel(fastmath=_FAST)
@@ -99,11 +80,11 @@ def sample(
 ) -> None:
     """Fill in the points, gradients and ``STATS`` of ``trace``, from its first point.
 
-    It returns no array, since Numba then calls Python and turns Ctrl-C into a SystemError.
     After each draw, the log step size moves by ``adaptation_rate`` times the excess acceptance.
     """
     (mask, integers, reals, weight), (scale, axes, stretch) = data, metric
-    (points, gradients, stats), function, rng, size = trace, density[0], boxed_rng[0], len(scale)
+    points, gradients, stats = trace
+    function, rng, size = density.item, boxed_rng.item, len(scale)
     gradient = function((points[0], mask, integers, reals, weight))[0]
     stats[0, 0] = gradient[size]
     _put(gradients[0], gradient)

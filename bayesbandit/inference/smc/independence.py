@@ -60,11 +60,14 @@ def move(
     return position, log_density, has_mixed
 
 
-@kernel()
 def search(cumulative_weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """``searchsorted`` for each population."""
-    found = np.empty(levels.shape, np.int64)
+    _search(cumulative_weights, levels, found := np.empty(levels.shape, np.int64))
+    return found
+
+
+@kernel()
+def _search(cumulative_weights: np.ndarray, levels: np.ndarray, found: np.ndarray) -> None:
     for p in range(len(levels)):
         for i in range(levels.shape[1]):
             found[p, i] = np.searchsorted(cumulative_weights[p], levels[p, i], side="right")
-    return found

@@ -241,10 +241,7 @@ def n_particles(density: Density) -> int:
 
 @kernel(error_model="numpy")
 def normalise(scores: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]:
-    """Give the weights mean one, and fill ``cumulative``. Returns their ESS share and the CUSUM.
-
-    It returns no array, since Numba then calls Python and turns Ctrl-C into a SystemError.
-    """
+    """Give the weights mean one, and fill ``cumulative``. Returns their ESS share and the CUSUM."""
     n = len(cumulative) + 1
     for i in range(len(scores)):
         scores[i] = scores[i] if scores[i] < np.inf else -np.inf
@@ -268,10 +265,13 @@ def normalise(scores: np.ndarray, cumulative: np.ndarray) -> tuple[float, float]
     return total**2 / (squares * n), highest + np.log(ratio)
 
 
-@kernel(error_model="numpy")
 def normalise_each(scores: np.ndarray, cumulative: np.ndarray) -> np.ndarray:
     """``normalise`` along a leading axis, with its results shaped (2, population)."""
-    results = np.empty((2, len(scores)))
+    _normalise_each(scores, cumulative, results := np.empty((2, len(scores))))
+    return results
+
+
+@kernel(error_model="numpy")
+def _normalise_each(scores: np.ndarray, cumulative: np.ndarray, results: np.ndarray) -> None:
     for p in range(len(scores)):
         results[0, p], results[1, p] = normalise(scores[p], cumulative[p])
-    return results
