@@ -9,7 +9,7 @@ import pandas as pd
 
 import bayesbandit as bb
 from bayesbandit.analysis.diagnosis import check_model
-from bayesbandit.analysis.standing import Standing
+from bayesbandit.analysis.summary import Standing
 
 catalogue = bb.models
 EXACT = {

@@ -7,8 +7,7 @@ from bayesbandit.agent.view import View
 from bayesbandit.inference.look import FEW
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Belief, mean_best_shares
-from bayesbandit.policies.base import propensities
-from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.base import Situation, propensities
 from bayesbandit.randomness import generator
 
 MAX_ASSIGNMENTS = 100_000_000

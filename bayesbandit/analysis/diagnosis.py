@@ -7,11 +7,11 @@ import numpy as np
 import xarray as xr
 
 from bayesbandit.agent.view import View
-from bayesbandit.analysis.datatree import build_tree
+from bayesbandit.analysis.datasets import build_tree
 from bayesbandit.analysis.fit_checks import check_fit
-from bayesbandit.analysis.html import titled_facts
 from bayesbandit.analysis.prior_checks import PriorChecks
-from bayesbandit.analysis.standing import Standing
+from bayesbandit.analysis.summary import Standing
+from bayesbandit.analysis.wording import titled_facts
 from bayesbandit.model.redrawing import better_redrawn
 from bayesbandit.randomness import generator
 

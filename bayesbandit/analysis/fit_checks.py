@@ -12,9 +12,8 @@ import pandas as pd
 from scipy import special
 
 from bayesbandit.agent.view import View
-from bayesbandit.analysis.replicates import Comparison, Replicates
-from bayesbandit.analysis.samples import for_spread
-from bayesbandit.analysis.standing import Finding, Standing
+from bayesbandit.analysis.replicates import Comparison, Replicates, for_spread
+from bayesbandit.analysis.summary import Finding, Standing
 from bayesbandit.analysis.wording import context_columns, counted, number, setting, told_apart
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows

@@ -13,8 +13,7 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.analysis.replicates import Comparison, Replicates
-from bayesbandit.analysis.standing import Finding, Standing, spread_of
-from bayesbandit.analysis.summary import measured_by, observed_values
+from bayesbandit.analysis.summary import Finding, Standing, measured_by, observed_values, spread_of
 from bayesbandit.analysis.wording import arms_named, chance, counted, number, told_apart
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows

@@ -12,6 +12,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from bayesbandit.log.columns import Columns, taken
+from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.rows import Rows
 
@@ -234,3 +236,26 @@ def _keys(rows: Rows, given: list[int]) -> np.ndarray:
     if not table.size:
         return np.zeros(len(rows), np.uint64)
     return pd.util.hash_pandas_object(pd.DataFrame(table, copy=False), index=False).to_numpy()
+
+
+def for_level(log: Log) -> Rows:
+    """Discounted rows, with each total as its mean."""
+    return _as_rounds(log, log.take(slice(None)))
+
+
+def for_spread(log: Log) -> Rows:
+    """The real rounds, and for each total that has an sd, two rows with its mean and variance."""
+    rounds = log.weighted(rounds_only=True)
+    if "sd" not in log:
+        return rounds
+    totals = taken(log.take(slice(None)), ~np.isnan(log["sd"]))
+    reach = (totals["sd"] * np.sqrt(1 - 1 / totals["trials"].clip(1)))[:, None]
+    halves = [
+        totals | {"outcomes": totals["outcomes"] + side * reach, "repeats": totals["repeats"] / 2}
+        for side in (-1, 1)
+    ]
+    return Rows.concatenate([rounds, *(_as_rounds(log, half) for half in halves)])
+
+
+def _as_rounds(log: Log, columns: Columns) -> Rows:
+    return log.weigh({name: values for name, values in columns.items() if name != "trials"})

@@ -1,20 +1,36 @@
-"""The table of arms."""
+"""Where the arms stand in a context or in each segment: their table, and which of them leads."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from bayesbandit.agent.view import View
-from bayesbandit.analysis.lift import against_control, interval_levels
-from bayesbandit.analysis.segments import rows_in, segment_contexts
+from bayesbandit.analysis.replicates import for_level
 from bayesbandit.arguments import number_in
+from bayesbandit.errors import DataError
+from bayesbandit.inference.look import FEW, Look
+from bayesbandit.inference.posterior import best_shares
+from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.model.distributions.value_map import ValueMap
 from bayesbandit.model.problem import Problem
+from bayesbandit.randomness import derived_seed
+from bayesbandit.schema.arms import listing
 from bayesbandit.schema.contexts import Context
 from bayesbandit.schema.rows import Rows
 
 CI_PROB = 0.89
+# A ratio means little if its denominator has more than this chance of being zero or less.
+_NOT_POSITIVE = 0.001
+# Each segment takes a look of its own, and nobody reads a longer table.
+MAX_SEGMENTS = 1000
+# Wide models get fewer draws, so that they hold about this many numbers.
+_MOST_NUMBERS, _LEAST_DRAWS = 2_000_000, 200
 
 
 def summarize(
@@ -117,3 +133,168 @@ def _too_heavy(draws: np.ndarray) -> np.ndarray:
     logs = np.log(np.sort(np.partition(sizes, -n_near, axis=0)[-n_near:], axis=0))
     near, far = logs[1:].mean(axis=0) - logs[0], logs[-n_far:].mean(axis=0) - logs[-n_far - 1]
     return ((near > 0.75) & (far > 0.45)) | ~np.isfinite(sizes).all(axis=0)
+
+
+def interval_levels(ci_prob: float) -> np.ndarray:
+    """The quantiles that end an equal-tailed interval."""
+    return np.array([1 - ci_prob, 1 + ci_prob]) / 2
+
+
+@np.errstate(all="ignore")
+def relative_lift(values: np.ndarray, control: int, ci_prob: float) -> dict[str, np.ndarray]:
+    """The median and interval of value ÷ the control's − 1, from draws shaped (draw, arm)."""
+    base, levels = values[:, control], [0.5, *interval_levels(ci_prob)]
+    if np.mean(base <= 0) > _NOT_POSITIVE:
+        quantiles = np.full((3, values.shape[1]), np.nan)
+    else:
+        ratios = values[base > 0].T / base[base > 0]
+        quantiles = np.quantile(ratios, levels, axis=1) - 1
+    return dict(zip(("lift", "lift_lb", "lift_ub"), quantiles, strict=True))
+
+
+@np.errstate(invalid="ignore")
+def against_control(
+    values: np.ndarray, mean: np.ndarray, control: int, ci_prob: float
+) -> dict[str, np.ndarray]:
+    difference, beats = mean - mean[control], (values > values[:, [control]]).mean(axis=0)
+    difference[control], beats[control] = 0.0, np.nan
+    others = {"difference": difference, "prob_beats_control": beats}
+    return relative_lift(values, control, ci_prob) | others
+
+
+def segment_contexts(
+    view: View, by: Sequence[str], context: Context | None
+) -> dict[tuple[Hashable, ...], Context]:
+    """For each combination of the labels of ``by``, the context with those labels filled in."""
+    contexts = view.problem.contexts
+    if isinstance(context, pd.Series | pd.DataFrame):
+        # A row has a value in every column, so those of ``by`` are passed over.
+        named = contexts.named(contexts.for_value(context)[0])
+        context = {name: named[name] for name in contexts.needed if name not in by}
+    elif context is not None and not isinstance(context, Mapping):
+        contexts.check_names(context)
+    for name in by:
+        if name not in contexts.names:
+            known = f"Its contexts are {listing(contexts.names)}" if contexts else "It has none"
+            raise DataError(f"by={name!r} is not a context of the model. {known}.")
+        if name in (context or {}):
+            raise DataError(f"by={name!r} covers all its values, so leave it out of the context.")
+    labels = [_labels(view, name) for name in by]
+    if (n := np.prod([len(own) for own in labels], dtype=float)) > MAX_SEGMENTS:
+        raise DataError(
+            f"{listing(by)} would make {n:,.0f} segments; the limit is {MAX_SEGMENTS:,}. "
+            "Ask for one context at a time."
+        )
+    return {key: {**(context or {}), **dict(zip(by, key, strict=True))} for key in product(*labels)}
+
+
+def rows_in(
+    problem: Problem, rows: Rows, context: np.ndarray, names: Sequence[str] | None = None
+) -> Rows:
+    """Those that agree with ``context`` in each of ``names``: by default, all that values need."""
+    agrees = np.ones(len(rows), dtype=bool)
+    for name in problem.contexts.needed if names is None else names:
+        where = problem.contexts.layout.slices[name]
+        agrees &= (rows.contexts[:, where] == context[:, where]).all(axis=1)
+    return rows if agrees.all() else rows[agrees]
+
+
+def _labels(view: View, name: str) -> Sequence[Hashable]:
+    """The model's labels, or else the numbers that the log has."""
+    contexts = view.problem.contexts
+    if contexts.layout.shapes[name]:
+        raise DataError(f"by={name!r} holds several numbers. Name a context that holds one.")
+    if labels := contexts.segments(name):
+        return labels
+    seen = np.unique(view.log["contexts"][:, contexts.layout.slices[name]]).tolist()
+    if not seen:
+        raise DataError(f"{name!r} has no labels, and no rounds to take its values from.")
+    return [int(value) if value.is_integer() else value for value in seen]
+
+
+class Finding(NamedTuple):
+    """What a check saw and what to try, and whether it could change the decision."""
+
+    text: str
+    matters: bool
+
+
+def spread_of(draws: np.ndarray) -> np.ndarray:
+    """A Normal's standard deviation, from quantiles, which heavy tails leave finite."""
+    low, high = np.quantile(draws, special.ndtr([-1, 1]), axis=0)
+    return (high - low) / 2
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A few draws of the posterior and the prior. Values need a ``context``."""
+
+    view: View
+    context: np.ndarray | None
+
+    @cached_property
+    def rows(self) -> Rows:
+        return for_level(self.view.log)
+
+    @cached_property
+    def parameters(self) -> np.ndarray:
+        return self._draws(self.view.look)
+
+    @cached_property
+    def prior_parameters(self) -> np.ndarray:
+        return self._draws(Look.at_prior(self.view.problem, derived_seed(self.view.seed, "prior")))
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return self.view.problem.values(self.parameters[None], self._known_context)[0]
+
+    @cached_property
+    def prior_values(self) -> np.ndarray:
+        return self.view.problem.values(self.prior_parameters[None], self._known_context)[0]
+
+    @cached_property
+    def rows_here(self) -> Rows:
+        return rows_in(self.view.problem, self.rows, self._known_context)
+
+    @cached_property
+    def prob_best(self) -> np.ndarray:
+        return best_shares(self.values, self.view.active).mean(axis=0)
+
+    @cached_property
+    def leader(self) -> int:
+        return int(self.prob_best.argmax())
+
+    @cached_property
+    def contenders(self) -> np.ndarray:
+        """True at each arm that may be the best, in this context or another."""
+        if self.context is None or self.view.problem.contexts.needed:
+            return self.view.active
+        return self.prob_best > 0
+
+    @cached_property
+    def rivals(self) -> np.ndarray:
+        return self.others(self.leader)
+
+    def others(self, arm: int) -> np.ndarray:
+        return np.setdiff1d(np.flatnonzero(self.view.active), arm)
+
+    @cached_property
+    def lead(self) -> float:
+        """Over the closest rival, in standard deviations. With no context, none is certain."""
+        if self.context is None:
+            return 0.0
+        gaps = self.values[:, [self.leader]] - self.values[:, self.rivals]
+        return float(np.nan_to_num(np.median(gaps, axis=0) / spread_of(gaps)).min(initial=np.inf))
+
+    @property
+    def _known_context(self) -> np.ndarray:
+        assert self.context is not None
+        return self.context
+
+    def _draws(self, look: Look) -> np.ndarray:
+        size = self.view.problem.layout.size + len(self.view.problem.arms)
+        n = int(np.clip(_MOST_NUMBERS // size, _LEAST_DRAWS, FEW))
+        # A chain gives each particle's draws side by side, so a stride spans more of them.
+        stride = 1 if self.view.agent.engine.is_exact else 2
+        chains = [look.draws(chain, stride * n // N_CHAINS) for chain in range(N_CHAINS)]
+        return np.concatenate([chain.parameters[::stride] for chain in chains])

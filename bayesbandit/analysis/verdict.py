@@ -9,8 +9,7 @@ import pandas as pd
 from bayesbandit.agent.view import View
 from bayesbandit.analysis.diagnosis import Diagnosis, check_model, diagnosed
 from bayesbandit.analysis.prior_checks import PriorChecks
-from bayesbandit.analysis.standing import Standing
-from bayesbandit.analysis.summary import summarize_arms
+from bayesbandit.analysis.summary import Standing, summarize_arms
 from bayesbandit.analysis.wording import chance, told_apart
 from bayesbandit.arguments import number_in
 

@@ -1,12 +1,20 @@
-"""Numbers and contexts as people read them."""
+"""Numbers, contexts and a bandit's assumptions as people read them, in text and in HTML."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from html import escape
 
 import numpy as np
 
+from bayesbandit.agent.view import View
+from bayesbandit.model.export.printing import formulas
+from bayesbandit.schema.arms import listing
 from bayesbandit.schema.contexts import Contexts
 
 _MOST_SETTINGS = 8
+_CELL = "text-align:left;vertical-align:top;padding:0.2em 1em 0.2em 0"
+_MARK = '<span style="color:{}">{}</span> '
+# Notebooks would otherwise typeset whatever stands between two dollar signs.
+_NO_MATH = "tex2jax_ignore mathjax_ignore"
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -61,3 +69,45 @@ def context_in_words(
 def setting(column: tuple[str, Sequence[Hashable]], value: float) -> str:
     name, labels = column
     return f"{name} = {labels[int(value)] if labels else number(value)}"
+
+
+def _html_table(facts: Mapping[str, Sequence[str]]) -> str:
+    rows = "".join(
+        f'<tr><th style="{_CELL}">{escape(name)}</th>'
+        f'<td style="{_CELL}"><code style="background:none">'
+        f"{'<br>'.join(map(escape, lines))}</code></td></tr>"
+        for name, lines in facts.items()
+    )
+    return f'<table class="{_NO_MATH}">{rows}</table>'
+
+
+def titled_facts(title: str, facts: Mapping[str, Sequence[str]], is_ok: bool | None = None) -> str:
+    """As HTML for notebooks and the report, with every piece of text escaped."""
+    mark = {None: "", True: _MARK.format("#009E73", "✓"), False: _MARK.format("#D55E00", "✗")}
+    return f"<div><strong>{mark[is_ok]}{escape(title)}</strong>{_html_table(facts)}</div>"
+
+
+def describe(view: View) -> dict[str, list[str]]:
+    agent, problem = view.agent, view.problem
+    if agent.inference != "auto" and not agent.engine.is_exact:
+        reason = "as requested"
+    else:
+        reason = getattr(problem.conjugacy, "description", str(problem.conjugacy))
+    prior, likelihood, value = formulas(problem.graph)
+    retired = problem.arms.index[~view.active].tolist()
+    facts = {
+        "Arms": [listing(problem.arms.labels, most=10)],
+        "Retired": [listing(retired, most=10)] if retired else [],
+        "Prior": [*prior, "(drawn once)"],
+        "Likelihood": [*likelihood.splitlines(), "(drawn each round)"],
+        "Value": [value],
+        "Context": [
+            f"{name}, of shape {shape}" for name, shape in problem.contexts.layout.shapes.items()
+        ],
+        "Policy": [repr(agent.rule)],
+        "Inference": [f"{agent.engine.inference}: {reason}"],
+        "Sampler": [view.live.method] if view.live and view.live.method else [],
+        "Discount": [f"{agent.discount:g} per update"] if agent.discount < 1 else [],
+        "Rounds": [f"{view.log.pulls().sum():,}"],
+    }
+    return {name: lines for name, lines in facts.items() if lines}

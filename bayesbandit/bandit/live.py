@@ -15,14 +15,11 @@ from bayesbandit.agent.assignment import MAX_ASSIGNMENTS, assignments, traffic_s
 from bayesbandit.agent.learner import Learner
 from bayesbandit.agent.settings import Agent
 from bayesbandit.agent.view import View
-from bayesbandit.analysis.datatree import build_tree
-from bayesbandit.analysis.description import describe
+from bayesbandit.analysis.datasets import build_tree, draw_from, replay
 from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
-from bayesbandit.analysis.draw import draw_from
-from bayesbandit.analysis.html import titled_facts
 from bayesbandit.analysis.summary import summarize
-from bayesbandit.analysis.trajectory import replay
 from bayesbandit.analysis.verdict import Verdict, decide
+from bayesbandit.analysis.wording import describe, titled_facts
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.bandit import saving
 from bayesbandit.bandit.saving import Resume

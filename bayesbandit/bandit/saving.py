@@ -17,8 +17,7 @@ from bayesbandit.log.labelled import from_dataset, stored_outcomes, to_dataset
 from bayesbandit.log.record import Log
 from bayesbandit.model.negation import is_minimized, minimized
 from bayesbandit.model.problem import Problem, outcomes_of, read_model
-from bayesbandit.policies import Policy
-from bayesbandit.policies.serialization import policy_from_data, policy_to_data
+from bayesbandit.policies import Policy, policy_from_data, policy_to_data
 from bayesbandit.schema.names import DEFAULT_OUTCOME
 
 SAMPLER_VERSION = 4

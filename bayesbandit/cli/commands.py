@@ -30,7 +30,7 @@ from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import data_among
 from bayesbandit.randomness import generator
 from bayesbandit.studies import play, simulate
-from bayesbandit.studies.schedule import MAX_HORIZON
+from bayesbandit.studies.design import MAX_HORIZON
 from bayesbandit.studies.sources import draw_contexts
 
 

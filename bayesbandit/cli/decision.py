@@ -8,14 +8,12 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.analysis.diagnosis import Diagnosis
-from bayesbandit.analysis.lift import relative_lift
-from bayesbandit.analysis.segments import rows_in
-from bayesbandit.analysis.summary import CI_PROB, interval_columns
+from bayesbandit.analysis.summary import CI_PROB, interval_columns, relative_lift, rows_in
 from bayesbandit.analysis.verdict import Verdict, decide
 from bayesbandit.analysis.wording import chance, told_apart
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.schema.contexts import Context
-from bayesbandit.studies.single import Played
+from bayesbandit.studies.simulation import Played
 
 LIFT_COLUMNS = ["lift", "lift_lb", "lift_ub", "difference", "prob_beats_control"]
 _CLEAR_LEAD = 0.95

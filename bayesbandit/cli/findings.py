@@ -10,15 +10,14 @@ import pymc as pm
 import xarray as xr
 
 from bayesbandit.analysis.diagnosis import Diagnosis, check_model
-from bayesbandit.analysis.segments import segment_contexts
-from bayesbandit.analysis.standing import Standing
+from bayesbandit.analysis.summary import Standing, segment_contexts
 from bayesbandit.analysis.wording import chance, context_in_words, counted, number
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.decision import Decision, Question
 from bayesbandit.randomness import generator
 from bayesbandit.schema.contexts import Context
 from bayesbandit.studies import summarize
-from bayesbandit.studies.single import Played
+from bayesbandit.studies.simulation import Played
 from bayesbandit.theory import regret_bounds
 
 # Enough for a rough share of the contexts in which each arm leads.

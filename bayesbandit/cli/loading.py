@@ -13,8 +13,7 @@ import pymc as pm
 
 from bayesbandit import models
 from bayesbandit.errors import ModelError, UndeclaredContextError
-from bayesbandit.policies import Policy
-from bayesbandit.policies.serialization import BUILT_IN
+from bayesbandit.policies import BUILT_IN, Policy
 
 
 def settings(pairs: Iterable[str]) -> dict[str, Any]:

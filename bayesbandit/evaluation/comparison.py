@@ -9,12 +9,15 @@ import pandas as pd
 from bayesbandit.arguments import number_in
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError
-from bayesbandit.evaluation.earnings import Reward
-from bayesbandit.evaluation.estimates import Estimate, Weights, self_normalised
-from bayesbandit.evaluation.prediction import predictions
-from bayesbandit.evaluation.rounds import Rounds, read_rounds
+from bayesbandit.evaluation.estimates import (
+    Estimate,
+    Weights,
+    predictions,
+    self_normalised,
+    stabilising_factors,
+)
+from bayesbandit.evaluation.rounds import Reward, Rounds, read_rounds
 from bayesbandit.evaluation.targets import ROUNDING, Chances, Target, chances_under, has_learnt_from
-from bayesbandit.evaluation.weighting import stabilising_factors
 from bayesbandit.log.record import Log
 from bayesbandit.progress import spinner
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesbandit.compiling import kernel
-from bayesbandit.policies.base import Policy
-from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.base import Policy, Situation
 
 
 @dataclass(frozen=True)

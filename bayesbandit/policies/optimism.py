@@ -11,8 +11,7 @@ from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.model.distributions.scales import Scales
 from bayesbandit.model.problem import Problem
-from bayesbandit.policies.base import IndexPolicy, Policy
-from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.base import IndexPolicy, Policy, Situation
 
 
 @dataclass(frozen=True)

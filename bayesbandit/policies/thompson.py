@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesbandit.arguments import number_in, whole_number
-from bayesbandit.policies.base import Policy
-from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.base import Policy, Situation
 from bayesbandit.policies.slates import Slate
 
 _NEAR_CERTAIN = 1e-3

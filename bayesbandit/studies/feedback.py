@@ -15,7 +15,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.tally import RunningTally, Tally
 from bayesbandit.model.problem import Problem
-from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.base import Situation
 from bayesbandit.schema.rows import FORGOTTEN, Rows
 
 

@@ -22,9 +22,9 @@ from bayesbandit.policies.base import check_slate
 from bayesbandit.policies.slates import is_built_in
 from bayesbandit.randomness import generator
 from bayesbandit.schema.arms import listing
+from bayesbandit.studies.design import Entry, Schedule, Side, check_size
 from bayesbandit.studies.episodes import for_episodes
 from bayesbandit.studies.pairing import Pairing
-from bayesbandit.studies.schedule import Schedule, check_size
 from bayesbandit.studies.sources import (
     ArmSource,
     ContextSource,
@@ -32,7 +32,6 @@ from bayesbandit.studies.sources import (
     draw_contexts,
     from_history,
 )
-from bayesbandit.studies.sweep import Entry, Side
 from bayesbandit.studies.trial import Trial
 from bayesbandit.studies.world import World
 

@@ -10,9 +10,8 @@ from bayesbandit.agent.settings import Agent
 from bayesbandit.inference.posterior import N_SAMPLES, Posterior
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.problem import Problem
-from bayesbandit.policies.base import propensities
+from bayesbandit.policies.base import Situation, propensities
 from bayesbandit.policies.ids import regret_and_information
-from bayesbandit.policies.situation import Situation
 from bayesbandit.policies.slates import NO_ARM
 from bayesbandit.schema.rows import Rows
 from bayesbandit.theory.bounds import predictive_variance

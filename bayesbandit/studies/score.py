@@ -3,7 +3,7 @@
 import numpy as np
 
 from bayesbandit.policies.slates import NO_ARM, best_sets, worths
-from bayesbandit.studies.schedule import Schedule
+from bayesbandit.studies.design import Schedule
 from bayesbandit.studies.world import Stretch
 
 _ROUNDING = 1e-12  # The same set, summed in another order, is no worse.

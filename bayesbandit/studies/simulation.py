@@ -1,26 +1,36 @@
-"""A grid of agents by worlds, as a labelled Dataset."""
+"""Run a study, here or on an executor, or play one of its replications round by round."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
 from contextlib import closing
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import cloudpickle
+import numpy as np
+import pandas as pd
+import pymc as pm
 import xarray as xr
+from threadpoolctl import threadpool_limits
 
 from bayesbandit import __version__
 from bayesbandit.arguments import whole_number
+from bayesbandit.bandit.live import Bandit
+from bayesbandit.log.record import Log
 from bayesbandit.policies.slates import Slate
 from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import RandomSeed, root_seed
 from bayesbandit.studies.checkpoints import Checkpoint, replay
-from bayesbandit.studies.execution import Task, as_executor, run_all
+from bayesbandit.studies.design import MAX_HORIZON, Record, Schedule, Side, check_size
 from bayesbandit.studies.planning import Request, plan
-from bayesbandit.studies.recording import OVER_TIME
+from bayesbandit.studies.recording import OVER_TIME, Round
 from bayesbandit.studies.results import Collection
-from bayesbandit.studies.schedule import Record, Schedule, check_size
 from bayesbandit.studies.sources import ArmSource, ContextSource
-from bayesbandit.studies.sweep import Side
 from bayesbandit.studies.trial import Trial
+
+# The position of a trial, and any further arguments of the work.
+type Task = tuple[int, *tuple[Any, ...]]
 
 
 def simulate(
@@ -135,3 +145,81 @@ def _names(argument: str, given: Any) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"{argument} must be a list of the variables' names, not {given!r}.")
     return names
+
+
+class Played(NamedTuple):
+    """``rounds`` suits ``update_from``. ``true_values`` are the arms' in the last round."""
+
+    rounds: pd.DataFrame
+    regret: float
+    true_values: np.ndarray
+
+
+def play(
+    bandit: Bandit,
+    world: pm.Model | Bandit,
+    *,
+    horizon: int,
+    contexts: ContextSource | None = None,
+    random_seed: RandomSeed = None,
+    progressbar: bool = True,
+) -> Played:
+    """One replication of ``simulate``, with its log. The bandit is left untouched."""
+    schedule = Schedule(whole_number("horizon", horizon, 1, MAX_HORIZON))
+    sides = Side("world", world), Side("agent", bandit)
+    [trial], _ = plan(*sides, Request(schedule, root_seed(random_seed), contexts=contexts))
+    log, true_values = Log(trial.agent.problem, 1.0), np.empty(len(bandit.arms))
+    with progress_bar("Playing", horizon, progressbar) as advance:
+
+        def note(this: Round) -> None:
+            log.stage_one(this.arms[0, 0], this.rows.outcomes[0, 0], 1, this.contexts)
+            log.end, true_values[:] = (this.t, this.t), this.truth[0]
+            advance(1)
+
+        regret = trial.watch(range(1), note)["regret"]
+    return Played(log.to_frame(), float(regret[0, 0, -1]), true_values)
+
+
+def as_executor(executor: Any) -> Executor | None:
+    if hasattr(executor, "get_executor"):  # A Dask Client.
+        return executor.get_executor(pure=False)
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures executor or a Dask Client, not {executor!r}."
+        )
+    return executor
+
+
+def run_all[T](
+    work: Callable[..., T],
+    trials: Sequence[Trial],
+    tasks: Sequence[Task],
+    executor: Executor | None,
+) -> Generator[tuple[Task, T]]:
+    """Yield each task with its result, in the order in which they finish."""
+    # More threads would only compete with the workers, and could change the order of sums.
+    with threadpool_limits(1):
+        if executor is None:
+            for task in tasks:
+                yield task, work(trials[task[0]], *task[1:])
+            return
+        # cloudpickle also carries the lambdas and classes that are defined in a notebook.
+        dumped = [cloudpickle.dumps(trial) for trial in trials]
+        futures = {executor.submit(_run, work, dumped[task[0]], *task[1:]): task for task in tasks}
+        try:
+            for future in as_completed(futures):
+                yield futures.pop(future), future.result()
+        finally:
+            for future in futures:
+                future.cancel()
+
+
+def _run[T](work: Callable[..., T], dumped: bytes, *arguments: Any) -> T:
+    trial = _loaded(dumped)
+    with threadpool_limits(1):
+        return work(trial, *arguments)
+
+
+@lru_cache(maxsize=8)
+def _loaded(dumped: bytes) -> Trial:
+    return cloudpickle.loads(dumped)

@@ -15,6 +15,7 @@ from bayesbandit.policies.slates import NO_ARM, seen_slots
 from bayesbandit.randomness import generator
 from bayesbandit.schema.contexts import INFINITE
 from bayesbandit.schema.rows import Rows
+from bayesbandit.studies.design import Schedule
 from bayesbandit.studies.episodes import Memory
 from bayesbandit.studies.feedback import (
     Censoring,
@@ -26,7 +27,6 @@ from bayesbandit.studies.feedback import (
 )
 from bayesbandit.studies.pairing import Pairing
 from bayesbandit.studies.recording import Recorder, Round, RoundKeeper, stack_padded
-from bayesbandit.studies.schedule import Schedule
 from bayesbandit.studies.score import Score
 from bayesbandit.studies.world import World, playable
 

@@ -11,7 +11,7 @@ import bayesbandit as bb
 from bayesbandit import models
 from bayesbandit.analysis.diagnosis import check_model
 from bayesbandit.analysis.replicates import Comparison
-from bayesbandit.analysis.standing import Standing
+from bayesbandit.analysis.summary import Standing
 from bayesbandit.theory import compare_models
 
 ARMS = list("ABC")

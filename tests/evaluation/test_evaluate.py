@@ -13,7 +13,7 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit import evaluate
-from bayesbandit.evaluation.weighting import stabilising_factors
+from bayesbandit.evaluation.estimates import stabilising_factors
 
 CLICKS = bb.models.beta_bernoulli(list("ABC"))
 LINES = bb.models.linear(list("AB"), ["one", "x"])
@@ -157,7 +157,7 @@ def test_the_outcome_model_never_sees_the_rows_that_it_predicts():
     view = bandit.view()
     rounds = bb.evaluation.rounds.read_rounds(view.log, None)
     target = bb.evaluation.targets.chances_under("A", view.log)
-    [[explained, _]] = bb.evaluation.prediction.predictions(view, rounds, [target])
+    [[explained, _]] = bb.evaluation.estimates.predictions(view, rounds, [target])
     assert abs(np.corrcoef(explained, rounds.earned)[0, 1]) < 4 / np.sqrt(200)
 
 

@@ -1,4 +1,4 @@
-"""A floor under each arm's traffic."""
+"""Policies that keep a share of the traffic for every arm, whatever is believed of it."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -8,8 +8,46 @@ import numpy as np
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
 from bayesbandit.model.problem import Problem
-from bayesbandit.policies.base import Policy, check_policy, propensities
-from bayesbandit.policies.situation import Situation
+from bayesbandit.policies.base import Policy, Situation, check_policy, propensities
+from bayesbandit.policies.slates import Slate, Top
+
+
+@dataclass(frozen=True)
+class Uniform(Policy):
+    """Play every available arm equally often, as an A/B test does."""
+
+    uses_posterior = False
+
+    def probabilities(self, now: Situation) -> np.ndarray:
+        return np.atleast_2d(now.available / now.available.sum(axis=-1, keepdims=True))
+
+    def can_play(self, slate: Slate) -> bool:
+        return isinstance(slate, Top)
+
+    def slate_scores(self, now: Situation) -> np.ndarray:
+        return now.rng.random(now.pulls.shape)
+
+
+@dataclass(frozen=True)
+class EpsilonGreedy(Policy):
+    """Play a random arm with probability ``epsilon``, and otherwise the highest posterior mean."""
+
+    epsilon: float = 0.1
+
+    def __post_init__(self) -> None:
+        number_in("epsilon", self.epsilon, "[0, 1]")
+
+    def probabilities(self, now: Situation) -> np.ndarray:
+        return self.epsilon * Uniform().probabilities(now) + (1 - self.epsilon) * now.split(
+            now.mean()
+        )
+
+    def can_play(self, slate: Slate) -> bool:
+        return self.epsilon == 0 or Uniform().can_play(slate)
+
+    def slate_scores(self, now: Situation) -> np.ndarray:
+        explores = now.rng.random((len(now.pulls), 1)) < self.epsilon
+        return np.where(explores, Uniform().slate_scores(now), now.mean())
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,27 @@
-"""A bandit's posterior as the DataTree that ArviZ reads."""
+"""A bandit's beliefs with xarray's labels: ArviZ's DataTree, one draw, and their course in time."""
+
+from itertools import pairwise
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import xarray as xr
+from scipy import special
 
 from bayesbandit import __version__
 from bayesbandit.agent.view import View
 from bayesbandit.inference.look import Look
-from bayesbandit.inference.posterior import best_shares
+from bayesbandit.inference.posterior import Posterior, best_shares, mean_best_shares
 from bayesbandit.model.export.observed import OBSERVATION, observations
 from bayesbandit.model.export.variables import named_draws
 from bayesbandit.model.problem import Problem
-from bayesbandit.randomness import derived_seed
+from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.schema.rows import Rows
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 from bayesbandit.theory.entropy import entropy_of, prior_best
 
 MAX_NUMBERS = 500_000_000
 _SAMPLE_DIMS = ("chain", "draw")
+_REPLAY_DRAWS = 4000
 
 
 def build_tree(view: View, context: np.ndarray | None, draws: int, chains: int) -> xr.DataTree:
@@ -115,4 +120,49 @@ def _facts(view: View, context: np.ndarray | None) -> xr.Dataset:
         prior_entropy=((), prior.entropy, {"units": "nats", "standard_error": prior.error}),
         entropy=((), entropy_of(probabilities), {"units": "nats"}),
         prob_best=("arm", probabilities, {"standard_error": error}),
+    )
+
+
+# Building a Dataset's indexes costs many times what filling a copy of one does.
+_templates: WeakKeyDictionary[Problem, dict[tuple[str, ...], xr.Dataset]] = WeakKeyDictionary()
+
+
+def draw_from(posterior: Posterior, context: np.ndarray) -> xr.Dataset:
+    problem = posterior.problem
+    draws = named_draws(problem.graph, posterior.draw_parameters(1), context)
+    arrays = {name: values[0, 0] for name, values in draws.items()}
+    templates = _templates.setdefault(problem, {})
+    if (names := tuple(arrays)) not in templates:
+        own = labelled(problem, arrays, ()).drop_attrs()
+        templates[names] = own.assign_coords(arm=problem.arms.index)
+    template = templates[names]
+    return template.copy(data=dict(zip(template.data_vars, arrays.values(), strict=True)))
+
+
+def replay(view: View, context: np.ndarray | None, points: int) -> xr.Dataset:
+    """Pulls at up to ``points`` times, with P(best) and its entropy unless a context is lacking."""
+    agent, problem, rows, periods = view.agent, view.problem, view.log.rows, view.log["period"]
+    ends = np.unique(np.linspace(0, len(rows), points + 1).round().astype(int))
+    pulls = np.array([np.bincount(rows.arm[:n], rows.weight[:n], len(problem.arms)) for n in ends])
+    coords = {"t": pulls.sum(axis=1).astype(np.int64), "arm": problem.arms.index}
+    trajectory = xr.Dataset({"pulls": (("t", "arm"), pulls.astype(np.int64))}, coords)
+    if context is None:
+        return trajectory
+
+    posterior, period = agent.engine(problem, 1, generator(view.seed, "replay")), 0
+    if (allowed := view.allowed()) is None:
+        chances = [prior_best(problem, context).probabilities]
+    else:
+        chances = [Look.at_prior(problem).prob_best(context, allowed)[0]]
+    for start, end in pairwise(ends):
+        latest = periods[end - 1]
+        posterior.observe(
+            view.log.weighted(start, end, latest)[None], agent.discount ** (latest - period)
+        )
+        period = latest
+        chances.append(
+            mean_best_shares(posterior.sample_values(context, _REPLAY_DRAWS), allowed)[0]
+        )
+    return trajectory.assign(
+        prob_best=(("t", "arm"), chances), entropy=("t", special.entr(chances).sum(axis=1))
     )
