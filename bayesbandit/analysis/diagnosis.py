@@ -143,6 +143,8 @@ def check_model(standing: Standing) -> tuple[list[str], list[str]]:
 
 
 def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
+    # First, since the draws that find the leader also serve the tree's P(best).
+    findings = check_model(Standing(view, context))
     tree = build_tree(view, context, _DRAWS, _CHAINS)
     engine, facts, refit = view.agent.engine, tree["bandit"], view.refit
     distance = None
@@ -162,7 +164,7 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
         float(facts["prior_entropy"]) if "entropy" in facts else None,
         float(facts["entropy"]) if "entropy" in facts else None,
         better_redrawn(view.problem, refit.parameters[0], view.rows),
-        *check_model(Standing(view, context)),
+        *findings,
     )
 
 

@@ -18,6 +18,7 @@ from bayesbandit.inference.look import FEW, Look
 from bayesbandit.inference.posterior import best_shares
 from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.model.distributions.value_map import ValueMap
+from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.arms import listing
@@ -25,6 +26,7 @@ from bayesbandit.schema.contexts import Context
 from bayesbandit.schema.rows import Rows
 
 CI_PROB = 0.89
+CONTROL_COLUMNS = ["lift", "lift_lb", "lift_ub", "difference", "prob_beats_control"]
 # A ratio means little if its denominator has more than this chance of being zero or less.
 _NOT_POSITIVE = 0.001
 # Each segment takes a look of its own, and nobody reads a longer table.
@@ -46,27 +48,31 @@ def summarize(
     names = list(dict.fromkeys([by] if isinstance(by, str) else by or ()))
     if not names:
         return summarize_arms(view, problem.contexts.for_value(context), position, ci_prob)
-    tables = {}
-    for labels, own in segment_contexts(view, names, context).items():
-        flat = problem.contexts.for_value(own)
-        rows = rows_in(problem, view.log.rows, flat, names)
-        pulls = np.bincount(rows.arm, rows.weight, len(problem.arms)).astype(np.int64)
-        tables[labels] = summarize_arms(view, flat, position, ci_prob).assign(pulls=pulls)
+    tables = {
+        labels: summarize_arms(view, row, position, ci_prob, names)
+        for labels, row in segment_contexts(view, names, context).items()
+    }
     return pd.concat(tables, names=names)
 
 
 @np.errstate(all="ignore")
 def summarize_arms(
-    view: View, context: np.ndarray, control: int | None = None, ci_prob: float = CI_PROB
+    view: View,
+    context: np.ndarray,
+    control: int | None = None,
+    ci_prob: float = CI_PROB,
+    by: Sequence[str] = (),
 ) -> pd.DataFrame:
     """A mean is infinite where that is known, and NaN where draws are too wild to give one."""
     problem, look = view.problem, view.look
     values = look.values(context)
     losses = values[:, view.active].max(axis=1, keepdims=True) - values
-    expected_loss = losses.mean(axis=0)
-    levels = interval_levels(ci_prob)
+    expected_loss, levels = losses.mean(axis=0), np.array([1 - ci_prob, 1 + ci_prob]) / 2
     if (marginals := look.marginals(context)) is not None:
         mean, ends = marginals.mean()[0], marginals.quantile(levels[:, None, None])[:, 0]
+        # Losses differ exactly as means do, so the noise of draws cannot put them in another order.
+        top = np.where(view.active, mean, -np.inf).argmax()
+        expected_loss = expected_loss[top] + np.where(mean == mean[top], 0, mean[top] - mean)
         is_endless = ~(mean < np.inf) & view.active
         expected_loss[(is_endless.sum() > is_endless) | ~(mean > -np.inf)] = np.inf
     else:
@@ -75,15 +81,32 @@ def summarize_arms(
             mean[_too_heavy(values)] = np.nan
             if np.isnan(mean).any():
                 expected_loss[_too_heavy(losses)] = np.nan
-    expected_loss[~view.active] = np.nan
     observed = observed_values(problem, rows_in(problem, view.log.weighted(), context))
-    columns = {"pulls": view.log.pulls(), "observed": observed, "mean": mean}
-    columns |= dict(zip(interval_columns(ci_prob), ends, strict=True))
-    columns |= {"prob_best": look.prob_best(context, view.allowed())[0]}
-    columns |= {"expected_loss": expected_loss}
+    amounts = values
+    if is_minimized(problem):
+        # A cost is shown as the cost it is. Subtracting from zero leaves no -0.
+        amounts, observed, mean, ends = (0 - x for x in (values, observed, mean, ends[::-1]))
+    columns = {
+        "pulls": pulls_in(view, context, by),
+        "observed": observed,
+        "mean": mean,
+        **dict(zip(interval_columns(ci_prob), ends, strict=True)),
+        "prob_best": look.prob_best(context, view.allowed())[0],
+        "expected_loss": np.where(view.active, expected_loss, np.nan),
+    }
     if control is not None:
-        columns |= against_control(values, mean, control, ci_prob)
+        difference, beats = mean - mean[control], (values > values[:, [control]]).mean(axis=0)
+        difference[control], beats[control] = 0.0, np.nan
+        lift = _lift(amounts, amounts[:, control], [0.5, *levels])
+        columns |= dict(zip(CONTROL_COLUMNS, [*lift, difference, beats], strict=True))
     return pd.DataFrame(columns, index=problem.arms.index)
+
+
+def _lift(amounts: np.ndarray, base: np.ndarray, levels: list[float]) -> np.ndarray:
+    """Quantiles of each arm's ratio to the control, less one, from draws shaped (draw, arm)."""
+    if np.mean(base <= 0) > _NOT_POSITIVE:
+        return np.full((len(levels), amounts.shape[1]), np.nan)
+    return np.quantile(amounts[base > 0].T / base[base > 0], levels, axis=1) - 1
 
 
 def interval_columns(ci_prob: float = CI_PROB) -> list[str]:
@@ -135,37 +158,10 @@ def _too_heavy(draws: np.ndarray) -> np.ndarray:
     return ((near > 0.75) & (far > 0.45)) | ~np.isfinite(sizes).all(axis=0)
 
 
-def interval_levels(ci_prob: float) -> np.ndarray:
-    """The quantiles that end an equal-tailed interval."""
-    return np.array([1 - ci_prob, 1 + ci_prob]) / 2
-
-
-@np.errstate(all="ignore")
-def relative_lift(values: np.ndarray, control: int, ci_prob: float) -> dict[str, np.ndarray]:
-    """The median and interval of value ÷ the control's − 1, from draws shaped (draw, arm)."""
-    base, levels = values[:, control], [0.5, *interval_levels(ci_prob)]
-    if np.mean(base <= 0) > _NOT_POSITIVE:
-        quantiles = np.full((3, values.shape[1]), np.nan)
-    else:
-        ratios = values[base > 0].T / base[base > 0]
-        quantiles = np.quantile(ratios, levels, axis=1) - 1
-    return dict(zip(("lift", "lift_lb", "lift_ub"), quantiles, strict=True))
-
-
-@np.errstate(invalid="ignore")
-def against_control(
-    values: np.ndarray, mean: np.ndarray, control: int, ci_prob: float
-) -> dict[str, np.ndarray]:
-    difference, beats = mean - mean[control], (values > values[:, [control]]).mean(axis=0)
-    difference[control], beats[control] = 0.0, np.nan
-    others = {"difference": difference, "prob_beats_control": beats}
-    return relative_lift(values, control, ci_prob) | others
-
-
 def segment_contexts(
     view: View, by: Sequence[str], context: Context | None
-) -> dict[tuple[Hashable, ...], Context]:
-    """For each combination of the labels of ``by``, the context with those labels filled in."""
+) -> dict[tuple[Hashable, ...], np.ndarray]:
+    """For each combination of the labels of ``by``, the flat context that has them."""
     contexts = view.problem.contexts
     if isinstance(context, pd.Series | pd.DataFrame):
         # A row has a value in every column, so those of ``by`` are passed over.
@@ -185,7 +181,10 @@ def segment_contexts(
             f"{listing(by)} would make {n:,.0f} segments; the limit is {MAX_SEGMENTS:,}. "
             "Ask for one context at a time."
         )
-    return {key: {**(context or {}), **dict(zip(by, key, strict=True))} for key in product(*labels)}
+    return {
+        key: contexts.for_value({**(context or {}), **dict(zip(by, key, strict=True))})
+        for key in product(*labels)
+    }
 
 
 def rows_in(
@@ -197,6 +196,12 @@ def rows_in(
         where = problem.contexts.layout.slices[name]
         agrees &= (rows.contexts[:, where] == context[:, where]).all(axis=1)
     return rows if agrees.all() else rows[agrees]
+
+
+def pulls_in(view: View, context: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Each arm's rounds that agree with ``context`` in each of ``names``, not discounted."""
+    rows = rows_in(view.problem, view.log.rows, context, names)
+    return np.bincount(rows.arm, rows.weight, len(view.problem.arms)).astype(np.int64)
 
 
 def _labels(view: View, name: str) -> Sequence[Hashable]:
@@ -227,7 +232,10 @@ def spread_of(draws: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Standing:
-    """A few draws of the posterior and the prior. Values need a ``context``."""
+    """The leader, and a few draws of the posterior and the prior for checks to weigh against it.
+
+    Whatever involves the arms' values needs a ``context``.
+    """
 
     view: View
     context: np.ndarray | None
@@ -246,23 +254,31 @@ class Standing:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return self.view.problem.values(self.parameters[None], self._known_context)[0]
+        return self.view.problem.values(self.parameters[None], self.row)[0]
 
     @cached_property
     def prior_values(self) -> np.ndarray:
-        return self.view.problem.values(self.prior_parameters[None], self._known_context)[0]
+        return self.view.problem.values(self.prior_parameters[None], self.row)[0]
 
     @cached_property
     def rows_here(self) -> Rows:
-        return rows_in(self.view.problem, self.rows, self._known_context)
+        return rows_in(self.view.problem, self.rows, self.row)
 
     @cached_property
     def prob_best(self) -> np.ndarray:
         return best_shares(self.values, self.view.active).mean(axis=0)
 
     @cached_property
+    def table(self) -> pd.DataFrame:
+        return summarize_arms(self.view, self.row)
+
+    @cached_property
     def leader(self) -> int:
-        return int(self.prob_best.argmax())
+        """The arm with the least expected loss, which is that with the best posterior mean.
+
+        Where losses tie or none is finite, it is the likeliest to be best, and then the first.
+        """
+        return int(np.lexsort([-self.table["prob_best"], self.table["expected_loss"]])[0])
 
     @cached_property
     def contenders(self) -> np.ndarray:
@@ -287,7 +303,7 @@ class Standing:
         return float(np.nan_to_num(np.median(gaps, axis=0) / spread_of(gaps)).min(initial=np.inf))
 
     @property
-    def _known_context(self) -> np.ndarray:
+    def row(self) -> np.ndarray:
         assert self.context is not None
         return self.context
 

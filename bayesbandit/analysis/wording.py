@@ -7,6 +7,8 @@ import numpy as np
 
 from bayesbandit.agent.view import View
 from bayesbandit.model.export.printing import formulas
+from bayesbandit.model.negation import is_minimized
+from bayesbandit.model.problem import Problem
 from bayesbandit.schema.arms import listing
 from bayesbandit.schema.contexts import Contexts
 
@@ -34,6 +36,12 @@ def chance(probability: float) -> str:
     if probability > 0.99:
         return "over 99%"
     return "under 1%" if probability < 0.01 else f"{probability:.0%}"
+
+
+def is_share(problem: Problem) -> bool:
+    """Whether its values read best as percentages."""
+    sign = -1 if is_minimized(problem) else 1
+    return all(0 <= sign * bound <= 1 for bound in problem.value_bounds)
 
 
 def counted(count: float, noun: str = "round") -> str:

@@ -17,7 +17,7 @@ from bayesbandit.agent.settings import Agent
 from bayesbandit.agent.view import View
 from bayesbandit.analysis.datasets import build_tree, draw_from, replay
 from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
-from bayesbandit.analysis.summary import summarize
+from bayesbandit.analysis.summary import Standing, summarize
 from bayesbandit.analysis.verdict import Verdict, decide
 from bayesbandit.analysis.wording import describe, titled_facts
 from bayesbandit.arguments import number_in, whole_number
@@ -356,13 +356,14 @@ class Bandit:
         return diagnosed(self.view(), self._optional(context))
 
     @spinner("Sampling")
-    def verdict(self, tolerance: float, context: Context | None = None) -> Verdict:
+    def verdict(self, tolerance: float | None = None, context: Context | None = None) -> Verdict:
         """Whether to ``stop``, on which ``arm``, and the ``reason``.
 
         It stops once settling on an arm has an expected loss per round under ``tolerance``, but
         never on a retired arm, on one that leads by its prior, or under a failed check.
+        By default that is 0.2% of the leading arms' value, or 1% of their interval if that is less.
         """
-        return decide(self.view(), tolerance, self._problem.contexts.for_value(context))
+        return decide(Standing(self.view(), self._problem.contexts.for_value(context)), tolerance)
 
     @spinner("Sampling")
     def trajectory(

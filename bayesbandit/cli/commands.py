@@ -13,20 +13,18 @@ import pymc as pm
 import xarray as xr
 
 from bayesbandit import models as catalogue
+from bayesbandit.analysis.report import logged_context, typical_context
 from bayesbandit.analysis.summary import measured_by
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.bandit.live import Bandit
-from bayesbandit.cli.decision import Question
 from bayesbandit.cli.experiment import Experiment, arm_named, assemble
-from bayesbandit.cli.findings import Findings, context_of, typical_context
 from bayesbandit.cli.formula import is_formula
 from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
 from bayesbandit.cli.options import context_columns
-from bayesbandit.cli.output import as_json, as_text
+from bayesbandit.cli.output import Printout, as_json, as_text
 from bayesbandit.errors import DataError
 from bayesbandit.files import check_destination, write_whole
 from bayesbandit.log.cells import plain
-from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import data_among
 from bayesbandit.randomness import generator
 from bayesbandit.studies import play, simulate
@@ -44,7 +42,7 @@ def models(arguments: Namespace) -> str:
 
 def run(arguments: Namespace) -> str:
     _check_outputs(arguments.report, arguments.output)
-    question = Question(tolerance=_tolerance(arguments))
+    tolerance = _tolerance(arguments)
     horizon = whole_number("--horizon", arguments.horizon, 1, MAX_HORIZON)
     n_arms = whole_number("--arms", arguments.arms, 2, 100_000)
     for name in ("replications", "workers"):
@@ -76,9 +74,19 @@ def run(arguments: Namespace) -> str:
     bandit = next(iter(bandits.values()))
     played = play(bandit, world, **options)
     bandit.update_from(played.rounds)
-    context, why = context_of(bandit, bandit.view().log["contexts"][-1]), "the last round's context"
-    findings = Findings(bandit, model, question, context, why, seed, (), world, played, study)
-    return _report(findings, arguments)
+    report = Printout(
+        bandit=bandit,
+        view=bandit.view(),
+        context=logged_context(bandit.view(), -1),
+        why_context="the last round's context",
+        tolerance=tolerance,
+        seed=seed,
+        world=world,
+        true_values=played.true_values,
+        regret=played.regret,
+        study=study,
+    )
+    return _report(report, arguments)
 
 
 def advise(arguments: Namespace) -> str:
@@ -91,24 +99,26 @@ def advise(arguments: Namespace) -> str:
     log = bandit.view().log
     if log.problem.contexts.needed and not log["repeats"].any():
         raise DataError("There are no rounds yet, and so no context to report on.")
-    findings = Findings(
-        bandit,
-        experiment.model,
-        _question(experiment, arguments, tolerance),
-        typical_context(bandit),
-        "the logged context nearest to the average",
-        seed,
-        experiment.news,
+    printout = Printout(
+        bandit=bandit,
+        view=bandit.view(),
+        context=typical_context(bandit.view()),
+        why_context="the logged context nearest to the average",
+        tolerance=tolerance,
+        **_question(experiment, arguments),
+        seed=seed,
+        news=experiment.news,
         is_in_order=not arguments.trials and not log.is_total.any(),
     )
-    report = _report(findings, arguments)
+    report = _report(printout, arguments)
     # Last, so that a run that fails leaves the state as it was.
     if arguments.state:
         bandit.save(arguments.state)
     return report
 
 
-def _question(experiment: Experiment, arguments: Namespace, tolerance: float | None) -> Question:
+def _question(experiment: Experiment, arguments: Namespace) -> dict[str, Any]:
+    """What the options ask of a report, in the model's names."""
     bandit = experiment.bandit
     if arguments.control is None:
         control = next((arm for arm in bandit.arms if plain(arm) == "control"), None)
@@ -118,8 +128,8 @@ def _question(experiment: Experiment, arguments: Namespace, tolerance: float | N
     by_column = {column: name for name, column in columns.items()}
     words = [word.partition("=")[0].strip() for word in arguments.by]
     by = [word if word in columns else by_column.get(word, word) for word in words]
-    metric, minimize = _metric(experiment, arguments), is_minimized(bandit.view().problem)
-    return Question(metric, minimize, control, tolerance, [*dict.fromkeys(by)], columns)
+    metric = _metric(experiment, arguments)
+    return {"metric": metric, "control": control, "by": [*dict.fromkeys(by)], "columns": columns}
 
 
 def _metric(experiment: Experiment, arguments: Namespace) -> str:
@@ -171,9 +181,9 @@ def _study(
     return study
 
 
-def _report(findings: Findings, arguments: Namespace) -> str:
+def _report(report: Printout, arguments: Namespace) -> str:
     if arguments.report:
         from bayesbandit.cli.page import render_page
 
-        write_whole(arguments.report, render_page(findings).encode())
-    return as_json(findings) if arguments.json else as_text(findings)
+        write_whole(arguments.report, render_page(report).encode())
+    return as_json(report) if arguments.json else as_text(report)

@@ -1,34 +1,99 @@
-"""Findings as text for people and as JSON for programs."""
+"""A report as text for people and as JSON for programs."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from math import isfinite
 from typing import Any
 
 import pandas as pd
+import pymc as pm
+import xarray as xr
 
-from bayesbandit.analysis.wording import number
+from bayesbandit.analysis.report import Decision, Report
+from bayesbandit.analysis.summary import CONTROL_COLUMNS
+from bayesbandit.analysis.wording import counted, number
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli import printable
-from bayesbandit.cli.decision import Decision
-from bayesbandit.cli.findings import Findings
+from bayesbandit.model.negation import is_minimized
+from bayesbandit.studies import summarize
+from bayesbandit.theory import regret_bounds
 
 _IN_MODEL_ORDER = 12
 
 
-def as_text(findings: Findings) -> str:
-    sections = [printable(findings.conclusion), _lines(findings.scope, *findings.news)]
-    for labels, decision in findings.segments.items():
-        title = f"{findings.segment_name(labels)}. {decision.headline} {decision.reason}"
-        sections.append(f"{printable(title)}\n{_arms(decision)}")
+@dataclass(frozen=True, kw_only=True)
+class Printout(Report):
+    """A report, with what the command did to get it.
+
+    Attributes
+    ----------
+    is_in_order : bool
+        Whether the history's rows are in order of time, as one log of totals is not.
+    world, regret, study
+        Of a simulated run. There is a study only if there were several.
+    """
+
+    bandit: Bandit
+    seed: int | None
+    news: Sequence[str] = ()
+    is_in_order: bool = True
+    world: pm.Model | None = None
+    regret: float | None = None
+    study: xr.Dataset | None = None
+
+    @property
+    def regret_in_words(self) -> str:
+        return "" if self.regret is None else f"The regret was {number(self.regret)}."
+
+    @property
+    def conclusion(self) -> str:
+        reason = "" if self.segments else self.decision.verdict.reason
+        return " ".join(filter(None, [self.headline, reason, self.regret_in_words]))
+
+    @cached_property
+    def bounds(self) -> pd.DataFrame:
+        return regret_bounds(self.bandit, max(self.rounds, 1), world=self.world)
+
+    @property
+    def theory(self) -> str:
+        entropy = f"H(P₀) = {self.diagnosis.prior_entropy:.3f} nats"
+        bound = self.bounds.loc["entropy"]
+        if not bound["applies"]:
+            return f"{entropy}. The entropy bound does not apply: {bound['reason']}."
+        weak = " That is more than the worst arm would lose." if bound["vacuous"] else ""
+        return (
+            f"{entropy}, so the entropy bound on Thompson sampling's Bayesian regret over "
+            f"{counted(self.rounds)} is {bound['value']:,.1f}.{weak}"
+        )
+
+
+def comparison(study: xr.Dataset) -> tuple[str, pd.DataFrame]:
+    """A title, and the policies' regrets with their differences from the first."""
+    first, *others = study["agent"].values.tolist()
+    horizon, replications = study.attrs["horizon"], study.sizes["replication"]
+    return (
+        f"Regret after {horizon:,} rounds, over {replications:,} replications",
+        summarize(study, first if others else None).droplevel("world").rename_axis("policy"),
+    )
+
+
+def as_text(report: Printout) -> str:
+    sections = [printable(report.conclusion), _lines(report.scope, *report.news)]
+    for labels, decision in report.segments.items():
+        title = f"{report.segment_name(labels)}. {decision.verdict}"
+        sections.append(f"{printable(title)}\n{_arms(report, decision)}")
     sections += [
-        "" if findings.segments else _arms(findings.decision),
-        _lines(*repr(findings.bandit).splitlines()),
-        _lines(*f"Diagnostics: {findings.diagnosis!r}".splitlines()),
-        findings.theory,
+        "" if report.segments else _arms(report, report.decision),
+        _lines(*repr(report.bandit).splitlines()),
+        _lines(*f"Diagnostics: {report.diagnosis!r}".splitlines()),
+        report.theory,
     ]
-    if findings.comparison is not None:
-        sections.append(f"{findings.comparison_title}\n{_table(findings.comparison)}")
-    seed = "" if findings.seed is None else f"Seed: {findings.seed}"
+    if report.study is not None:
+        title, regrets = comparison(report.study)
+        sections.append(f"{title}\n{_table(regrets)}")
+    seed = "" if report.seed is None else f"Seed: {report.seed}"
     return "\n\n".join(filter(None, [*sections, seed]))
 
 
@@ -36,12 +101,15 @@ def _lines(*lines: str) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _arms(decision: Decision) -> str:
-    arms = decision.arms
-    if len(arms) > _IN_MODEL_ORDER:
-        arms = arms.sort_values("prob_best", ascending=False, kind="stable")
-    chances = [name for name in arms if name.startswith("prob_") or name == "next_share"]
-    return _table(arms.round(dict.fromkeys(chances, 3)))
+def _asked_for(report: Report, table: pd.DataFrame) -> pd.DataFrame:
+    """With lift only if there is a control."""
+    return table.drop(columns=CONTROL_COLUMNS if report.control is None else [])
+
+
+def _arms(report: Report, decision: Decision) -> str:
+    arms = decision.ranked if len(decision.table) > _IN_MODEL_ORDER else decision.table
+    chances = dict.fromkeys(["prob_best", "prob_beats_control", "next_share"], 3)
+    return _table(_asked_for(report, arms.round(chances)))
 
 
 def _table(frame: pd.DataFrame) -> str:
@@ -49,49 +117,47 @@ def _table(frame: pd.DataFrame) -> str:
         return frame.rename(index=printable).to_string(float_format=number, na_rep="–")
 
 
-def as_json(findings: Findings) -> str:
-    diagnosis = findings.diagnosis
-    report = {
-        "conclusion": findings.conclusion,
-        "inference": findings.bandit.inference,
-        "policy": repr(findings.bandit.policy),
-        "rounds": findings.rounds,
-        **_decision(findings.decision),
+def as_json(report: Printout) -> str:
+    diagnosis = report.diagnosis
+    data = {
+        "conclusion": report.conclusion,
+        "inference": report.bandit.inference,
+        "policy": repr(report.bandit.policy),
+        "rounds": report.rounds,
+        **_decision(report, report.decision),
         "prior_entropy": diagnosis.prior_entropy,
         "entropy": diagnosis.entropy,
-        "scope": findings.scope,
-        "metric": findings.question.metric,
-        "minimize": findings.question.minimize,
-        "control": findings.question.control,
-        "retired": findings.bandit.retired,
-        "news": list(findings.news),
-        "context": findings.context,
+        "scope": report.scope,
+        "metric": report.metric,
+        "minimize": is_minimized(report.view.problem),
+        "control": report.control,
+        "retired": report.bandit.retired,
+        "news": list(report.news),
+        "context": report.context,
         "diagnostics": {"ok": diagnosis.ok, "problems": diagnosis.problems, **asdict(diagnosis)},
-        "bounds": findings.bounds.to_dict("index"),
-        "seed": findings.seed,
+        "bounds": report.bounds.to_dict("index"),
+        "seed": report.seed,
     }
-    if findings.segments:
-        report["segments"] = [
-            {"segment": dict(zip(findings.question.by, labels, strict=True)), **_decision(decision)}
-            for labels, decision in findings.segments.items()
+    if report.segments:
+        data["segments"] = [
+            {"segment": dict(zip(report.by, labels, strict=True)), **_decision(report, decision)}
+            for labels, decision in report.segments.items()
         ]
         # One context's verdict must not pass for that of all.
-        stop = all(decision.verdict.stop for decision in findings.segments.values())
-        report["verdict"] = {"stop": stop, "arm": None, "reason": findings.headline}
-    if findings.played:
-        report["regret"] = findings.played.regret
-    if findings.comparison is not None:
-        report["study"] = findings.comparison.reset_index().to_dict("records")
-    return json.dumps(_strict(report), indent=2, allow_nan=False, default=str)
+        data["verdict"] = {"stop": report.stop, "arm": None, "reason": report.headline}
+    if report.regret is not None:
+        data["regret"] = report.regret
+    if report.study is not None:
+        data["study"] = comparison(report.study)[1].reset_index().to_dict("records")
+    return json.dumps(_strict(data), indent=2, allow_nan=False, default=str)
 
 
-def _decision(decision: Decision) -> dict[str, Any]:
-    arms = decision.arms
+def _decision(report: Report, decision: Decision) -> dict[str, Any]:
     return {
-        "verdict": asdict(decision.verdict) | {"tolerance": decision.tolerance},
-        "best_arm": arms["prob_best"].idxmax(),
-        "prob_best": arms["prob_best"].rename(index=str).to_dict(),
-        "arms": arms.reset_index().to_dict("records"),
+        "verdict": asdict(decision.verdict),
+        "best_arm": decision.verdict.leader,
+        "prob_best": decision.table["prob_best"].rename(index=str).to_dict(),
+        "arms": _asked_for(report, decision.table).reset_index().to_dict("records"),
     }
 
 

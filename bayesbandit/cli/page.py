@@ -1,8 +1,8 @@
-"""One self-contained HTML page of findings. It has no scripts, and fetches nothing."""
+"""One self-contained HTML page of a report. It has no scripts, and fetches nothing."""
 
 import base64
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from html import escape
 from typing import Any
 
@@ -12,10 +12,11 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from bayesbandit import __version__, plots
+from bayesbandit.analysis.report import Decision
 from bayesbandit.analysis.summary import CI_PROB, interval_columns
-from bayesbandit.analysis.wording import chance, counted, number
-from bayesbandit.cli.decision import Decision
-from bayesbandit.cli.findings import Findings
+from bayesbandit.analysis.wording import chance, counted, is_share, number
+from bayesbandit.cli.output import Printout, comparison
+from bayesbandit.model.negation import is_minimized
 
 # A replay draws every arm at each point, so many arms get fewer points.
 _MOST_POINTS, _LEAST_POINTS, _POINTS_TIMES_ARMS = 50, 8, 5000
@@ -88,54 +89,50 @@ _MOST_DECIMALS = 8
 type Format = Callable[[float], str]
 
 
-def render_page(findings: Findings) -> str:
+def render_page(report: Printout) -> str:
     """What the person who decides needs comes first, and what an analyst needs follows."""
-    segments, decision = findings.segments, findings.decision
-    decisions = list(segments.values()) or [decision]
-    kind = "stop" if all(own.verdict.stop for own in decisions) else ""
-    kind = kind if all(own.diagnosis.ok for own in decisions) else "failed"
-    if segments:
-        reasons = _list(
-            f"{findings.segment_name(k)}. {own.headline}" for k, own in segments.items()
-        )
+    kind = "stop" if report.stop else "" if report.ok else "failed"
+    if report.segments:
+        pairs, arms = report.segments.items(), ""
+        reasons = _list(f"{report.segment_name(k)}. {own.verdict.headline}" for k, own in pairs)
     else:
-        reasons = _reasons(decision)
-    regret = [f"The regret was {number(findings.played.regret)}."] if findings.played else []
-    opening = f'<header class="{kind}"><h1>{escape(findings.headline)}</h1>{reasons}</header>'
-    opening += _paragraph(" ".join([findings.scope, *findings.news, *regret]))
-    opening += "" if segments else arms_section(decision)
-    body = "".join(f"<h2>{escape(title)}</h2>{html}" for title, html in _sections(findings))
-    seed = "" if findings.seed is None else f", seed {findings.seed}"
+        reasons, arms = _reasons(report.decision), _arms(report, report.decision)
+    scope = " ".join(filter(None, [report.scope, *report.news, report.regret_in_words]))
+    header = f'<header class="{kind}"><h1>{escape(report.headline)}</h1>{reasons}</header>'
+    body = "".join(f"<h2>{escape(title)}</h2>{html}" for title, html in _sections(report))
+    seed = "" if report.seed is None else f", seed {report.seed}"
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>bayesbandit report</title><style>{_STYLE}</style></head><body>{opening}{body}"
+        f"<title>bayesbandit report</title><style>{_STYLE}</style></head><body>{header}"
+        f"{_paragraph(scope)}{arms}{body}"
         f"<footer>bayesbandit {escape(__version__)}{seed}</footer></body></html>"
     )
 
 
-def _sections(findings: Findings) -> Iterator[tuple[str, str]]:
-    for labels, own in findings.segments.items():
-        verdict = f"<p><strong>{escape(own.headline)}</strong></p>{_reasons(own)}"
-        yield findings.segment_name(labels), verdict + arms_section(own)
-    if findings.comparison is not None:
-        yield findings.comparison_title, _table(findings.comparison)
-    if images := "".join(_images(findings)):
+def _sections(report: Printout) -> Iterator[tuple[str, str]]:
+    for labels, own in report.segments.items():
+        verdict = f"<p><strong>{escape(own.verdict.headline)}</strong></p>{_reasons(own)}"
+        yield report.segment_name(labels), verdict + _arms(report, own)
+    if report.study is not None:
+        title, regrets = comparison(report.study)
+        yield title, _table(regrets)
+    if images := "".join(_images(report)):
         yield "How beliefs moved", f'<div class="plots">{images}</div>'
-    yield "Model", f'<div class="scroll">{findings.bandit._repr_html_()}</div>'
-    yield "Diagnostics", findings.diagnosis._repr_html_()
-    bounds = findings.bounds[findings.bounds["applies"]]
+    yield "Model", f'<div class="scroll">{report.bandit._repr_html_()}</div>'
+    yield "Diagnostics", report.diagnosis._repr_html_()
+    bounds = report.bounds[report.bounds["applies"]]
     remarks = bounds["reason"].mask(bounds["vacuous"], "more than the worst arm would lose")
     table = bounds[["value", "kind", "policy"]].assign(remark=remarks)
     yield (
         "Regret bounds",
-        _paragraph(findings.theory) + (_table(table, "words") if len(table) else ""),
+        _paragraph(report.theory) + (_table(table, "words") if len(table) else ""),
     )
 
 
 def _reasons(decision: Decision) -> str:
-    problems = decision.diagnosis.problems
-    return _list(problems) if len(problems) > 1 else _paragraph(decision.reason)
+    problems = decision.problems
+    return _list(problems) if len(problems) > 1 else _paragraph(decision.verdict.reason)
 
 
 def _paragraph(text: str) -> str:
@@ -154,17 +151,17 @@ def _table(frame: pd.DataFrame, style: str = "") -> str:
     return f'<div class="scroll">{table}</div>'
 
 
-def _images(findings: Findings) -> Iterator[str]:
-    bandit, context = findings.bandit, findings.context
-    if findings.study is not None:
-        yield _image(plots.regret(findings.study), "Regret over time")
-    if findings.segments:
+def _images(report: Printout) -> Iterator[str]:
+    bandit, context = report.bandit, report.context
+    if report.study is not None:
+        yield _image(plots.regret(report.study), "Regret over time")
+    if report.segments:
         return
     figure = plots.prior_posterior(bandit, context)
-    if findings.question.minimize:
+    if is_minimized(report.view.problem):
         figure.supxlabel("minus the metric (median, 50% and 89% intervals)", fontsize="medium")
     yield _image(figure, "Each arm's value, before and after the data")
-    if findings.is_in_order and findings.rounds:
+    if report.is_in_order and report.rounds:
         points = min(max(_POINTS_TIMES_ARMS // len(bandit.arms), _LEAST_POINTS), _MOST_POINTS)
         trajectory = bandit.trajectory(context, points=points)
         yield _image(
@@ -182,27 +179,26 @@ def _image(figure: Any, description: str) -> str:
     return f'<img alt="{escape(description)}" src="data:image/png;base64,{encoded}">'
 
 
-def arms_section(decision: Decision) -> str:
+def _arms(report: Printout, decision: Decision) -> str:
     """The leading arms, and the others folded away. HTML and CSS fit any screen."""
-    table = decision.table.assign(here=decision.rounds_in())
-    if len(table) > _SHOWN:
-        table = table.sort_values(["prob_best", "expected_loss"], ascending=[False, True])
-    is_shown = (np.arange(len(table)) < _SHOWN) | (table.index == decision.baseline)
+    table = decision.ranked if len(decision.table) > _SHOWN else decision.table
+    table = table.assign(here=decision.rounds_here)
+    is_shown = (np.arange(len(table)) < _SHOWN) | (table.index == report.baseline)
     top, rest = table[is_shown], table[~is_shown]
-    show = _format(decision, top)
-    html = _arms_table(decision, top, show)
+    show = _format(top, is_share(report.view.problem))
+    html = _arms_table(report, decision, top, show)
     if len(rest):
         title = counted(len(rest), "more arm")
         title += f", of which the first {_MOST_FOLDED:,}" if len(rest) > _MOST_FOLDED else ""
-        folded = _arms_table(decision, rest.iloc[:_MOST_FOLDED], show)
+        folded = _arms_table(report, decision, rest.iloc[:_MOST_FOLDED], show)
         html += f"<details><summary>{title}</summary>{folded}</details>"
-    return html + _plot(decision, top, show)
+    return html + _plot(top, show, report.baseline)
 
 
-def _format(decision: Decision, table: pd.DataFrame) -> Format:
+def _format(table: pd.DataFrame, as_percent: bool) -> Format:
     """With the decimals that show two digits of a typical interval's width."""
     low, high = table[interval_columns()].to_numpy().T
-    scale, unit = (100, "%") if decision.is_share else (1, "")
+    scale, unit = (100, "%") if as_percent else (1, "")
     widths = scale * (high - low)[(high > low) & np.isfinite(high - low)]
     decimals = max(1 - int(np.floor(np.log10(np.median(widths)))), 0) if len(widths) else None
 
@@ -216,10 +212,10 @@ def _format(decision: Decision, table: pd.DataFrame) -> Format:
     return show
 
 
-def _arms_table(decision: Decision, table: pd.DataFrame, show: Format) -> str:
-    retired, body = set(decision.bandit.retired), ""
+def _arms_table(report: Printout, decision: Decision, table: pd.DataFrame, show: Format) -> str:
+    retired, body = set(report.bandit.retired), ""
     has_observed, is_relative = decision.table[["observed", "lift"]].notna().any()
-    base = {decision.baseline: "baseline" if decision.question.control is None else "control"}
+    base = {report.baseline: "baseline" if report.control is None else "control"}
     for label, row in zip(table.index, table.to_dict("records"), strict=True):
         cells = dict(_cells(row, show, has_observed, is_relative, base.get(label)))
         kind = "winner" if label == decision.verdict.arm else ""
@@ -262,7 +258,7 @@ def _percent(share: float) -> str:
     return f"{share:+z,.0%}" if abs(share) >= 0.1 else f"{share:+z.{1 + (abs(share) < 0.01)}%}"
 
 
-def _plot(decision: Decision, table: pd.DataFrame, show: Format) -> str:
+def _plot(table: pd.DataFrame, show: Format, baseline: Hashable) -> str:
     """Scaled to the posteriors, which a vague prior would shrink to dots."""
     low, high = table[interval_columns()].to_numpy().T
     widths = high - low
@@ -294,5 +290,5 @@ def _plot(decision: Decision, table: pd.DataFrame, show: Format) -> str:
         f'<figure><div class="forest">{lines}<div></div><div class="axis">{axis}</div></div>'
         f"<figcaption>Each dot is an arm's modelled value, and its bar holds the true value with "
         f"probability {CI_PROB:.0%}, as do the ranges in the table.{seen} Lift is over arm "
-        f"{escape(str(decision.baseline))}.</figcaption></figure>"
+        f"{escape(str(baseline))}.</figcaption></figure>"
     )

@@ -144,6 +144,8 @@ def test_segments_by_their_labels_and_a_new_one(advise):
     winners = {own["segment"]["segment"]: own["verdict"]["arm"] for own in found["segments"]}
     assert (winners, found["verdict"]["stop"]) == ({"n": "A", "s": "B", "<e>": None}, False)
     assert column(found["segments"][2], "pulls") == {"A": 99, "B": 99}
+    served = bb.load("s.nc", bb.models.segmented(["A", "B"], list(winners)))
+    assert {zone: served.verdict(context={"segment": zone}).arm for zone in winners} == winners
     assert "<h2>zone = &lt;e&gt;</h2>" in Path("p.html").read_text("utf-8")
 
 
