@@ -149,7 +149,7 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
     engine, facts, refit = view.agent.engine, tree["bandit"], view.refit
     distance = None
     if view.live is not None:
-        live = view.live.fork(generator(view.seed, "live")).draw_parameters(2000)[0]
+        live = view.live.fork(generator(view.seed, "live")).draw_parameters(2 * _DRAWS)[0]
         distance = _distance(live, refit.parameters)
     worth = _EXACT_DRAWS if engine.is_exact else _SAMPLED_DRAWS
     return Diagnosis(
@@ -187,8 +187,7 @@ def _convergence(posterior: xr.Dataset, is_exact: bool) -> tuple[float, float, f
     draws = np.concatenate(
         [v.values.reshape(*v.shape[:2], -1) for v in posterior.values()], axis=2, dtype=float
     )
-    # What is constant, or varies only by rounding, has nothing to converge to.
-    varying = draws[..., ~np.isclose(draws, draws[0, 0], rtol=1e-13, atol=0).all(axis=(0, 1))]
+    varying = draws[..., _varies(np.concatenate(draws))]
     if is_exact:
         varying = varying[..., :: 1 + varying.shape[2] // _EXACT_ELEMENTS]
     n_draws = float(draws.shape[0] * draws.shape[1])
@@ -202,8 +201,13 @@ def _convergence(posterior: xr.Dataset, is_exact: bool) -> tuple[float, float, f
         return float(np.nanmax([1.0, *az.rhat(data).values])), float(bulk), float(tail)
 
 
+def _varies(draws: np.ndarray) -> np.ndarray:
+    """A column that is constant, or varies only by rounding, has nothing to converge to."""
+    return ~np.isclose(draws, draws[0], rtol=1e-13, atol=0).all(axis=0)
+
+
 def _distance(live: np.ndarray, fresh: np.ndarray) -> float:
-    varies = ~np.isclose(fresh.min(axis=0), fresh.max(axis=0), rtol=1e-13, atol=0)
+    varies = _varies(fresh)
     pairs = zip(np.sort(live.T[varies]), np.sort(fresh.T[varies]), strict=True)
     return max((_kolmogorov_smirnov(*pair) for pair in pairs), default=0.0)
 

@@ -3,9 +3,10 @@
 Each arm is checked as a whole and in slices of its contexts, and so are all arms together.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -39,10 +40,10 @@ _OUTLYING, _OUTLIER_COPIES, _OUTLIER_DRAWS = 30.0, 4000, 16
 
 @dataclass(frozen=True)
 class _Slicing:
-    """A division of contexts: each one's part, and the words for a part."""
+    """A division of contexts: each one's part, and the words for each part."""
 
     part: np.ndarray
-    describe: Callable[[int], str]
+    words: list[str]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class _Slice:
     groups: np.ndarray
     arm: int | None
     where: str
+
+
+type _Judge = Callable[[Comparison, Comparison, _Slice], Finding | None]
 
 
 def check_fit(standing: Standing) -> Iterator[Finding]:
@@ -96,7 +100,7 @@ class _OutcomeCheck:
     def findings(self, rows: Rows, scattered: Rows, real: Rows) -> Iterator[Finding | None]:
         """The rows that tell of the level, those that tell of the spread, and the real rounds."""
         comparison = self.replicates.compared(rows, self.column)
-        yield self.level(comparison)
+        yield self._misfit(comparison, self._level_finding, is_squared=False)
         # The level of a success or failure settles its spread.
         support = self.standing.view.problem.outcomes.supports[self.outcome]
         if not (support.is_discrete and np.all(support.upper - support.lower <= 1)):
@@ -104,21 +108,11 @@ class _OutcomeCheck:
                 comparison if own is rows else self.replicates.compared(own, self.column)
                 for own in (scattered, real)
             )
-            yield self.spread(spreads) or self.outlier(rounds, real)
+            yield self._misfit(spreads, self._spread_finding, is_squared=True) or self._outlier(
+                rounds, real
+            )
 
-    def level(self, raw: Comparison) -> Finding | None:
-        return _worst(
-            self._first_misfit(tested, partial(self._level_finding, raw, tested))
-            for tested in _raw_and_clipped(raw)
-        )
-
-    def spread(self, raw: Comparison) -> Finding | None:
-        return _worst(
-            self._first_misfit(tested.squared(), partial(self._spread_finding, raw, tested))
-            for tested in _raw_and_clipped(raw)
-        )
-
-    def outlier(self, comparison: Comparison, rows: Rows) -> Finding | None:
+    def _outlier(self, comparison: Comparison, rows: Rows) -> Finding | None:
         """One wild round proves nothing in a permutation test, though it may decide the leader."""
         if not len(own := comparison.group):
             return None
@@ -158,18 +152,19 @@ class _OutcomeCheck:
         logp = self.standing.view.problem.likelihood.by_outcome(draws, rows)[self.outcome]
         return special.logsumexp(np.fmax(logp, -np.inf), axis=0)
 
-    def _first_misfit(
-        self, tested: Comparison, judge: Callable[[_Slice], Finding | None]
-    ) -> Finding | None:
-        suspects, level = self._suspects(tested)
-        judged = [(finding, own) for own in suspects if (finding := judge(own))]
-        judged.sort(key=lambda pair: not pair[0].matters)
-        surprising = (
-            finding
-            for finding, own in judged[:_MOST_TRIES]
-            if tested.is_surprising(own.groups, level)
-        )
-        return next(surprising, None)
+    def _misfit(self, raw: Comparison, judge: _Judge, is_squared: bool) -> Finding | None:
+        """The first that matters, or else the first, among raw outcomes and then clipped ones."""
+        remark = None
+        for tested in (raw, raw.clipped) if len(raw.arm) else ():
+            statistic = tested.squared() if is_squared else tested
+            suspects, level = self._suspects(statistic)
+            judged = [(finding, own) for own in suspects if (finding := judge(raw, tested, own))]
+            for finding, own in sorted(judged, key=lambda pair: not pair[0].matters)[:_MOST_TRIES]:
+                if (finding.matters or not remark) and statistic.is_surprising(own.groups, level):
+                    if finding.matters:
+                        return finding
+                    remark = finding
+        return remark
 
     def _suspects(self, tested: Comparison) -> tuple[list[_Slice], float]:
         """The slices that a Normal approximation rejects, worst first, and the level of a test."""
@@ -190,7 +185,7 @@ class _OutcomeCheck:
                 if surprise[cell] > -np.log(level):
                     part, arm = divmod(int(cells[cell]), n_arms + 1)
                     who = arm if arm < n_arms else None
-                    own = _Slice(groups[which == cell], who, slicing.describe(part))
+                    own = _Slice(groups[which == cell], who, slicing.words[part])
                     found.append((surprise[cell], own))
         ranked = [own for _, own in sorted(found, key=lambda pair: -pair[0])]
         alone = [own for own in ranked if own.arm is not None]
@@ -272,46 +267,21 @@ class _OutcomeCheck:
         return f"{who} where {own.where}" if own.where else who
 
 
-def _raw_and_clipped(raw: Comparison) -> Iterator[Comparison]:
-    if len(raw.arm):
-        yield raw
-        yield raw.clipped
-
-
-def _worst(findings: Iterator[Finding | None]) -> Finding | None:
-    """The first that matters, or else the first."""
-    first = None
-    for finding in filter(None, findings):
-        if finding.matters:
-            return finding
-        first = first or finding
-    return first
-
-
 def _slicings(replicates: Replicates) -> Iterator[_Slicing]:
     contexts = replicates.examples.contexts
     columns = context_columns(replicates.problem.contexts)
-    yield _Slicing(np.zeros(len(contexts), np.intp), lambda part: "")
+    yield _Slicing(np.zeros(len(contexts), np.intp), [""])
     varying = np.flatnonzero((contexts != contexts[0]).any(axis=0))
     for j in varying:
         values, part = np.unique(contexts[:, j], return_inverse=True)
         if len(values) <= _MOST_VALUES or columns[j][1]:
-            yield _Slicing(part, partial(_value, columns[j], values))
+            yield _Slicing(part, [setting(columns[j], value) for value in values])
         else:
             edges = np.quantile(contexts[:, j], np.linspace(0, 1, _PARTS + 1), method="nearest")
-            part = edges[1:-1].searchsorted(contexts[:, j])
-            yield _Slicing(part, partial(_range, columns[j][0], edges))
+            ranges = [told_apart(low, high) for low, high in pairwise(edges)]
+            words = [f"{columns[j][0]} is from {low} to {high}" for low, high in ranges]
+            yield _Slicing(edges[1:-1].searchsorted(contexts[:, j]), words)
     if len(varying) > 1 and len(contexts) <= _MOST_JOINT_CONTEXTS:
         distinct, part = np.unique(contexts, axis=0, return_inverse=True)
-        yield _Slicing(
-            part, lambda i: " and ".join(setting(columns[j], distinct[i, j]) for j in varying)
-        )
-
-
-def _value(column: tuple[str, Sequence[Hashable]], values: np.ndarray, part: int) -> str:
-    return setting(column, values[part])
-
-
-def _range(name: str, edges: np.ndarray, part: int) -> str:
-    low, high = told_apart(edges[part], edges[part + 1])
-    return f"{name} is from {low} to {high}"
+        words = [" and ".join(setting(columns[j], row[j]) for j in varying) for row in distinct]
+        yield _Slicing(part, words)

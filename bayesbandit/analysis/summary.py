@@ -147,7 +147,7 @@ def observed_values(problem: Problem, rows: Rows) -> np.ndarray:
 
 
 def _too_heavy(draws: np.ndarray) -> np.ndarray:
-    """Whether each column's tail is about as heavy as 1/x, or heavier, by Hill's look.
+    """Whether each column's tail is about as heavy as 1/x, or heavier, by Hill's estimator.
 
     The far tail must agree with the near one, since a small distant mode fools either alone.
     """

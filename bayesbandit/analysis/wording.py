@@ -79,20 +79,19 @@ def setting(column: tuple[str, Sequence[Hashable]], value: float) -> str:
     return f"{name} = {labels[int(value)] if labels else number(value)}"
 
 
-def _html_table(facts: Mapping[str, Sequence[str]]) -> str:
+def titled_facts(title: str, facts: Mapping[str, Sequence[str]], is_ok: bool | None = None) -> str:
+    """As HTML for notebooks and the report, with every piece of text escaped."""
+    mark = {None: "", True: _MARK.format("#009E73", "✓"), False: _MARK.format("#D55E00", "✗")}
     rows = "".join(
         f'<tr><th style="{_CELL}">{escape(name)}</th>'
         f'<td style="{_CELL}"><code style="background:none">'
         f"{'<br>'.join(map(escape, lines))}</code></td></tr>"
         for name, lines in facts.items()
     )
-    return f'<table class="{_NO_MATH}">{rows}</table>'
-
-
-def titled_facts(title: str, facts: Mapping[str, Sequence[str]], is_ok: bool | None = None) -> str:
-    """As HTML for notebooks and the report, with every piece of text escaped."""
-    mark = {None: "", True: _MARK.format("#009E73", "✓"), False: _MARK.format("#D55E00", "✗")}
-    return f"<div><strong>{mark[is_ok]}{escape(title)}</strong>{_html_table(facts)}</div>"
+    return (
+        f"<div><strong>{mark[is_ok]}{escape(title)}</strong>"
+        f'<table class="{_NO_MATH}">{rows}</table></div>'
+    )
 
 
 def describe(view: View) -> dict[str, list[str]]:
