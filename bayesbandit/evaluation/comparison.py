@@ -10,7 +10,6 @@ from bayesbandit.arguments import number_in
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError
 from bayesbandit.evaluation.estimates import (
-    Estimate,
     Weights,
     predictions,
     self_normalised,
@@ -27,6 +26,7 @@ _LEAST_EFFECTIVE_SIZE = 10
 _BEYOND_CHANCE, _FAR = 4.0, 0.05
 # The stabilised rounds cover a policy better than the whole log if by so many standard errors.
 _BETTER = 3.0
+_UNCOVERED = "the log does not cover this policy, since {}. Log more of them, as MinimumShare does."
 
 
 def evaluate(
@@ -86,7 +86,7 @@ def evaluate(
         if method == "dr" and view.agent.discount == 1:
             factors = stabilising_factors(plain.importance, plain.count, rounds.starts)
             weights = Weights(plain.importance, plain.count, factors)
-        (value, lb, ub), note = _judged(rounds, plain, weights, tuple(model), ci_prob, limits)
+        value, lb, ub, note = _judged(rounds, plain, weights, tuple(model), ci_prob, limits)
         if method == "ips" and not np.isnan(value):
             value = np.average(plain.importance * rounds.earned, weights=plain.count)
         lb, ub = np.clip([lb, ub], *limits)
@@ -119,42 +119,33 @@ def _judged(
     model: tuple[np.ndarray, ...],
     ci_prob: float,
     limits: tuple[float, float],
-) -> tuple[Estimate, str]:
-    """The estimate as far as the log supports it, and what the user should know about it."""
-    unknown, rewards = Estimate(np.nan, -np.inf, np.inf), rounds.earned
+) -> tuple[float, float, float, str]:
+    """The value and its interval as far as the log supports them, and what the user should know."""
+    unknown, rewards = (np.nan, -np.inf, np.inf), rounds.earned
     if (size := weights.effective_size) < _LEAST_EFFECTIVE_SIZE:
-        return unknown, (
-            f"the log does not cover this policy, since its choices count as only {size:.1f} "
-            "rounds. Log more of them, as MinimumShare does."
-        )
+        return *unknown, _UNCOVERED.format(f"its choices count as only {size:.1f} rounds")
     missing, error = plain.shortfall
     if -missing > max(_BEYOND_CHANCE * error, _FAR):
-        return unknown, (
+        return *unknown, (
             f"the weights average {1 - missing:.2f} where they should average 1. Check that each "
             "propensity is the probability of the row's own arm, and that no rows were dropped."
         )
-    value, lb, ub = estimate = self_normalised(weights, rewards, ci_prob, *model)
+    value, lb, ub = self_normalised(weights, rewards, ci_prob, *model)
     if not np.ptp(rewards):
         # So large a share of other rewards could have gone unseen.
         unseen = 1 - ((1 - ci_prob) / 2) ** (1 / size)
-        value, lb, ub = estimate = Estimate(value, *(value + unseen * (np.array(limits) - value)))
+        lb, ub = value + unseen * (np.array(limits) - value)
     if missing <= max(_BEYOND_CHANCE * error, ROUNDING):
-        return estimate, ""
+        return value, lb, ub, ""
 
     gap = f"about {missing:.0%} of its choices had no real chance of being logged"
     left, left_error = weights.shortfall
     if missing > _FAR and left + _BETTER * left_error < missing:
-        return estimate, (
-            f"{gap}. The estimate rests on the part of the log that covers it, and assumes that "
-            "rewards did not drift."
-        )
+        basis = "the part of the log that covers it, and assumes that rewards did not drift"
+        return value, lb, ub, f"{gap}. The estimate rests on {basis}."
     # The choices that were not seen might have earned anything that any round did.
     if missing > _FAR:
         seen = Weights(plain.importance / (1 - missing), plain.count)
         _, lb, ub = self_normalised(seen, rewards, ci_prob)
     lb, ub = lb - missing * max(lb - rewards.min(), 0), ub + missing * max(rewards.max() - ub, 0)
-    if missing <= _FAR:
-        return Estimate(value, lb, ub), ""
-    return Estimate(np.nan, lb, ub), (
-        f"the log does not cover this policy, since {gap}. Log more of them, as MinimumShare does."
-    )
+    return (value, lb, ub, "") if missing <= _FAR else (np.nan, lb, ub, _UNCOVERED.format(gap))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -34,19 +33,6 @@ _REFIT_GROWTH, _FIRST_SHARE, _FIRST_ROUNDS = 2.0, 1 / 64, 16
 _DRAWS, _NUMBERS_AT_ONCE = 256, 1_000_000
 
 
-class Estimate(NamedTuple):
-    value: float
-    lb: float
-    ub: float
-
-
-class Shortfall(NamedTuple):
-    """The share of the weight that is missing, and its standard error were none truly missing."""
-
-    share: float
-    error: float
-
-
 @dataclass(frozen=True)
 class Weights:
     """For each row: its importance weight, its number of rounds, and its stabilising factor."""
@@ -62,13 +48,14 @@ class Weights:
         return (self.count @ weight) ** 2 / (self.count @ weight**2) if weight.any() else 0.0
 
     @property
-    def shortfall(self) -> Shortfall:
+    def shortfall(self) -> tuple[float, float]:
+        """The share of the weight that is missing, and its standard error were none missing."""
         share = self.factor / np.sum(self.count * self.factor)
         seen = self.count @ (share * self.importance)
         if not seen:
-            return Shortfall(1.0, 0.0)
+            return 1.0, 0.0
         squares = self.count @ (share * self.importance) ** 2 / min(seen, 1)
-        return Shortfall(1 - seen, np.sqrt(max(squares - np.sum(self.count * share**2), 0)))
+        return 1 - seen, np.sqrt(max(squares - np.sum(self.count * share**2), 0))
 
 
 def self_normalised(
@@ -77,8 +64,8 @@ def self_normalised(
     ci_prob: float,
     explained: np.ndarray | float = 0.0,
     expected: np.ndarray | float = 0.0,
-) -> Estimate:
-    """With an outcome model, this is doubly robust.
+) -> tuple[float, float, float]:
+    """A value and the ends of its interval. With an outcome model, it is doubly robust.
 
     ``explained`` is then the model's reward for the played arm, and ``expected`` that for the
     policy, each less the model's value of the policy over like rounds.
@@ -115,7 +102,7 @@ def self_normalised(
         skew = 2 * (third + extra**3) / sd**3 if sd else 0.0
         reach = sd * stats.pearson3.ppf((1 + side * ci_prob) / 2, skew)
         ends.append(value + (extra + side * np.hypot(reach, unseen)) / (1 + typical))
-    return Estimate(value, *ends)
+    return value, ends[0], ends[1]
 
 
 def _large(errors: np.ndarray, count: np.ndarray, is_own: np.ndarray) -> float:

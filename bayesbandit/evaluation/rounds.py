@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,10 @@ from bayesbandit.schema.arms import listing
 from bayesbandit.schema.rows import Rows
 
 type Reward = str | Callable[[pd.DataFrame], Any]
+
 _PROBES, _NUMBERS_AT_ONCE = 16, 1_000_000
 _FIT_ERROR = 1e-8
+# Rounds whose order is lost are dealt into so many steps for each period.
 _PARTS = 16
 # A run of one arm is no accident if the whole log had less than this chance of holding one.
 _ACCIDENT = 1e-4
@@ -144,33 +146,20 @@ def as_stated(reward: Reward, log: Log) -> np.ndarray:
     return amounts
 
 
-class Order(NamedTuple):
-    """Rows in steps, each of which may depend on those before it.
-
-    Attributes
-    ----------
-    row, rounds : ndarray
-        The position of each row as it was given, and how many of its rounds stand here.
-    starts : ndarray
-        Where each step begins.
-    """
-
-    row: np.ndarray
-    rounds: np.ndarray
-    starts: np.ndarray
-
-
-def in_order(rows: Rows, propensity: np.ndarray, period: np.ndarray) -> Order:
+def in_order(rows: Rows, propensity: np.ndarray, period: np.ndarray) -> tuple[np.ndarray, ...]:
     """The finest order that can be one of time: of the rows, of the periods, or none.
 
     Rows are in order of time if they came one by one, and often if they came as a table. But a
     table may have been sorted or grouped, and "earlier" rows would then tell something of the later
     ones' rewards. Rounds whose order is lost are dealt out at random instead.
+
+    Returns the position of each row as it was given, how many of its rounds stand here, and where
+    each step begins.
     """
     every = np.arange(len(rows))
     surprise = -rows.weight * np.log(propensity)
     if not (_is_sorted(rows, period) or _has_long_run(rows.arm, surprise, every)):
-        return Order(every, rows.weight, every)
+        return every, rows.weight, every
     if _has_long_run(rows.arm, surprise, _starts(period)):
         period = np.zeros_like(period)
     shares = np.full(_PARTS, 1 / _PARTS)
@@ -182,7 +171,7 @@ def in_order(rows: Rows, propensity: np.ndarray, period: np.ndarray) -> Order:
     count = np.concatenate([counts[is_single], dealt[which, part]])
     step = period[row] * _PARTS + np.append(rng.integers(_PARTS, size=is_single.sum()), part)
     order = step.argsort(kind="stable")
-    return Order(row[order], (count * (rows.weight / counts)[row])[order], _starts(step[order]))
+    return row[order], (count * (rows.weight / counts)[row])[order], _starts(step[order])
 
 
 def _starts(labels: np.ndarray) -> np.ndarray:

@@ -72,12 +72,13 @@ def has_learnt_from(target: Target, log: Log, first: int) -> bool:
 
 def _of_answer(answer: Any, arms: Arms, n_rows: int) -> Chances:
     if isinstance(answer, Mapping | pd.DataFrame):
-        labels, columns = list(answer.keys()), [answer[label] for label in answer]
-        return _of_probabilities(labels, columns, arms, n_rows)
+        return _of_probabilities(answer, arms, n_rows)
     if isinstance(answer, Hashable):
-        return _of_probabilities([answer], [1.0], arms, n_rows)
+        return _of_probabilities({answer: 1.0}, arms, n_rows)
     if np.shape(answer) == (n_rows, len(arms)):
-        return _of_probabilities(list(arms.labels), list(np.transpose(answer)), arms, n_rows)
+        return _of_probabilities(
+            dict(zip(arms.labels, np.transpose(answer), strict=True)), arms, n_rows
+        )
     if np.shape(answer) != (n_rows,):
         raise DataError(
             f"The function gave the shape {np.shape(answer)}. Give an arm for each row, shaped "
@@ -94,8 +95,9 @@ def _by_row(values: Any) -> Any:
     return values.sort_index().to_numpy() if isinstance(values, pd.Series) else values
 
 
-def _of_probabilities(labels: list[Any], columns: list[Any], arms: Arms, n_rows: int) -> Chances:
-    positions = [arms.position(label) for label in labels]
+def _of_probabilities(shares: Mapping[Any, Any] | pd.DataFrame, arms: Arms, n_rows: int) -> Chances:
+    """From each arm's probability, or its column of them."""
+    positions, columns = [arms.position(arm) for arm in shares], [shares[arm] for arm in shares]
     length = n_rows if any(map(np.ndim, columns)) else 1
     table = np.zeros((length, len(arms)))
     try:
@@ -120,8 +122,5 @@ def _of_bandit(target: Bandit, log: Log) -> Chances:
     flat = np.broadcast_to(np.nan_to_num(flat), (len(log), flat.shape[1]))
     distinct, which = np.unique(flat, axis=0, return_inverse=True)
     splits = traffic_split(view, distinct, view.allowed())
-    is_played = splits.any(axis=0)
-    labels = [label for label, keep in zip(target.arms, is_played, strict=True) if keep]
-    table = np.zeros((len(distinct), len(log.problem.arms)))
-    table[:, [log.problem.arms.position(label) for label in labels]] = splits[:, is_played]
-    return Chances(table, which)
+    shares = {arm: own for arm, own in zip(target.arms, splits.T, strict=True) if own.any()}
+    return Chances(_of_probabilities(shares, log.problem.arms, len(distinct)).table, which)

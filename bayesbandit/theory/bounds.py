@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from math import isfinite, pi
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import pymc as pm
 from scipy import special
 
 from bayesbandit.agent.settings import Agent
-from bayesbandit.arguments import number_in, whole_number
+from bayesbandit.arguments import whole_number
 from bayesbandit.errors import UndeclaredContextError
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import GaussianMatch
 from bayesbandit.inference.look import Look
@@ -22,7 +22,10 @@ from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import same_model
 from bayesbandit.policies import HoeffdingUCB, Thompson
 from bayesbandit.schema.contexts import NO_CONTEXT
-from bayesbandit.theory.entropy import Viewable, prior_best, problem_of
+from bayesbandit.theory.entropy import prior_best, problem_of
+
+if TYPE_CHECKING:
+    from bayesbandit.bandit.live import Bandit
 
 type Formula = Callable[["_Setting", np.ndarray], np.ndarray]
 
@@ -42,11 +45,12 @@ def _require(condition: object, reason: str) -> None:
 class _Setting:
     """An agent's model in a world. Each property raises ``_UnmetError`` if it does not exist."""
 
-    def __init__(self, problem: Problem, world: Problem, sigma: float | None, delta: float) -> None:
-        self.problem, self.world, self.delta, self._sigma = problem, world, delta, sigma
+    def __init__(self, problem: Problem, world: Problem, ucb: HoeffdingUCB) -> None:
+        self.problem, self.world, self.delta, self._sigma = problem, world, ucb.delta, ucb.sigma
         self.n_arms = len(world.arms)
         self.scales = world.scales
-        self.failure = pi**2 / 3 * self.n_arms * delta**2
+        self.failure = pi**2 / 3 * self.n_arms * ucb.delta**2
+        self.value_range = self.scales.values[1] - self.scales.values[0]
 
     @property
     def mapping(self) -> ValueMap:
@@ -68,12 +72,6 @@ class _Setting:
         )
         return self._sigma
 
-    @property
-    def value_range(self) -> float:
-        low, high = self.scales.values
-        _require(isfinite(high - low), "the arms' values have no known range")
-        return high - low
-
     @cached_property
     def gaps(self) -> np.ndarray:
         """Shaped (draw of the world's prior, arm)."""
@@ -85,10 +83,6 @@ class _Setting:
         _ = self.mapping
         _require(is_fixed(self.world.graph), "it needs a fixed θ*: give world=pm.do(model, {...})")
         return self.gaps[0]
-
-    @property
-    def has_bounded_values(self) -> bool:
-        return isfinite(self.scales.values[1] - self.scales.values[0])
 
     def require_true_prior(self) -> None:
         _ = self.mapping
@@ -117,14 +111,20 @@ class _Setting:
         elif not isfinite(variances[0]):
             sigma = min(self.sigma, self.scales.sigma)
             reason = "the predictive scale has no limit: the prior is neither Gaussian nor bounded"
-            _require(self.has_bounded_values, reason)
+            _require(isfinite(self.value_range), reason)
             variances.append(sigma**2 + self.value_range**2 / 4)
         return float(min(variances))
 
     def trivial(self, t: int) -> float:
         """The regret of always playing the worst arm, at most."""
-        low, high = self.scales.values
-        return t * (high - low if isfinite(high - low) else self.gaps.max(axis=1).mean())
+        return t * (
+            self.value_range if isfinite(self.value_range) else self.gaps.max(axis=1).mean()
+        )
+
+    @property
+    def confidence(self) -> float:
+        """The probability with which the bound on HoeffdingUCB holds."""
+        return 1 - self.failure - (0 if isfinite(self.value_range) else _GAP_RISK)
 
 
 class Bound(NamedTuple):
@@ -170,7 +170,7 @@ def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     _require(
         s.failure + _GAP_RISK < 1, "with this many arms it may fail with probability 1: lower delta"
     )
-    if s.has_bounded_values and not is_fixed(s.world.graph):
+    if isfinite(s.value_range) and not is_fixed(s.world.graph):
         return widths + (s.n_arms - 1) * s.value_range
     return widths + np.quantile(s.gaps.sum(axis=1), 1 - _GAP_RISK)
 
@@ -179,6 +179,7 @@ def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
 def _posterior_sampling(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
     widths = 16 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
+    _require(isfinite(s.value_range), "the arms' values have no known range")
     return widths + s.value_range * (s.n_arms + 2 * t * s.failure)
 
 
@@ -247,7 +248,7 @@ def _same_values(problem: Problem, world: Problem) -> bool:
 
 
 def regret_bounds(
-    model: pm.Model | Viewable,
+    model: "pm.Model | Bandit",
     horizon: int,
     *,
     world: pm.Model | None = None,
@@ -275,8 +276,7 @@ def regret_bounds(
         bound above the regret of always playing the worst arm. ``confidence`` is the probability
         with which a high-probability bound holds.
     """
-    horizon, delta = whole_number("horizon", horizon), number_in("delta", delta, "(0, 1)")
-    sigma = None if sigma is None else number_in("sigma", sigma, "(0, inf)")
+    horizon, ucb = whole_number("horizon", horizon), HoeffdingUCB(delta, sigma)
     doubt = ""
     reading = (given := problem_of(model)) or read_model(model, context or (), is_world=True)
     if given is None and not is_fixed(reading.graph):
@@ -289,7 +289,7 @@ def regret_bounds(
         truth = read_model(world, data_among(reading.contexts.names, world), is_world=True)
     if set(truth.arms.by_text) != set(reading.arms.by_text):
         raise ValueError("The model and the world must have the same arms.")
-    setting = _Setting(reading, truth, sigma, delta)
+    setting = _Setting(reading, truth, ucb)
 
     rows = {}
     for name, bound in BOUNDS.items():
@@ -304,7 +304,7 @@ def regret_bounds(
             "applies": not reason,
             "reason": reason,
             "vacuous": not reason and bool(value > setting.trivial(horizon)),
-            "confidence": _confidence(setting) if name == "ucb" and not reason else np.nan,
+            "confidence": setting.confidence if name == "ucb" and not reason else np.nan,
             "policy": bound.policy,
             "regret": bound.regret,
             "source": bound.source,
@@ -315,13 +315,9 @@ def regret_bounds(
 def predictive_variance(problem: Problem) -> float:
     """A limit on the variance of a reward under any posterior, or infinity."""
     try:
-        return _Setting(problem, problem, None, 0.05).predictive_variance
+        return _Setting(problem, problem, HoeffdingUCB()).predictive_variance
     except _UnmetError:
         return np.inf
-
-
-def _confidence(s: _Setting) -> float:
-    return 1 - s.failure - (0 if s.has_bounded_values else _GAP_RISK)
 
 
 def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
@@ -332,9 +328,7 @@ def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
     result, rule = np.full((len(BOUNDS), len(t)), np.nan), agent.rule
     if agent.discount < 1 or not (rule == Thompson() or type(rule) is HoeffdingUCB):
         return result
-    setting = _Setting(
-        agent.problem, world, getattr(rule, "sigma", None), getattr(rule, "delta", 0.05)
-    )
+    setting = _Setting(agent.problem, world, rule if type(rule) is HoeffdingUCB else HoeffdingUCB())
     if isinstance(rule, HoeffdingUCB) and not isfinite(setting.scales.sigma):
         return result
     for row, bound in zip(result, BOUNDS.values(), strict=True):

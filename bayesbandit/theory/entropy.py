@@ -1,7 +1,7 @@
 """H(P₀): the entropy of which arm is best under the prior."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,27 +9,22 @@ import pymc as pm
 from cachetools import LRUCache
 from scipy import special
 
-from bayesbandit.agent.view import View
 from bayesbandit.inference.look import Look
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.schema.contexts import Context
+
+if TYPE_CHECKING:
+    from bayesbandit.bandit.live import Bandit
 
 _TOLERANCE = 0.002
 # The entropy of n draws is low by about (K - 1) / 2n.
 _DRAWS_PER_ARM = 200
 
 
-@runtime_checkable
-class Viewable(Protocol):
-    """A ``Bandit``, which stands for its model here. Its history plays no part."""
-
-    def view(self) -> View: ...
-
-
-def problem_of(model: object) -> Problem | None:
-    if isinstance(model, Viewable) and not isinstance(model, pm.Model):
-        return model.view().problem
-    return None
+def problem_of(model: "pm.Model | Bandit") -> Problem | None:
+    """A bandit's, which stands for its model here. Its history plays no part."""
+    is_bandit = hasattr(model, "view") and not isinstance(model, pm.Model)
+    return model.view().problem if is_bandit else None
 
 
 class PriorBest(NamedTuple):
@@ -47,7 +42,7 @@ def entropy_of(probabilities: np.ndarray) -> float:
     return max(float(special.entr(probabilities).sum()), 0.0)
 
 
-def prior_entropy(model: pm.Model | Viewable, context: Context | None = None) -> float:
+def prior_entropy(model: "pm.Model | Bandit", context: Context | None = None) -> float:
     """H(P₀) in nats: the entropy of which arm is best under the prior, at most log K.
 
     It comes from quadrature for independent conjugate arms, and otherwise from joint draws, with a
