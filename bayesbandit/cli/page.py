@@ -16,7 +16,6 @@ from bayesbandit.analysis.report import Decision
 from bayesbandit.analysis.summary import CI_PROB, interval_columns
 from bayesbandit.analysis.wording import chance, counted, is_share, number
 from bayesbandit.cli.output import Printout, comparison
-from bayesbandit.model.negation import is_minimized
 
 # A replay draws every arm at each point, so many arms get fewer points.
 _MOST_POINTS, _LEAST_POINTS, _POINTS_TIMES_ARMS = 50, 8, 5000
@@ -86,6 +85,7 @@ _MOST_FOLDED = 1000
 # An arm this many times as uncertain as the typical one would squash the rest, and runs off.
 _OFF_SCALE = 8
 _MOST_DECIMALS = 8
+
 type Format = Callable[[float], str]
 
 
@@ -157,10 +157,9 @@ def _images(report: Printout) -> Iterator[str]:
         yield _image(plots.regret(report.study), "Regret over time")
     if report.segments:
         return
-    figure = plots.prior_posterior(bandit, context)
-    if is_minimized(report.view.problem):
-        figure.supxlabel("minus the metric (median, 50% and 89% intervals)", fontsize="medium")
-    yield _image(figure, "Each arm's value, before and after the data")
+    yield _image(
+        plots.prior_posterior(bandit, context), "Each arm's value, before and after the data"
+    )
     if report.is_in_order and report.rounds:
         points = min(max(_POINTS_TIMES_ARMS // len(bandit.arms), _LEAST_POINTS), _MOST_POINTS)
         trajectory = bandit.trajectory(context, points=points)

@@ -13,8 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from bayesbandit.analysis.summary import Standing
+from bayesbandit.analysis.summary import CI_PROB, Standing
+from bayesbandit.analysis.wording import number
 from bayesbandit.bandit.live import Bandit
+from bayesbandit.model.negation import is_minimized
 from bayesbandit.plots.style import (
     COLOURS,
     GREY,
@@ -26,13 +28,15 @@ from bayesbandit.plots.style import (
     text,
 )
 from bayesbandit.schema.contexts import Context
-from bayesbandit.studies.results import against, dims_of, final_regret, standard_error
+from bayesbandit.studies.results import against, dims_of, final_regret, margin
 
 # More arms than this would make a plot taller than anyone reads.
 _MOST_ARMS = 100
 # A posterior within this share of the axis cannot be read beside its prior.
 _ZOOM = 0.2
-_LEVELS = [0.055, 0.25, 0.5, 0.75, 0.945]
+# An arm's prior is drawn this far above its label, and its posterior this far below.
+_APART = 0.18
+_LEVELS = (1 + np.array([-CI_PROB, -0.5, 0, 0.5, CI_PROB])) / 2
 _MOST_ANNOTATED = 150
 # A bound this many times above all the curves would flatten them, and one far above says nothing.
 _FLATTENING, _VACUOUS = 6, 30
@@ -46,7 +50,7 @@ def allocation(source: Bandit | xr.Dataset) -> Figure:
     if not len(pulls):
         raise ValueError("There is nothing to plot before the first update.")
     shares = (pulls / pulls.sum("arm")).values.T
-    named, others = _leaders(pulls.values[-1])
+    named, others = _named_arms(pulls.values[-1])
     layers, labels = list(shares[named]), [text(arm) for arm in pulls["arm"].values[named]]
     if len(others):
         layers.append(shares[others].sum(axis=0))
@@ -66,14 +70,14 @@ def prob_best(source: Bandit | xr.Dataset, context: Context | None = None) -> Fi
     """The probability that each arm is best, over time."""
     trajectory = source.trajectory(context) if isinstance(source, Bandit) else source
     chances, t = trajectory["prob_best"].values, trajectory["t"]
-    named, others = _leaders(trajectory["pulls"].values[-1], chances[-1] + chances.mean(axis=0))
+    named, others = _named_arms(chances[-1] + chances.mean(axis=0))
     figure, [ax] = panels(["Which arm is best?"], "round", "P(best)")
     rest = ax.plot(t, chances[:, others], color=GREY, linewidth=0.7) if len(others) else []
     entries = [
         (ax.plot(t, chances[:, arm], color=colour)[0], text(trajectory["arm"].values[arm]))
         for arm, colour in zip(named, COLOURS, strict=False)
     ]
-    ax.set_ylim(0, min(1.02, 1.15 * chances.max()))
+    ax.set_ylim(bottom=0)
     legend(figure, entries + [(line, f"{len(others)} others") for line in rest[:1]], "arm")
     return figure
 
@@ -82,14 +86,13 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
     """The entropy of the best arm as it falls from H(P₀), for a bandit or a recorded study."""
     data = source.trajectory(context) if isinstance(source, Bandit) else source
     if "regret" in data:
-        return study_entropy(data)
+        return _study_entropy(data)
     figure, [ax] = panels(["Uncertainty about the best arm"], "round", "entropy (nats)")
     start = float(data["entropy"][0])
     ax.plot(data["t"], data["entropy"], color=COLOURS[0])
-    ax.axhline(start, color="#666666", linestyle="--", linewidth=1)
-    label, corner = f"H(P₀) = {start:.2f}", ("axes fraction", "data")
-    ax.annotate(label, (1, start), (0, 3), corner, "offset points", ha="right")
-    ax.set_ylim(0, 1.15 * max(float(data["entropy"].max()), 0.01))
+    line = ax.axhline(start, color="#666666", linestyle="--", linewidth=1)
+    ax.set_ylim(bottom=0)
+    legend(figure, [(line, f"H(P₀) = {start:.2f}")])
     return figure
 
 
@@ -97,7 +100,7 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     """Each arm's value under the prior and the posterior: median, and 50% and 89% intervals.
 
     Posteriors that are too narrow to read beside their priors get a second panel. Of over 100 arms,
-    those with the highest values are shown.
+    those with the best values are shown.
     """
     view = bandit.view()
     standing = Standing(view, view.problem.contexts.for_value(context))
@@ -105,21 +108,22 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
         np.quantile(draws, _LEVELS, axis=0) for draws in (standing.prior_values, standing.values)
     )
     shown = np.sort(np.lexsort([-posterior[2], ~view.active])[:_MOST_ARMS])
-    prior, posterior, places = prior[:, shown], posterior[:, shown], np.arange(len(shown))
+    sign, places = -1 if is_minimized(view.problem) else 1, np.arange(len(shown))
+    prior, posterior = sign * prior[:, shown], sign * posterior[:, shown]
     is_zoomed = np.ptp(posterior) < _ZOOM * np.ptp([prior, posterior])
     size = (7 + 2 * is_zoomed, max(2.6, 1.2 + 0.19 * len(shown)))
     figure, [axes] = plt.subplots(
         1, 1 + is_zoomed, sharey=True, squeeze=False, figsize=size, layout="constrained"
     )
     colours = {"prior": "#999999", "posterior": COLOURS[0]}
-    _intervals(axes[0], prior, places - 0.18, colours["prior"])
+    _intervals(axes[0], prior, places - _APART, colours["prior"])
     for ax in axes:
-        _intervals(ax, posterior, places + 0.18, colours["posterior"])
+        _intervals(ax, posterior, places + _APART, colours["posterior"])
         ax.spines[["top", "right"]].set_visible(False)
     labels = [text(arm) for arm in view.problem.arms.labels]
     labels = [labels[arm] + ("" if view.active[arm] else " (retired)") for arm in shown]
-    axes[0].set_yticks(places, labels, fontsize="small" if len(shown) > 12 else "medium")
-    axes[0].set_ylim(len(shown) - 0.4, -0.6)
+    axes[0].set_yticks(places, labels, fontsize="small")
+    axes[0].set_ylim(len(shown) - 0.5, -0.5)
     some = f": top {len(shown)} of {len(view.active):,}" if len(shown) < len(view.active) else ""
     axes[-1].set_title("Enlarged")
     axes[0].set_title(f"Prior and posterior{some}")
@@ -135,11 +139,9 @@ def _intervals(ax: Axes, quantiles: np.ndarray, places: np.ndarray, colour: str)
     ax.scatter(quantiles[2], places, s=14, color="white", edgecolors=colour, zorder=3)
 
 
-def _leaders(
-    pulls: np.ndarray, interest: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
+def _named_arms(interest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The arms that get a colour, in the model's order, and the rest."""
-    order = np.argsort(-(pulls if interest is None else interest), kind="stable")
+    order = np.argsort(-interest, kind="stable")
     n_named = len(order) if len(order) <= len(COLOURS) else len(COLOURS) - 1
     return np.sort(order[:n_named]), order[n_named:]
 
@@ -165,7 +167,7 @@ def regret(
     A bound is left out if the worst arm alone would lose less, or if it is over 30 times every
     agent's regret. With episodes, regret adds up across them.
     """
-    final_regret(study)
+    final_regret(study)  # It refuses what is not a study.
     curves = study["regret"]
     if "episode" in curves.dims:
         curves = curves.isel(t=-1, drop=True).cumsum("episode") if "t" in curves.dims else curves
@@ -213,7 +215,7 @@ def _time_of(data: xr.DataArray) -> str:
     return "episode" if "episode" in data.dims else "t"
 
 
-def study_entropy(study: xr.Dataset) -> Figure:
+def _study_entropy(study: xr.Dataset) -> Figure:
     figure, axes, entries = _curves(_recorded(study, "entropy"), "entropy of the best arm (nats)")
     for ax in axes:
         ax.set_ylim(bottom=0)
@@ -234,12 +236,12 @@ def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[
     worlds = list(combinations(data, dims_of("world", data), "world"))
     time = _time_of(data)
     figure, axes = panels([title for title, _ in worlds], "round" if time == "t" else time, y_label)
-    mean, margin = data.mean("replication"), 1.96 * standard_error(data)
+    mean, margins = data.mean("replication"), margin(data)
     agents, t = list(combinations(data, dims_of("agent", data), "agent")), data[time]
     for ax, (_, world) in zip(axes, worlds, strict=True):
         entries = []
         for position, (label, agent) in enumerate(agents):
-            centre, width = mean.isel(world | agent), margin.isel(world | agent)
+            centre, width = mean.isel(world | agent), margins.isel(world | agent)
             [line] = ax.plot(t, centre, **line_style(position))
             band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
             ax.fill_between(t, centre - width, centre + width, **band)
@@ -271,9 +273,8 @@ def heatmap(study: xr.Dataset) -> Figure:
     figure.colorbar(image, label="regret")
     if grid.size <= _MOST_ANNOTATED:
         for (i, j), value in np.ndenumerate(grid):
-            shown = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-            colour = "black" if norm(value) > 0.55 else "white"
-            ax.text(j, i, shown, ha="center", va="center", color=colour)
+            colour = "black" if norm(value) > 0.5 else "white"
+            ax.text(j, i, number(value, 3), ha="center", va="center", color=colour)
     return figure
 
 

@@ -15,14 +15,14 @@ from matplotlib.figure import Figure
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000"]
 GREY = "#BBBBBB"
 _DASHES = ["-", "-.", (0, (1, 1))]
-_LONGEST_LABEL = 40
+_LABEL_START, _LABEL_END = 30, 10
 
 
 def text(label: object) -> str:
     """Matplotlib would typeset what stands between two dollar signs."""
     shown = " ".join(str(label).split())
-    if len(shown) > _LONGEST_LABEL:
-        shown = f"{shown[: _LONGEST_LABEL - 11]}…{shown[-10:]}"
+    if len(shown) > _LABEL_START + _LABEL_END:
+        shown = f"{shown[: _LABEL_START - 1]}…{shown[-_LABEL_END:]}"
     return shown.replace("$", r"\$")
 
 

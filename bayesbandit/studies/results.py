@@ -117,10 +117,15 @@ def dims_of(role: str, array: xr.DataArray) -> list[Hashable]:
     return [dim for dim in array.dims if str(dim).partition("_")[0] == role]
 
 
-def standard_error(array: xr.DataArray) -> xr.DataArray:
+def _standard_error(array: xr.DataArray) -> xr.DataArray:
     n = array.sizes["replication"]
     spread = array.std("replication", ddof=1) if n > 1 else array.mean("replication") * np.nan
     return spread / np.sqrt(n)
+
+
+def margin(array: xr.DataArray, ci_prob: float = 0.95) -> xr.DataArray:
+    """Half the width of Student's interval for the mean over replications."""
+    return stats.t.isf((1 - ci_prob) / 2, array.sizes["replication"] - 1) * _standard_error(array)
 
 
 def against(regret: xr.DataArray, baseline: str | Mapping[str, Any]) -> xr.DataArray:
@@ -155,18 +160,15 @@ def summarize(
         share of runs whose last tenth settled on an arm that is not the best.
     """
     ci_prob, regret = number_in("ci_prob", ci_prob, "(0, 1)"), final_regret(study)
-    columns = {"regret": regret.mean("replication"), "se": standard_error(regret)}
+    columns = {"regret": regret.mean("replication"), "se": _standard_error(regret)}
     for level in (5, 50, 95):
         columns[f"q{level}"] = regret.quantile(level / 100, "replication").drop_vars("quantile")
     is_wrong = _over_episodes(study["settled_wrong"])
     columns["wrong_arm"] = is_wrong.mean(["replication", "episode"]).reset_coords(drop=True)
     if baseline is not None:
         difference = against(regret, baseline)
-        mean = difference.mean("replication")
-        width = stats.t.isf((1 - ci_prob) / 2, regret.sizes["replication"] - 1)
-        for suffix, side in [("", 0), ("_lb", -1), ("_ub", 1)]:
-            margin = side * width * standard_error(difference) if side else 0
-            columns[f"difference{suffix}"] = mean + margin
+        mean, reach = difference.mean("replication"), margin(difference, ci_prob)
+        columns.update(difference=mean, difference_lb=mean - reach, difference_ub=mean + reach)
     return xr.Dataset(columns).to_dataframe(dim_order=columns["regret"].dims)[list(columns)]
 
 

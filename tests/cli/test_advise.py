@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,6 +123,9 @@ def test_a_state_remembers_that_lower_is_better(advise):
     model = bb.models.beta_bernoulli(["A", "B"])
     served = bb.load("s.nc", model)
     assert served.verdict(1e-4).arm == served.with_model(model).verdict(1e-4).arm == "B"
+    assert served.summary()["observed"].tolist() == [0.09, 0.03]
+    assert bb.plots.prior_posterior(served).axes[-1].dataLim.xmin > 0
+    plt.close("all")
 
 
 @pytest.mark.slow
