@@ -15,8 +15,14 @@ from bayesbandit.evaluation.estimates import (
     self_normalised,
     stabilising_factors,
 )
-from bayesbandit.evaluation.rounds import Reward, Rounds, read_rounds
-from bayesbandit.evaluation.targets import ROUNDING, Chances, Target, chances_under, has_learnt_from
+from bayesbandit.evaluation.rounds import LoggedRounds, Reward, read_rounds
+from bayesbandit.evaluation.targets import (
+    ROUNDING,
+    Chances,
+    TargetPolicy,
+    chances_under,
+    has_learnt_from,
+)
 from bayesbandit.log.record import Log
 from bayesbandit.progress import spinner
 
@@ -31,7 +37,7 @@ _UNCOVERED = "the log does not cover this policy, since {}. Log more of them, as
 
 def evaluate(
     bandit: Bandit,
-    policies: Mapping[Hashable, Target],
+    policies: Mapping[Hashable, TargetPolicy],
     *,
     method: str = "dr",
     ci_prob: float = 0.95,
@@ -105,7 +111,7 @@ def evaluate(
     return pd.DataFrame(results, index, ["value", "lb", "ub", "ess"], dtype=float)
 
 
-def _read(name: Hashable, target: Target, log: Log) -> Chances:
+def _read(name: Hashable, target: TargetPolicy, log: Log) -> Chances:
     try:
         return chances_under(target, log)
     except DataError as error:
@@ -113,7 +119,7 @@ def _read(name: Hashable, target: Target, log: Log) -> Chances:
 
 
 def _judged(
-    rounds: Rounds,
+    rounds: LoggedRounds,
     plain: Weights,
     weights: Weights,
     model: tuple[np.ndarray, ...],

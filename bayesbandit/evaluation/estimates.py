@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from bayesbandit.agent.view import View
-from bayesbandit.evaluation.rounds import Rounds
+from bayesbandit.evaluation.rounds import LoggedRounds
 from bayesbandit.evaluation.targets import Chances
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import generator
@@ -157,7 +157,7 @@ def spaced(starts: np.ndarray, rounds: np.ndarray, growth: float) -> np.ndarray:
     return starts[np.diff(powers, prepend=-1) > 0]
 
 
-def predictions(view: View, rounds: Rounds, targets: Sequence[Chances]) -> np.ndarray:
+def predictions(view: View, rounds: LoggedRounds, targets: Sequence[Chances]) -> np.ndarray:
     """For each target, the ``explained`` and ``expected`` of ``self_normalised``, by row.
 
     The outcome model is the posterior given earlier rounds alone.

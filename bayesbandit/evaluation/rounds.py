@@ -25,7 +25,7 @@ _ACCIDENT = 1e-4
 
 
 @dataclass(frozen=True)
-class Rounds:
+class LoggedRounds:
     """In order of time, as far as that is known.
 
     Attributes
@@ -48,7 +48,7 @@ class Rounds:
         return int(self.source.min())
 
 
-def read_rounds(log: Log, reward: Reward | None) -> Rounds:
+def read_rounds(log: Log, reward: Reward | None) -> LoggedRounds:
     propensity = log["propensity"] if "propensity" in log else np.full(len(log), np.nan)
     source = np.flatnonzero((propensity > 0) & (log["repeats"] > 0))
     if not len(source):
@@ -64,7 +64,9 @@ def read_rounds(log: Log, reward: Reward | None) -> Rounds:
     amounts = earned(log.problem, rows) if reward is None else as_stated(reward, log)[source]
     row, count, starts = in_order(rows, propensity[source], log["period"][source])
     source = source[row]
-    return Rounds(rows[row].with_weight(count), source, propensity[source], amounts[row], starts)
+    return LoggedRounds(
+        rows[row].with_weight(count), source, propensity[source], amounts[row], starts
+    )
 
 
 def _spread_out(log: Log, source: np.ndarray, reward: Reward | None) -> tuple[Rows, np.ndarray]:

@@ -13,7 +13,7 @@ from bayesbandit.log.record import Log
 from bayesbandit.policies import Policy
 from bayesbandit.schema.arms import Arms, listing
 
-type Target = Hashable | Mapping[Hashable, float] | Callable[[pd.DataFrame], Any] | Bandit
+type TargetPolicy = Hashable | Mapping[Hashable, float] | Callable[[pd.DataFrame], Any] | Bandit
 
 # Probabilities that were rounded to three digits add up to one within this.
 ROUNDING = 0.005
@@ -28,7 +28,7 @@ class Chances(NamedTuple):
     which: np.ndarray
 
 
-def chances_under(target: Target, log: Log) -> Chances:
+def chances_under(target: TargetPolicy, log: Log) -> Chances:
     arms = log.problem.arms
     if isinstance(target, Bandit):
         return _of_bandit(target, log)
@@ -58,7 +58,7 @@ def context_table(log: Log) -> pd.DataFrame:
     return contexts.to_frame(log["contexts"])[columns]
 
 
-def has_learnt_from(target: Target, log: Log, first: int) -> bool:
+def has_learnt_from(target: TargetPolicy, log: Log, first: int) -> bool:
     """Whether it has seen the log's rows from ``first`` onwards, with or without those before."""
     if not isinstance(target, Bandit):
         return False

@@ -29,7 +29,7 @@ _CLEAR_SKEW = 0.4
 _MOST_BEND = 0.85
 
 
-class Summary(NamedTuple):
+class BentNormal(NamedTuple):
     """A Normal distribution, each of whose coordinates is then bent."""
 
     mean: np.ndarray
@@ -37,7 +37,7 @@ class Summary(NamedTuple):
     bend: np.ndarray
 
 
-def summarise(draws: np.ndarray) -> Summary:
+def summarise(draws: np.ndarray) -> BentNormal:
     """Of draws shaped (draw, coordinate)."""
     straight, bend = draws.copy(), np.zeros(draws.shape[1])
     for i in np.flatnonzero(abs(stats.skew(draws)) > _CLEAR_SKEW):
@@ -47,7 +47,7 @@ def summarise(draws: np.ndarray) -> Summary:
         _, scale, lean = np.linalg.lstsq(basis, draws[:, i])[0]
         bend[i] = np.clip(lean / scale, -_MOST_BEND, _MOST_BEND)
         straight[:, i] = draws[:, i].mean() + scale * (score - bend[i] * curve.mean())
-    return Summary(straight.mean(axis=0), np.atleast_2d(np.cov(straight.T)), bend)
+    return BentNormal(straight.mean(axis=0), np.atleast_2d(np.cov(straight.T)), bend)
 
 
 def constrained(problem: Problem, shared: Layout, draws: np.ndarray) -> dict[str, np.ndarray]:
@@ -74,7 +74,7 @@ def with_fixed(model: pm.Model, values: dict[str, np.ndarray]) -> pm.Model:
         return model_from_fgraph(graph, mutate_fgraph=True)
 
 
-def with_prior(model: pm.Model, shared: Layout, summary: Summary) -> pm.Model:
+def with_prior(model: pm.Model, shared: Layout, summary: BentNormal) -> pm.Model:
     """A copy in which the shared variables are worked out from ``learnt``."""
     with copying(), _without_evidence(model, shared.shapes) as copy:
         taken = {*copy.named_vars, *copy.coords}

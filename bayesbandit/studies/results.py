@@ -17,7 +17,7 @@ from bayesbandit.studies.trial import Trial
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 
 
-class Collection:
+class StudyCollector:
     """Arrays are shaped (world, agent, sweeps..., replication, episode, ...)."""
 
     def __init__(

@@ -25,7 +25,7 @@ from bayesbandit.studies.checkpoints import Checkpoint, replay
 from bayesbandit.studies.design import MAX_HORIZON, Record, Schedule, Side, check_size
 from bayesbandit.studies.planning import Request, plan
 from bayesbandit.studies.recording import OVER_TIME, Round
-from bayesbandit.studies.results import Collection
+from bayesbandit.studies.results import StudyCollector
 from bayesbandit.studies.sources import ArmSource, ContextSource
 from bayesbandit.studies.trial import Trial
 
@@ -115,7 +115,7 @@ def simulate(
     if store:
         replays = sorted(run_all(replay, trials, [(i,) for i in range(len(trials))], executor))
         store.claim(trials, [digest for _, digest in replays], replications, seed)
-    study = Collection(sides, trials, places, replications)
+    study = StudyCollector(sides, trials, places, replications)
     with progress_bar("Simulating", len(trials) * replications, progressbar) as advance:
         tasks: list[Task] = []
         for position, trial in enumerate(trials):

@@ -27,7 +27,7 @@ from bayesbandit.theory.entropy import prior_best, problem_of
 if TYPE_CHECKING:
     from bayesbandit.bandit.live import Bandit
 
-type Formula = Callable[["_Setting", np.ndarray], np.ndarray]
+type BoundFormula = Callable[["_Setting", np.ndarray], np.ndarray]
 
 # Where the first pulls' gaps have no limit, they are taken at this quantile of the prior.
 _GAP_RISK = 0.001
@@ -128,7 +128,7 @@ class _Setting:
 
 
 class Bound(NamedTuple):
-    formula: Formula
+    formula: BoundFormula
     kind: str
     policy: str
     regret: str
@@ -138,10 +138,10 @@ class Bound(NamedTuple):
 BOUNDS: dict[str, Bound] = {}
 
 
-def _bound(*facts: str) -> Callable[[Formula], Formula]:
+def _bound(*facts: str) -> Callable[[BoundFormula], BoundFormula]:
     """List a formula in ``BOUNDS``, under its own name."""
 
-    def register(formula: Formula) -> Formula:
+    def register(formula: BoundFormula) -> BoundFormula:
         BOUNDS[formula.__name__.lstrip("_")] = Bound(formula, *facts)
         return formula
 

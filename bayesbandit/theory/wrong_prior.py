@@ -25,7 +25,7 @@ from bayesbandit.theory.bounds import regret_bounds
 if TYPE_CHECKING:
     from bayesbandit.bandit.live import Bandit
 
-type Parameters = Sequence[np.ndarray] | np.ndarray
+type Hyperparameters = Sequence[np.ndarray] | np.ndarray
 
 # A ratio jumps to infinity where two priors differ at all, so rounding must not count as that.
 _SAME_NUMBER, _SAME_AFTER_SOLVING = 1e-12, 1e-9
@@ -126,7 +126,7 @@ def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.where(np.isclose(first, second, rtol=_SAME_NUMBER, atol=0), 0.0, first - second)
 
 
-def _dirichlet(true: Parameters, assumed: Parameters) -> np.ndarray:
+def _dirichlet(true: Hyperparameters, assumed: Hyperparameters) -> np.ndarray:
     """Each has a row for each category. A Beta has two."""
     own, other = np.array(true), np.array(assumed)
     excess = _difference(own, other)
@@ -137,7 +137,9 @@ def _dirichlet(true: Parameters, assumed: Parameters) -> np.ndarray:
     return np.where((excess < 0).any(axis=0), np.inf, peak + norms[0] - norms[1])
 
 
-def _gamma(true: Parameters, assumed: Parameters, tilt: np.ndarray | float = 0.0) -> np.ndarray:
+def _gamma(
+    true: Hyperparameters, assumed: Hyperparameters, tilt: np.ndarray | float = 0.0
+) -> np.ndarray:
     """From shapes and rates. The ratio is first multiplied by exp(tilt · x)."""
     shape, rate = _difference(true[0], assumed[0]), _difference(true[1], assumed[1] + tilt)
     peak = special.xlogy(shape, shape) - special.xlogy(shape, rate) - shape
@@ -152,12 +154,12 @@ def _normal_peak(gap: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndar
     return np.where(is_endless, np.inf, np.where(gap == 0, 0.0, gap**2 / (2 * room)))
 
 
-def _normal(true: Parameters, assumed: Parameters) -> np.ndarray:
+def _normal(true: Hyperparameters, assumed: Hyperparameters) -> np.ndarray:
     peak = _normal_peak(_difference(true[0], assumed[0]), true[1] ** 2, assumed[1] ** 2)
     return peak + np.log(assumed[1] / true[1])
 
 
-def _normal_inverse_gamma(true: Parameters, assumed: Parameters) -> np.ndarray:
+def _normal_inverse_gamma(true: Hyperparameters, assumed: Hyperparameters) -> np.ndarray:
     tilt = _normal_peak(_difference(true[0], assumed[0]), 1 / true[1], 1 / assumed[1])
     return np.log(true[1] / assumed[1]) / 2 + _gamma(true[2:], assumed[2:], tilt)
 
@@ -191,7 +193,7 @@ _CONJUGATE = {
     "Normal-inverse-gamma": _normal_inverse_gamma,
 }
 # PyMC gives a Gamma and an Exponential their scales.
-_PAIRS: dict[tuple[str, str], Callable[[Parameters, Parameters], np.ndarray | float]] = {
+_PAIRS: dict[tuple[str, str], Callable[[Hyperparameters, Hyperparameters], np.ndarray | float]] = {
     ("Normal", "Normal"): _normal,
     ("LogNormal", "LogNormal"): _normal,
     ("HalfNormal", "HalfNormal"): _normal,
