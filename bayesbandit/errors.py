@@ -8,7 +8,12 @@ class ModelError(ValueError):
 class DataError(ValueError):
     """An arm, reward, context, table or file cannot be used.
 
-    Where the cause lies in one row of a table, ``row`` is its position, counted from 0.
+    Parameters
+    ----------
+    problem : str
+        The cause and its remedy.
+    row : int, optional
+        Where the cause lies in one row of a table, its position, counted from 0.
     """
 
     def __init__(self, problem: str, row: int | None = None) -> None:

@@ -17,7 +17,21 @@ def linear(
     noise: float | None = 1.0,
     intercept: bool = False,
 ) -> pm.Model:
-    """A linear regression on x for each arm. With ``noise=None`` the noise is learnt too."""
+    """A linear regression on x for each arm.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    features : int or list
+        How many numbers the context ``x`` has, or their labels.
+    sigma : float
+        The standard deviation of each weight's Normal prior, around 0.
+    noise : float or None
+        The standard deviation of a round. With None it is learnt, as one for all arms.
+    intercept : bool
+        Give each arm one, with a prior ten times as wide as a weight's.
+    """
     names = labels(features)
     with pm.Model(coords={"arm": labels(arms), "feature": names}) as model:
         x = pm.Data("x", np.zeros(len(names)), dims="feature")
@@ -35,7 +49,19 @@ def linear(
 def logistic(
     arms: Labels, features: Labels = 5, sigma: float = 1.0, intercept: bool = False
 ) -> pm.Model:
-    """A logistic regression on x for each arm."""
+    """A logistic regression on x for each arm.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    features : int or list
+        How many numbers the context ``x`` has, or their labels.
+    sigma : float
+        The standard deviation of each weight's Normal prior, around 0.
+    intercept : bool
+        Give each arm one, with the prior Normal(0, 2.5).
+    """
     names = labels(features)
     with pm.Model(coords={"arm": labels(arms), "feature": names}) as model:
         x = pm.Data("x", np.zeros(len(names)), dims="feature")
@@ -51,7 +77,17 @@ def logistic(
 def segmented(
     arms: Labels, segments: Labels = 3, alpha: ArrayLike = 1.0, beta: ArrayLike = 1.0
 ) -> pm.Model:
-    """A conversion rate for each arm in each group of visitors. The context is ``segment``."""
+    """A conversion rate for each arm in each group of visitors. The context is ``segment``.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    segments : int or list
+        How many groups, or their labels.
+    alpha, beta : float or array
+        The Beta prior of each rate.
+    """
     names = labels(segments)
     with pm.Model(coords={"arm": labels(arms), "group": names}) as model:
         segment = pm.Data("segment", np.array(0))

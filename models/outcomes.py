@@ -13,7 +13,17 @@ from .robust import log_amounts
 def efficacy_toxicity(
     arms: Labels, limit: float = 0.3, alpha: ArrayLike = 1.0, beta: ArrayLike = 1.0
 ) -> pm.Model:
-    """A goal with a guardrail: the most effective arm whose rate of harm is within the limit."""
+    """A goal with a guardrail: the most effective arm whose rate of harm is within the limit.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    limit : float
+        The highest rate of harm that is safe. That rate has a uniform prior.
+    alpha, beta : float or array
+        The Beta prior of each arm's rate of response.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         efficacy = pm.Beta("efficacy", alpha, beta, dims="arm")
         toxicity = pm.Beta("toxicity", 1.0, 1.0, dims="arm")
@@ -37,6 +47,17 @@ def bought_then_spent(
     """Revenue in two steps, so that a purchase counts before its amount is known.
 
     Without a purchase, ``spend`` is 0 or left out.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    alpha, beta : float or array
+        The Beta prior of each arm's chance of a purchase.
+    mu, sigma : float
+        The Normal prior of the mean of an amount's log.
+    noise : float, optional
+        The standard deviation of an amount's log. By default each arm learns its own.
     """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         conversion = pm.Beta("conversion", alpha, beta, dims="arm")
@@ -62,6 +83,17 @@ def delayed_conversion(
 
     A row says whether a visitor has ``converted`` in the time for which they have been ``watched``,
     and if so after what ``delay``. Declare the context: Bandit(model, context=["watched"]).
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    alpha, beta : float or array
+        The Beta prior of each arm's final rate.
+    typical_delay : float
+        The prior's guess at the mean delay, in the units of ``watched``.
+    same_delays : bool
+        Whether all arms share one mean delay.
     """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         watched = pm.Data("watched", 1.0)
@@ -84,7 +116,19 @@ def watched_to_the_end(rng: np.random.Generator, n: int) -> dict[str, np.ndarray
 def dirichlet_multinomial(
     arms: Labels, n: int = 10, worth: Sequence[float] = (1, 2, 3, 4, 5), concentration: float = 1.0
 ) -> pm.Model:
-    """A round of n ratings: a reward is the count in each category, and each has a worth."""
+    """A round of n ratings: a reward is the count in each category, and each has a worth.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    n : int
+        The ratings in a round.
+    worth : list of float
+        What each category is worth.
+    concentration : float
+        The Dirichlet prior's count for each category.
+    """
     with pm.Model(coords={"arm": labels(arms), "category": range(len(worth))}) as model:
         p = pm.Dirichlet("p", np.full(len(worth), concentration), dims=("arm", "category"))
         pm.Multinomial("reward", n, p, dims=("arm", "category"))

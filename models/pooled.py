@@ -10,7 +10,17 @@ from ._labels import Labels, labels
 def hierarchical(
     arms: Labels, mu: float = -3.0, sigma: float = 1.5, spread: float = 0.5
 ) -> pm.Model:
-    """Conversion rates that scatter, on the logit scale, around an unknown common level."""
+    """Conversion rates that scatter, on the logit scale, around an unknown common level.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    mu, sigma : float
+        The Normal prior of the common level, as a logit.
+    spread : float
+        The scale of the half-Normal prior of the arms' standard deviation around it.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         level = pm.Normal("level", mu, sigma)
         tau = pm.HalfNormal("tau", spread)
@@ -22,7 +32,19 @@ def hierarchical(
 def hierarchical_gaussian(
     arms: Labels, mu: float = 0.0, sigma: float = 1.0, spread: float = 0.5, noise: float = 1.0
 ) -> pm.Model:
-    """Measurements that scatter, by a known amount, around an unknown common level."""
+    """Measurements that scatter, by a known amount, around an unknown common level.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    mu, sigma : float
+        The Normal prior of the common level.
+    spread : float
+        The standard deviation of the arms' means around it.
+    noise : float
+        The known standard deviation of a round.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         level = pm.Normal("level", mu, sigma)
         mean = pm.Normal("mean", level, spread, dims="arm")
@@ -37,7 +59,21 @@ def gaussian_process(
     amplitude: float = 1.0,
     noise: float = 1.0,
 ) -> pm.Model:
-    """Arms along a line, such as doses or prices, where neighbours are alike."""
+    """Arms along a line, such as doses or prices, where neighbours are alike.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    positions : array, optional
+        Where each arm lies. By default they are evenly spaced from 0 to 1.
+    length_scale : float
+        Of the squared-exponential kernel, in the units of ``positions``.
+    amplitude : float
+        The prior standard deviation of each arm's mean, around 0.
+    noise : float
+        The known standard deviation of a round.
+    """
     names = labels(arms)
     points = (
         np.linspace(0, 1, len(names)) if positions is None else np.asarray(positions, dtype=float)

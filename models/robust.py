@@ -10,7 +10,19 @@ from ._labels import Labels, labels
 def student_t(
     arms: Labels, mu: float = 0.0, sigma: float = 1.0, nu: float = 4.0, noise: float = 1.0
 ) -> pm.Model:
-    """Measurements with outliers, and an unknown scale that all arms share."""
+    """Measurements with outliers, and an unknown scale that all arms share.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    mu, sigma : float
+        The Normal prior of each arm's mean.
+    nu : float
+        The degrees of freedom. Fewer allow wilder outliers.
+    noise : float
+        The prior mean of the scale.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         mean = pm.Normal("mean", mu, sigma, dims="arm")
         # Under a prior with mass near zero, tied rewards would leave no proper posterior.
@@ -29,7 +41,16 @@ def hurdle_revenue(
 ) -> pm.Model:
     """Revenue per visitor: most spend nothing, and the rest a log-normal amount.
 
-    ``noise`` is the standard deviation of an amount's log. By default each arm learns its own.
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    alpha, beta : float
+        The Beta prior of each arm's chance of a purchase.
+    mu, sigma : float
+        The Normal prior of the mean of an amount's log.
+    noise : float, optional
+        The standard deviation of an amount's log. By default each arm learns its own.
     """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         conversion = pm.Beta("conversion", alpha, beta, dims="arm")
@@ -51,7 +72,15 @@ def log_amounts(mu: float, sigma: float, noise: float | None) -> tuple[Any, Any]
 
 
 def overdispersed_counts(arms: Labels, mu: float = 1.0, sigma: float = 1.0) -> pm.Model:
-    """Counts that vary more than a Poisson allows, by an unknown amount."""
+    """Counts that vary more than a Poisson allows, by an unknown amount.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    mu, sigma : float
+        The Normal prior of the log of each arm's mean count.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         mean = pm.LogNormal("mean", mu, sigma, dims="arm")
         dispersion = pm.Gamma("dispersion", 2.0, 0.5)

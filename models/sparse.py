@@ -14,7 +14,19 @@ def mixture_prior(
     sigma: float = 0.3,
     noise: float = 1.0,
 ) -> pm.Model:
-    """Each arm belongs to one of a few kinds, such as duds and hits."""
+    """Each arm belongs to one of a few kinds, such as duds and hits.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    weights, centres : list of float
+        Each kind's share of the arms, and its typical mean.
+    sigma : float
+        The standard deviation of the means within a kind.
+    noise : float
+        The known standard deviation of a round.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         mean = pm.NormalMixture("mean", w=list(weights), mu=list(centres), sigma=sigma, dims="arm")
         pm.Normal("reward", mean, noise, dims="arm")
@@ -24,7 +36,19 @@ def mixture_prior(
 def spike_and_slab(
     arms: Labels, inclusion: float = 0.3, sigma: float = 1.0, noise: float = 1.0
 ) -> pm.Model:
-    """Most arms have no effect at all."""
+    """Most arms have no effect at all.
+
+    Parameters
+    ----------
+    arms : int or list
+        How many, or their labels.
+    inclusion : float
+        The prior chance that an arm has an effect.
+    sigma : float
+        The prior standard deviation of an effect, around 0.
+    noise : float
+        The known standard deviation of a round.
+    """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         is_active = pm.Bernoulli("is_active", inclusion, dims="arm")
         effect = pm.Normal("effect", 0.0, sigma, dims="arm")

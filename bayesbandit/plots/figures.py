@@ -43,7 +43,7 @@ _FLATTENING, _VACUOUS = 6, 30
 
 
 def allocation(source: Bandit | xr.Dataset) -> Figure:
-    """Each arm's share of the rounds so far, over time."""
+    """Each arm's share of the rounds so far, over time, from a bandit or its ``trajectory``."""
     pulls = (
         source.trajectory(points=200, beliefs=False) if isinstance(source, Bandit) else source
     )["pulls"][1:]
@@ -67,7 +67,15 @@ def allocation(source: Bandit | xr.Dataset) -> Figure:
 
 
 def prob_best(source: Bandit | xr.Dataset, context: Context | None = None) -> Figure:
-    """The probability that each arm is best, over time."""
+    """The probability that each arm is best, over time.
+
+    Parameters
+    ----------
+    source : Bandit or xarray.Dataset
+        A bandit, or its ``trajectory`` to save replaying it.
+    context : dict, optional
+        Needed for a bandit whose arms' values depend on one.
+    """
     trajectory = source.trajectory(context) if isinstance(source, Bandit) else source
     chances, t = trajectory["prob_best"].values, trajectory["t"]
     named, others = _named_arms(chances[-1] + chances.mean(axis=0))
@@ -83,7 +91,15 @@ def prob_best(source: Bandit | xr.Dataset, context: Context | None = None) -> Fi
 
 
 def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figure:
-    """The entropy of the best arm as it falls from H(P₀), for a bandit or a recorded study."""
+    """The entropy of the best arm as it falls from H(P₀), for a bandit or a recorded study.
+
+    Parameters
+    ----------
+    source : Bandit or xarray.Dataset
+        A bandit, its ``trajectory``, or a study with ``record=True``.
+    context : dict, optional
+        Needed for a bandit whose arms' values depend on one.
+    """
     data = source.trajectory(context) if isinstance(source, Bandit) else source
     if "regret" in data:
         return _study_entropy(data)
@@ -101,6 +117,12 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
 
     Posteriors that are too narrow to read beside their priors get a second panel. Of over 100 arms,
     those with the best values are shown.
+
+    Parameters
+    ----------
+    bandit : Bandit
+    context : dict, optional
+        Needed for a bandit whose arms' values depend on one.
     """
     view = bandit.view()
     standing = Standing(view, view.problem.contexts.for_value(context))
@@ -157,8 +179,12 @@ def regret(
 
     Parameters
     ----------
+    study : xarray.Dataset
+        From ``simulate``.
     baseline : str or dict, optional
         Draw each agent's difference from this one, paired by replication, and no bounds.
+    bounds : bool
+        Whether to draw the bounds.
     log : bool, optional
         By default, the axis is logarithmic if a bound would otherwise flatten the curves.
 

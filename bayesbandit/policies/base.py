@@ -21,6 +21,15 @@ class Situation:
 
     Arrays are shaped (replication, arm), and a live bandit has one replication.
 
+    Parameters
+    ----------
+    problem : Problem
+    belief : Belief or None
+        The posterior, unless the policy reads none.
+    tally : function
+        Gives the counts, which are brought up to date only if a policy asks.
+    rng : numpy.random.Generator
+
     Attributes
     ----------
     rng : numpy.random.Generator
@@ -42,6 +51,15 @@ class Situation:
         self._mask: np.ndarray | None = None
 
     def set(self, contexts: np.ndarray, available: np.ndarray | None = None) -> "Situation":
+        """Turn to the next round, in place.
+
+        Parameters
+        ----------
+        contexts : ndarray
+            A flat context for each replication.
+        available : ndarray of bool, optional
+            By default, every arm is.
+        """
         self._contexts, self._mask = contexts, available
         self.available = self._everything if available is None else available
         return self

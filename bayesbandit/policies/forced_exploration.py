@@ -54,7 +54,11 @@ class EpsilonGreedy(Policy):
 class MinimumShare(Policy):
     """Lift each available arm of ``policy`` to at least its ``share``, and scale the rest down.
 
-    ``share`` is one number for every arm, or a dict such as ``{"control": 0.1}``.
+    Parameters
+    ----------
+    policy : Policy
+    share : float or dict
+        One number for every arm, or a dict such as ``{"control": 0.1}``.
     """
 
     policy: Policy

@@ -91,7 +91,13 @@ class UCB(_SubGaussianUCB):
     """The index is m + σ·sqrt(2·log(4K·n²/δ) / n), for an arm with average m after n pulls.
 
     With probability 1 - ``delta``, every arm's value stays below its index at all times.
-    ``sigma``, the rewards' sub-Gaussian scale, is read from the model unless it is given.
+
+    Parameters
+    ----------
+    delta : float in (0, 1)
+        The δ of the index. A smaller one explores more.
+    sigma : float, optional
+        The rewards' sub-Gaussian scale. By default it is read from the model.
     """
 
     def _confidence(self, pulls: np.ndarray, t: float) -> np.ndarray:
@@ -102,7 +108,13 @@ class HoeffdingUCB(_SubGaussianUCB):
     """The index is m + σ·sqrt(4·log(t/δ) / n), for an arm with average m after n pulls.
 
     All two-sided intervals hold at all times, except with probability (π²/3)·K·δ².
-    ``sigma``, the rewards' sub-Gaussian scale, is read from the model unless it is given.
+
+    Parameters
+    ----------
+    delta : float in (0, 1)
+        The δ of the index. A smaller one explores more.
+    sigma : float, optional
+        The rewards' sub-Gaussian scale. By default it is read from the model.
     """
 
     def _confidence(self, pulls: np.ndarray, t: float) -> float:

@@ -24,8 +24,7 @@ _HUGE = 1e100
 class Slate(ABC):
     """The sets of arms that can be played together. Subclass it, and write ``best``.
 
-    ``values`` and ``rewards`` have an element for each of the model's arms, in its order, and
-    ``arms`` holds positions among them.
+    Arms are known by their positions in the model's order.
     """
 
     @abstractmethod
@@ -33,13 +32,26 @@ class Slate(ABC):
         """The positions of the set that is worth most. An unavailable arm's value is -inf."""
 
     def worth(self, values: np.ndarray, arms: np.ndarray) -> Any:
-        """The set's expected reward: by default, the sum of its values."""
+        """The set's expected reward: by default, the sum of its values.
+
+        Parameters
+        ----------
+        values : ndarray
+            The value of each of the model's arms.
+        arms : ndarray of int
+            The positions of the set that was played.
+        """
         return np.take_along_axis(values, arms, axis=-1).sum(axis=-1)
 
     def seen(self, rewards: Any, arms: np.ndarray) -> ArrayLike:
         """True for each of ``arms`` whose reward is observed: by default, for all.
 
-        With several outcomes, ``rewards`` is a dict of them.
+        Parameters
+        ----------
+        rewards : ndarray or dict
+            This round's reward of each of the model's arms. With several outcomes, a dict of them.
+        arms : ndarray of int
+            The positions of the set that was played.
         """
         return np.ones(arms.shape, dtype=bool)
 

@@ -61,6 +61,10 @@ def fit_prior(
         As for ``Bandit``.
     draws, chains : int
         Of NUTS.
+    random_seed : int or numpy.random.Generator, optional
+        Makes the result repeatable.
+    progressbar : bool
+        Show one on standard error.
     **columns
         ``arm``, ``reward``, ``trials``, ``repeats``, ``mean``, ``sd`` and ``check_sums``, as for
         ``update_from``. ``context`` declares the contexts: a list, or a dict of their columns.

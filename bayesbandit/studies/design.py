@@ -88,7 +88,13 @@ def check_size(numbers: int) -> None:
 class Sweep:
     """A model or a bandit at every point of a grid, to use as agents or as worlds.
 
-    Each keyword becomes a dimension of the study, named ``agent_<keyword>`` or ``world_<keyword>``.
+    Parameters
+    ----------
+    function : callable
+        Makes the model or bandit from one value of each keyword.
+    **grid : list
+        The values of each keyword. It becomes a dimension of the study, named ``agent_<keyword>``
+        or ``world_<keyword>``.
 
     Examples
     --------

@@ -33,6 +33,8 @@ def world_from_table(
     ----------
     table : DataFrame or path
         A row for each arm of each experiment.
+    experiment, arm : str
+        The columns that say which those are.
     reward, trials : str
         An arm's observed mean is ``reward / trials``. Its true mean is drawn from the posterior
         of a hierarchy of all the experiments, so that sampling noise does not pass for a gap

@@ -149,9 +149,13 @@ def summarize(
 
     Parameters
     ----------
+    study : xarray.Dataset
+        From ``simulate``.
     baseline : str or dict, optional
         An agent's name, or its coordinates in a sweep, such as ``{"agent_sigma": 1}``. Each
-        agent's ``difference`` from it is paired by replication, with a ``ci_prob`` interval.
+        agent's ``difference`` from it is paired by replication.
+    ci_prob : float
+        How often the interval of a difference should hold the truth.
 
     Returns
     -------

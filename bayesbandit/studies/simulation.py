@@ -63,6 +63,10 @@ def simulate(
     worlds : dict
         By name: a model, from whose prior each replication draws θ*; a ``Bandit``, from whose
         posterior it does; or a ``Sweep`` of either.
+    horizon : int
+        The rounds in each run.
+    replications : int
+        The runs of each agent in each world.
     contexts : function, dict or DataFrame, optional
         ``contexts(rng, n)`` gives a table with a row for each round, in order. From a table, rows
         are drawn at random. The default is the models' own ``contexts``, or a bandit's history.
@@ -83,10 +87,14 @@ def simulate(
     record : bool or "rounds"
         True also records what the agents knew: entropy, information ratio, intervals and ranks.
         "rounds" keeps the arm that each round ``played``, and its ``reward``.
+    random_seed : int or numpy.random.Generator, optional
+        Makes the result repeatable.
     executor : concurrent.futures.Executor or dask.distributed.Client, optional
         The result does not depend on it.
     checkpoint : path, optional
         A folder that keeps finished work. Call again with the same arguments to resume.
+    progressbar : bool
+        Show one on standard error.
 
     Returns
     -------
@@ -164,7 +172,19 @@ def play(
     random_seed: RandomSeed = None,
     progressbar: bool = True,
 ) -> Played:
-    """One replication of ``simulate``, with its log. The bandit is left untouched."""
+    """One replication of ``simulate``, with its log. The bandit is left untouched.
+
+    Parameters
+    ----------
+    bandit : Bandit
+        The agent, which starts from what it has seen.
+    world : pymc.Model or Bandit
+        θ* is drawn from a model's prior, or from a bandit's posterior.
+    horizon : int
+        The rounds to play.
+    contexts, random_seed, progressbar
+        As for ``simulate``.
+    """
     schedule = Schedule(whole_number("horizon", horizon, 1, MAX_HORIZON))
     sides = Side("world", world), Side("agent", bandit)
     [trial], _ = plan(*sides, Request(schedule, root_seed(random_seed), contexts=contexts))

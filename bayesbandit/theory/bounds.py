@@ -260,6 +260,9 @@ def regret_bounds(
 
     Parameters
     ----------
+    model : pymc.Model or Bandit
+        A bandit stands for its model. Its history plays no part.
+    horizon : int
     world : pymc.Model, optional
         Where the rewards come from, if not from the model's own prior. ``pm.do`` fixes θ*.
     sigma : float, optional

@@ -46,8 +46,14 @@ def prior_entropy(model: "pm.Model | Bandit", context: Context | None = None) ->
     """H(P₀) in nats: the entropy of which arm is best under the prior, at most log K.
 
     It comes from quadrature for independent conjugate arms, and otherwise from joint draws, with a
-    standard error of about 0.003. ``context`` gives the value of each context, or is ``{}`` if
-    every ``pm.Data`` is fixed.
+    standard error of about 0.003.
+
+    Parameters
+    ----------
+    model : pymc.Model or Bandit
+        A bandit stands for its model. Its history plays no part.
+    context : dict, optional
+        The value of each context, or ``{}`` if every ``pm.Data`` is fixed.
     """
     if (reading := problem_of(model)) is None:
         if context is not None and not isinstance(context, Mapping):

@@ -37,7 +37,15 @@ _LEAST_REPLICATIONS = 30
 def tail_bound(
     study: xr.Dataset, levels: Sequence[float] = (0.5, 0.2, 0.1, 0.05, 0.01)
 ) -> pd.DataFrame:
-    """Markov's bound beside the observed tail: at most ε of runs reach the mean regret over ε."""
+    """Markov's bound beside the observed tail: at most ε of runs reach the mean regret over ε.
+
+    Parameters
+    ----------
+    study : xarray.Dataset
+        From ``simulate``.
+    levels : list of float
+        The values of ε.
+    """
     epsilon = xr.DataArray(
         [number_in("level", e, "(0, 1]") for e in levels], {"epsilon": list(levels)}, "epsilon"
     )
@@ -61,8 +69,16 @@ def wrong_prior_bound(
 ) -> pd.Series:
     """Regret under the true prior is at most sup(dP_true / dP_assumed) times the assumed regret.
 
-    Give the ``regret`` of a policy under the assumed prior, or a ``horizon`` to use the best bound
-    on Thompson sampling's.
+    Parameters
+    ----------
+    true, assumed : pymc.Model
+        They must differ only in their priors.
+    horizon : int, optional
+        Without ``regret``, use the best bound on Thompson sampling's after so many rounds.
+    regret : float, optional
+        That of a policy under the assumed prior.
+    context : list of str, optional
+        Which ``pm.Data`` are contexts; ``[]`` for none.
 
     Returns
     -------
@@ -216,7 +232,14 @@ def calibration(study: xr.Dataset, alpha: float = 0.05) -> pd.DataFrame:
 
     Under the true prior and exact inference, sampled and true best values agree on average, and
     the truth's rank among posterior draws is uniform. Each replication is one observation, so arms
-    may be correlated. The three tests share a false-alarm rate of ``alpha``.
+    may be correlated.
+
+    Parameters
+    ----------
+    study : xarray.Dataset
+        From ``simulate`` with ``record=True``, and at least 30 replications.
+    alpha : float
+        The false-alarm rate that the three tests share.
     """
     alpha = number_in("alpha", alpha, "(0, 1)")
     if "rank" not in study:
@@ -246,6 +269,12 @@ def prior_conflict(bandit: "Bandit", alpha: float = 0.05) -> pd.Series:
     chosen. So posterior draws are put on the prior's normal scores, and their ``location``,
     ``spread`` and most ``extreme`` score are compared with those of prior draws. The p-values are
     averages over draws, which makes the test conservative.
+
+    Parameters
+    ----------
+    bandit : Bandit
+    alpha : float
+        The false-alarm rate that the three tests share.
     """
     alpha = number_in("alpha", alpha, "(0, 1)")
     view = bandit.view()
@@ -292,6 +321,13 @@ def compare_models(bandit: "Bandit", models: Mapping[str, pm.Model]) -> pd.DataF
     ``probability`` takes the candidates as equally likely beforehand. The verdict is "rejected"
     where another is over 20 times as likely, which befalls the true model at most 5% of the time
     for each rival. How the arms were chosen does not matter.
+
+    Parameters
+    ----------
+    bandit : Bandit
+        Only its history and settings count, and not its own model.
+    models : dict
+        The candidates, by name.
     """
     if not models:
         raise ValueError("Give at least one model, as in {'wide': model}.")
