@@ -11,8 +11,7 @@ from bayesbandit import __version__
 from bayesbandit.agent.view import View
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import Posterior, best_shares, mean_best_shares
-from bayesbandit.model.export.observed import OBSERVATION, observations
-from bayesbandit.model.export.variables import named_draws
+from bayesbandit.model.export import OBSERVATION, named_draws, observations
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.schema.rows import Rows

@@ -17,9 +17,9 @@ from bayesbandit.errors import DataError
 from bayesbandit.inference.look import FEW, Look
 from bayesbandit.inference.posterior import best_shares
 from bayesbandit.inference.reuse import N_CHAINS
-from bayesbandit.model.distributions.value_map import ValueMap
 from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import Problem
+from bayesbandit.model.value import ValueMap
 from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.arms import listing
 from bayesbandit.schema.contexts import Context

@@ -6,7 +6,7 @@ from html import escape
 import numpy as np
 
 from bayesbandit.agent.view import View
-from bayesbandit.model.export.printing import formulas
+from bayesbandit.model.export import formulas
 from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.arms import listing

@@ -30,7 +30,7 @@ from bayesbandit.log.reading import Table
 from bayesbandit.log.record import Log
 from bayesbandit.log.tables import read_batch
 from bayesbandit.log.totals import MOST_ROUNDS
-from bayesbandit.model.export.observed import observed_model
+from bayesbandit.model.export import observed_model
 from bayesbandit.model.negation import is_minimized, minimized
 from bayesbandit.model.problem import read_model
 from bayesbandit.policies import Policy, Thompson

@@ -14,11 +14,11 @@ import pytensor.tensor as pt
 from pytensor.compile import view_op
 from pytensor.graph import Variable
 
-from bayesbandit.convert.arms import check_is_choice
-from bayesbandit.convert.censoring import censored_by_status
 from bayesbandit.convert.columns import Columns, columns_in
+from bayesbandit.convert.ordinary import check_is_choice
 from bayesbandit.convert.worth import trials_of
 from bayesbandit.errors import ModelError
+from bayesbandit.model.distributions.custom import censored_by_status
 from bayesbandit.model.reading.copying import Assembly, Copier, data_like, evaluated, with_size
 from bayesbandit.model.reading.origin import Origin
 from bayesbandit.schema.arms import listing

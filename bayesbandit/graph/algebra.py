@@ -1,15 +1,22 @@
-"""Prove that a plain-form graph is affine, or a monomial. When in doubt, the answer is no."""
+"""Reason about a plain-form graph without running it.
 
-from collections.abc import Iterable
+Whether it is affine or a monomial, what bounds it, and which constraints it puts on its inputs.
+When in doubt, it is neither, and has no bounds.
+"""
 
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from math import inf, prod
+
+import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph import Apply, Variable
+from pytensor.graph import Apply, Constant, Variable, ancestors
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, Join, MakeVector
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp, Repeat
-from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.math import All, Any, Dot, Max, Min, Sum
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import (
@@ -19,13 +26,27 @@ from pytensor.tensor.subtensor import (
     Subtensor,
 )
 
-from bayesbandit.graph.nodes import core_op, depends_on
+from bayesbandit.graph.nodes import core_op, depends_on, static_shape
+from bayesbandit.graph.numpy_ops import numpy_function
+from bayesbandit.graph.simplify import simplify
 
 _LINEAR_IN_ALL = (ps.Add, ps.Sub, ps.Neg, Join, MakeVector)
 _LINEAR_IN_FIRST = (
     *(ps.TrueDiv, DimShuffle, Sum, Alloc, Reshape, JoinDims, SplitDims, SpecifyShape),
     *(Subtensor, AdvancedSubtensor, Repeat),
 )
+
+type Interval = tuple[float, float]
+
+ANYTHING: Interval = (-inf, inf)
+TINY = float(np.finfo(float).tiny)
+
+_SELECTING = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, Reshape, SpecifyShape)
+_INCREASING = (
+    *(ps.Add, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.Sign, ps.Sqrt, ps.Log),
+    *(ps.Log1p, ps.Expm1, ps.Tanh, ps.ArcTan, ps.Erf, ps.Sigmoid, ps.Softplus, ps.Exp),
+)
+_LEAST_VIOLATION = 1e-9
 
 
 def is_affine(graph: Variable, inputs: Iterable[Variable]) -> bool:
@@ -82,3 +103,157 @@ def exponent(graph: Variable, positive: Variable) -> float | None:
         case ps.Abs() | ps.Cast() if graph.dtype == "float64":
             return powers[0]
     return powers[0] if isinstance(graph.owner.op, DimShuffle) else None
+
+
+class Intervals:
+    """Bounds on every element of a variable, given those on some inputs. The rest are free."""
+
+    def __init__(self, known: Mapping[Variable, Interval]) -> None:
+        self.given = list(known)
+        self._known = dict(known)
+
+    @np.errstate(all="ignore")
+    def __getitem__(self, variable: Variable) -> Interval:
+        if variable not in self._known:
+            if isinstance(variable, pt.TensorConstant) and variable.data.size:
+                return float(variable.data.min()), float(variable.data.max())
+            for node in toposort([variable], blockers=self._known):
+                low, high = self._bound(node)
+                bound = (float(low), float(high)) if low <= high else ANYTHING
+                self._known.update(dict.fromkeys(node.outputs, bound))
+        return self._known.get(variable, ANYTHING)
+
+    def _bound(self, node: Apply) -> Interval:
+        op, inputs = getattr(node.op, "core_op", node.op), node.inputs
+        if isinstance(op, Elemwise):
+            return _elementwise(node, [self[variable] for variable in inputs])
+        if isinstance(op, (*_SELECTING, Max, Min)) or (
+            isinstance(op, All | Any) and inputs[0].dtype == "bool"
+        ):
+            return self[inputs[0]]
+        if isinstance(op, Join | MakeVector):
+            return _hull([self[variable] for variable in inputs])
+        if isinstance(op, Sum):
+            terms = prod(static_shape(inputs[0])) / prod(static_shape(node.outputs[0]))
+            return _product(self[inputs[0]], (terms, terms))
+        if isinstance(op, Dot):
+            terms = static_shape(inputs[0])[-1]
+            return _product(_product(self[inputs[0]], self[inputs[1]]), (terms, terms))
+        return ANYTHING
+
+
+def drop_settled_switches(outputs: Sequence[Variable], bounds: Intervals) -> list[Variable]:
+    """Remove the checks that cannot fail, such as that a sigmoid lies between 0 and 1."""
+    settled: dict[Variable, Constant] = {}
+    for node in toposort(outputs):
+        if isinstance(core_op(node.outputs[0]), ps.Switch):
+            condition = node.inputs[0]
+            low, high = bounds[condition]
+            if low == high and condition.dtype == "bool":
+                settled[condition] = pt.constant(np.full(static_shape(condition), bool(low)))
+    return simplify(outputs, {variable: variable for variable in bounds.given} | settled)
+
+
+def _hull(intervals: Sequence[Interval]) -> Interval:
+    return min(low for low, _ in intervals), max(high for _, high in intervals)
+
+
+def _product(first: Interval, second: Interval) -> Interval:
+    corners = [a * b if a and b else 0.0 for a in first for b in second]
+    return min(corners), max(corners)
+
+
+def _reciprocal(low: float, high: float) -> Interval:
+    if low >= 0 and high > 0:
+        return 1 / high, 1 / low if low else inf
+    return (1 / high, 1 / low) if high < 0 else ANYTHING
+
+
+def _magnitude(low: float, high: float) -> Interval:
+    return max(low, -high, 0.0), max(-low, high)
+
+
+def _elementwise(node: Apply, inputs: list[Interval]) -> Interval:
+    op = node.op.scalar_op
+    (low, high), (other_low, other_high) = inputs[0], inputs[-1]
+    if isinstance(op, _INCREASING):
+        function = numpy_function(node.op.make_node(*(pt.dvector() for _ in inputs)))
+        low, high = function(*np.array(inputs))
+        return max(low, TINY) if isinstance(op, ps.Exp | ps.Softplus) else low, high
+    match op:
+        case ps.Neg():
+            return -high, -low
+        case ps.Sub():
+            return low - other_high, high - other_low
+        case ps.Mul():
+            return reduce(_product, inputs)
+        case ps.Reciprocal():
+            return _reciprocal(low, high)
+        case ps.TrueDiv():
+            return _product(inputs[0], _reciprocal(other_low, other_high))
+        case ps.Abs():
+            return _magnitude(low, high)
+        case ps.Sqr():
+            return _product(_magnitude(low, high), _magnitude(low, high))
+        case ps.Pow() if low >= 0 or (other_low == other_high and other_low % 2 == 0):
+            corners = np.power.outer(_magnitude(low, high), inputs[1])
+            return corners.min(), corners.max()
+        case ps.Clip():
+            floor = inputs[1]
+            return min(max(low, floor[0]), other_low), max(floor[1], min(high, other_high))
+        case ps.Sin() | ps.Cos():
+            return -1.0, 1.0
+        case ps.Erfc():
+            return 0.0, 2.0
+        case ps.Switch():
+            return _hull(inputs[1:])
+        case ps.Cast() if node.outputs[0].dtype != "bool":
+            is_whole = not node.outputs[0].dtype.startswith("float")
+            return (np.trunc(low), np.trunc(high)) if is_whole else (low, high)
+        case ps.LT():
+            return high < other_low, low < other_high
+        case ps.LE():
+            return high <= other_low, low <= other_high
+        case ps.GT():
+            return low > other_high, high > other_low
+        case ps.GE():
+            return low >= other_high, high >= other_low
+        case ps.AND() | ps.OR() if node.outputs[0].dtype == "bool":
+            combine = min if isinstance(op, ps.AND) else max
+            return combine(low, other_low) > 0, combine(high, other_high) > 0
+    return (0.0, 1.0) if node.outputs[0].dtype == "bool" else ANYTHING
+
+
+def violation(logp: Variable) -> Variable:
+    """Zero where the scalar ``logp`` is finite, and otherwise smaller the nearer that is.
+
+    Only the zero has to be exact. The rest guides a search, and may be rough.
+    """
+    distance = pt.constant(_LEAST_VIOLATION, dtype="float64")
+    for variable in ancestors([logp]):
+        op = core_op(variable)
+        if isinstance(op, ps.Switch):
+            condition, *branches = variable.owner.inputs
+            for branch, wanted in zip(branches, (False, True), strict=True):
+                if getattr(branch, "unique_value", None) == -np.inf:
+                    distance += _distance(condition, wanted).sum()
+        elif isinstance(op, ps.Log) and variable.owner.inputs[0].dtype == "bool":
+            distance += _distance(variable.owner.inputs[0], True).sum()
+    return simplify([pt.switch(logp > -np.inf, 0.0, distance)])[0]
+
+
+def _distance(condition: Variable, wanted: bool) -> Variable:
+    op, inputs = core_op(condition), condition.owner.inputs if condition.owner else []
+    if isinstance(op, ps.LT | ps.LE | ps.GT | ps.GE):
+        gap = pt.abs(inputs[0] - inputs[1]).astype("float64")
+        return pt.switch(pt.eq(condition, int(wanted)), 0.0, gap)
+    if isinstance(op, ps.AND | ps.OR):
+        combine = pt.add if isinstance(op, ps.AND) == wanted else pt.minimum
+        return combine(*(_distance(part, wanted) for part in inputs))
+    if isinstance(op, ps.Invert):
+        return _distance(inputs[0], not wanted)
+    if inputs and isinstance(condition.owner.op, DimShuffle):
+        return condition.owner.op(_distance(inputs[0], wanted))
+    if inputs and isinstance(condition.owner.op, All) and wanted:
+        return _distance(inputs[0], True).sum(axis=condition.owner.op.axis)
+    return pt.neq(condition, int(wanted)).astype("float64")

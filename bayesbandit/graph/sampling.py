@@ -13,7 +13,7 @@ from pytensor.tensor.random.type import RandomType
 from scipy import stats
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.intervals import TINY, Intervals, drop_settled_switches
+from bayesbandit.graph.algebra import TINY, Intervals, drop_settled_switches
 from bayesbandit.graph.nodes import static_shape
 from bayesbandit.graph.program import Program, compile_batched
 from bayesbandit.graph.reference import Reference

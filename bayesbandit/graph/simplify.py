@@ -3,31 +3,49 @@
 In plain form there are no inner graphs, views or shape queries, constant branches are folded in
 double precision, and a failed parameter check gives -inf in the elements that it concerns. A
 variable is then an ancestor of another only if its *value* matters, so structure can be read off.
+An operation that cannot take a batch is written in terms of those that can.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, singledispatch
+from math import prod
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import StickBreakingWeightsRV
+from pymc.distributions.continuous import InterpolatedRV
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.dist_math import SplineWrapper
+from pymc.distributions.multivariate import CARRV, LKJCorrRV, StickBreakingWeightsRV
+from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
+from pytensor import sparse
 from pytensor.compile import ViewOp
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph import Apply, Constant, Variable
+from pytensor.conditional.op import IfElse
+from pytensor.graph import Apply, Constant, Op, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, MakeVector
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, unflatten_index_variables
 
-from bayesbandit.graph.batchable import batchable
+from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import inner_graph, static_shape
 from bayesbandit.graph.numpy_ops import numpy_function
-from bayesbandit.graph.rejection import RejectionRV, is_drawn_by_rejection
+from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
+from bayesbandit.graph.reference import Reference
+
+type LazyShape = Callable[[], tuple[int, ...]]
+"""Most operations need no stand-in, and working out a shape is slow."""
+# About a tenth of a second of draws, which is also as many as are held at once.
+_MOST_TRIES = 1_000_000
 
 
 def simplify(
@@ -152,3 +170,174 @@ def conditions_of(check: Variable) -> Iterator[Variable]:
             yield from conditions_of(part)
     else:
         yield pt.as_tensor(check)
+
+
+@singledispatch
+def batchable(op: Op, shape: LazyShape, *inputs: Variable) -> list[Variable] | None:
+    """The operation's outputs for these inputs, or None if it needs no stand-in.
+
+    A random operation gives the next generator and a draw, whose shape is ``shape()``.
+    """
+    return None
+
+
+@batchable.register
+def _(op: IfElse, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+    """Each member of a batch may take its own branch, so both are worked out."""
+    test, first, second = inputs[0], inputs[1 : 1 + op.n_outs], inputs[1 + op.n_outs :]
+    if isinstance(test, Constant):
+        return list(first if test.data else second)
+    return [pt.switch(test, *pair) for pair in zip(first, second, strict=True)]
+
+
+@batchable.register
+def _(op: AdvancedIncSubtensor, shape: LazyShape, *inputs: Variable) -> list[Variable] | None:
+    """Of the values set at one place the last stays, yet PyTensor gives each a gradient."""
+    if not op.set_instead_of_inc:
+        return None
+    old, new, *flat_indices = inputs
+    places = _numbered(old)
+    if all(isinstance(index, Constant) for index in flat_indices):
+        written = places[unflatten_index_variables([i.data for i in flat_indices], op.idx_list)]
+        if len(np.unique(written)) == written.size:
+            return None
+    if old.dtype == "int64" and isinstance(old, Constant) and isinstance(new, Constant):
+        return None
+    sources = op(places, places.size + _numbered(new), *flat_indices)
+    return [pt.concatenate([old.ravel(), new.ravel().astype(old.dtype)])[sources]]
+
+
+def _numbered(variable: Variable) -> np.ndarray:
+    shape = static_shape(variable)
+    return np.arange(np.prod(shape, dtype=int)).reshape(shape)
+
+
+@batchable.register
+def _(op: LKJCorrRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+    return _correlation_factor(inputs[0], inputs[-1].squeeze(), shape())
+
+
+@batchable.register
+def _(op: LKJCholeskyCovRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+    rng, n, eta, deviations = inputs
+    n = n.data.item()
+    rng, factor = _correlation_factor(rng, eta.squeeze(), (*shape()[:-1], n, n))
+    return [rng, (deviations[..., None] * factor)[..., *np.tril_indices(n)]]
+
+
+def _correlation_factor(rng: Variable, eta: Variable, shape: tuple[int, ...]) -> list[Variable]:
+    """Row i is i standard normals and then a χ with 2η + n - 1 - i degrees, scaled to length 1."""
+    n = shape[-1]
+    rng, below = pt.random.normal(size=shape, rng=rng, return_next_rng=True)
+    degrees = 2 * eta + np.arange(n - 1.0, -1, -1)
+    rng, squares = pt.random.gamma(
+        degrees / 2, scale=2.0, size=shape[:-1], rng=rng, return_next_rng=True
+    )
+    rows = below * np.tri(n, k=-1) + pt.sqrt(squares)[..., None] * np.eye(n)
+    return [rng, rows / pt.sqrt((rows**2).sum(axis=-1, keepdims=True))]
+
+
+@batchable.register
+def _(op: CARRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+    """PyMC's own draws have the square of the covariance that its density has."""
+    rng, _, mean, links, alpha, tau, _ = inputs
+    links, n = pt.squeeze(dense(links)).astype("float64"), shape()[-1]
+    factor = pt.linalg.cholesky(links.sum(axis=0) * np.eye(n) - alpha.squeeze() * links)
+    rng, standard = pt.random.normal(size=shape(), rng=rng, return_next_rng=True)
+    deviations = pt.linalg.solve_triangular(factor.T, standard, lower=False, b_ndim=1)
+    return [rng, mean + deviations / pt.sqrt(tau.squeeze().astype("float64"))]
+
+
+@batchable.register
+def _(op: InterpolatedRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+    """The density is linear on each piece, so its quantile function is a quadratic's root."""
+    points, density, mass = (np.ravel(given.data).astype(float) for given in inputs[2:])
+    rng, level = pt.random.uniform(size=shape(), rng=inputs[0], return_next_rng=True)
+    start, height, slope, below = _on_piece(
+        level, mass, [points, density, np.diff(density) / np.diff(points), mass]
+    )
+    rest = level - below
+    return [rng, start + 2 * rest / (height + pt.sqrt(pt.abs(height**2 + 2 * slope * rest)))]
+
+
+@batchable.register
+def _(op: SplineWrapper, shape: LazyShape, *inputs: Variable) -> list[Variable] | None:
+    """Only for an interpolated density: straight between its knots, and zero beyond them."""
+    [x], knots, heights = inputs, op.spline.get_knots(), op.spline.get_coeffs()
+    if len(heights) != len(knots) or op.spline.ext != 1:
+        return None
+    start, height, slope = _on_piece(x, knots, [knots, heights, np.diff(heights) / np.diff(knots)])
+    return [pt.switch((x < knots[0]) | (x > knots[-1]), 0.0, height + slope * (x - start))]
+
+
+def _on_piece(x: Variable, knots: np.ndarray, tables: list[np.ndarray]) -> list[Variable]:
+    """Each table's entry for the piece between knots that ``x`` lies in."""
+    piece = (x[..., None] >= knots[1:-1]).sum(axis=-1)
+    return [pt.constant(table)[piece] for table in tables]
+
+
+@batchable.register(sparse.math.Dot)
+@batchable.register(sparse.math.StructuredDot)
+def _(op: Op, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+    return [pt.dot(*map(dense, inputs))]
+
+
+def dense(variable: Variable) -> Variable:
+    is_sparse = isinstance(variable, sparse.variable.SparseConstant)
+    return pt.constant(variable.data.toarray()) if is_sparse else variable
+
+
+def is_drawn_by_rejection(op: Op) -> bool:
+    return isinstance(op, TruncatedRV) and any(
+        isinstance(node.op, Scan) for node in op.fgraph.apply_nodes
+    )
+
+
+class RejectionRV(RandomVariable):
+    """Takes the parameters of ``base``, and then the lower and upper limits.
+
+    PyMC would reject in a Scan, which cannot be vectorised, and one draw at a time is a hundred
+    times slower.
+    """
+
+    __props__ = (*RandomVariable.__props__, "base")
+
+    def __init__(self, base: Op, **properties: Any) -> None:
+        self.base = base
+        signature = ",".join(["()"] * (len(base.ndims_params) + 2)) + "->()"
+        super().__init__(**{"name": "truncated", "signature": signature} | properties)
+
+    @staticmethod
+    def suits(base: Op) -> bool:
+        return not (isinstance(base, CustomSymbolicDistRV) or any(base.ndims_params))
+
+    @cached_property
+    def _draw(self) -> Callable[..., np.ndarray]:
+        """One draw of the base for each element of its parameters, which are vectors."""
+        if isinstance(self.base, RandomVariable):
+            return lambda rng, size, *parameters: self.base.rng_fn(rng, *parameters, (size,))
+        inputs = [pt.dvector() for _ in self.base.ndims_params]
+        reference = Reference(inputs, [self.base.rv_op(*inputs)])
+        return lambda rng, size, *parameters: reference(rng, *np.array(parameters, float))[0]
+
+    def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
+        *given, size = arguments
+        shape = np.broadcast_shapes(size or (), *map(np.shape, given))
+        *parameters, lower, upper = (np.broadcast_to(value, shape).ravel() for value in given)
+        draws, waiting, tries = np.empty(len(lower)), np.arange(len(lower)), 1
+        in_vain = 0
+        while len(waiting):
+            if in_vain > _MOST_TRIES:
+                raise ModelError(
+                    "A truncated distribution keeps too little of its mass to be drawn. "
+                    "Widen its limits."
+                )
+            batch = (max(min(tries, _MOST_TRIES // len(waiting)), 1), len(waiting))
+            tried = self._draw(
+                rng, prod(batch), *(np.tile(p[waiting], batch[0]) for p in parameters)
+            ).reshape(batch)
+            fits = (lower[waiting] <= tried) & (tried <= upper[waiting])
+            draws[waiting] = tried[fits.argmax(axis=0), np.arange(len(waiting))]
+            waiting, tries = waiting[~fits.any(axis=0)], tries + batch[0]
+            in_vain = 0 if fits.any() else in_vain + fits.size
+        return draws.reshape(shape)

@@ -14,7 +14,7 @@ from bayesbandit.log.columns import Columns, columns_of
 from bayesbandit.log.index import Texts
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.record import Log
-from bayesbandit.model.indices import IndexLabels
+from bayesbandit.model.context_uses import IndexLabels
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.arms import listing
 from bayesbandit.schema.contexts import Contexts

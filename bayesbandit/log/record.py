@@ -13,7 +13,7 @@ from bayesbandit.log.columns import OPTIONAL, ROW_COLUMNS, Columns, columns_of, 
 from bayesbandit.log.index import Ids
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
-from bayesbandit.model.distributions.sufficiency import tells_evidence
+from bayesbandit.model.distributions.traits import tells_evidence
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.arms import listing
 from bayesbandit.schema.rows import FORGOTTEN, Rows

@@ -11,8 +11,8 @@ import numpy as np
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.columns import Columns, columns_of, rows_of, taken
-from bayesbandit.model.distributions.sufficiency import Needs, needs_of
 from bayesbandit.model.distributions.support import OutcomeSupport
+from bayesbandit.model.distributions.traits import Needs, needs_of
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.rows import Rows
 

@@ -5,7 +5,7 @@ from pymc.model.fgraph import clone_model
 
 from bayesbandit.model.distributions.means import Mean
 from bayesbandit.model.problem import Problem, read_model
-from bayesbandit.model.reading.snapshot import copying
+from bayesbandit.model.reading.copying import copying
 from bayesbandit.schema.names import VALUE
 
 _COST = "minimized_metric"

@@ -19,18 +19,16 @@ from bayesbandit.inference.density import modes
 from bayesbandit.inference.density.blocks import Density
 from bayesbandit.inference.density.joint import JointDensity
 from bayesbandit.inference.density.verification import VerifiedDensity
-from bayesbandit.model.distributions.scales import Scales, read_scales
-from bayesbandit.model.distributions.value_map import ValueMap, value_map, valued_outcome
-from bayesbandit.model.infinity import has_limit
+from bayesbandit.model.context_uses import has_limit
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading import contract
+from bayesbandit.model.reading.copying import dump_model, load_model, snapshot
 from bayesbandit.model.reading.dims import lowered
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.origin import origin_of
-from bayesbandit.model.reading.pickling import dump_model, load_model
 from bayesbandit.model.reading.refusals import working_on
-from bayesbandit.model.reading.snapshot import snapshot
+from bayesbandit.model.value import Scales, ValueMap, read_scales, value_map, valued_outcome
 from bayesbandit.schema.names import DEFAULT_OUTCOME
 from bayesbandit.schema.outcomes import Outcomes
 from bayesbandit.schema.rows import Rows

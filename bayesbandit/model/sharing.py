@@ -1,15 +1,31 @@
-"""Split a model's parameters into those that experiments share and those that each draws anew."""
+"""Experiments that share some of a model's parameters, and each draw the others anew."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from pytensor.graph import Variable, ancestors
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.compile import ViewOp
+from pytensor.graph import Variable, ancestors, vectorize_graph
+from pytensor.graph.replace import graph_replace
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import depends_on
-from bayesbandit.model.problem import Problem
+from bayesbandit.graph.nodes import depends_on, static_shape
+from bayesbandit.graph.sampling import Sampler
+from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.model.reading.copying import copying
+from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.schema.arms import listing
+
+EPISODE = "episode_number"
+"""The context that a stacked problem has after its own."""
+_DIM = "every_episode"
 
 
 class Sharing(NamedTuple):
@@ -53,3 +69,100 @@ def split_shared(problem: Problem, names: str | Iterable[str]) -> Sharing:
     for rv in shared:
         is_shared[problem.layout.slices[rv.name]] = True
     return Sharing([rv.name for rv in latents if rv in shared], [rv.name for rv in own], is_shared)
+
+
+def parameters_among(problem: Problem, names: Iterable[str]) -> list[str]:
+    """The names that this model has for something unknown, which it can therefore share."""
+    source, latents = problem.graph.source, problem.graph.latents
+    named = {v.name: v for v in [*latents, *source.deterministics]}
+    return [name for name in names if name in named and depends_on([named[name]], latents)]
+
+
+def redraw_own(
+    problem: Problem, shared: tuple[str, ...], parameters: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Parameters shaped (draw, parameter), with all but ``shared`` drawn anew, given those."""
+    layout, n = problem.layout, len(parameters)
+    return layout.join(own_sampler(problem, shared)(rng, n, *layout.split(parameters)), (n,))
+
+
+@lru_cache(maxsize=32)
+def own_sampler(problem: Problem, shared: tuple[str, ...]) -> Sampler:
+    """Raises if the prior cannot be split so."""
+    graph, own = problem.graph, split_shared(problem, shared).own
+    _refuse_evidence(problem, own)
+    drawn: dict[Variable, Variable] = {}
+    with working_on("The prior"):
+        for rv in map(graph.source.__getitem__, own):
+            if not problem.prior.is_regular(rv):
+                raise ModelError(
+                    f"{rv.name!r} cannot be drawn anew for each episode: it has a constraining "
+                    "transform, or no way to draw it. Add it to shared, or give it a plain prior."
+                )
+            [drawn[rv]] = graph.plain([graph.drawn_afresh(rv)], drawn)
+        pairs = zip(graph.latents, graph.parameters, strict=True)
+        outputs = [drawn.get(rv, parameter) for rv, parameter in pairs]
+        return Sampler(graph.parameters, outputs, by_quantile=True)
+
+
+def stack_episodes(problem: Problem, sharing: Sharing, episodes: int) -> Problem:
+    """The same round, with a set of own parameters for each episode, picked by ``EPISODE``."""
+    _refuse_evidence(problem, sharing.own)
+    with working_on("The model of all episodes"), copying():
+        model = problem.graph.source.copy()
+        model.add_coord(_DIM, length=episodes)
+        stacked: dict[Variable, Variable] = {}
+        for rv in map(model.__getitem__, sharing.own):
+            stacked[rv] = _stacked(model, rv, stacked, episodes)
+        # A Deterministic that only renames a variable would become one with it, under two names.
+        for renamed in model.deterministics:
+            if isinstance(renamed.owner.op, ViewOp) and renamed.owner.inputs[0] in stacked:
+                stacked[renamed] = stacked[renamed.owner.inputs[0]]
+        episode = pm.Data(EPISODE, np.int64(0), model=model)
+        model = pm.do(model, {rv: every[episode] for rv, every in stacked.items()})
+    contexts = [*problem.contexts.names, EPISODE]
+    return read_model(model, contexts, outcomes=problem.outcomes.names)
+
+
+def _stacked(
+    model: pm.Model, rv: Variable, stacked: Mapping[Variable, Variable], episodes: int
+) -> Variable:
+    """A variable with a leading axis of episodes, given its parents that have one."""
+    dims, transform = model.named_vars_to_dims.get(rv.name), model.rvs_to_transforms[rv]
+    name, has_own_parents = f"{rv.name}_by_episode", depends_on([rv], stacked)
+    if has_own_parents and not isinstance(rv.owner.op, RandomVariable):
+        # PyMC knows no density for a vectorised distribution that is built from others.
+        parents = [{v: every[e] for v, every in stacked.items()} for e in range(episodes)]
+        copies = [graph_replace(_reseeded(rv), own, strict=False) for own in parents]
+        options = {"dims": dims, "default_transform": transform}
+        return pt.stack(
+            [model.register_rv(v, f"{name}_{e}", **options) for e, v in enumerate(copies)]
+        )
+    if has_own_parents:
+        op, (rng, _, *parameters) = rv.owner.op, _reseeded(rv).owner.inputs
+        size = episodes, *static_shape(rv)[: rv.ndim - op.ndim_supp]
+        every = op.make_node(
+            rng, size, *vectorize_graph(parameters, dict(stacked))
+        ).default_output()
+    else:
+        every = change_dist_size(_reseeded(rv), episodes, expand=True)
+    return model.register_rv(every, name, dims=dims and (_DIM, *dims), default_transform=transform)
+
+
+def _reseeded(rv: Variable) -> Variable:
+    """A copy that PyTensor will not merge with another."""
+    inputs = [
+        pytensor.shared(np.random.default_rng(0)) if isinstance(v.type, RandomType) else v
+        for v in rv.owner.inputs
+    ]
+    return rv.owner.clone_with_new_inputs(inputs).outputs[rv.index]
+
+
+def _refuse_evidence(problem: Problem, own: list[str]) -> None:
+    source = problem.graph.source
+    evidence = [*source.observed_RVs, *source.potentials]
+    if weighed := [name for name in own if depends_on(evidence, [source[name]])]:
+        raise ModelError(
+            f"A Potential or an observed variable depends on {listing(weighed)}, which each "
+            f"episode would draw anew. Add {listing(weighed)} to shared, or remove the dependence."
+        )

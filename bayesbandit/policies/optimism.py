@@ -9,8 +9,8 @@ import numpy as np
 from bayesbandit.arguments import number_in
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
-from bayesbandit.model.distributions.scales import Scales
 from bayesbandit.model.problem import Problem
+from bayesbandit.model.value import Scales
 from bayesbandit.policies.base import IndexPolicy, Policy, Situation
 
 

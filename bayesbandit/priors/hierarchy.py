@@ -20,10 +20,9 @@ from pytensor.graph.replace import vectorize_graph
 
 from bayesbandit.compiling import uninterrupted
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.intervals import drop_settled_switches
+from bayesbandit.graph.algebra import drop_settled_switches
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, static_shape
-from bayesbandit.graph.program import rewrite
-from bayesbandit.graph.rewrites import export_rewrites, switch_rewrites
+from bayesbandit.graph.program import export_rewrites, rewrite, switch_rewrites
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.standardised import StandardisedPrior, changes_of_variable
 from bayesbandit.inference.density.terms import ArmSlices, log_likelihood

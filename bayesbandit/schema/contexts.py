@@ -15,8 +15,8 @@ from pytensor.graph import Variable
 from bayesbandit.errors import DataError
 from bayesbandit.graph.nodes import core_op, depends_on, inputs_for, static_shape
 from bayesbandit.graph.program import compile_batched
+from bayesbandit.model.context_uses import index_labels, indices_in
 from bayesbandit.model.distributions.families import is_discrete
-from bayesbandit.model.indices import index_labels, indices_in
 from bayesbandit.model.reading.origin import origin_of
 from bayesbandit.schema.arms import listing
 from bayesbandit.schema.layout import Layout

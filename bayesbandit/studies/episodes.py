@@ -14,8 +14,7 @@ from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
 from bayesbandit.inference.conjugate.renewal import can_renew, renew
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.log.tally import Tally
-from bayesbandit.model.episodes import stack_episodes
-from bayesbandit.model.sharing import split_shared
+from bayesbandit.model.sharing import split_shared, stack_episodes
 from bayesbandit.studies.feedback import Feedback, Start
 
 

@@ -13,10 +13,10 @@ from bayesbandit.agent.view import View
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.record import Log
-from bayesbandit.model.episodes import own_sampler, parameters_among
-from bayesbandit.model.follow_up import limits_on
+from bayesbandit.model.context_uses import limits_on
 from bayesbandit.model.problem import Problem, data_among, outcomes_of, read_model
 from bayesbandit.model.reading.contract import check_outline
+from bayesbandit.model.sharing import own_sampler, parameters_among
 from bayesbandit.policies import Cascade, Thompson
 from bayesbandit.policies.base import check_slate
 from bayesbandit.policies.slates import is_built_in

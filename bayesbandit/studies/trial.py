@@ -9,7 +9,7 @@ import numpy as np
 from bayesbandit.agent.settings import Agent
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.tally import Tally
-from bayesbandit.model.episodes import EPISODE
+from bayesbandit.model.sharing import EPISODE
 from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, seen_slots
 from bayesbandit.randomness import generator

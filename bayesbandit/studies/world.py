@@ -11,8 +11,8 @@ from bayesbandit.agent.view import View
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import undefined_value
-from bayesbandit.model.episodes import redraw_own
 from bayesbandit.model.problem import Problem
+from bayesbandit.model.sharing import redraw_own
 from bayesbandit.randomness import derived_seed
 from bayesbandit.studies.sources import ArmSource, ContextSource, draw_available, draw_contexts
 

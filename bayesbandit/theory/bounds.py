@@ -17,9 +17,9 @@ from bayesbandit.errors import UndeclaredContextError
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import GaussianMatch
 from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.traits import fixed_parameters, is_fixed, linear_dimension
-from bayesbandit.model.distributions.value_map import ValueMap
 from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import same_model
+from bayesbandit.model.value import ValueMap
 from bayesbandit.policies import HoeffdingUCB, Thompson
 from bayesbandit.schema.contexts import NO_CONTEXT
 from bayesbandit.theory.entropy import prior_best, problem_of

@@ -17,14 +17,12 @@ from pytensor.tensor.random.op import RandomVariable
 from scipy import sparse
 
 from bayesbandit.graph import numpy_ops
-from bayesbandit.graph.algebra import is_affine
-from bayesbandit.graph.batchable import batchable
-from bayesbandit.graph.intervals import Intervals
+from bayesbandit.graph.algebra import Intervals, is_affine
+from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import all_ops
-from bayesbandit.graph.picking import Picker
 from bayesbandit.graph.program import compile_batched, compile_gradient
 from bayesbandit.graph.reference import Reference
-from bayesbandit.graph.simplify import simplify
+from bayesbandit.graph.simplify import batchable, simplify
 
 EDGES = {
     "float64": [

@@ -13,7 +13,7 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit.inference.density.blocks import Target
-from bayesbandit.model.export.observed import observed_model
+from bayesbandit.model.export import observed_model
 from bayesbandit.model.problem import read_model
 from bayesbandit.model.reading.identity import same_model
 from bayesbandit.schema.contexts import NO_CONTEXT

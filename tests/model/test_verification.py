@@ -10,8 +10,8 @@ from pytensor.graph import Apply, Op
 from pytensor.link.c.basic import CLinker
 
 import bayesbandit as bb
-from bayesbandit.graph import numpy_ops, picking, program, reference
-from bayesbandit.inference.conjugate.recognition import known, linear_gaussian, matching
+from bayesbandit.graph import axes, numpy_ops, program, reference
+from bayesbandit.inference.conjugate.recognition import feeds, linear_gaussian, matching
 from bayesbandit.model.distributions import families, means
 from bayesbandit.model.problem import read_model
 
@@ -80,7 +80,7 @@ def test_a_wrong_deterministic_is_refused(plant):
 
 
 def test_a_wrong_arm_is_refused(plant):
-    plant(picking.Picker, "_take", lambda f, self, v, axis: f(self, pt.flip(v, axis) * 1, axis))
+    plant(axes.Picker, "_take", lambda f, self, v, axis: f(self, pt.flip(v, axis) * 1, axis))
     with pytest.raises(bb.ModelError, match="cannot follow"):
         bb.Bandit(build(lambda: pm.Laplace("reward", normal(), [1, 2, 3], **ARM)))
 
@@ -143,7 +143,7 @@ CONJUGATE = {
 def test_a_wrong_exact_form_is_declined(plant, family, part):
     assert read_model(build(CONJUGATE[family]), ["x"]).conjugacy.family == family
     if part == "likelihood":
-        plant(known.Known, "_evaluate", lambda f, *inputs: 1.001 * f(*inputs))
+        plant(feeds.Known, "_evaluate", lambda f, *inputs: 1.001 * f(*inputs))
     else:
         plant(matching, "_hyperparameters", lambda f, *inputs: 1.001 * f(*inputs))
         plant(linear_gaussian, "_root", lambda f, *inputs: 1.001 * f(*inputs))

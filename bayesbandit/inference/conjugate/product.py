@@ -13,7 +13,7 @@ from bayesbandit.inference.conjugate.dirichlet import DirichletPosterior
 from bayesbandit.inference.conjugate.gamma import GammaPosterior
 from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
 from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaPosterior
-from bayesbandit.inference.conjugate.recognition.product import ProductMatch
+from bayesbandit.inference.conjugate.recognition.matching import ProductMatch
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.layout import Layout

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from pytensor.graph import Variable
 
+from bayesbandit.graph.algebra import violation
 from bayesbandit.graph.program import Batch, Program, compile_batched, compile_gradient
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.graph.violation import violation
 from bayesbandit.inference.density import modes
 from bayesbandit.inference.density.standardised import StandardisedPrior
 from bayesbandit.inference.density.terms import Terms

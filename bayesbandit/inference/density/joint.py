@@ -18,11 +18,16 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import toposort
 
 from bayesbandit.compiling import boxed, kernel, uninterrupted
-from bayesbandit.graph.intervals import drop_settled_switches
-from bayesbandit.graph.nodes import PYTENSOR_LOCK
-from bayesbandit.graph.program import compile_batched, rewrite
-from bayesbandit.graph.rewrites import export_rewrites, survival_rewrites, switch_rewrites
-from bayesbandit.graph.simplify import simplify, static_shape
+from bayesbandit.graph.algebra import drop_settled_switches
+from bayesbandit.graph.nodes import PYTENSOR_LOCK, static_shape
+from bayesbandit.graph.program import (
+    compile_batched,
+    export_rewrites,
+    rewrite,
+    survival_rewrites,
+    switch_rewrites,
+)
+from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import MixedCoordinates
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.prior import Prior

@@ -11,7 +11,7 @@ from functools import reduce
 import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
 
-from bayesbandit.graph.intervals import drop_settled_switches
+from bayesbandit.graph.algebra import drop_settled_switches
 from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.standardised import StandardisedPrior

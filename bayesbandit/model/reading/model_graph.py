@@ -11,9 +11,9 @@ from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.intervals import Intervals
+from bayesbandit.graph.algebra import Intervals
+from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
-from bayesbandit.graph.picking import Picker
 from bayesbandit.graph.program import Batch, Program, compile_batched
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import (
@@ -26,9 +26,9 @@ from bayesbandit.model.distributions.support import OutcomeSupport
 from bayesbandit.model.reading import contract
 from bayesbandit.model.reading.outcome import Outcome
 from bayesbandit.model.reading.probes import Probes
-from bayesbandit.model.reading.unsupported import refuse_unsupported
-from bayesbandit.model.reading.value import read_worth
+from bayesbandit.model.reading.refusals import refuse_unsupported
 from bayesbandit.model.reading.verification import verify_supports, verify_value
+from bayesbandit.model.value import read_worth
 from bayesbandit.schema.arms import Arms
 from bayesbandit.schema.contexts import Contexts
 from bayesbandit.schema.layout import Layout

@@ -18,7 +18,7 @@ from pytensor.graph.replace import graph_replace
 from bayesbandit.errors import DataError
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, static_shape
 from bayesbandit.graph.reference import Reference, jittered
-from bayesbandit.graph.rejection import is_drawn_by_rejection
+from bayesbandit.graph.simplify import is_drawn_by_rejection
 from bayesbandit.model.distributions.families import (
     can_draw,
     is_discrete,

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.picking import Picker
+from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import is_discrete, support_of

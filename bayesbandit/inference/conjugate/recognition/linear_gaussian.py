@@ -21,10 +21,8 @@ from bayesbandit.graph.algebra import is_affine
 from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.simplify import broadcast, simplify
-from bayesbandit.inference.conjugate.recognition.cells import Cells
-from bayesbandit.inference.conjugate.recognition.feeds import Feed
-from bayesbandit.inference.conjugate.recognition.known import Known, NotConjugateError
-from bayesbandit.inference.conjugate.recognition.observations import Observation
+from bayesbandit.inference.conjugate.recognition.feeds import Cells, Feed, Known
+from bayesbandit.inference.conjugate.recognition.observations import NotConjugateError, Observation
 from bayesbandit.inference.density.terms import ArmSlices
 from bayesbandit.model.distributions.families import parameters_of
 from bayesbandit.model.reading.model_graph import ModelGraph

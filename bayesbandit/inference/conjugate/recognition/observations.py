@@ -16,11 +16,10 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import DiracDeltaRV
 from pytensor.graph import Constant, Variable, ancestors
 
+from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import core_op, depends_on
-from bayesbandit.graph.picking import Picker
 from bayesbandit.graph.pymc_internals import AnyMixtureRV
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.inference.conjugate.recognition.known import NotConjugateError
 from bayesbandit.model.distributions.families import family_name, is_discrete, parameters_of
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.outcome import Outcome
@@ -30,6 +29,10 @@ _FAMILIES = (
     *(pm.Poisson, pm.Exponential, pm.Categorical, pm.Multinomial, pm.Normal),
 )
 _ONCE = pt.constant(1.0, dtype="float64")
+
+
+class NotConjugateError(Exception):
+    """Why a model takes no fast path."""
 
 
 @dataclass(frozen=True)

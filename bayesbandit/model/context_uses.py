@@ -1,7 +1,7 @@
-"""Find the labelled dimension that a context indexes, so that its rows can follow the labels."""
+"""How a model uses a context: as an index, as a time of follow-up, or out to infinity."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -13,13 +13,25 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.special import Softmax
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from bayesbandit.errors import DataError
 from bayesbandit.graph.nodes import core_op, depends_on, static_shape
+from bayesbandit.model.distributions.families import support_of
+from bayesbandit.model.reading.copying import snapshot
+from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.schema.arms import listing
+from bayesbandit.schema.names import VALUE
+
+if TYPE_CHECKING:
+    from bayesbandit.model.problem import Problem
+
+# Far below the stand-in for infinity, and far above any time or amount that a model could mean.
+_NEARER = 2.0**-25
+_SETTLED = 1e-6
 
 
 class IndexLabels(NamedTuple):
@@ -123,3 +135,40 @@ def dims_of(model: pm.Model, variable: Variable, axis: int) -> set[str]:
         source = [a for a, entry in enumerate(entries) if isinstance(entry, slice)][axis]
         sources = [(inputs[0], source)] if entries[source] == slice(None) else []
     return {dim for source in sources for dim in dims_of(model, *source)}
+
+
+def limits_on(model: pm.Model, outcomes: Sequence[str], delay: str) -> list[str]:
+    """The scalar ``pm.Data`` at which a delay is cut off, apart from any that a value needs."""
+    if model.named_vars.get(delay) not in model.free_RVs:
+        return []
+    op = model[delay].owner.op
+    if isinstance(op, RandomVariable) and not isinstance(op, pm.TruncatedNormal):
+        return []  # The end of, say, a Uniform is a parameter like any other.
+    latents = [rv for rv in model.free_RVs if rv.name not in outcomes]
+    values = [model[VALUE]] if VALUE in model.named_vars else []
+    direct = set(ancestors([model[delay]], blockers=latents)) - set(ancestors([*values, *latents]))
+    names = [data.name for data in model.data_vars if data in direct and data.ndim == 0]
+    with working_on("The model"):
+        source = snapshot(model, outcomes, names)
+        upper = support_of(source[delay]).upper
+    reached = set(ancestors([upper], blockers=source.free_RVs))
+    return [name for name in names if source[name] in reached]
+
+
+def has_limit(problem: "Problem", columns: slice, far: float) -> bool:
+    """Whether the likelihood settles as these contexts go to ``far``, and rules nothing out.
+
+    A vague prior can draw a rate so small that nothing is far for it, so half the probes will do.
+    """
+    probes, log_likelihood, verdicts = problem.graph.probes, problem.likelihood.pointwise, []
+    for point, parameters in enumerate(probes.parameters):
+        rows = probes.rows(point)
+        is_possible = np.isfinite(log_likelihood(parameters[None], rows)[0])
+        scores = []
+        for value in (far * _NEARER, far):
+            rows.contexts[:, columns] = value
+            scores.append(log_likelihood(parameters[None], rows)[0][is_possible])
+        if is_possible.any():
+            with np.errstate(invalid="ignore"):
+                verdicts.append(bool(np.all(np.abs(scores[1] - scores[0]) <= _SETTLED)))
+    return bool(verdicts) and 2 * sum(verdicts) >= len(verdicts)

@@ -1,27 +1,38 @@
-"""Find out whether an arm's value is a known multiple of its mean reward, plus a constant."""
+"""What an arm is worth, how that follows from its mean reward, and how widely it can range."""
 
 from collections import Counter
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph import Variable, ancestors
+from pytensor.graph import Constant, Variable, ancestors
 from pytensor.tensor.basic import Alloc, Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Prod, Sum
 from pytensor.tensor.subtensor import Subtensor
 
-from bayesbandit.graph.algebra import is_affine
+from bayesbandit.graph.algebra import ANYTHING, Interval, is_affine
 from bayesbandit.graph.nodes import core_op, depends_on
 from bayesbandit.graph.program import structure
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.model.distributions.families import is_discrete
+from bayesbandit.model.distributions.families import (
+    family_name,
+    has_heavy_tails,
+    is_discrete,
+    parameters_of,
+)
 from bayesbandit.model.distributions.means import Mean, NoMeanError
-from bayesbandit.model.prior import Prior
-from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.model.reading.outcome import Outcome
+from bayesbandit.model.reading.refusals import ask_for_value
 from bayesbandit.schema.contexts import NO_CONTEXT
+from bayesbandit.schema.names import VALUE
+
+if TYPE_CHECKING:
+    from bayesbandit.model.prior import Prior
+    from bayesbandit.model.reading.model_graph import ModelGraph
+    from bayesbandit.model.reading.outcome import Outcome
 
 _PROBES = 256
 # An affine map holds to the first of these, and a shift under the second is only rounding.
@@ -33,6 +44,56 @@ _ANALYTIC = (
 )
 
 
+class Worth(NamedTuple):
+    """Plain-form graphs with an element for each arm.
+
+    Attributes
+    ----------
+    mean : Variable or None
+        The outcome's mean, if it has one.
+    written : Variable or None
+        The value as the model or PyMC wrote it, or None where the formula is ours.
+    """
+
+    value: Variable
+    mean: Variable | None
+    written: Variable | None
+
+
+def read_worth(model: "ModelGraph") -> Worth:
+    mean, obstacle = None, None
+    try:
+        if not model.has_scalar_outcome:
+            raise NoMeanError("has several numbers, which could be traded off in any way")
+        found = Mean(model.with_inputs(model.outcome))
+        if not all(_exceeds_one(model, index) for index in model.plain(found.tail_indices)):
+            raise NoMeanError(
+                f"is {family_name(model.outcome)} with tails that can be too heavy for a mean"
+            )
+        [mean] = model.plain([found.graph.astype("float64")])
+        if found.is_ambiguous:
+            obstacle = "is a category, whose number need not be its worth"
+    except NoMeanError as error:
+        obstacle = str(error)
+
+    if (written := model.source.named_vars.get(VALUE)) is not None:
+        return Worth(model.plain([written.astype("float64")])[0], mean, written)
+    if obstacle:
+        raise ask_for_value("round" if model.outcomes[1:] else model.outcome.name, obstacle)
+    return Worth(mean, mean, found.graph if found.is_from_pymc else None)
+
+
+def _exceeds_one(model: "ModelGraph", variable: Variable) -> bool:
+    low, high = model.bounds[variable]
+    if low != 1:
+        return low > 1
+    # A continuous parameter, as in 1 + Exponential, reaches its bound with probability zero.
+    reached = set(ancestors([variable]))
+    pairs = zip(model.parameters, model.latents, strict=True)
+    is_smooth = not any(v.dtype != "float64" for v in reached if v.owner)
+    return high > 1 and is_smooth and any(v in reached and not is_discrete(rv) for v, rv in pairs)
+
+
 class ValueMap(NamedTuple):
     """value = scale × E[reward] + shift, with one scale and one shift per arm."""
 
@@ -40,7 +101,7 @@ class ValueMap(NamedTuple):
     shift: np.ndarray
 
 
-def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
+def value_map(model: "ModelGraph", prior: "Prior") -> ValueMap | None:
     n_arms, mean = len(model.arms), model.mean
     if model.value is mean:
         return ValueMap(np.ones(n_arms), np.zeros(n_arms))
@@ -67,7 +128,7 @@ def value_map(model: ModelGraph, prior: Prior) -> ValueMap | None:
     return ValueMap(scale, np.where(np.abs(shift) < _SHIFT_ERROR * size.min(axis=0), 0.0, shift))
 
 
-def valued_outcome(model: ModelGraph, prior: Prior) -> int | None:
+def valued_outcome(model: "ModelGraph", prior: "Prior") -> int | None:
     """Found at random points, which is good enough to set a sample mean beside a value."""
     points = prior.draw_parameters(np.random.default_rng(0), _PROBES)
     points, contexts = points.reshape(len(model.probes), -1, points.shape[1]), model.probes.contexts
@@ -81,7 +142,7 @@ def valued_outcome(model: ModelGraph, prior: Prior) -> int | None:
     return None
 
 
-def _marginal_means(model: ModelGraph) -> dict[Outcome, Variable]:
+def _marginal_means(model: "ModelGraph") -> dict["Outcome", Variable]:
     """Of those outcomes whose mean is known, and needs at most the mean of one other."""
     means: dict[Outcome, Variable] = {}
     for outcome in model.outcomes_in_order:
@@ -101,7 +162,7 @@ def _marginal_means(model: ModelGraph) -> dict[Outcome, Variable]:
     return means
 
 
-def _is_affine_in(graph: Variable, outcome: Outcome) -> bool:
+def _is_affine_in(graph: Variable, outcome: "Outcome") -> bool:
     """A whole number enters a graph through a cast, which is then exact."""
     casts = [v for v in ancestors([graph]) if isinstance(core_op(v), ps.Cast)]
     whole = [v for v in casts if v.owner.inputs[0] is outcome.every_arm]
@@ -109,6 +170,46 @@ def _is_affine_in(graph: Variable, outcome: Outcome) -> bool:
     return is_affine(simplify([graph], stand_ins)[0], [outcome.every_arm, *stand_ins.values()])
 
 
-def _kinks(graph: Variable, model: ModelGraph) -> Counter[type]:
+def _kinks(graph: Variable, model: "ModelGraph") -> Counter[type]:
     ops = [core_op(v) for v in ancestors([graph]) if v.owner and depends_on([v], model.parameters)]
     return Counter(type(op) for op in ops if not isinstance(op, _ANALYTIC))
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Each is infinite where the model gives no bound.
+
+    Attributes
+    ----------
+    rewards : Interval
+        Holds every reward, once transformed as the value transforms the mean reward.
+    values : Interval
+        Holds every arm's value.
+    sigma : float
+        The sub-Gaussian scale of a transformed reward around its arm's value.
+    """
+
+    rewards: Interval
+    values: Interval
+    sigma: float
+    has_heavy_tails: bool
+    """Whether the rewards are known not to be sub-Gaussian at any scale."""
+
+
+def read_scales(model: "ModelGraph", mapping: ValueMap | None) -> Scales:
+    values = model.bounds[model.value]
+    if mapping is None:
+        return Scales(ANYTHING, values, np.inf, False)
+    scale, shift = mapping
+    with np.errstate(invalid="ignore"):
+        ends = np.where(scale, scale * [model.support.lower, model.support.upper], 0.0) + shift
+    sigmas = np.abs(ends[1] - ends[0]) / 2
+    if isinstance(model.outcome.owner.op, pm.Normal | pm.TruncatedNormal):
+        [noise] = model.plain([pt.abs(parameters_of(model.outcome)[1])])
+        largest = noise.data if isinstance(noise, Constant) else model.bounds[noise][1]
+        with np.errstate(invalid="ignore"):
+            sigmas = np.fmin(sigmas, np.abs(scale) * largest)
+    # Twelve digits hide the rounding in a scale that was found numerically.
+    low, high, sigma = (float(f"{x:.12g}") for x in (ends.min(), ends.max(), sigmas.max()))
+    is_heavy = sigma == np.inf and has_heavy_tails(model.outcome)
+    return Scales((low, high), (max(low, values[0]), min(high, values[1])), sigma, is_heavy)

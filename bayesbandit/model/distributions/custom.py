@@ -1,8 +1,4 @@
-"""Mixtures with point masses, such as "nothing, or else a positive amount".
-
-PyMC adds a point mass to the other parts' densities, so the result turns on the units of the
-data. A value at a point mass came from it with certainty, and here it is scored that way.
-"""
+"""Two likelihoods that PyMC lacks: mixtures with point masses, and censoring by a status."""
 
 from functools import reduce
 from typing import Any
@@ -14,6 +10,7 @@ from pymc.distributions.censored import CensoredRV
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.mixture import MixtureRV
+from pymc.logprob.basic import logccdf
 from pytensor.graph import Apply, Variable
 
 from bayesbandit.graph.nodes import inner_graph
@@ -23,9 +20,15 @@ from bayesbandit.model.distributions.families import has_atoms, is_discrete
 # A value at which every density has a finite formula, even where it is out of the support.
 _HARMLESS = 0.5
 
+_NAME = "CensoredByStatus"
+
 
 class PointMassMixtureRV(MixtureRV):
-    """Drawn as PyMC's mixture is."""
+    """A mixture such as "nothing, or else a positive amount", which is drawn as PyMC's is.
+
+    PyMC adds a point mass to the other parts' densities, so the result turns on the units of the
+    data. A value at a point mass came from it with certainty, and here it is scored that way.
+    """
 
 
 def is_misread(node: Apply) -> bool:
@@ -72,3 +75,31 @@ def _(
         pt.isclose(weights.sum(axis=-1), 1),
         msg="0 <= weights, sum(weights) == 1",
     )
+
+
+def censored_by_status(uncensored: Variable, side: Variable) -> Variable:
+    """The true value is at most the row's where ``side`` is -1, and at least it where that is 1."""
+    rv = pm.CustomDist.dist(
+        uncensored, side, dist=_draw, logp=_logp, class_name=_NAME, size=uncensored.shape
+    )
+    type(rv.owner.op).why_not_drawn = (
+        "The data say which rows were censored, but not when a new one would be. For a world, "
+        "write it with pm.Censored, and the time that a row is watched as a context."
+    )
+    return rv
+
+
+def is_censored_by_status(rv: Variable) -> bool:
+    return type(rv.owner.op).__name__ == _NAME
+
+
+def _draw(uncensored: Variable, side: Variable, size: Variable) -> Variable:
+    return uncensored.copy()
+
+
+def _logp(value: Variable, uncensored: Variable, side: Variable) -> Variable:
+    below = pm.logcdf(uncensored, value, warn_rvs=False)
+    least = value if "float" in uncensored.dtype else value - 1
+    above = logccdf(uncensored, least, warn_rvs=False)
+    exact = pm.logp(uncensored, value, warn_rvs=False)
+    return pt.switch(side < 0, below, pt.switch(side > 0, above, exact))

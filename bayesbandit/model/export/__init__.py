@@ -1,1 +1,0 @@
-"""A problem given back: as a PyMC model, as formulas and as named draws."""
