@@ -20,29 +20,22 @@ from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph import Apply, Constant, Variable, ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, AllocEmpty, Join, Nonzero
-from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp, SearchsortedOp
-from pytensor.tensor.math import Argmax, Dot
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
-from pytensor.tensor.sort import ArgSortOp, SortOp
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
     IncSubtensor,
     Subtensor,
-    unflatten_index_variables,
 )
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import core_op, depends_on, static_shape
+from bayesbandit.graph.axes import source_axes
+from bayesbandit.graph.nodes import core_op, depends_on, indices_of, static_shape
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.reading.copying import Copier, data_like, evaluated, remade, with_size
-
-type Axes = Sequence[int | None]
-"""For each input of a node, its axis of rows. None for an input that all rows share."""
 
 _EVERYTHING = slice(None)
 
@@ -143,14 +136,17 @@ class RowAxis:
             return self._filled(variable, axis)
         if isinstance(op, SpecifyShape | ViewOp | CheckAndRaise):
             return self(node.inputs[0], axis)
-        if (axes := _source_axes(variable, axis)) is None:
+        if (axes := source_axes(node, axis)) is None:
             raise self._mixing(f"uses {op} along the rows")
-        inputs, rows = self._inputs(node.inputs, axes)
+        inputs, rows = self._inputs(node.inputs, [*map(axes.get, range(node.nin))])
         if isinstance(op, Join):
             inputs = [self.for_each_arm(graph, axis) for graph in inputs]
         return Resized(remade(node, inputs)[variable.index], rows)
 
-    def _inputs(self, inputs: Sequence[Variable], axes: Axes) -> tuple[list[Variable], Any]:
+    def _inputs(
+        self, inputs: Sequence[Variable], axes: Sequence[int | None]
+    ) -> tuple[list[Variable], Any]:
+        """Each resized along its axis of rows, or left whole where that is None."""
         parts = [
             Resized(self._whole(variable)) if axis is None else self(variable, axis)
             for variable, axis in zip(inputs, axes, strict=True)
@@ -252,7 +248,7 @@ class RowAxis:
         raise self._mixing("reshapes the rows into another axis")
 
     def _lookup(self, node: Apply, axis: int) -> Resized:
-        table, indices = node.inputs[0], _indices(node, 1)
+        table, indices = node.inputs[0], indices_of(node)
         source, place = _result_axes(indices)[axis]
         arrays = [at for at, index in enumerate(indices) if getattr(index, "ndim", 0)]
         if source is None and len(arrays) == 1 and self._picks_rows(table, indices, arrays[0]):
@@ -271,7 +267,7 @@ class RowAxis:
         return Resized(_plainly_indexed(graph, picked, axis), self._same_rows([rows, table_rows]))
 
     def _assignment(self, node: Apply, axis: int) -> Resized:
-        (target, value), indices = node.inputs[:2], _indices(node, 2)
+        (target, value), indices = node.inputs[:2], indices_of(node, 2)
         axes, rows = _result_axes(indices), None
         if isinstance(indices[axis], slice) and indices[axis] == _EVERYTHING:
             picked, result_axis = [self._whole(index) for index in indices], axes.index((axis, 0))
@@ -365,31 +361,6 @@ def _aligned(variable: Variable, axis: int, ndim: int) -> int | None:
     """The variable's axis that broadcasting puts at ``axis`` of ``ndim``, if it has that one."""
     axis -= ndim - variable.ndim
     return None if axis < 0 or variable.type.broadcastable[axis] else axis
-
-
-def _source_axes(variable: Variable, axis: int) -> Axes | None:
-    """For an operation that needs no more than new inputs. None if it mixes rows."""
-    node, op, inputs = variable.owner, variable.owner.op, variable.owner.inputs
-    if isinstance(op, Elemwise) or (isinstance(op, Blockwise) and axis < op.batch_ndim(node)):
-        return [_aligned(given, axis, given.ndim) for given in inputs]
-    if isinstance(getattr(op, "core_op", op), Dot):
-        return [axis, None] if axis == variable.ndim - 2 else [None, axis]
-    match op:
-        case DimShuffle():
-            return [None if op.new_order[axis] == "x" else op.new_order[axis]]
-        case CAReduce() | Argmax():
-            return [[a for a in range(inputs[0].ndim) if a not in op.axis][axis]]
-        case Join() | CumOp() | SortOp() | ArgSortOp() if op.axis not in (None, axis):
-            return [axis] * len(inputs)
-        case SearchsortedOp():
-            return [None, axis, None][: len(inputs)]
-    return None
-
-
-def _indices(node: Apply, first: int) -> list[Any]:
-    """One for each axis of the array."""
-    indices = list(unflatten_index_variables(node.inputs[first:], node.op.idx_list))
-    return indices + [_EVERYTHING] * (node.inputs[0].ndim - len(indices))
 
 
 def _result_axes(indices: Sequence[Any]) -> list[tuple[int | None, int]]:

@@ -13,35 +13,28 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Constant, Variable, ancestors
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.basic import Alloc, Join, MakeVector
+from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp, Repeat
 from pytensor.tensor.math import All, Any, Dot, Max, Min, Sum
 from pytensor.tensor.reshape import JoinDims, SplitDims
-from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
-    AdvancedSubtensor,
     IncSubtensor,
-    Subtensor,
 )
 
-from bayesbandit.graph.nodes import core_op, depends_on, static_shape
+from bayesbandit.graph.nodes import SELECTING, core_op, depends_on, static_shape
 from bayesbandit.graph.numpy_ops import numpy_function
 from bayesbandit.graph.simplify import simplify
 
 _LINEAR_IN_ALL = (ps.Add, ps.Sub, ps.Neg, Join, MakeVector)
-_LINEAR_IN_FIRST = (
-    *(ps.TrueDiv, DimShuffle, Sum, Alloc, Reshape, JoinDims, SplitDims, SpecifyShape),
-    *(Subtensor, AdvancedSubtensor, Repeat),
-)
+_LINEAR_IN_FIRST = (*SELECTING, JoinDims, SplitDims, Repeat, Sum, ps.TrueDiv)
 
 type Interval = tuple[float, float]
 
 ANYTHING: Interval = (-inf, inf)
 TINY = float(np.finfo(float).tiny)
 
-_SELECTING = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, Reshape, SpecifyShape)
 _INCREASING = (
     *(ps.Add, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.Sign, ps.Sqrt, ps.Log),
     *(ps.Log1p, ps.Expm1, ps.Tanh, ps.ArcTan, ps.Erf, ps.Sigmoid, ps.Softplus, ps.Exp),
@@ -127,7 +120,7 @@ class Intervals:
         op, inputs = getattr(node.op, "core_op", node.op), node.inputs
         if isinstance(op, Elemwise):
             return _elementwise(node, [self[variable] for variable in inputs])
-        if isinstance(op, (*_SELECTING, Max, Min)) or (
+        if isinstance(op, (*SELECTING, Max, Min)) or (
             isinstance(op, All | Any) and inputs[0].dtype == "bool"
         ):
             return self[inputs[0]]

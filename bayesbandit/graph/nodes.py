@@ -11,12 +11,18 @@ from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph import Apply, Op, Variable, ancestors
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.basic import Alloc
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from bayesbandit.schema.layout import Layout
 
 type Function = Callable[..., Any]
 """Takes a node's input values, and returns its output, or a list if it has several."""
+
+SELECTING = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, Reshape, SpecifyShape)
+"""Each element that these give is an element of their first input."""
 
 PYTENSOR_LOCK = threading.RLock()
 """PyTensor's settings are global, and its loops keep their working arrays on the operation."""
@@ -53,6 +59,18 @@ def static_shape(variable: Variable) -> tuple[int, ...]:
     if None not in variable.type.shape:
         return tuple(variable.type.shape)
     return tuple(int(length) for length in constant_fold([variable.shape])[0])
+
+
+def positions_in(variable: Variable) -> Variable:
+    """A constant of the same shape, with the position of each element in the flattened array."""
+    shape = static_shape(variable)
+    return pt.constant(np.arange(np.prod(shape), dtype="int64").reshape(shape))
+
+
+def indices_of(node: Apply, first: int = 1) -> list[Any]:
+    """Those of a lookup, one for each axis. They begin at input ``first``: 2 in an assignment."""
+    indices = list(unflatten_index_variables(node.inputs[first:], node.op.idx_list))
+    return indices + [slice(None)] * (node.inputs[0].ndim - len(indices))
 
 
 def performed(node: Apply) -> Function:

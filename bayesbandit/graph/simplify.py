@@ -37,7 +37,7 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, unflatten_index_variables
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import inner_graph, static_shape
+from bayesbandit.graph.nodes import inner_graph, positions_in, static_shape
 from bayesbandit.graph.numpy_ops import numpy_function
 from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
 from bayesbandit.graph.reference import Reference
@@ -196,20 +196,15 @@ def _(op: AdvancedIncSubtensor, shape: LazyShape, *inputs: Variable) -> list[Var
     if not op.set_instead_of_inc:
         return None
     old, new, *flat_indices = inputs
-    places = _numbered(old)
+    places = positions_in(old).data
     if all(isinstance(index, Constant) for index in flat_indices):
         written = places[unflatten_index_variables([i.data for i in flat_indices], op.idx_list)]
         if len(np.unique(written)) == written.size:
             return None
     if old.dtype == "int64" and isinstance(old, Constant) and isinstance(new, Constant):
         return None
-    sources = op(places, places.size + _numbered(new), *flat_indices)
+    sources = op(places, places.size + positions_in(new).data, *flat_indices)
     return [pt.concatenate([old.ravel(), new.ravel().astype(old.dtype)])[sources]]
-
-
-def _numbered(variable: Variable) -> np.ndarray:
-    shape = static_shape(variable)
-    return np.arange(np.prod(shape, dtype=int)).reshape(shape)
 
 
 @batchable.register

@@ -13,13 +13,15 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.special import Softmax
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from bayesbandit.errors import DataError
-from bayesbandit.graph.nodes import core_op, depends_on, static_shape
+from bayesbandit.graph.axes import source_axes
+from bayesbandit.graph.nodes import core_op, depends_on, indices_of, static_shape
 from bayesbandit.model.distributions.families import support_of
 from bayesbandit.model.reading.copying import snapshot
 from bayesbandit.model.reading.refusals import working_on
@@ -29,6 +31,8 @@ from bayesbandit.schema.names import VALUE
 if TYPE_CHECKING:
     from bayesbandit.model.problem import Problem
 
+# Labels that were followed any further would rename the arms and segments of saved files.
+_KEEP_LABELS = (Elemwise, DimShuffle, Subtensor, SpecifyShape, ViewOp, CumOp, Softmax)
 # Far below the stand-in for infinity, and far above any time or amount that a model could mean.
 _NEARER = 2.0**-25
 _SETTLED = 1e-6
@@ -94,9 +98,7 @@ def indices_in(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable,
     """Each integer index in the graphs, with the table and the axis that it selects from."""
     for node in toposort(graphs):
         if isinstance(node.op, Subtensor | AdvancedSubtensor):
-            for axis, index in enumerate(
-                unflatten_index_variables(node.inputs[1:], node.op.idx_list)
-            ):
+            for axis, index in enumerate(indices_of(node)):
                 if isinstance(index, Variable) and index.dtype != "bool":
                     is_wrapped = index.owner and isinstance(index.owner.op, ScalarFromTensor)
                     tensor = index.owner.inputs[0] if is_wrapped else pt.as_tensor(index)
@@ -120,21 +122,12 @@ def dims_of(model: pm.Model, variable: Variable, axis: int) -> set[str]:
     """The named dimensions that an axis runs along, where they can be followed back."""
     if dims := [dim for dim in _named_dims(model, variable)[axis : axis + 1] if dim]:
         return set(dims)
-    op, inputs = (variable.owner.op, variable.owner.inputs) if variable.owner else (None, [])
-    sources = []
-    if isinstance(op, Elemwise):
-        sources = [(v, axis) for v in inputs if not v.type.broadcastable[axis]]
-    elif isinstance(op, SpecifyShape | ViewOp | CumOp | Softmax):
-        sources = [(inputs[0], axis)]
-    elif isinstance(op, DimShuffle) and op.new_order[axis] != "x":
-        sources = [(inputs[0], op.new_order[axis])]
-    elif isinstance(getattr(op, "core_op", op), pt.math.Dot):
-        sources = [(inputs[int(axis == variable.ndim - 1)], axis)]
-    elif isinstance(op, Subtensor):
-        entries = [*op.idx_list, *[slice(None)] * (inputs[0].ndim - len(op.idx_list))]
-        source = [a for a, entry in enumerate(entries) if isinstance(entry, slice)][axis]
-        sources = [(inputs[0], source)] if entries[source] == slice(None) else []
-    return {dim for source in sources for dim in dims_of(model, *source)}
+    node = variable.owner
+    if not (node and (isinstance(node.op, _KEEP_LABELS) or isinstance(core_op(variable), Dot))):
+        return set()
+    # These two mix the elements along an axis, yet leave each in its place.
+    axes = {0: axis} if isinstance(node.op, CumOp | Softmax) else source_axes(node, axis) or {}
+    return {dim for i, source in axes.items() for dim in dims_of(model, node.inputs[i], source)}
 
 
 def limits_on(model: pm.Model, outcomes: Sequence[str], delay: str) -> list[str]:

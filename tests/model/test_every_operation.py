@@ -149,6 +149,7 @@ ARRAYS = {
     "inverse": lambda x, i: pt.linalg.inv(positive_definite(x)) * pt.linalg.det(x),
     "softmax": lambda x, i: pt.special.softmax(x, axis=0) + pt.logsumexp(x, axis=1),
     "sort": lambda x, i: pt.sort(x, axis=1) + pt.median(x, axis=0) + pt.median(x[1:], axis=0),
+    "search": lambda x, i: pt.searchsorted(np.array([-1.0, 0, 1]), x) * x,
     "ifelse": lambda x, i: pytensor.ifelse(x[0, 0] > 0, x, -2 * x),
     "switches": lambda x, i: (
         pt.switch(x > 0, pt.exp(x), pt.exp(2 * x))

@@ -14,10 +14,17 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Nonzero
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, all_ops, core_op, depends_on, static_shape
+from bayesbandit.graph.nodes import (
+    PYTENSOR_LOCK,
+    all_ops,
+    core_op,
+    depends_on,
+    indices_of,
+    static_shape,
+)
 from bayesbandit.graph.simplify import dense
 from bayesbandit.model.distributions.custom import PointMassMixtureRV, is_atom, is_misread
 from bayesbandit.model.distributions.families import parameters_of
@@ -85,7 +92,7 @@ def _check_shape_is_fixed(model: "ModelGraph", node: Apply) -> None:
     if isinstance(node.op, Alloc):
         sizes = node.inputs[1:]
     if isinstance(node.op, Subtensor | AdvancedSubtensor):
-        indices = unflatten_index_variables(node.inputs[1:], node.op.idx_list)
+        indices = indices_of(node)
         sizes = [e for i in indices if isinstance(i, slice) for e in (i.start, i.stop, i.step)]
         sizes += [i for i in indices if getattr(i, "dtype", None) == "bool"]
     sizes = model.plain(size for size in sizes if isinstance(size, Variable))

@@ -9,22 +9,17 @@ from typing import NamedTuple, Self
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
-from pytensor.tensor.basic import Alloc
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.shape import Reshape, SpecifyShape
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from pytensor.tensor.elemwise import Elemwise
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
-from bayesbandit.graph.nodes import depends_on, static_shape
+from bayesbandit.graph.nodes import SELECTING, depends_on, positions_in, static_shape
 from bayesbandit.graph.program import compile_batched, structure
 from bayesbandit.graph.simplify import broadcast, simplify
 from bayesbandit.inference.conjugate.recognition.observations import NotConjugateError, Observation
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.schema.layout import Layout
 from bayesbandit.schema.rows import Rows
-
-_SELECTING = (Subtensor, AdvancedSubtensor, DimShuffle, Alloc, Reshape, SpecifyShape)
 
 
 class Known:
@@ -248,14 +243,9 @@ class Cells:
                 return select(broadcast(part, shape))
 
             return op(*(self._lifted(part, spread) for part in graph.owner.inputs))
-        if isinstance(op, _SELECTING) and not depends_on(others, model.parameters):
+        if isinstance(op, SELECTING) and not depends_on(others, model.parameters):
             return self._lifted(source, lambda whole: select(op(whole, *others)))
         raise self._mixed()
 
     def _mixed(self) -> NotConjugateError:
         return NotConjugateError(f"{self._name!r} of one arm depends on several parameters at once")
-
-
-def positions_in(variable: Variable) -> Variable:
-    shape = static_shape(variable)
-    return pt.constant(np.arange(np.prod(shape), dtype="int64").reshape(shape))

@@ -15,9 +15,9 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable, ancestors
 
 from bayesbandit.graph.algebra import exponent
-from bayesbandit.graph.nodes import depends_on, static_shape
+from bayesbandit.graph.nodes import depends_on, positions_in, static_shape
 from bayesbandit.graph.simplify import broadcast, simplify
-from bayesbandit.inference.conjugate.recognition.feeds import Cells, Feed, Known, positions_in
+from bayesbandit.inference.conjugate.recognition.feeds import Cells, Feed, Known
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import (
     GaussianMatch,
     match_cell_by_cell,
