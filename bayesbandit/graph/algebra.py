@@ -39,6 +39,18 @@ _INCREASING = (
     *(ps.Add, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.Sign, ps.Sqrt, ps.Log),
     *(ps.Log1p, ps.Expm1, ps.Tanh, ps.ArcTan, ps.Erf, ps.Sigmoid, ps.Softplus, ps.Exp),
 )
+# Each decreases in the input at this position, and increases in any other.
+_DECREASING_IN = {ps.Neg: 0, ps.Erfc: 0, ps.Sub: 1, ps.LT: 0, ps.LE: 0, ps.GT: 1, ps.GE: 1}
+# Of a positive number x, each gives x to this power.
+_POWERS = {
+    ps.Reciprocal: -1,
+    ps.Sqrt: 0.5,
+    ps.Sqr: 2,
+    ps.Sign: 0,
+    ps.Abs: 1,
+    ps.Cast: 1,
+    DimShuffle: 1,
+}
 _LEAST_VIOLATION = 1e-9
 
 
@@ -83,19 +95,10 @@ def exponent(graph: Variable, positive: Variable) -> float | None:
             return sum(powers)
         case ps.TrueDiv():
             return powers[0] - powers[1]
-        case ps.Reciprocal():
-            return -powers[0]
-        case ps.Sqrt():
-            return powers[0] / 2
-        case ps.Sqr():
-            return powers[0] * 2
         case ps.Pow() if isinstance(inputs[1], pt.TensorConstant):
             return powers[0] * inputs[1].data.item()
-        case ps.Sign():
-            return 0.0
-        case ps.Abs() | ps.Cast() if graph.dtype == "float64":
-            return powers[0]
-    return powers[0] if isinstance(graph.owner.op, DimShuffle) else None
+    is_power = type(op) in _POWERS and graph.dtype == "float64"
+    return powers[0] * _POWERS[type(op)] if is_power else None
 
 
 class Intervals:
@@ -169,15 +172,12 @@ def _magnitude(low: float, high: float) -> Interval:
 def _elementwise(node: Apply, inputs: list[Interval]) -> Interval:
     op = node.op.scalar_op
     (low, high), (other_low, other_high) = inputs[0], inputs[-1]
-    if isinstance(op, _INCREASING):
+    if (falling := _DECREASING_IN.get(type(op))) is not None or isinstance(op, _INCREASING):
+        ends = [pair[::-1] if i == falling else pair for i, pair in enumerate(inputs)]
         function = numpy_function(node.op.make_node(*(pt.dvector() for _ in inputs)))
-        low, high = function(*np.array(inputs))
+        low, high = function(*np.array(ends))
         return max(low, TINY) if isinstance(op, ps.Exp | ps.Softplus) else low, high
     match op:
-        case ps.Neg():
-            return -high, -low
-        case ps.Sub():
-            return low - other_high, high - other_low
         case ps.Mul():
             return reduce(_product, inputs)
         case ps.Reciprocal():
@@ -196,21 +196,11 @@ def _elementwise(node: Apply, inputs: list[Interval]) -> Interval:
             return min(max(low, floor[0]), other_low), max(floor[1], min(high, other_high))
         case ps.Sin() | ps.Cos():
             return -1.0, 1.0
-        case ps.Erfc():
-            return 0.0, 2.0
         case ps.Switch():
             return _hull(inputs[1:])
         case ps.Cast() if node.outputs[0].dtype != "bool":
             is_whole = not node.outputs[0].dtype.startswith("float")
             return (np.trunc(low), np.trunc(high)) if is_whole else (low, high)
-        case ps.LT():
-            return high < other_low, low < other_high
-        case ps.LE():
-            return high <= other_low, low <= other_high
-        case ps.GT():
-            return low > other_high, high > other_low
-        case ps.GE():
-            return low >= other_high, high >= other_low
         case ps.AND() | ps.OR() if node.outputs[0].dtype == "bool":
             combine = min if isinstance(op, ps.AND) else max
             return combine(low, other_low) > 0, combine(high, other_high) > 0

@@ -6,6 +6,7 @@ graph with its numbers left out, so models that differ only in hyperparameters s
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -226,11 +227,11 @@ def _share_branches(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None
     condition, first, second = node.inputs
     if first.type != second.type or first.dtype != "float64":
         return None
-    if _negated(first) is second:
+    if (a := _negated(first)) is second:
         return [second * pt.switch(condition, -1.0, 1.0)]
-    if _negated(second) is first:
+    if (b := _negated(second)) is first:
         return [first * pt.switch(condition, 1.0, -1.0)]
-    if (a := _negated(first)) is not None and (b := _negated(second)) is not None:
+    if a is not None and b is not None:
         return [-pt.switch(condition, a, b)]
     if not (first.owner and second.owner and first.owner.op == second.owner.op):
         return None
@@ -314,10 +315,7 @@ def _outer_matmul(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
         for rows, particles in [(left[:, :, 0], right[..., 0]), (right[..., 0], left[:, :, 0])]:
             if rows.type.broadcastable[1] and particles.type.broadcastable[0]:
                 return [(rows[:, 0] @ particles[0].T)[:, :, None, None]]
-    elif left.type.broadcastable[:2] == (True, False) and right.type.broadcastable[:2] == (
-        False,
-        True,
-    ):
+    elif [x.type.broadcastable[:2] for x in (left, right)] == [(True, False), (False, True)]:
         product = pt.tensordot(right[:, 0], left[0], ([1], [2])).transpose(0, 2, 3, 1)
         return [pt.specify_shape(product, node.outputs[0].type.shape)]
     return None
@@ -332,10 +330,9 @@ def _sum_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return [(left[..., 0, :] * right[..., 0]).sum(axis=-1)[..., None, None]]
 
 
-export_rewrites = EquilibriumGraphRewriter([_gather, _sum_products], max_use_ratio=10)
-switch_rewrites = EquilibriumGraphRewriter([_share_branches, _indicator], max_use_ratio=10)
+_rewriter = partial(EquilibriumGraphRewriter, max_use_ratio=10)
+export_rewrites = _rewriter([_gather, _sum_products])
+switch_rewrites = _rewriter([_share_branches, _indicator])
 # It is finite further out than PyMC's own form, so what is checked against PyMC goes without it.
-survival_rewrites = EquilibriumGraphRewriter([_survival], max_use_ratio=10)
-batch_rewrites = EquilibriumGraphRewriter(
-    [_gather, _outer_matmul, local_blockwise_inc_subtensor], max_use_ratio=10
-)
+survival_rewrites = _rewriter([_survival])
+batch_rewrites = _rewriter([_gather, _outer_matmul, local_blockwise_inc_subtensor])

@@ -42,8 +42,6 @@ from bayesbandit.graph.numpy_ops import numpy_function
 from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
 from bayesbandit.graph.reference import Reference
 
-type LazyShape = Callable[[], tuple[int, ...]]
-"""Most operations need no stand-in, and working out a shape is slow."""
 # About a tenth of a second of draws, which is also as many as are held at once.
 _MOST_TRIES = 1_000_000
 
@@ -62,11 +60,7 @@ def simplify(
 
 def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
     op = node.op
-    if is_drawn_by_rejection(op) and RejectionRV.suits(op.base_rv_op):
-        return (
-            RejectionRV(op.base_rv_op, dtype=node.outputs[0].dtype).make_node(*inputs).outputs[::-1]
-        )
-    if (rewritten := batchable(op, lambda: static_shape(node.outputs[-1]), *inputs)) is not None:
+    if (rewritten := batchable(op, node, *inputs)) is not None:
         return simplify(rewritten, {v: v for v in inputs if not isinstance(v, Constant)})
     if isinstance(op, OpFromGraph):
         stand_ins, inlined = inner_graph(node)
@@ -173,16 +167,13 @@ def conditions_of(check: Variable) -> Iterator[Variable]:
 
 
 @singledispatch
-def batchable(op: Op, shape: LazyShape, *inputs: Variable) -> list[Variable] | None:
-    """The operation's outputs for these inputs, or None if it needs no stand-in.
-
-    A random operation gives the next generator and a draw, whose shape is ``shape()``.
-    """
+def batchable(op: Op, node: Apply, *inputs: Variable) -> list[Variable] | None:
+    """The node's outputs for other inputs, or None if its operation needs no stand-in."""
     return None
 
 
 @batchable.register
-def _(op: IfElse, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+def _(op: IfElse, node: Apply, *inputs: Variable) -> list[Variable]:
     """Each member of a batch may take its own branch, so both are worked out."""
     test, first, second = inputs[0], inputs[1 : 1 + op.n_outs], inputs[1 + op.n_outs :]
     if isinstance(test, Constant):
@@ -191,7 +182,7 @@ def _(op: IfElse, shape: LazyShape, *inputs: Variable) -> list[Variable]:
 
 
 @batchable.register
-def _(op: AdvancedIncSubtensor, shape: LazyShape, *inputs: Variable) -> list[Variable] | None:
+def _(op: AdvancedIncSubtensor, node: Apply, *inputs: Variable) -> list[Variable] | None:
     """Of the values set at one place the last stays, yet PyTensor gives each a gradient."""
     if not op.set_instead_of_inc:
         return None
@@ -208,15 +199,17 @@ def _(op: AdvancedIncSubtensor, shape: LazyShape, *inputs: Variable) -> list[Var
 
 
 @batchable.register
-def _(op: LKJCorrRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
-    return _correlation_factor(inputs[0], inputs[-1].squeeze(), shape())
+def _(op: LKJCorrRV, node: Apply, *inputs: Variable) -> list[Variable]:
+    return _correlation_factor(inputs[0], inputs[-1].squeeze(), static_shape(node.outputs[-1]))
 
 
 @batchable.register
-def _(op: LKJCholeskyCovRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+def _(op: LKJCholeskyCovRV, node: Apply, *inputs: Variable) -> list[Variable]:
     rng, n, eta, deviations = inputs
     n = n.data.item()
-    rng, factor = _correlation_factor(rng, eta.squeeze(), (*shape()[:-1], n, n))
+    rng, factor = _correlation_factor(
+        rng, eta.squeeze(), (*static_shape(node.outputs[-1])[:-1], n, n)
+    )
     return [rng, (deviations[..., None] * factor)[..., *np.tril_indices(n)]]
 
 
@@ -233,21 +226,23 @@ def _correlation_factor(rng: Variable, eta: Variable, shape: tuple[int, ...]) ->
 
 
 @batchable.register
-def _(op: CARRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+def _(op: CARRV, node: Apply, *inputs: Variable) -> list[Variable]:
     """PyMC's own draws have the square of the covariance that its density has."""
     rng, _, mean, links, alpha, tau, _ = inputs
-    links, n = pt.squeeze(dense(links)).astype("float64"), shape()[-1]
-    factor = pt.linalg.cholesky(links.sum(axis=0) * np.eye(n) - alpha.squeeze() * links)
-    rng, standard = pt.random.normal(size=shape(), rng=rng, return_next_rng=True)
+    links, shape = pt.squeeze(dense(links)).astype("float64"), static_shape(node.outputs[-1])
+    factor = pt.linalg.cholesky(links.sum(axis=0) * np.eye(shape[-1]) - alpha.squeeze() * links)
+    rng, standard = pt.random.normal(size=shape, rng=rng, return_next_rng=True)
     deviations = pt.linalg.solve_triangular(factor.T, standard, lower=False, b_ndim=1)
     return [rng, mean + deviations / pt.sqrt(tau.squeeze().astype("float64"))]
 
 
 @batchable.register
-def _(op: InterpolatedRV, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+def _(op: InterpolatedRV, node: Apply, *inputs: Variable) -> list[Variable]:
     """The density is linear on each piece, so its quantile function is a quadratic's root."""
     points, density, mass = (np.ravel(given.data).astype(float) for given in inputs[2:])
-    rng, level = pt.random.uniform(size=shape(), rng=inputs[0], return_next_rng=True)
+    rng, level = pt.random.uniform(
+        size=static_shape(node.outputs[-1]), rng=inputs[0], return_next_rng=True
+    )
     start, height, slope, below = _on_piece(
         level, mass, [points, density, np.diff(density) / np.diff(points), mass]
     )
@@ -256,7 +251,7 @@ def _(op: InterpolatedRV, shape: LazyShape, *inputs: Variable) -> list[Variable]
 
 
 @batchable.register
-def _(op: SplineWrapper, shape: LazyShape, *inputs: Variable) -> list[Variable] | None:
+def _(op: SplineWrapper, node: Apply, *inputs: Variable) -> list[Variable] | None:
     """Only for an interpolated density: straight between its knots, and zero beyond them."""
     [x], knots, heights = inputs, op.spline.get_knots(), op.spline.get_coeffs()
     if len(heights) != len(knots) or op.spline.ext != 1:
@@ -273,13 +268,25 @@ def _on_piece(x: Variable, knots: np.ndarray, tables: list[np.ndarray]) -> list[
 
 @batchable.register(sparse.math.Dot)
 @batchable.register(sparse.math.StructuredDot)
-def _(op: Op, shape: LazyShape, *inputs: Variable) -> list[Variable]:
+def _(op: Op, node: Apply, *inputs: Variable) -> list[Variable]:
     return [pt.dot(*map(dense, inputs))]
 
 
 def dense(variable: Variable) -> Variable:
     is_sparse = isinstance(variable, sparse.variable.SparseConstant)
     return pt.constant(variable.data.toarray()) if is_sparse else variable
+
+
+@batchable.register
+def _(op: TruncatedRV, node: Apply, *inputs: Variable) -> list[Variable] | None:
+    base = op.base_rv_op
+    if (
+        not is_drawn_by_rejection(op)
+        or isinstance(base, CustomSymbolicDistRV)
+        or any(base.ndims_params)
+    ):
+        return None
+    return RejectionRV(base, dtype=node.outputs[0].dtype).make_node(*inputs).outputs[::-1]
 
 
 def is_drawn_by_rejection(op: Op) -> bool:
@@ -301,10 +308,6 @@ class RejectionRV(RandomVariable):
         self.base = base
         signature = ",".join(["()"] * (len(base.ndims_params) + 2)) + "->()"
         super().__init__(**{"name": "truncated", "signature": signature} | properties)
-
-    @staticmethod
-    def suits(base: Op) -> bool:
-        return not (isinstance(base, CustomSymbolicDistRV) or any(base.ndims_params))
 
     @cached_property
     def _draw(self) -> Callable[..., np.ndarray]:
