@@ -1,7 +1,7 @@
 """What we need to know of PyMC's distributions and PyMC does not say: supports and parts."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -11,7 +11,7 @@ from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.truncated import TruncatedRV
-from pytensor.graph import Constant, Op, Variable
+from pytensor.graph import Constant, Variable
 
 from bayesbandit.graph.nodes import static_shape
 from bayesbandit.graph.pymc_internals import AnyMixtureRV, lacks_random, print_name
@@ -27,6 +27,26 @@ _LIGHT = (
     *(pm.Uniform, pm.Binomial),
     *(UnitContinuous, DiracDeltaRV, CustomDistRV, CustomSymbolicDistRV),
 )
+# The ends of a family's support, from its parameters. The first that fits is taken.
+_ENDS: dict[tuple[type, ...], Callable[..., tuple[Any, Any]]] = {
+    (DiracDeltaRV,): lambda c: (c, c),
+    (pm.Binomial, pm.BetaBinomial): lambda n, *_: (0.0, n),
+    (pm.Multinomial, pm.DirichletMultinomial): lambda n, _: (0.0, n[..., None]),
+    (pm.HyperGeometric,): lambda good, bad, n: (pt.maximum(n - bad, 0), pt.minimum(good, n)),
+    (pm.Categorical,): lambda p: (0.0, float(static_shape(p)[-1] - 1)),
+    (pm.Uniform, pm.DiscreteUniform): lambda lower, upper: (lower, upper),
+    (pm.TruncatedNormal,): lambda mu, sigma, lower, upper: (lower, upper),
+    (pm.Triangular,): lambda lower, c, upper: (lower, upper),
+    (pm.Pareto,): lambda alpha, m: (m, np.inf),
+    (pm.Wald,): lambda mu, lam, alpha: (alpha, np.inf),
+    (pm.Interpolated,): lambda x, pdf, cdf: (x.min(), x.max()),
+}
+_FIXED_ENDS = {
+    (pm.Bernoulli, pm.Dirichlet, UnitContinuous): (0.0, 1.0),
+    (pm.VonMises,): (-np.pi, np.pi),
+    (pm.Geometric,): (1.0, np.inf),
+    (PositiveContinuous, pm.Poisson, pm.NegativeBinomial, pm.DiscreteWeibull): (0.0, np.inf),
+}
 
 
 class Support(NamedTuple):
@@ -60,19 +80,19 @@ def _is_whole(number: Variable) -> bool:
 
 
 def can_draw(rv: Variable) -> bool:
-    return not any(
-        isinstance(op, pm.ICAR) or lacks_random(op) or hasattr(op, "why_not_drawn")
-        for op in _own_ops(rv)
-    )
+    op = rv.owner.op
+    cannot = isinstance(op, pm.ICAR) or lacks_random(op) or hasattr(op, "why_not_drawn")
+    return not cannot and all(map(can_draw, parts_of(rv)))
 
 
-def _own_ops(rv: Variable) -> Iterator[Op]:
-    """The operation of a distribution, and those of the distributions that it is built from."""
+def parts_of(rv: Variable) -> list[Variable]:
+    """The distributions that it mixes, censors or truncates."""
     op, inputs = rv.owner.op, rv.owner.inputs
-    yield op.base_rv_op if isinstance(op, TruncatedRV) else op
-    if isinstance(op, AnyMixtureRV | CensoredRV):
-        for part in inputs[2:] if isinstance(op, AnyMixtureRV) else inputs[:1]:
-            yield from _own_ops(part)
+    if isinstance(op, TruncatedRV):
+        return [untruncated(rv)]
+    if isinstance(op, CensoredRV):
+        return inputs[:1]
+    return inputs[2:] if isinstance(op, AnyMixtureRV) else []
 
 
 def family_name(rv: Variable) -> str:
@@ -85,9 +105,8 @@ def parameters_of(rv: Variable) -> list[Variable]:
 
 def arguments_of(rv: Variable) -> Iterator[Variable]:
     """The arrays that a distribution takes, with those of the distributions that are its parts."""
-    op, inputs = rv.owner.op, rv.owner.inputs
-    parts = inputs[2:] if isinstance(op, AnyMixtureRV) else inputs[: isinstance(op, CensoredRV)]
-    for variable in inputs:
+    parts = parts_of(rv)
+    for variable in rv.owner.inputs:
         if variable in parts:
             yield from arguments_of(variable)
         elif isinstance(variable, pt.TensorVariable) and variable.ndim:
@@ -113,12 +132,9 @@ def has_atoms(rv: Variable) -> bool:
 
 def has_heavy_tails(rv: Variable) -> bool:
     """Whether the family, where nothing bounds it, is known to have tails beyond a Normal's."""
-    op = rv.owner.op
-    if isinstance(op, AnyMixtureRV):
-        return any(has_heavy_tails(component) for component in rv.owner.inputs[2:])
-    if isinstance(op, TruncatedRV):
-        return has_heavy_tails(untruncated(rv))
-    return not isinstance(op, _LIGHT)
+    if parts := parts_of(rv):
+        return any(map(has_heavy_tails, parts))
+    return not isinstance(rv.owner.op, _LIGHT)
 
 
 def support_of(rv: Variable) -> Support:
@@ -135,33 +151,10 @@ def _ends(rv: Variable) -> tuple[Variable | float, Variable | float]:
             return lower[0].min(axis=-1 - op.ndim_supp), upper[0].max(axis=-1 - op.ndim_supp)
         return pt.stack(lower).min(axis=0), pt.stack(upper).max(axis=0)
     if isinstance(op, TruncatedRV | CensoredRV):
-        base = support_of(untruncated(rv) if isinstance(op, TruncatedRV) else inputs[0])
+        [base] = map(support_of, parts_of(rv))
         return pt.clip(base.lower, *inputs[-2:]), pt.clip(base.upper, *inputs[-2:])
-    if isinstance(op, DiracDeltaRV):
-        return inputs[-1], inputs[-1]
-    if isinstance(op, pm.Bernoulli | pm.Dirichlet | UnitContinuous):
-        return 0.0, 1.0
-    if isinstance(op, pm.Binomial | pm.BetaBinomial):
-        return 0.0, parameters_of(rv)[0]
-    if isinstance(op, pm.Multinomial | pm.DirichletMultinomial):
-        return 0.0, parameters_of(rv)[0][..., None]
-    if isinstance(op, pm.HyperGeometric):
-        good, bad, drawn = parameters_of(rv)
-        return pt.maximum(drawn - bad, 0), pt.minimum(good, drawn)
-    if isinstance(op, pm.Categorical):
-        return 0.0, float(static_shape(inputs[-1])[-1] - 1)
-    if isinstance(op, pm.Uniform | pm.DiscreteUniform | pm.TruncatedNormal):
-        return inputs[-2], inputs[-1]
-    if isinstance(op, pm.Triangular):
-        return inputs[-3], inputs[-1]
-    if isinstance(op, pm.Pareto | pm.Wald):
-        return inputs[-1], np.inf
-    if isinstance(op, pm.Interpolated):
-        return inputs[2].min(), inputs[2].max()
-    if isinstance(op, pm.VonMises):
-        return -np.pi, np.pi
-    if isinstance(op, pm.Geometric):
-        return 1.0, np.inf
-    if isinstance(op, PositiveContinuous | pm.Poisson | pm.NegativeBinomial | pm.DiscreteWeibull):
-        return 0.0, np.inf
-    return -np.inf, np.inf
+    for families, ends in _ENDS.items():
+        if isinstance(op, families):
+            return ends(*parameters_of(rv))
+    fixed = (ends for families, ends in _FIXED_ENDS.items() if isinstance(op, families))
+    return next(fixed, (-np.inf, np.inf))

@@ -29,12 +29,12 @@ from bayesbandit.model.distributions.families import (
     untruncated,
 )
 
-POWER_TAILED = (pm.StudentT, pm.HalfStudentT, pm.Pareto, pm.InverseGamma)
-"""Their first parameter is the power with which their tails fall."""
+# Their first parameter is the power with which their tails fall.
+_POWER_TAILED = (pm.StudentT, pm.HalfStudentT, pm.Pareto, pm.InverseGamma)
 
 # Nodes lie from 1e-17 to 1e17 scales away, or to 1e100 where a tail falls as a power.
 _STEP = 1 / 16
-_GRID, _LONG_GRID = np.arange(-52, 53) * _STEP, np.arange(-52, 81) * _STEP
+_STEPS, _LONG_STEPS = 52, 80
 # This far inside its limits, a distribution of counts is smooth enough to be integrated.
 _SUMMED_TERMS = 32
 # Euler and Maclaurin's correction for where a sum gives way to an integral.
@@ -85,7 +85,7 @@ class Mean:
         if isinstance(op, CensoredRV):
             raise NoMeanError("is censored, so its value could be the mean before or after that")
 
-        if isinstance(op, POWER_TAILED):
+        if isinstance(op, _POWER_TAILED):
             self.tail_indices.append(parameters_of(rv)[0])
         elif isinstance(op, pm.SkewStudentT):
             self.tail_indices += [2 * shape for shape in parameters_of(rv)[:2]]
@@ -159,7 +159,8 @@ def summed_mean(base: Variable, lower: Variable, upper: Variable) -> Variable:
 
 def _nodes(base: Variable, lower: Variable, upper: Variable) -> tuple[Variable, Variable]:
     """Points between the limits along a first axis, and the log mass of each."""
-    grid = _column(_LONG_GRID if isinstance(base.owner.op, POWER_TAILED) else _GRID, base)
+    last = _LONG_STEPS if isinstance(base.owner.op, _POWER_TAILED) else _STEPS
+    grid = _column(_STEP * np.arange(-_STEPS, last + 1), base)
     centre, scale = pt.clip(support_point(base), lower, upper), _scale(base)
     points, widths = [], []
     for direction, room in [(-1, centre - lower), (1, upper - centre)]:
