@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
-from pymc.data import MinibatchOp
 from pytensor.compile import view_op
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import toposort
@@ -13,9 +12,10 @@ from pytensor.graph.traversal import toposort
 from bayesbandit.convert.row_axis import RowAxis, rows_depend
 from bayesbandit.convert.worth import Worth, value_of
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import all_ops, depends_on, static_shape
+from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.model.context_uses import dims_of, indices_in, unwrapped
 from bayesbandit.model.reading.copying import Assembly, Copier, evaluated
+from bayesbandit.model.reading.refusals import refuse_minibatches
 from bayesbandit.schema.arms import listing
 from bayesbandit.schema.names import VALUE
 
@@ -50,8 +50,7 @@ def one_round(
     source: pm.Model, arm: str, worth: Worth, levels: Sequence[Hashable] | None = None
 ) -> Round:
     """``levels`` are the labels of a categorical outcome, by which ``worth`` may be given."""
-    if any(isinstance(op, MinibatchOp) for op in all_ops(source.named_vars.values())):
-        raise ModelError("The model uses pm.Minibatch. Give it the whole data, in pm.Data.")
+    refuse_minibatches(source)
     return _Conversion(source, arm, worth, levels).result()
 
 
@@ -62,7 +61,7 @@ class _Conversion:
         self, source: pm.Model, arm: str, worth: Worth, levels: Sequence[Hashable] | None
     ) -> None:
         self._source, self._copy = source, Copier(source)
-        self._arms = read_arms(self._copy, arm)
+        self._arms = _read_arms(self._copy, arm)
         observed = _outcomes(self._copy, source[arm])
         holders = {unwrapped(source.rvs_to_values[rv]): rv for rv in observed}
         holders = {data: rv for data, rv in holders.items() if data in source.data_vars}
@@ -278,11 +277,9 @@ class ArmColumn(NamedTuple):
     positions: np.ndarray
 
 
-def read_arms(copy: Copier, name: str) -> ArmColumn:
+def _read_arms(copy: Copier, name: str) -> ArmColumn:
     """An index has an arm for each element that it could pick, and a dose one for each value."""
     source = copy.source
-    if not isinstance(name, str):
-        raise TypeError(f"arm must be the name of a pm.Data, not {name!r:.80}.")
     if (data := source.named_vars.get(name)) not in source.data_vars:
         raise ModelError(
             f"arm is {name!r}, which is not a pm.Data of the model. It has "

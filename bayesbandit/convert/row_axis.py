@@ -35,7 +35,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.graph.axes import source_axes
 from bayesbandit.graph.nodes import core_op, depends_on, indices_of, static_shape
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.model.reading.copying import Copier, data_like, evaluated, remade, with_size
+from bayesbandit.model.reading.copying import Copier, data_like, evaluated, with_size
 
 _EVERYTHING = slice(None)
 
@@ -141,7 +141,7 @@ class RowAxis:
         inputs, rows = self._inputs(node.inputs, [*map(axes.get, range(node.nin))])
         if isinstance(op, Join):
             inputs = [self.for_each_arm(graph, axis) for graph in inputs]
-        return Resized(remade(node, inputs)[variable.index], rows)
+        return Resized(op.make_node(*inputs).outputs[variable.index], rows)
 
     def _inputs(
         self, inputs: Sequence[Variable], axes: Sequence[int | None]

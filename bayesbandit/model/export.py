@@ -49,6 +49,7 @@ _UNSEEN = DimShuffle, SpecifyShape, Alloc, ViewOp, ScalarFromTensor, ps.Cast, ps
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "**": 3}
 # A formula longer or deeper than this does not help, and is shown as f(its parents).
 _LONGEST, _DEEPEST = 60, 12
+_MOST_SHOWN = 6  # Of an array's numbers.
 
 
 def observations(rows: Rows) -> Rows:
@@ -266,8 +267,8 @@ def _numbers(array: np.ndarray) -> str:
         return f"{array.flat[0]:.4g}"
     if array.squeeze().ndim != 1:
         return f"<{'×'.join(map(str, array.shape))} array>"
-    shown = [f"{number:.4g}" for number in array.ravel()[:6]]
-    return f"[{', '.join(shown)}{', …' if array.size > 6 else ''}]"
+    shown = [f"{number:.4g}" for number in array.ravel()[:_MOST_SHOWN]]
+    return f"[{', '.join(shown)}{', …' if array.size > _MOST_SHOWN else ''}]"
 
 
 def named_draws(

@@ -143,7 +143,7 @@ CONJUGATE = {
 def test_a_wrong_exact_form_is_declined(plant, family, part):
     assert read_model(build(CONJUGATE[family]), ["x"]).conjugacy.family == family
     if part == "likelihood":
-        plant(feeds.Known, "_evaluate", lambda f, *inputs: 1.001 * f(*inputs))
+        plant(feeds.Known, "unchecked", lambda f, *inputs: 1.001 * f(*inputs))
     else:
         plant(matching, "_hyperparameters", lambda f, *inputs: 1.001 * f(*inputs))
         plant(linear_gaussian, "_root", lambda f, *inputs: 1.001 * f(*inputs))

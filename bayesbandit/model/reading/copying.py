@@ -19,6 +19,7 @@ from pymc.model.fgraph import ModelData, ModelDeterministic, fgraph_from_model
 from pymc.model.transform.conditioning import change_value_transforms
 from pytensor.compile import SharedVariable, view_op
 from pytensor.graph import Apply, FunctionGraph, Variable
+from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
@@ -28,11 +29,6 @@ from bayesbandit.graph.pymc_internals import DISPATCHERS, model_with
 from bayesbandit.graph.reference import Reference
 from bayesbandit.model.distributions.custom import is_misread, reread
 from bayesbandit.model.distributions.families import has_atoms, is_discrete
-
-
-def remade(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
-    """The node's outputs for other inputs, which may have other shapes."""
-    return list(node.op.make_node(*inputs).outputs)
 
 
 def with_size(rv: Variable, inputs: list[Variable], size: tuple[int, ...]) -> Variable:
@@ -46,11 +42,7 @@ def with_size(rv: Variable, inputs: list[Variable], size: tuple[int, ...]) -> Va
     inputs = [pt.constant(np.array(size, dtype="int64")), *inputs[1:]]
     old, outputs = inner_graph(rv.owner)
     new = [variable.type() for variable in inputs]
-    rebuilt = dict(zip(old, new, strict=True))
-    for node in toposort(outputs):
-        made = remade(node, [rebuilt.get(variable, variable) for variable in node.inputs])
-        rebuilt |= zip(node.outputs, made, strict=True)
-    outputs = [rebuilt[output] for output in outputs]
+    outputs = clone_replace(outputs, dict(zip(old, new, strict=True)), rebuild_strict=False)
     op = type(op)(inputs=new, outputs=outputs, extended_signature=op.extended_signature)
     return op.make_node(*inputs).outputs[rv.index]
 
@@ -68,11 +60,9 @@ def data_like(value: np.ndarray) -> Variable:
 class Copier:
     """Copies graphs of a model with every shape fixed as it is now. Nothing is copied twice."""
 
-    def __init__(
-        self, source: pm.Model, replacements: Mapping[Variable, Variable] | None = None
-    ) -> None:
+    def __init__(self, source: pm.Model) -> None:
         self.source = source
-        self.copies = dict(replacements or {})
+        self.copies: dict[Variable, Variable] = {}
         self._data, self._deterministics = set(source.data_vars), set(source.deterministics)
 
     def __call__(self, variable: Variable) -> Variable:
@@ -82,7 +72,7 @@ class Copier:
                 lengths = np.array(static_shape(inputs[0]), dtype="int64")
                 outputs = [pt.constant(lengths[getattr(node.op, "i", ...)])]
             else:
-                outputs = remade(node, inputs)
+                outputs = node.op.make_node(*inputs).outputs
             for old, new in zip(node.outputs, outputs, strict=True):
                 self.copies.setdefault(old, view_op(new) if old in self._deterministics else new)
         return self._copy_of(variable)
@@ -114,12 +104,9 @@ class Assembly:
     """
 
     def __init__(
-        self,
-        source: pm.Model,
-        coords: Mapping[str, Sequence[Any]] | None = None,
-        reserved: Iterable[str] = (),
+        self, source: pm.Model, coords: Mapping[str, Sequence[Any]], reserved: Iterable[str] = ()
     ) -> None:
-        self.source, self.model = source, pm.Model(coords=dict(coords or {}), model=None)
+        self.source, self.model = source, pm.Model(coords=dict(coords), model=None)
         self._own_dims = set(self.model.coords)
         self._reserved = {*reserved, *self._own_dims}
 

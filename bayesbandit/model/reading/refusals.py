@@ -72,10 +72,7 @@ def ask_for_value(outcome: str, obstacle: str) -> ModelError:
 def refuse_unsupported(model: "ModelGraph", is_world: bool) -> None:
     source = model.source
     terms = [*source.potentials, *(v for v in source.deterministics if v.name == VALUE)]
-    if any(isinstance(op, MinibatchOp) for op in all_ops(source.named_vars.values())):
-        raise ModelError(
-            "The model uses pm.Minibatch, so its density is random. Give it the whole data."
-        )
+    refuse_minibatches(source)
     for node in toposort([*source.basic_RVs, *terms]):
         _check_shape_is_fixed(model, node)
     for term in terms:
@@ -85,6 +82,13 @@ def refuse_unsupported(model: "ModelGraph", is_world: bool) -> None:
             _check_parameters(model, rv)
     for outcome in [] if is_world else model.outcomes:
         _check_point_masses(model, outcome.rv)
+
+
+def refuse_minibatches(model: pm.Model) -> None:
+    if any(isinstance(op, MinibatchOp) for op in all_ops(model.named_vars.values())):
+        raise ModelError(
+            "The model uses pm.Minibatch, so its density is random. Give it the whole data."
+        )
 
 
 def _check_shape_is_fixed(model: "ModelGraph", node: Apply) -> None:

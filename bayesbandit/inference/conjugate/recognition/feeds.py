@@ -43,9 +43,9 @@ class Known:
         self.uses_outcomes = depends_on(graphs, [outcome.seen for outcome in model.outcomes])
         inputs = model.row_inputs if self.uses_outcomes else [model.arm, *model.contexts.inputs]
         self._program = compile_batched(dict.fromkeys(inputs, (None, None)), graphs)
-        self._table = None
+        self._table: np.ndarray | None = None
         if not depends_on(graphs, inputs[1:]):
-            self._table = self._for_arms(np.zeros((1, model.contexts.layout.size)))[None]
+            self._table = self.for_arms(np.zeros((1, model.contexts.layout.size)))[None]
             if not _are_valid(self._table, positive):
                 raise NotConjugateError("the model has an invalid parameter")
 
@@ -59,7 +59,7 @@ class Known:
         """Shaped (replication, row, arm, number), with length 1 where it does not vary."""
         if self._table is not None:
             return self._table
-        return self.checked(self._evaluate(rows)[:, :, None])
+        return self.checked(self.unchecked(rows)[:, :, None])
 
     def checked(self, numbers: np.ndarray) -> np.ndarray:
         if not self.are_valid(numbers):
@@ -74,21 +74,17 @@ class Known:
 
     def for_arms(self, contexts: np.ndarray, outcomes: np.ndarray | None = None) -> np.ndarray:
         """Shaped (context, arm, number). ``outcomes`` is shaped (context, arm, flat)."""
-        return self._for_arms(contexts, outcomes) if self._table is None else self._table[0]
-
-    def _for_arms(self, contexts: np.ndarray, outcomes: np.ndarray | None = None) -> np.ndarray:
+        if self._table is not None:
+            return self._table[0]
         shape = len(contexts), len(self._model.arms)
         arms = np.broadcast_to(np.arange(shape[1]), shape)
         contexts = np.broadcast_to(contexts[:, None], (*shape, contexts.shape[1]))
         if outcomes is None:
             outcomes = np.ones((*shape, self._model.outcome_layout.size * self.uses_outcomes))
-        return self._evaluate(Rows(arms, outcomes, contexts, arms))
+        return self.unchecked(Rows(arms, outcomes, contexts, arms))
 
     def unchecked(self, rows: Rows) -> np.ndarray:
         """Shaped (replication, row and element, number)."""
-        return self._evaluate(rows)
-
-    def _evaluate(self, rows: Rows) -> np.ndarray:
         if self.uses_outcomes:
             parts = self._program(*self._model.row_columns(rows))
         else:

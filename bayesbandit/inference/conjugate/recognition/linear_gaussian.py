@@ -78,7 +78,7 @@ class GaussianMatch:
 
     @cached_property
     def n_parameters(self) -> int:
-        return self.positions.size - (len(self.positions) - 1) * self.n_shared
+        return int(self.positions.max()) + 1
 
     @cached_property
     def packed_factor(self) -> np.ndarray:
@@ -94,7 +94,7 @@ class GaussianMatch:
 
     def joint(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the factor of all the parameters at once."""
-        size = self.positions.max() + 1
+        size = self.n_parameters
         centre, factor = np.empty(size), np.zeros((size, size))
         centre[self.positions] = self.centre
         factor[self.positions[:, :, None], self.positions[:, None]] = self.factor

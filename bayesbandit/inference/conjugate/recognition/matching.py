@@ -29,6 +29,7 @@ from bayesbandit.inference.conjugate.recognition.observations import (
     observations,
 )
 from bayesbandit.model.distributions.families import family_name, parameters_of
+from bayesbandit.model.distributions.traits import fixed_parameters
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import Points
@@ -205,10 +206,10 @@ def _match_beta(model: ModelGraph, latents: list[Variable], found: Observation) 
     else:
         raise NotConjugateError(f"the prior of {rv.name!r} is Uniform, but not from 0 to 1")
     cells = Cells.of(model, found)
-    *trials, p = cells.graphs
-    if not _is_itself(p, cells.own[rv]) or depends_on(trials, [cells.own[rv]]):
+    if not _is_chance(cells, rv):
         raise NotConjugateError(f"the success probability is not {rv.name!r} itself")
-    return ArmMatch("Beta", prior, _feed(model, found, cells, rv, trials[0] if trials else _ONE))
+    trials = cells.graphs[0] if cells.graphs[1:] else _ONE
+    return ArmMatch("Beta", prior, _feed(model, found, cells, rv, trials))
 
 
 def _match_gamma(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
@@ -226,8 +227,7 @@ def _match_dirichlet(model: ModelGraph, latents: list[Variable], found: Observat
     """A count goes to whichever element gave its category's probability."""
     [rv] = _of_families(latents, [(pm.Dirichlet,)])
     cells, n = Cells.of(model, found), static_shape(rv)[-1]
-    *trials, p = cells.graphs
-    if not _is_itself(p, cells.own[rv]) or depends_on(trials, [cells.own[rv]]):
+    if not _is_chance(cells, rv):
         raise NotConjugateError(f"the category probabilities are not {rv.name!r} itself")
     shape, place, weight = found.outcome.shape, cells.place, found.weight
     if found.family == "Multinomial":
@@ -317,20 +317,19 @@ def _feed(
     return Feed(model, found, numbers, cells.place, found.value, found.weight, is_by_arm, positive)
 
 
-def _is_itself(graph: Variable, variable: Variable) -> bool:
-    [factor] = simplify([graph], {variable: _ONE})
-    return exponent(graph, variable) == 1 and getattr(factor, "unique_value", None) == 1
+def _is_chance(cells: Cells, rv: Variable) -> bool:
+    """Whether the likelihood's last parameter is the variable itself, and no other uses it."""
+    (*trials, p), own = cells.graphs, cells.own[rv]
+    [factor] = simplify([p], {own: _ONE})
+    is_itself = exponent(p, own) == 1 and getattr(factor, "unique_value", None) == 1
+    return is_itself and not depends_on(trials, [own])
 
 
 def _constants(model: ModelGraph, rv: Variable) -> np.ndarray:
     """The parameters of a prior, shaped (element, parameter)."""
-    parameters = model.plain(parameters_of(rv))
-    if not all(isinstance(parameter, Constant) for parameter in parameters):
+    if (parameters := fixed_parameters(model, rv)) is None:
         raise NotConjugateError(f"{rv.name!r} has a hyperprior")
-    shape = static_shape(rv)
-    return np.column_stack([np.broadcast_to(p.data, shape).ravel() for p in parameters]).astype(
-        float
-    )
+    return np.column_stack([np.broadcast_to(p, static_shape(rv)).ravel() for p in parameters])
 
 
 def _hyperparameters(model: ModelGraph, rv: Variable) -> np.ndarray:
