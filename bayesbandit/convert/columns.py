@@ -20,7 +20,7 @@ _COMPARISONS = {operator.eq: pt.eq, operator.ne: pt.neq}
 _NUMPY_NAMES = {"absolute": "abs", "fabs": "abs"}
 
 
-class Columns:
+class FormulaColumns:
     """Makes a ``pm.Data`` of each column that is used, and graphs with a leading axis of rows.
 
     Parameters

@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.compile import view_op
 from pytensor.graph import Variable
 
-from bayesbandit.convert.columns import Columns, columns_in
+from bayesbandit.convert.columns import FormulaColumns, columns_in
 from bayesbandit.convert.ordinary import check_is_choice
 from bayesbandit.convert.worth import trials_of
 from bayesbandit.errors import ModelError
@@ -109,7 +109,7 @@ def propensities(spec: Any) -> np.ndarray | None:
     return column.to_numpy(float, na_value=np.nan)
 
 
-def _columns(spec: Any, arm: str) -> Columns:
+def _columns(spec: Any, arm: str) -> FormulaColumns:
     designs = [parameter.design.data for parameter in spec.conditional_parameters.values()]
     frame = pd.concat([design.reset_index(drop=True) for design in designs], axis=1)
     frame = frame.loc[:, ~frame.columns.duplicated()]
@@ -133,7 +133,7 @@ def _columns(spec: Any, arm: str) -> Columns:
     if spec.response_term.is_censored:
         status = str(spec.response_term.term.components[0].call.args[-1])
         labels |= {status: list(_SIDES)} if status in frame and status not in used else {}
-    return Columns(frame, labels)
+    return FormulaColumns(frame, labels)
 
 
 def _components(spec: Any) -> Iterator[tuple[Any, bool]]:
@@ -161,7 +161,7 @@ class _Predictor:
         For an intercept that belongs to centred predictors, the one that Bambi reports.
     """
 
-    def __init__(self, spec: Any, parameter: Any, copy: Copier, columns: Columns) -> None:
+    def __init__(self, spec: Any, parameter: Any, copy: Copier, columns: FormulaColumns) -> None:
         self._copy, self._columns = copy, columns
         # A categorical response has a coefficient for each of its levels.
         self._levels = tuple(len(labels) for labels in spec.response_term.coords.values())
@@ -209,7 +209,9 @@ class _Predictor:
         )
 
 
-def _response(response: Any, rv: Variable, copy: Copier, columns: Columns) -> tuple[Variable, str]:
+def _response(
+    response: Any, rv: Variable, copy: Copier, columns: FormulaColumns
+) -> tuple[Variable, str]:
     """The likelihood with its trials and limits taken from columns, and the outcome's name."""
     [component] = response.term.components
     call: Any = getattr(component, "call", None)

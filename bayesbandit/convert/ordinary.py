@@ -10,7 +10,7 @@ from pytensor.graph import Variable, ancestors
 from pytensor.graph.traversal import toposort
 
 from bayesbandit.convert.row_axis import RowAxis, rows_depend
-from bayesbandit.convert.worth import Worth, value_of
+from bayesbandit.convert.worth import ExpectedReward, value_of
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.model.context_uses import dims_of, indices_in, unwrapped
@@ -23,7 +23,7 @@ from bayesbandit.schema.names import VALUE
 _SURELY_ARMS = 20
 
 
-class Round(NamedTuple):
+class OneRound(NamedTuple):
     """A model of one round, and the source's data by the names of that model.
 
     Attributes
@@ -47,8 +47,8 @@ class Round(NamedTuple):
 
 
 def one_round(
-    source: pm.Model, arm: str, worth: Worth, levels: Sequence[Hashable] | None = None
-) -> Round:
+    source: pm.Model, arm: str, worth: ExpectedReward, levels: Sequence[Hashable] | None = None
+) -> OneRound:
     """``levels`` are the labels of a categorical outcome, by which ``worth`` may be given."""
     refuse_minibatches(source)
     return _Conversion(source, arm, worth, levels).result()
@@ -58,7 +58,7 @@ class _Conversion:
     """Builds the graphs of a round, checks them, and then names them in a new model."""
 
     def __init__(
-        self, source: pm.Model, arm: str, worth: Worth, levels: Sequence[Hashable] | None
+        self, source: pm.Model, arm: str, worth: ExpectedReward, levels: Sequence[Hashable] | None
     ) -> None:
         self._source, self._copy = source, Copier(source)
         self._arms = _read_arms(self._copy, arm)
@@ -79,7 +79,7 @@ class _Conversion:
         self._check_rows_stand_alone()
         self._assembly = Assembly(source, {"arm": self._arms.labels}, [VALUE])
 
-    def result(self) -> Round:
+    def result(self) -> OneRound:
         parts = self._assemble()
         places = {name: (rv.name, self._rows_of(rv)) for name, rv in self._observed.items()}
         outcomes = {}
@@ -91,7 +91,9 @@ class _Conversion:
             data.name: np.moveaxis(evaluated(self._copy(variable)), axis, 0)
             for variable, (data, axis) in self._columns.items()
         }
-        return Round(self._assembly.model, self._arms.positions, outcomes, contexts, places, parts)
+        return OneRound(
+            self._assembly.model, self._arms.positions, outcomes, contexts, places, parts
+        )
 
     def _seen(self, rv: Variable) -> np.ndarray:
         return evaluated(self._copy(self._source.rvs_to_values[rv]))
@@ -106,7 +108,9 @@ class _Conversion:
             )
         return rows
 
-    def _value_of(self, worth: Worth, levels: Sequence[Hashable] | None) -> Variable | None:
+    def _value_of(
+        self, worth: ExpectedReward, levels: Sequence[Hashable] | None
+    ) -> Variable | None:
         source = self._source
         if worth is None and VALUE in source.named_vars:
             worth = VALUE
@@ -179,7 +183,7 @@ class _Conversion:
                 raise rows_depend(rv.name, "has a prior that is worked out from the rows")
 
     def _assemble(self) -> dict[str, str]:
-        """Returns the ``parts`` of a ``Round``."""
+        """Returns the ``parts`` of a ``OneRound``."""
         source, assembly, parts = self._source, self._assembly, {}
         for variable in source.named_vars.values():
             if variable in self._columns:

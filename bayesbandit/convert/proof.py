@@ -34,7 +34,7 @@ def prove(
 ) -> None:
     """Compare each row's likelihood, and each term of the prior, at several points.
 
-    ``places`` and ``parts`` say what these are called in the source, as in ``Round``.
+    ``places`` and ``parts`` say what these are called in the source, as in ``OneRound``.
     """
     points, rng = _points(problem), np.random.default_rng(0)
     latents = list(problem.layout.shapes)

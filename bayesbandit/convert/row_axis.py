@@ -47,7 +47,7 @@ class Resized(NamedTuple):
     rows: np.ndarray | None = None
 
 
-class Column(NamedTuple):
+class ContextData(NamedTuple):
     """The ``pm.Data`` of one round that stands for one with an ``axis`` of rows."""
 
     data: Variable
@@ -81,7 +81,7 @@ class RowAxis:
     ) -> None:
         self._copy, self._source, self._arm, self._outcomes = copy, copy.source, arm, outcomes
         self._n_arms, self.n_rows = len(arm_rows), copy.shape(arm)[0]
-        self.columns: dict[Variable, Column] = {}
+        self.columns: dict[Variable, ContextData] = {}
         self.shared: list[tuple[Variable, str]] = []
         self.done = {(arm, 0): Resized(pt.constant(arm_rows), np.arange(self.n_rows))}
         self._path: list[Variable] = []
@@ -181,7 +181,7 @@ class RowAxis:
     def _column(self, data: Variable, axis: int) -> Resized:
         shape = self._copy.shape(data)
         blank = np.zeros(shape[:axis] + shape[axis + 1 :], data.dtype)
-        column = self.columns.setdefault(data, Column(data_like(blank), axis))
+        column = self.columns.setdefault(data, ContextData(data_like(blank), axis))
         if column.axis != axis or data is self._arm:
             raise self._mixing(f"uses {data.name!r} along two axes")
         if shape[axis] != self.n_rows:

@@ -11,7 +11,7 @@ import pymc as pm
 from bayesbandit.convert.formulas import with_data
 from bayesbandit.convert.ordinary import one_round
 from bayesbandit.convert.proof import prove
-from bayesbandit.convert.worth import Worth
+from bayesbandit.convert.worth import ExpectedReward
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.model.reading.dims import lowered
@@ -35,7 +35,7 @@ def is_bambi(model: object) -> bool:
     return "bambi" in sys.modules and isinstance(model, sys.modules["bambi"].Model)
 
 
-def convert(source: Any, arm: str, expected_reward: Worth = None) -> Converted:
+def convert(source: Any, arm: str, expected_reward: ExpectedReward = None) -> Converted:
     if not isinstance(arm, str):
         raise TypeError(
             f"arm must be the name of the data that holds each row's arm, not {arm!r:.80}."

@@ -19,7 +19,7 @@ from bayesbandit.model.distributions.families import parameters_of
 from bayesbandit.model.distributions.means import Mean, NoMeanError
 from bayesbandit.schema.arms import listing
 
-type Worth = str | Mapping[Hashable, float] | None
+type ExpectedReward = str | Mapping[Hashable, float] | None
 """A variable's name, or a number for each of some outcomes, or for each level of one."""
 
 _COUNTS = (pm.Binomial, pm.BetaBinomial, pm.Multinomial, pm.DirichletMultinomial)
@@ -28,7 +28,7 @@ _ASK = "Say what an arm is worth with expected_reward="
 
 def value_of(
     outcomes: Mapping[str, Variable],
-    worth: Worth,
+    worth: ExpectedReward,
     latents: Sequence[Variable],
     contexts: Sequence[Variable],
     levels: Sequence[Hashable] | None,
@@ -100,7 +100,9 @@ class _Means:
             )
         return self._averaged(name, self._mean(name))
 
-    def by_level(self, name: str, worth: Worth, levels: Sequence[Hashable] | None) -> Variable:
+    def by_level(
+        self, name: str, worth: ExpectedReward, levels: Sequence[Hashable] | None
+    ) -> Variable:
         rv = self._outcomes[name]
         shares = self._mean(name) if rv.ndim == 2 else parameters_of(rv)[0]
         if isinstance(rv.owner.op, pm.Bernoulli) and rv.ndim == 1:

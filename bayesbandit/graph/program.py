@@ -32,7 +32,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_in
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, Function, core_op
 from bayesbandit.graph.numpy_ops import is_vectorised, numpy_function
 
-type Batch = tuple[int | None, ...]
+type BatchShape = tuple[int | None, ...]
 """The leading axes of an input: None for one that varies, 1 for one that broadcasts."""
 
 # Rewrites such as log(1 - sigmoid(x)) -> -softplus(x) have to see these numbers.
@@ -66,7 +66,7 @@ class Program:
 
     @staticmethod
     @np.errstate(all="ignore")
-    def _run(steps: Sequence["_Step"], registers: list[Any]) -> None:
+    def _run(steps: Sequence["_Instruction"], registers: list[Any]) -> None:
         for function, sources, target, spent in steps:
             if len(sources) == 1:
                 registers[target] = function(registers[sources[0]])
@@ -79,7 +79,7 @@ class Program:
                 registers[source] = None
 
 
-def compile_batched(inputs: Mapping[Variable, Batch], outputs: Sequence[Variable]) -> Program:
+def compile_batched(inputs: Mapping[Variable, BatchShape], outputs: Sequence[Variable]) -> Program:
     """Compile plain-form ``outputs``. The function takes ``inputs`` in order, batch axes first."""
     program = _compile(inputs, outputs, ())
     assert program is not None
@@ -87,14 +87,14 @@ def compile_batched(inputs: Mapping[Variable, Batch], outputs: Sequence[Variable
 
 
 def compile_gradient(
-    inputs: Mapping[Variable, Batch], output: Variable, wrt: Sequence[Variable]
+    inputs: Mapping[Variable, BatchShape], output: Variable, wrt: Sequence[Variable]
 ) -> Program | None:
     """Compile the gradient of ``output`` summed over the batch, or None if it has no usable one."""
     return _compile(inputs, [output], wrt)
 
 
 def _compile(
-    inputs: Mapping[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
+    inputs: Mapping[Variable, BatchShape], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> Program | None:
     numbers = [variable for variable in ancestors(outputs) if _is_incidental(variable)]
     roles = [(batch, variable in wrt) for variable, batch in inputs.items()]
@@ -146,7 +146,7 @@ def rewrite(graph: FunctionGraph, *phases: str) -> None:
 
 @pytensor.config.change_flags(cxx="", on_opt_error="ignore")
 def _batched_graph(
-    inputs: Mapping[Variable, Batch], outputs: Sequence[Variable], wrt: Sequence[Variable]
+    inputs: Mapping[Variable, BatchShape], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> FunctionGraph | None:
     core = {variable: variable.type() for variable in inputs}
     graph = FunctionGraph(list(core.values()), graph_replace(outputs, core, strict=False))
@@ -173,7 +173,7 @@ def _batched_graph(
     return None if wrt and not all(map(is_vectorised, graph.apply_nodes)) else graph
 
 
-type _Step = tuple[Function, list[int], int | slice, list[int]]
+type _Instruction = tuple[Function, list[int], int | slice, list[int]]
 """A function, the registers that it reads, those it writes, and those never read again."""
 
 
@@ -181,8 +181,8 @@ type _Step = tuple[Function, list[int], int | slice, list[int]]
 class _Plan:
     n_inputs: int
     registers: list[Any]
-    setup: list[_Step]
-    steps: list[_Step]
+    setup: list[_Instruction]
+    steps: list[_Instruction]
     outputs: list[int]
 
     @classmethod
@@ -194,8 +194,8 @@ class _Plan:
         slot = {variable: position for position, variable in enumerate(variables)}
         varying = set(graph.inputs[:n_inputs])
         last_reader = {variable: node for node in nodes for variable in node.inputs}
-        setup: list[_Step] = []
-        steps: list[_Step] = []
+        setup: list[_Instruction] = []
+        steps: list[_Instruction] = []
         for node in nodes:
             first = slot[node.outputs[0]]
             target = first if len(node.outputs) == 1 else slice(first, first + len(node.outputs))

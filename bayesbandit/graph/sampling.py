@@ -60,7 +60,7 @@ def _quantile(rv: Variable, level: Variable) -> Variable:
     return pm.icdf(rv, level, warn_rvs=False)
 
 
-class Sampler:
+class ForwardSampler:
     """Draws plain-form ``outputs`` once for each row of the ``inputs``.
 
     With ``by_quantile``, variables are drawn through their quantile functions where PyMC has one.

@@ -7,8 +7,8 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.program import Batch, Program, compile_batched
-from bayesbandit.graph.sampling import Sampler
+from bayesbandit.graph.program import BatchShape, Program, compile_batched
+from bayesbandit.graph.sampling import ForwardSampler
 from bayesbandit.model.distributions.families import can_draw
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.refusals import working_on
@@ -24,7 +24,7 @@ class Likelihood:
 
     def __init__(self, model: ModelGraph) -> None:
         self._model = model
-        self._samplers: dict[bool, Sampler] = {}
+        self._samplers: dict[bool, ForwardSampler] = {}
 
     @cached_property
     def terms(self) -> dict[str, Variable]:
@@ -80,7 +80,7 @@ class Likelihood:
 
     def _draw(
         self,
-        sampler: Sampler,
+        sampler: ForwardSampler,
         rng: np.random.Generator,
         parameters: np.ndarray,
         contexts: np.ndarray,
@@ -115,7 +115,7 @@ class Likelihood:
     @cached_property
     def _program(self) -> Program:
         model = self._model
-        inputs: dict[Variable, Batch] = dict.fromkeys(model.parameters, (1, None))
+        inputs: dict[Variable, BatchShape] = dict.fromkeys(model.parameters, (1, None))
         inputs |= dict.fromkeys(model.row_inputs, (None, 1))
         with working_on("The likelihood"):
             program = compile_batched(inputs, list(self.terms.values()))
@@ -125,7 +125,7 @@ class Likelihood:
             )
         return program
 
-    def _sampler(self, by_quantile: bool) -> Sampler:
+    def _sampler(self, by_quantile: bool) -> ForwardSampler:
         if by_quantile in self._samplers:
             return self._samplers[by_quantile]
         model = self._model
@@ -135,17 +135,17 @@ class Likelihood:
             for outcome in model.outcomes_in_order:
                 [drawn[outcome.rv]] = model.plain([model.drawn_afresh(outcome.rv)], drawn)
             outcomes = [drawn[outcome.rv].astype("float64") for outcome in model.outcomes]
-            sampler = Sampler(model.inputs, outcomes, by_quantile)
+            sampler = ForwardSampler(model.inputs, outcomes, by_quantile)
             verify_draws(model, partial(self._draw, sampler))
         return self._samplers.setdefault(by_quantile, sampler)
 
     @cached_property
-    def _conditional_samplers(self) -> dict[str, Sampler]:
+    def _conditional_samplers(self) -> dict[str, ForwardSampler]:
         model = self._model
         self._check_can_draw()
         with working_on("The likelihood"):
             return {
-                outcome.name: Sampler([*model.parameters, *model.round_inputs], [graph])
+                outcome.name: ForwardSampler([*model.parameters, *model.round_inputs], [graph])
                 for outcome, graph in zip(model.outcomes, model.distributions, strict=True)
             }
 

@@ -18,7 +18,7 @@ from pytensor.scan.op import Scan
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import inputs_for, static_shape
 from bayesbandit.graph.pymc_internals import default_transform
-from bayesbandit.graph.sampling import Sampler
+from bayesbandit.graph.sampling import ForwardSampler
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import can_draw, is_discrete
 from bayesbandit.model.reading.model_graph import ModelGraph
@@ -114,13 +114,13 @@ class Prior:
         return self._model.layout.join(self._parameter_sampler(rng, n), (n,))
 
     @cached_property
-    def _free_sampler(self) -> Sampler:
-        return Sampler([], self._draw_graphs(self._stand_ins)[1])
+    def _free_sampler(self) -> ForwardSampler:
+        return ForwardSampler([], self._draw_graphs(self._stand_ins)[1])
 
     @cached_property
-    def _parameter_sampler(self) -> Sampler:
+    def _parameter_sampler(self) -> ForwardSampler:
         with working_on("The prior"):
-            sampler = Sampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
+            sampler = ForwardSampler([], self._draw_graphs(self._stand_ins)[0], by_quantile=True)
         draws = sampler(np.random.default_rng(0), DRAWS)
         verify_prior_draws(self._model, self._model.layout.join(draws, (DRAWS,)))
         return sampler
@@ -146,7 +146,7 @@ class Prior:
         """For each irregular variable, a heavy-tailed distribution at about the right scale."""
         if not self._irregular:
             return {}
-        pilot = Sampler([], self._draw_graphs({})[1])(np.random.default_rng(0), _PILOT_DRAWS)
+        pilot = ForwardSampler([], self._draw_graphs({})[1])(np.random.default_rng(0), _PILOT_DRAWS)
         stand_ins = {}
         for rv in self._irregular:
             if is_discrete(rv):

@@ -17,7 +17,7 @@ from pytensor.tensor.random.type import RandomType
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import depends_on, static_shape
-from bayesbandit.graph.sampling import Sampler
+from bayesbandit.graph.sampling import ForwardSampler
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.model.reading.copying import copying
 from bayesbandit.model.reading.refusals import working_on
@@ -87,7 +87,7 @@ def redraw_own(
 
 
 @lru_cache(maxsize=32)
-def own_sampler(problem: Problem, shared: tuple[str, ...]) -> Sampler:
+def own_sampler(problem: Problem, shared: tuple[str, ...]) -> ForwardSampler:
     """Raises if the prior cannot be split so."""
     graph, own = problem.graph, split_shared(problem, shared).own
     _refuse_evidence(problem, own)
@@ -102,7 +102,7 @@ def own_sampler(problem: Problem, shared: tuple[str, ...]) -> Sampler:
             [drawn[rv]] = graph.plain([graph.drawn_afresh(rv)], drawn)
         pairs = zip(graph.latents, graph.parameters, strict=True)
         outputs = [drawn.get(rv, parameter) for rv, parameter in pairs]
-        return Sampler(graph.parameters, outputs, by_quantile=True)
+        return ForwardSampler(graph.parameters, outputs, by_quantile=True)
 
 
 def stack_episodes(problem: Problem, sharing: Sharing, episodes: int) -> Problem:

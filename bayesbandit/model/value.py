@@ -44,7 +44,7 @@ _ANALYTIC = (
 )
 
 
-class Worth(NamedTuple):
+class ValueGraphs(NamedTuple):
     """Plain-form graphs with an element for each arm.
 
     Attributes
@@ -60,7 +60,7 @@ class Worth(NamedTuple):
     written: Variable | None
 
 
-def read_worth(model: "ModelGraph") -> Worth:
+def read_worth(model: "ModelGraph") -> ValueGraphs:
     mean, obstacle = None, None
     try:
         if not model.has_scalar_outcome:
@@ -77,10 +77,10 @@ def read_worth(model: "ModelGraph") -> Worth:
         obstacle = str(error)
 
     if (written := model.source.named_vars.get(VALUE)) is not None:
-        return Worth(model.plain([written.astype("float64")])[0], mean, written)
+        return ValueGraphs(model.plain([written.astype("float64")])[0], mean, written)
     if obstacle:
         raise ask_for_value("round" if model.outcomes[1:] else model.outcome.name, obstacle)
-    return Worth(mean, mean, found.graph if found.is_from_pymc else None)
+    return ValueGraphs(mean, mean, found.graph if found.is_from_pymc else None)
 
 
 def _exceeds_one(model: "ModelGraph", variable: Variable) -> bool:

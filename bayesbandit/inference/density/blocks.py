@@ -15,7 +15,7 @@ import numpy as np
 from pytensor.graph import Variable
 
 from bayesbandit.graph.algebra import violation
-from bayesbandit.graph.program import Batch, Program, compile_batched, compile_gradient
+from bayesbandit.graph.program import BatchShape, Program, compile_batched, compile_gradient
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density import modes
 from bayesbandit.inference.density.standardised import StandardisedPrior
@@ -144,7 +144,7 @@ class Density:
 
     @cached_property
     def _values(self) -> Program:
-        inputs: dict[Variable, Batch] = dict.fromkeys(
+        inputs: dict[Variable, BatchShape] = dict.fromkeys(
             [*self.prior.free, *self.model.contexts.inputs], (None,)
         )
         return compile_batched(inputs, simplify([self.model.value], self.prior.constrained))
@@ -172,13 +172,13 @@ class Density:
 
     @cached_property
     def _constrain(self) -> Program:
-        inputs: dict[Variable, Batch] = dict.fromkeys(self.prior.free, (None,))
+        inputs: dict[Variable, BatchShape] = dict.fromkeys(self.prior.free, (None,))
         return compile_batched(inputs, list(self.prior.constrained.values()))
 
     def _compile(self, graphs: Sequence[Variable], gradient: bool = False) -> list[Any]:
         """Compile three graphs, each batched as (row or arm, particle)."""
         terms, model, (shared, arm, row) = self.terms, self.model, graphs
-        coordinates: dict[Variable, Batch] = dict.fromkeys(terms.shared, (1, None))
+        coordinates: dict[Variable, BatchShape] = dict.fromkeys(terms.shared, (1, None))
         shared_inputs = coordinates | {terms.bridge_weight: ()}
         local_batch = (1, None) if self.arms_are_independent else (None, None)
         coordinates |= dict.fromkeys(terms.local.slices.values(), local_batch)

@@ -6,7 +6,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from bayesbandit.graph.program import Batch, Program, compile_batched
+from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.standardised import changes_of_variable
 from bayesbandit.model.prior import Prior
@@ -51,7 +51,7 @@ class MixedCoordinates:
         self.log_prior = sum(term.sum() for term in terms)
         graphs = simplify(list(prior.constrained.values()), centred)
         self.constrained = dict(zip(prior.constrained, graphs, strict=True))
-        inputs: dict[Variable, Batch] = dict.fromkeys(prior.free, (None,))
+        inputs: dict[Variable, BatchShape] = dict.fromkeys(prior.free, (None,))
         inputs |= dict.fromkeys(self.masks, ())
         self._graphs = inputs, [centred.get(free, free) for free in prior.free], [*mixed.values()]
         self._constrain = compile_batched(inputs, graphs)
@@ -69,7 +69,7 @@ class MixedCoordinates:
 
     @cached_property
     def _values(self) -> Program:
-        inputs: dict[Variable, Batch] = dict.fromkeys(
+        inputs: dict[Variable, BatchShape] = dict.fromkeys(
             [*self._graphs[0], *self._model.contexts.inputs], ()
         )
         return compile_batched(inputs, simplify([self._model.value], self.constrained))

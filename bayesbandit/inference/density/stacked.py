@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bayesbandit.graph.program import Batch, compile_batched
+from bayesbandit.graph.program import BatchShape, compile_batched
 from bayesbandit.inference.density.blocks import Density
 from bayesbandit.schema.rows import Rows
 
@@ -13,7 +13,7 @@ class StackedLikelihood:
     def __init__(self, density: Density) -> None:
         self._density, terms = density, density.terms
         coordinates = [*terms.shared, *terms.local.slices.values()]
-        inputs: dict[object, Batch] = dict.fromkeys(coordinates, (None, None))
+        inputs: dict[object, BatchShape] = dict.fromkeys(coordinates, (None, None))
         inputs |= dict.fromkeys(density.model.row_inputs, (None, 1))
         self._program = compile_batched(inputs, [terms.likelihood])
 

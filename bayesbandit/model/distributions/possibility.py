@@ -14,7 +14,7 @@ from pytensor.graph import ancestors
 
 from bayesbandit.errors import DataError
 from bayesbandit.graph.nodes import all_ops, core_op, depends_on
-from bayesbandit.graph.program import Batch, Program, compile_batched
+from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.outcome import Outcome
@@ -83,7 +83,7 @@ class Possibility:
     @cached_property
     def _program(self) -> Program:
         model = self._model
-        inputs: dict[pt.TensorVariable, Batch] = dict.fromkeys(model.parameters, ())
+        inputs: dict[pt.TensorVariable, BatchShape] = dict.fromkeys(model.parameters, ())
         with working_on("The likelihood"):
             logp = model.row_logp(self._outcome)
             return compile_batched(inputs | dict.fromkeys(model.row_inputs, (None,)), [logp])

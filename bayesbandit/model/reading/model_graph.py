@@ -14,7 +14,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import Intervals
 from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
-from bayesbandit.graph.program import Batch, Program, compile_batched
+from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import (
     arguments_of,
@@ -248,7 +248,7 @@ class ModelGraph:
 
     @cached_property
     def _across_program(self) -> Program:
-        batches: dict[Variable, Batch] = dict.fromkeys(self.parameters, (1, None))
+        batches: dict[Variable, BatchShape] = dict.fromkeys(self.parameters, (1, None))
         return compile_batched(
             batches | dict.fromkeys(self.contexts.inputs, (None, 1)), [self.value]
         )
