@@ -140,6 +140,8 @@ def _without_axis(
             return pt.alloc(first, *_except(others, axis)) if others[1:] else first
         case Join():
             return pt.join(renumbered(op.axis), *inputs)
+        case CumOp():
+            return CumOp(renumbered(op.axis), op.mode)(first)
         case Subtensor():
             return first[_except(indices_of(node), axes[0])]
     # This is right for any operation. The cases above give a plainer graph.

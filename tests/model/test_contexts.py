@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 
 import bayesbandit as bb
@@ -140,3 +141,15 @@ def test_a_limit_of_censoring_may_be_infinite_on_its_own_side():
     bandit.update("A", 1.0, {"t": np.inf, "x": 1})
     with pytest.raises(bb.DataError, match="holds -inf"):
         bandit.update("A", 1.0, {"t": -np.inf, "x": 1})
+
+
+@pytest.mark.parametrize("is_left", [True, False])
+def test_a_segment_is_followed_through_either_factor_of_a_product(is_left):
+    with pm.Model(coords={"arm": ["A", "B"], "country": ["DE", "US"], "feature": [0, 1]}) as model:
+        x, region = np.array([[1.0, 2.0]]), pm.Data("region", np.int64(0))
+        w = pm.Normal("w", dims=("country", "arm", "feature"))
+        product = pt.matmul(w, x.T).mT if is_left else pt.matmul(x, w.mT)
+        pm.Normal("reward", product[region, 0], dims="arm")
+    bandit = bb.Bandit(model, context=["region"])
+    bandit.update("A", 1.0, {"region": "US"})
+    assert bandit.history["region"].tolist() == ["US"]
