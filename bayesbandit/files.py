@@ -21,19 +21,19 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def locked(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields the resolved path, which other writers wait for until the block ends."""
+    """Yields the resolved path, which other writers wait for until the outermost block ends."""
     target = check_destination(path)
-    lock = target.with_name(f".{target.name}.lock")
-    with FileLock(lock):
+    with (lock := FileLock(target.with_name(f".{target.name}.lock"), is_singleton=True)):
         try:
             yield target
         finally:
             # A waiting writer notices that its lock file has gone, and makes another.
-            with suppress(OSError):
-                lock.unlink()
+            if lock.lock_counter == 1:
+                with suppress(OSError):
+                    os.unlink(lock.lock_file)
 
 
-def replace(target: Path, content: bytes | memoryview, keep_old: bool = False) -> Path | None:
+def replace(target: Path, *parts: bytes | memoryview, keep_old: bool = False) -> Path | None:
     """Write to a ``locked`` path. With ``keep_old``, returns where the old file was moved."""
     # Every writer uses the same name, so the next one clears what a killed one left.
     draft, kept = target.with_name(f".{target.name}.tmp"), None
@@ -42,7 +42,7 @@ def replace(target: Path, content: bytes | memoryview, keep_old: bool = False) -
         with draft.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
-            file.write(content)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         if keep_old:

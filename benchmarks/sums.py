@@ -18,7 +18,7 @@ rng = np.random.default_rng(0)
 def is_refused(table, are_arms_known):
     columns = {name: table[name].to_numpy(float) for name in AMOUNTS if name in table}
     try:
-        refuse_sums(Sheet(table), "arm", columns, "", are_arms_known=are_arms_known)
+        refuse_sums(Sheet(table), "arm", columns, "", are_arms_known, "impressions" in table)
     except DataError:
         return True
     return False

@@ -140,6 +140,7 @@ def test_real_signals(name, times):
         ("linear", bb.BayesUCB()),
     ],
 )
+@pytest.mark.usefixtures("python_handles_ctrl_c")
 def test_numba_runs_no_python_that_ctrl_c_could_reach(name, policy):
     bandit, exposed = started(name, policy), set()
 

@@ -49,10 +49,8 @@ def test_a_stale_save_does_not_bring_it_back(tmp_path):
     stale = copy.copy(bandit)
     bandit.retire("C")
     bandit.save(path)
-    with pytest.raises(bb.DataError, match="has retired 'C'"):
-        stale.save(path)
-    stale.retire("C")
     stale.save(path)
+    assert stale.retired == bandit.retired
 
 
 def test_refusals_change_nothing():

@@ -5,12 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from bayesbandit.agent.settings import Agent
+from bayesbandit.compiling import uninterrupted
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.log.amending import Change, change_to
-from bayesbandit.log.columns import Batch, columns_of
-from bayesbandit.log.index import Ids, Texts
-from bayesbandit.log.provenance import Provenance
-from bayesbandit.log.record import Log
+from bayesbandit.log.record import Change, Log
 from bayesbandit.policies import Situation
 from bayesbandit.schema.rows import Rows
 
@@ -66,78 +63,67 @@ class Learner:
             self.settle()
         return self.posterior
 
-    def record(self, batch: Batch) -> None:
-        """Add the rows that are new, and amend those whose ids are known."""
-        log, provenance = self.log, self.log.provenance
-        change = change_to(log, batch)
-        n_added, amends = len(change.added["arm"]), len(change.places) > 0
-        if batch.file:
-            provenance = provenance.with_file(batch.file, n_added > 0, amends)
-        if amends:
-            self._amend(change, provenance)
-        elif change.begins_period:
-            log.stage(change.added)
-            self.absorb(log.weigh(change.added)[None], n_added, change.ids, provenance)
-        else:
-            log.ids, log.provenance = change.ids, provenance
+    def apply(self, change: Change) -> None:
+        """Add the rows that are new, and amend those that are known."""
+        log, period = self.log, self.log.end[1] - 1 + change.begins_period
+        posterior, before = self.posterior, self._rng.bit_generator.state
+        try:
+            if posterior is not None and (change.begins_period or len(change.places)):
+                new = log.weigh(change.added)
+                if len(change.places):
+                    new = Rows.concatenate([log.weigh(change.amended, period), new])
+                old, discount = (
+                    log.weigh(log.take(change.places)),
+                    log.discount**change.begins_period,
+                )
+                if (posterior := self._amended(old, new, discount)) is None:
+                    (after := log.copy()).apply(change)
+                    posterior = self._fitted(after)
+        except BaseException:
+            self._rng.bit_generator.state = before
+            raise
+        with uninterrupted():
+            log.apply(change)
+            self._adopt(posterior)
 
-    def record_staged(self, row: Rows, others: Mapping[str, float] | None, id: Texts) -> None:
-        """As ``record``, for the row of ``Log.stage_one``. It is quicker where the id is new."""
-        ids, [place] = self.log.ids.placed(id, len(self.log))
-        if place == len(self.log):
-            self.absorb(row if row.weight[0, 0] else row[:, :0], 1, ids)
-        else:
-            extras = {name: np.array([value]) for name, value in (others or {}).items()}
-            self.record(Batch(columns_of(row[0].copy()) | extras, id))
+    def replace(self, log: Log) -> None:
+        """Go on with another log, such as this one merged with another writer's."""
+        posterior, old = self.posterior, self.log.weighted()
+        if posterior is not None:
+            rows = Rows.concatenate([log.weighted(), old.with_weight(-old.weight)]).merged()
+            gone = rows.with_weight(-rows.weight)[rows.weight < 0]
+            posterior = self._amended(gone, rows[rows.weight > 0], 1.0) or self._fitted(log)
+        with uninterrupted():
+            self.log = log
+            self._adopt(posterior)
 
-    def absorb(
-        self, rows: Rows, n_staged: int, ids: Ids, provenance: Provenance | None = None
-    ) -> None:
+    def absorb(self, rows: Rows, n_staged: int) -> None:
         """Begin a period with the staged rows, which ``rows`` are as the posterior counts them."""
         log, posterior = self.log, self.posterior
-        end, known, before, settled = log.end, log.ids, log.provenance, self.settled
-        snapshot = posterior and posterior.snapshot()
+        end, settled, snapshot = log.end, self.settled, posterior and posterior.snapshot()
         try:
             if posterior is not None:
                 posterior.observe(rows, log.discount)
-            log.ids, log.provenance, self.settled = ids, provenance or before, None
-            log.end = end[0] + n_staged, end[1] + 1
+            log.end, self.settled = (end[0] + n_staged, end[1] + 1), None
         except BaseException:
-            log.end, log.ids, log.provenance, self.settled = end, known.copy(), before, settled
+            log.end, self.settled = end, settled
             if posterior is not None:
                 posterior.restore(snapshot)
             raise
 
-    def _amend(self, change: Change, provenance: Provenance) -> None:
-        log, posterior, places = self.log, self.posterior, change.places
-        old, settled = log.take(places), self.settled
-        before = log.end, log.n_amendments, log.ids.copy(), log.provenance
-        random_state, snapshot = self._rng.bit_generator.state, posterior and posterior.snapshot()
-        withdrawn = log.weigh(old)
-        try:
-            log.n_amendments += 1
-            number = np.full(len(places), log.n_amendments)
-            log.overwrite(places, change.amended | {"amendment": number})
-            log.stage(change.added)
-            log.end = change.ids.n, log.end[1] + change.begins_period
-            log.ids, log.provenance, self.settled = change.ids, provenance, None
-            if posterior is not None and (
-                not len(withdrawn) or posterior.withdraw(withdrawn[None])
-            ):
-                new = Rows.concatenate(map(log.weigh, [change.amended, change.added]))
-                posterior.observe(new[None], log.discount**change.begins_period)
-            elif posterior is not None:
-                self._adopt(self._agent.start(1, self._rng))
-                self.catch_up({})
-        except BaseException:
-            log.overwrite(places, old)
-            log.end, log.n_amendments, log.ids, log.provenance = before
-            self._adopt(posterior)
-            if posterior is not None:
-                posterior.restore(snapshot)
-            self.settled, self._rng.bit_generator.state = settled, random_state
-            raise
+    def _amended(self, old: Rows, new: Rows, discount: float) -> Posterior | None:
+        assert self.posterior is not None
+        posterior = self.posterior.fork(self._rng)
+        if len(old) and not posterior.withdraw(old[None]):
+            return None
+        posterior.observe(new[None], discount)
+        return posterior
+
+    def _fitted(self, log: Log) -> Posterior:
+        posterior = self._agent.engine(self._agent.problem, 1, self._rng)
+        posterior.observe(log.weighted()[None])
+        return posterior
 
     def _adopt(self, posterior: Posterior | None) -> None:
-        self.posterior = posterior
+        self.posterior, self.settled = posterior, None
         self.situation = Situation(self._agent.problem, posterior, self.log.tally, self._rng)

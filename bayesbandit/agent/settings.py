@@ -33,7 +33,7 @@ class Agent:
                 "The model has no unknown parameter, so there is nothing to learn. Give its "
                 "parameters priors. A model with fixed ones can be a study's world."
             )
-        if discount < 1 and problem.support.depends_on_parameters:
+        if discount < 1 and problem.outcomes.depends_on_parameters:
             raise ModelError(
                 "discount cannot be used where the possible rewards depend on the parameters: what "
                 "an old reward has ruled out would never come back. Use discount=1."

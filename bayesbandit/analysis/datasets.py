@@ -98,7 +98,7 @@ def _outcome(problem: Problem, rows: Rows, name: str) -> xr.DataArray:
     seen = np.flatnonzero(~np.isnan(values).all(axis=tuple(range(1, values.ndim))))
     dim, values = OBSERVATION if len(seen) == len(rows) else f"{name}_{OBSERVATION}", values[seen]
     if not np.isnan(values).any():
-        values = values.astype(problem.outcomes.dtypes[name])
+        values = values.astype(problem.outcomes[name].dtype)
     return labelled(problem, {name: values}, (dim,))[name].assign_coords({dim: seen})
 
 

@@ -12,10 +12,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from bayesbandit.log.columns import Columns, taken
 from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Columns, Rows, taken
 
 # The numbers that one replication may draw, and the rounds if they are drawn one at a time.
 _MOST_NUMBERS, _MOST_SLOW_ROUNDS = 1_500_000, 2000

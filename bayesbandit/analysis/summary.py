@@ -21,8 +21,8 @@ from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.value import ValueMap
 from bayesbandit.randomness import derived_seed
-from bayesbandit.schema.arms import listing
 from bayesbandit.schema.contexts import Context
+from bayesbandit.schema.labels import listing
 from bayesbandit.schema.rows import Rows
 
 CI_PROB = 0.89

@@ -9,8 +9,8 @@ from bayesbandit.agent.view import View
 from bayesbandit.model.export import formulas
 from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.arms import listing
 from bayesbandit.schema.contexts import Contexts
+from bayesbandit.schema.labels import listing
 
 _MOST_SETTINGS = 8
 _CELL = "text-align:left;vertical-align:top;padding:0.2em 1em 0.2em 0"

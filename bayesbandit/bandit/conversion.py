@@ -5,7 +5,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pymc as pm
 
@@ -111,7 +110,7 @@ def _kind(model: object) -> str:
 
 
 def _having_seen(
-    converted: Converted, settings: dict[str, Any], propensity: np.ndarray | None = None
+    converted: Converted, settings: dict[str, Any], propensity: pd.Series | None = None
 ) -> Bandit:
     model, problem, rows = converted
     contexts, outcomes = problem.contexts, problem.outcomes
@@ -119,10 +118,8 @@ def _having_seen(
         raise TypeError(f"A converted model has its own {fixed[0]}, so leave out {fixed[0]}=.")
     bandit = Bandit(model, context=contexts.names, outcomes=outcomes.names, **settings)
     if len(rows):
-        names = [column for name in outcomes.names for column in outcomes.columns(name)]
-        seen = pd.DataFrame(rows.outcomes, columns=names).assign(arm=problem.arms.index[rows.arm])
-        seen = pd.concat([seen, contexts.to_frame(rows.contexts)], axis=1)
-        if propensity is not None:
-            seen["propensity"] = propensity
-        bandit.update_from(problem.origin.as_source(seen))
+        seen = problem.schema.frame(rows, {})
+        bandit.update_from(
+            seen if propensity is None else seen.assign(propensity=propensity), arm="arm"
+        )
     return bandit

@@ -1,9 +1,11 @@
 """The live loop: choose an arm, hear its reward, and look at what has been learned."""
 
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,12 +25,15 @@ from bayesbandit.analysis.wording import describe, titled_facts
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.bandit import saving
 from bayesbandit.bandit.saving import Resume
+from bayesbandit.errors import DataError
+from bayesbandit.files import locked
+from bayesbandit.log import saved
+from bayesbandit.log.changes import change_to, from_table, with_reading
 from bayesbandit.log.ids import id_of
-from bayesbandit.log.labelled import from_dataset, to_dataset
-from bayesbandit.log.naming import Named, Naming
-from bayesbandit.log.reading import Table
+from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.record import Log
-from bayesbandit.log.tables import read_batch
+from bayesbandit.log.sums import refuse_sums
+from bayesbandit.log.tables import Batch, Named, Naming, read_batch
 from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.export import observed_model
 from bayesbandit.model.negation import is_minimized, minimized
@@ -39,7 +44,10 @@ from bayesbandit.policies.slates import NO_ARM, Slate, as_slate
 from bayesbandit.progress import spinner
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
 from bayesbandit.schema.contexts import Context
+from bayesbandit.schema.rows import Rows, columns_of
 from bayesbandit.theory.entropy import entropy_of
+
+_log = logging.getLogger("bayesbandit")
 
 
 class Bandit:
@@ -216,29 +224,52 @@ class Bandit:
 
         Parameters
         ----------
+        arm : label
         reward : number, array or dict
             With several outcomes, a dict of those that were seen.
+        context : dict, Series or DataFrame, optional
+            The round's contexts.
+        repeats : int
+            The number of identical rounds.
         id : str or int, optional
-            If a row has this id, the new one replaces it and keeps its period.
+            If a row has this id, the new one amends it and keeps its period. An outcome that is
+            left out is kept, and one that is None is cleared.
         propensity : float, optional
             The chance with which the arm was played, which is kept for ``evaluate``.
         """
-        problem, log = self._problem, self._log
+        problem = self._problem
+        others: dict[str, Any] | None = None
         position, contexts = problem.arms.position(arm), problem.contexts.one(context)
-        if problem.origin.levels:
-            reward = problem.origin.numbers(reward)
-        reward = problem.outcomes.one(position, reward, contexts)
         if type(repeats) is not int or repeats != 1:
             repeats = whole_number("repeats", repeats, 0, MOST_ROUNDS)
-        others = None
-        if propensity is not None:
-            others = {"propensity": number_in("propensity", propensity, "(0, 1]")}
+        if propensity is not None or id is not None:
+            others = {} if id is None else {"id": id_of(id)}
+            if propensity is not None:
+                others["propensity"] = number_in("propensity", propensity, "(0, 1]")
         with self._lock:
-            rows = log.stage_one(position, reward, repeats, contexts, others)
-            if id is None:
-                self._learner.absorb(rows if repeats else rows[:, :0], repeats > 0, log.ids)
-            else:
-                self._learner.record_staged(rows, others, id_of(id))
+            if others and others.get("id") in self._log.places:
+                return self._amend(position, reward, contexts, repeats, others)
+            reward = problem.outcomes.one(position, reward, contexts)
+            rows = self._log.stage_one(position, reward, repeats, contexts, others)
+            return self._learner.absorb(
+                rows if repeats else rows[:, :0], repeats > 0 or id is not None
+            )
+
+    def _amend(
+        self, arm: int, reward: Any, contexts: np.ndarray, repeats: int, others: dict[str, Any]
+    ) -> None:
+        outcomes, places = self._problem.outcomes.flattened(reward)
+        row = Rows(np.array([arm]), outcomes[None], contexts.copy(), np.array([repeats], float))
+        given = {
+            name: np.array([v], object if name == "id" else float) for name, v in others.items()
+        }
+        left_out = [place for place in range(len(outcomes)) if place not in places]
+        try:
+            change = change_to(self._log, Batch(columns_of(row) | given, left_out))
+        except DataError as error:
+            hint = " What is left out is kept: give None to clear it." * bool(left_out)
+            raise DataError(error.problem + hint) from None
+        self._learner.apply(change)
 
     @spinner("Learning")
     def update_from(
@@ -252,7 +283,7 @@ class Bandit:
         repeats: str | None = None,
         mean: str | None = None,
         sd: str | None = None,
-        id: str | None = None,
+        id: str | Sequence[str] | None = None,
         propensity: str | None = None,
         check_sums: bool = True,
     ) -> None:
@@ -261,7 +292,7 @@ class Bandit:
         Parameters
         ----------
         table : DataFrame or path
-            A pandas or Polars frame, or a CSV, TSV, Parquet or xlsx file.
+            A pandas or Polars frame, or a CSV, TSV, Parquet or xlsx file, or a folder of Parquet.
         arm : str, optional
             By default "arm", or the column that a formula calls it.
         reward : str or dict, optional
@@ -275,20 +306,32 @@ class Bandit:
         mean, sd : str, optional
             With ``trials``: the rounds' mean, in place of their sum, and their standard deviation
             with n − 1 in the divisor.
-        id : str, optional
-            A row whose id is known replaces the earlier one, and keeps its period.
+        id : str or list of str, optional
+            A row whose id is known amends the earlier one, and keeps its period. By default they
+            are the columns that ids last came from, if the table has those.
         propensity : str, optional
             The chance with which the arm was played. By default "propensity", if that is there.
         check_sums : bool
             With ``trials``, refuse rows that are the sums of others.
         """
-        totals = {"trials": trials, "mean": mean, "sd": sd}
-        others = {"repeats": repeats, "id": id, "propensity": propensity}
-        arm = self._problem.origin.arm_column if arm is None else arm
-        naming = Naming.of(self._problem, arm, reward, context, **totals, **others)
-        batch = read_batch(table, self._problem, naming, "id" in self._log, check_sums)
-        with self._lock:
-            self._learner.record(batch)
+        problem = self._problem
+        others = {"trials": trials, "mean": mean, "sd": sd, "repeats": repeats}
+        arm = problem.origin.arm_column if arm is None else arm
+        naming = Naming.of(problem, arm, reward, context, id, **others, propensity=propensity)
+        sheet = read_table(table, naming.required, naming.optional, problem.arms)
+        known = self._log.provenance.reading.get("id") or ["id"] * ("id" in self._log.names)
+        naming = naming.completed(sheet, known)
+        with sheet.naming_rows():
+            batch = read_batch(sheet, problem, naming)
+            if check_sums and not naming.is_history:
+                refuse_sums(sheet, arm, batch.totals, "check_sums=False", are_arms_known=True)
+            with self._lock:
+                change = from_table(self._log, sheet, naming, batch)
+                if id is not None:
+                    change = with_reading(change, id=[*map(str, naming.id)])
+                self._learner.apply(change)
+        for note in batch.notes:
+            _log.warning(note)
 
     @spinner("Sampling")
     def prob_best(
@@ -397,18 +440,28 @@ class Bandit:
         problem = saving.read_successor(model, names, outcomes, *before)
         problem = minimized(problem) if is_minimized(old.problem) else problem
         agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
-        log = from_dataset(to_dataset(self.view().log), problem, agent.discount)
+        log = Log.of(self._copied_log().history(), problem, agent.discount)
         seed = derived_seed(self._seed, "with_model")
-        return _restored(agent, log, Resume(seed, self._is_seeded))
+        return restored(agent, log, Resume(seed, self._is_seeded))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the history, settings and random state to one netCDF file, atomically.
 
-        Unless ``overwrite`` is set, nothing is lost: a save of this experiment with rows that this
-        bandit lacks raises ``DataError``, and any other file is kept beside it under a new name.
+        Parameters
+        ----------
+        path : str or Path
+        overwrite : bool
+            Unless it is set, nothing is lost. Whatever another writer has saved there of this
+            experiment is merged, into the file and into this bandit. Any other file is kept
+            beside it under a new name.
         """
-        with self._lock:
-            saving.write(path, *self.__getstate__(), overwrite)
+        with locked(path) as target, self._lock:
+            log, keep_old = (self._log, False) if overwrite else saved.reconciled(target, self._log)
+            if log is not self._log:
+                self._learner.replace(log)
+                self._log, self._view = log, None
+            checksum = saving.write(target, *self.__getstate__(), keep_old)
+            log.provenance = replace(log.provenance, checksum=checksum)
 
     def view(self) -> View:
         """What the bandit knows now, frozen. Every report is worked out from this."""
@@ -419,6 +472,10 @@ class Bandit:
                 live = posterior and posterior.fork(generator(seed, "fork"))
                 self._view = View(self._agent, log.copy(), seed, live)
             return self._view
+
+    def _copied_log(self) -> Log:
+        with self._lock:
+            return self._log.copy()
 
     def _allowed(self, available: Iterable[Hashable] | None) -> np.ndarray | None:
         return self._log.allowed(None if available is None else self._problem.arms.mask(available))
@@ -440,7 +497,8 @@ class Bandit:
         return titled_facts("Bandit", describe(self.view()))
 
 
-def _restored(agent: Agent, log: Log, resume: Resume) -> Bandit:
+def restored(agent: Agent, log: Log, resume: Resume) -> Bandit:
+    """A bandit that has this log, and goes on as ``resume`` says."""
     bandit = object.__new__(Bandit)
     bandit.__setstate__((agent, log, resume))
     return bandit
@@ -475,7 +533,5 @@ def load(
     only for a model with other ones. A converted bandit takes its source model, whose own rows are
     not added.
     """
-    agent, log, resume = saving.read(path, model, policy, context, outcomes)
-    if random_seed is not None:
-        resume = Resume(root_seed(random_seed), True, None, resume.caches)
-    return _restored(agent, log, resume)
+    agent, log, resume = saving.read(saved.read(path), model, policy, context, outcomes)
+    return restored(agent, log, resume.seeded(random_seed))

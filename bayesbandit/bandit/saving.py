@@ -1,9 +1,9 @@
 """A bandit's settings, log and random state, to a file and back."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ import xarray as xr
 from bayesbandit.agent.settings import Agent
 from bayesbandit.convert.sources import converted_like
 from bayesbandit.log import saved
-from bayesbandit.log.labelled import from_dataset, stored_outcomes, to_dataset
 from bayesbandit.log.record import Log
+from bayesbandit.log.stored import to_dataset
 from bayesbandit.model.negation import is_minimized, minimized
 from bayesbandit.model.problem import Problem, outcomes_of, read_model
 from bayesbandit.policies import Policy, policy_from_data, policy_to_data
+from bayesbandit.randomness import RandomSeed, root_seed
 from bayesbandit.schema.names import DEFAULT_OUTCOME
 
 SAMPLER_VERSION = 4
@@ -41,11 +42,16 @@ class Resume:
     random_state: Mapping[str, Any] | None = None
     caches: Mapping[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
 
+    def seeded(self, random_seed: RandomSeed) -> "Resume":
+        """With a new seed, if one is given."""
+        if random_seed is None:
+            return self
+        return Resume(root_seed(random_seed), True, None, self.caches)
 
-def write(
-    path: str | os.PathLike[str], agent: Agent, log: Log, resume: Resume, overwrite: bool
-) -> None:
-    root = to_dataset(log).assign_attrs(
+
+def write(target: Path, agent: Agent, log: Log, resume: Resume, keep_old: bool) -> bytes:
+    """To a path that is ``locked``. Returns the file's checksum."""
+    root = to_dataset(log.history()).assign_attrs(
         policy=json.dumps(policy_to_data(agent.policy)),
         context=json.dumps(agent.problem.declared_context),
         converted=json.dumps(agent.problem.origin.settings),
@@ -63,39 +69,41 @@ def write(
         )
         for group, arrays in resume.caches.items()
     }
-    saved.write(path, {"/": root} | caches, overwrite)
+    return saved.write(target, {"/": root} | caches, keep_old)
 
 
 def read(
-    path: str | os.PathLike[str],
+    file: saved.Saved,
     model: pm.Model,
     policy: Policy | None,
     context: Sequence[str] | None,
     outcomes: Sequence[str] | None,
 ) -> tuple[Agent, Log, Resume]:
-    groups = saved.read(path)
-    root = groups.pop("/")
+    path, history, attrs, groups = file
     with saved.naming_damage(path):
         policy_data, declared, random_state = (
-            json.loads(root.attrs[name]) for name in ("policy", "context", "random_state")
+            json.loads(attrs[name]) for name in ("policy", "context", "random_state")
         )
-        converted = json.loads(root.attrs.get("converted", "{}"))
+        converted = json.loads(attrs.get("converted", "{}"))
         np.random.PCG64().state = random_state
-        seed, is_seeded = int(root.attrs["seed"]), bool(root.attrs["is_seeded"])
-        inference, discount = root.attrs["inference"], float(root.attrs["discount"])
+        seed, is_seeded = int(attrs["seed"]), bool(attrs["is_seeded"])
+        inference, discount = attrs["inference"], float(attrs["discount"])
     context = declared if context is None else context
-    problem = read_successor(model, context, outcomes, list(stored_outcomes(root)), converted)
-    problem = minimized(problem) if root.attrs.get("minimized") else problem
+    problem = read_successor(model, context, outcomes, history.schema.outcomes.names, converted)
+    problem = minimized(problem) if attrs.get("minimized") else problem
     policy = policy_from_data(policy_data, problem.arms) if policy is None else policy
     agent = Agent.carried_over(problem, policy, inference, discount)
-    log = from_dataset(root, problem, discount)
+    log = Log.of(history, problem, discount)
     # An exact posterior checks a cache against the log. A sampler's holds rows of its own, which
     # are stale if arms, features or segments have moved.
     caches = {
         group.strip("/"): {str(name): array.values for name, array in dataset.items()}
         for group, dataset in groups.items()
         if agent.engine.is_exact
-        or (dataset.attrs.get("made_by") == _maker(agent) and to_dataset(log).equals(root))
+        or (
+            dataset.attrs.get("made_by") == _maker(agent)
+            and to_dataset(log.history()).equals(to_dataset(history))
+        )
     }
     return agent, log, Resume(seed, is_seeded, random_state, caches)
 

@@ -12,12 +12,14 @@ _MODEL_HELP = "a catalogue name, such as hierarchical, or file.py:function"
 _POLICY_HELP = "a policy, such as thompson (the default), bayesucb or ucb:delta=0.01,sigma=1"
 _CONTEXT_HELP = "a context's columns in the log, as in x=age,income; or none, if there is none"
 _COLUMN_HELP = {
+    "arm": "the column of arms (default arm)",
     "reward": "the column of rewards (default reward), or with --trials of their sums",
     "trials": "for totals: the column that counts the rounds",
     "mean": "for totals: the column of means, in place of sums",
     "sd": "for totals: the column of standard deviations",
-    "id": "the column of ids: a row whose id is known replaces the earlier one",
 }
+_ID_HELP = "the columns that tell rows apart: a row whose id is known amends the earlier one"
+_LOGS_HELP = "without ids: whether each log has only new rounds, or all rounds so far"
 _TOLERANCE_HELP = "the expected loss per round, in the reward's units, under which to stop"
 _REPEATED: dict[str, Any] = {"action": "append", "default": []}
 
@@ -53,12 +55,13 @@ def _parser() -> argparse.ArgumentParser:
     purpose = "report on a real log, and split the next traffic"
     advise = commands.add_parser("advise", help=purpose).add_argument
     advise("model", metavar="MODEL", help=f"{_MODEL_HELP}, or a Bambi formula")
-    advise("logs", metavar="LOG", nargs="*", help="CSV (or .gz), TSV, Parquet or xlsx files")
+    advise("files", metavar="LOG", nargs="*", help="CSV (or .gz), TSV, Parquet or xlsx files")
     advise("--state", metavar="FILE.nc", help="add the logs to this file; safe to retry")
     advise("--family", help="with a formula: Bambi's family, such as bernoulli")
-    advise("--arm", default="arm", metavar="COLUMN", help="the column of arms (default arm)")
     for name, text in _COLUMN_HELP.items():
         advise(f"--{name}", metavar="COLUMN", help=text)
+    advise("--id", metavar="COLUMN[,COLUMN]", help=_ID_HELP)
+    advise("--logs", choices=["new", "cumulative"], help=_LOGS_HELP)
     advise("--outcome", **_REPEATED, metavar="NAME[=COLUMN]", help="one of several outcomes")
     advise("--by", **_REPEATED, metavar="NAME[=COLUMN]", help="decide for each segment")
     advise("--control", metavar="ARM", help="report the lift over this arm")
@@ -85,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Logs may follow options, where argparse has stopped looking for them.
     if unknown := [word for word in rest if arguments.command != "advise" or word.startswith("-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    arguments.logs = [*getattr(arguments, "logs", ()), *rest]
+    arguments.files = [*getattr(arguments, "files", ()), *rest]
     try:
         from bayesbandit.cli import commands
 

@@ -17,16 +17,16 @@ from bayesbandit.analysis.report import logged_context, typical_context
 from bayesbandit.analysis.summary import measured_by
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.bandit.live import Bandit
-from bayesbandit.cli.experiment import Experiment, arm_named, assemble
+from bayesbandit.cli.experiment import arm_named, assemble
 from bayesbandit.cli.formula import is_formula
 from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
-from bayesbandit.cli.options import context_columns
 from bayesbandit.cli.output import Printout, as_json, as_text
 from bayesbandit.errors import DataError
-from bayesbandit.files import check_destination, write_whole
-from bayesbandit.log.cells import plain
-from bayesbandit.model.problem import data_among
+from bayesbandit.files import check_destination, locked, write_whole
+from bayesbandit.log.job import Job
+from bayesbandit.model.problem import Problem, data_among
 from bayesbandit.randomness import generator
+from bayesbandit.schema.labels import plain
 from bayesbandit.studies import play, simulate
 from bayesbandit.studies.design import MAX_HORIZON
 from bayesbandit.studies.sources import draw_contexts
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> str:
     seed = _seed(arguments)
     source = vars(world).get("contexts", vars(model).get("contexts"))
     names = list(draw_contexts(source, generator(seed), horizon))
-    if context_columns(arguments.context):
+    if arguments.context not in ([], ["none"]):
         raise ValueError(
             "run draws its contexts: set model.contexts to a function (rng, n) in the model's file."
         )
@@ -90,60 +90,68 @@ def run(arguments: Namespace) -> str:
 
 
 def advise(arguments: Namespace) -> str:
-    _check_outputs(arguments.report, arguments.state, *dict.fromkeys(arguments.logs))
+    _check_outputs(arguments.report, arguments.state, *dict.fromkeys(arguments.files))
+    if not (arguments.state and arguments.files):
+        return _advice(arguments)[1]
+    # Other writers wait, since what a log adds depends on what the state holds.
+    with locked(arguments.state):
+        bandit, report = _advice(arguments)
+        # Last, so that a run that fails leaves the state as it was.
+        bandit.save(arguments.state)
+    return report
+
+
+def _advice(arguments: Namespace) -> tuple[Bandit, str]:
     tolerance = _tolerance(arguments)
     # A state that was seeded by default would give every server that loads it the same choices.
     seed = None if arguments.state and arguments.seed is None else _seed(arguments)
-    experiment = assemble(arguments, seed)
-    bandit = experiment.bandit
+    bandit, job = assemble(arguments, seed)
     log = bandit.view().log
     if log.problem.contexts.needed and not log["repeats"].any():
         raise DataError("There are no rounds yet, and so no context to report on.")
+    if arguments.retire and not arguments.files:
+        job.news.append("With no LOG, the state is not changed: --retire holds for this report.")
     printout = Printout(
         bandit=bandit,
         view=bandit.view(),
         context=typical_context(bandit.view()),
         why_context="the logged context nearest to the average",
         tolerance=tolerance,
-        **_question(experiment, arguments),
+        **_question(log.problem, job, arguments),
         seed=seed,
-        news=experiment.news,
-        is_in_order=not arguments.trials and not log.is_total.any(),
+        job=job,
+        is_in_order="trials" not in job.reading and not log.is_total.any(),
     )
-    report = _report(printout, arguments)
-    # Last, so that a run that fails leaves the state as it was.
-    if arguments.state:
-        bandit.save(arguments.state)
-    return report
+    return bandit, _report(printout, arguments)
 
 
-def _question(experiment: Experiment, arguments: Namespace) -> dict[str, Any]:
+def _question(problem: Problem, job: Job, arguments: Namespace) -> dict[str, Any]:
     """What the options ask of a report, in the model's names."""
-    bandit = experiment.bandit
     if arguments.control is None:
-        control = next((arm for arm in bandit.arms if plain(arm) == "control"), None)
+        control = next((arm for arm in problem.arms.labels if plain(arm) == "control"), None)
     else:
-        control = arm_named(bandit, arguments.control, "--control")
-    columns = {name: own[0] for name, own in experiment.contexts.items() if len(own) == 1}
+        control = arm_named(problem.arms, arguments.control, "--control")
+    columns = {name: own[0] for name, own in job.named("context").items() if len(own) == 1}
     by_column = {column: name for name, column in columns.items()}
     words = [word.partition("=")[0].strip() for word in arguments.by]
     by = [word if word in columns else by_column.get(word, word) for word in words]
-    metric = _metric(experiment, arguments)
+    metric = _metric(problem, job)
+    if is_formula(arguments.model):
+        metric = f"the mean of {arguments.model.partition('~')[0].strip()}"
     return {"metric": metric, "control": control, "by": [*dict.fromkeys(by)], "columns": columns}
 
 
-def _metric(experiment: Experiment, arguments: Namespace) -> str:
+def _metric(problem: Problem, job: Job) -> str:
     """The log's own name for what an arm's value is the mean of."""
-    if is_formula(arguments.model):
-        return f"the mean of {arguments.model.partition('~')[0].strip()}"
-    problem = experiment.bandit.view().problem
     measure, outcomes = measured_by(problem), problem.outcomes
     if measure is None or np.any(np.abs(measure[1].scale) != 1) or np.any(measure[1].shift):
         return "the model's expected_reward"
-    if arguments.trials and not arguments.mean and outcomes.is_scalar:
-        return f"{arguments.reward or outcomes.names[0]} ÷ {arguments.trials}"
-    columns = [c for n in outcomes.names for c in experiment.outcomes.get(n, outcomes.columns(n))]
-    return arguments.mean or f"the mean of {arguments.reward or columns[measure[0]]}"
+    if "mean" in job.reading:
+        return str(job.reading["mean"][0])
+    named = job.named("outcome")
+    column = [c for n in outcomes.names for c in named.get(n, outcomes.columns(n))][measure[0]]
+    is_rate = "trials" in job.reading and outcomes.is_scalar
+    return f"{column} ÷ {job.reading['trials'][0]}" if is_rate else f"the mean of {column}"
 
 
 def _tolerance(arguments: Namespace) -> float | None:

@@ -1,7 +1,6 @@
 """A report as text for people and as JSON for programs."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from math import isfinite
@@ -16,6 +15,7 @@ from bayesbandit.analysis.summary import CONTROL_COLUMNS
 from bayesbandit.analysis.wording import counted, number
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli import printable
+from bayesbandit.log.job import Job
 from bayesbandit.model.negation import is_minimized
 from bayesbandit.studies import summarize
 from bayesbandit.theory import regret_bounds
@@ -37,11 +37,26 @@ class Printout(Report):
 
     bandit: Bandit
     seed: int | None
-    news: Sequence[str] = ()
+    job: Job | None = None
     is_in_order: bool = True
     world: pm.Model | None = None
     regret: float | None = None
     study: xr.Dataset | None = None
+
+    @property
+    def news(self) -> list[str]:
+        """What the reader might not expect, then the columns, and then what each log did."""
+        if self.job is None:
+            return []
+        pairs = [f"{key} from {', '.join(own)}" for key, own in self.job.columns.items()]
+        return [
+            *self.job.news,
+            f"Columns: {'; '.join(pairs)}.",
+            *(
+                f"{file}: {counted(added)} added, {replaced:,} replaced, {repeated:,} repeated."
+                for file, added, replaced, repeated in self.job.counts
+            ),
+        ]
 
     @property
     def regret_in_words(self) -> str:
@@ -132,7 +147,7 @@ def as_json(report: Printout) -> str:
         "minimize": is_minimized(report.view.problem),
         "control": report.control,
         "retired": report.bandit.retired,
-        "news": list(report.news),
+        "news": report.job.news if report.job else [],
         "context": report.context,
         "diagnostics": {"ok": diagnosis.ok, "problems": diagnosis.problems, **asdict(diagnosis)},
         "bounds": report.bounds.to_dict("index"),
@@ -145,6 +160,9 @@ def as_json(report: Printout) -> str:
         ]
         # One context's verdict must not pass for that of all.
         data["verdict"] = {"stop": report.stop, "arm": None, "reason": report.headline}
+    if report.job is not None:
+        data["columns"] = report.job.columns
+        data["logs"] = [count._asdict() for count in report.job.counts]
     if report.regret is not None:
         data["regret"] = report.regret
     if report.study is not None:

@@ -17,12 +17,12 @@ from pytensor.graph import Variable
 from bayesbandit.convert.columns import FormulaColumns, columns_in
 from bayesbandit.convert.ordinary import check_is_choice
 from bayesbandit.convert.worth import trials_of
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import DataError, ModelError
 from bayesbandit.model.distributions.custom import censored_by_status
+from bayesbandit.model.distributions.families import family_name, is_discrete
 from bayesbandit.model.reading.copying import Assembly, Copier, data_like, evaluated, with_size
 from bayesbandit.model.reading.origin import Origin
-from bayesbandit.schema.arms import listing
-from bayesbandit.schema.segments import Segments
+from bayesbandit.schema.labels import Labels, listing
 
 _ROWS = "__obs__"
 _SIDES = {"none": 0, "left": -1, "right": 1}
@@ -58,6 +58,7 @@ def with_data(spec: Any, arm: str, has_worth: bool) -> Rewritten:
             "from. Leave auto_scale=True, or give it a proper one in priors=."
         )
     copy, columns = Copier(original), _columns(spec, arm)
+    _refuse_unscaled(spec, columns)
     intercepts: dict[Variable, Variable] = {}
     for name, parameter in spec.conditional_parameters.items():
         predictor = _Predictor(spec, parameter, copy, columns)
@@ -89,6 +90,8 @@ def with_data(spec: Any, arm: str, has_worth: bool) -> Rewritten:
             names[copy(variable).name] = variable.name
     dims = assembly.dims(outcome, rv, original.named_vars_to_dims[observed.name])
     assembly.add_random(outcome, rv, dims, observed=evaluated(original.rvs_to_values[observed]))
+    if response.term.kind == "numeric" and not (response.is_censored or response.is_truncated):
+        refuse_fractions(outcome, observed, response.data)
 
     levels = _levels(outcome, response, columns.frame, rv, has_worth)
     renamed = {own: theirs for own, theirs in renamed.items() if own != theirs}
@@ -96,17 +99,34 @@ def with_data(spec: Any, arm: str, has_worth: bool) -> Rewritten:
     return Rewritten(assembly.model, f"{arm}_index", origin, original, names)
 
 
-def propensities(spec: Any) -> np.ndarray | None:
+def propensities(spec: Any) -> pd.Series | None:
     """Those of the rows that Bambi kept, if the data have a column of them, as a log may."""
     used = [name for own in spec.conditional_parameters.values() for name in own.design.data]
-    column = spec.data.dropna(subset=used).get("propensity")
-    if (
-        column is None
-        or column.dtype.kind != "f"
-        or not column.dropna().between(0, 1, "right").all()
-    ):
-        return None
-    return column.to_numpy(float, na_value=np.nan)
+    return spec.data.dropna(subset=used).reset_index(drop=True).get("propensity")
+
+
+def refuse_fractions(name: str, rv: Variable, given: np.ndarray) -> None:
+    """PyMC cuts what a discrete variable observes to whole numbers, and says nothing."""
+    if is_discrete(rv) and len(places := np.argwhere(given % 1 > 0)):
+        raise DataError(
+            f"The {name} {given[tuple(places[0])]:.15g} is impossible: this {family_name(rv)} "
+            "likelihood needs a whole number. Correct it, or use a family for measurements.",
+            int(places[0, 0]),
+        )
+
+
+def _refuse_unscaled(spec: Any, columns: FormulaColumns) -> None:
+    """Bambi divides a prior's scale by its predictor's spread, which a level with no rows lacks."""
+    terms = [t for own in spec.conditional_parameters.values() for t in own.common_terms.values()]
+    scales = [term.prior.args.get("sigma") for term in terms]
+    if any(isinstance(own, np.ndarray) and not np.isfinite(own).all() for own in scales):
+        for name, labels in columns.labels.items():
+            if empty := [label for label in labels if label not in set(columns.frame[name])]:
+                raise ModelError(
+                    f"The level {listing(empty)} of {name!r} has no rows, so Bambi cannot scale a "
+                    "prior to it. Give that term and the Intercept priors in priors=, or remove "
+                    "the level."
+                )
 
 
 def _columns(spec: Any, arm: str) -> FormulaColumns:
@@ -255,17 +275,13 @@ def _response(
 
 def _levels(
     name: str, response: Any, frame: pd.DataFrame, rv: Variable, has_worth: bool
-) -> dict[str, Segments]:
+) -> dict[str, Labels]:
     """The labels of a categorical response, in the order of the numbers that stand for them."""
     if rv.ndim == 2 or not response.categorical:
         return {}
     labels = {str(v): v for v in (_labels(frame[name]) if name in frame else response.levels)}
     if isinstance(rv.owner.op, pm.Categorical):
-        return {
-            name: Segments(
-                name, [labels[str(level)] for level in response.levels], takes_positions=False
-            )
-        }
+        return {name: Labels(name, [labels[str(level)] for level in response.levels])}
     success = labels.pop(str(response.success))
     others = list(labels.values())
     is_chosen = getattr(response.term.components[0], "reference", None) is not None
@@ -276,4 +292,4 @@ def _levels(
         )
     failure = others[0] if len(others) == 1 else f"not {success}"
     # A 1 can stand for a success only where the user has said what that is.
-    return {name: Segments(name, [failure, success], dict.fromkeys(others, 0), is_chosen)}
+    return {name: Labels(name, [failure, success], dict.fromkeys(others, 0), is_chosen)}

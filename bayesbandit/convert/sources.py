@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 
-from bayesbandit.convert.formulas import with_data
+from bayesbandit.convert.formulas import refuse_fractions, with_data
 from bayesbandit.convert.ordinary import one_round
 from bayesbandit.convert.proof import prove
 from bayesbandit.convert.worth import ExpectedReward
 from bayesbandit.errors import DataError, ModelError
+from bayesbandit.model.context_uses import unwrapped
 from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.model.reading.copying import evaluated
 from bayesbandit.model.reading.dims import lowered
 from bayesbandit.model.reading.origin import Origin
 from bayesbandit.model.reading.refusals import working_on
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
+from bayesbandit.schema.names import RESERVED
 from bayesbandit.schema.rows import Rows
-
-_HISTORY_COLUMNS = ("arm", "repeats", "period", "propensity")
 
 
 class Converted(NamedTuple):
@@ -50,9 +51,11 @@ def convert(source: Any, arm: str, expected_reward: ExpectedReward = None) -> Co
         else:
             original = ordinary = lowered(source)
             index, origin, names = arm, Origin(), {}
+            for rv in ordinary.observed_RVs:
+                refuse_fractions(rv.name, rv, evaluated(unwrapped(ordinary.rvs_to_values[rv])))
         levels = next((given.labels for given in origin.levels.values()), None)
         found = one_round(ordinary, index, expected_reward, levels)
-    if taken := [name for name in found.contexts if name.removesuffix("_") in _HISTORY_COLUMNS]:
+    if taken := [name for name in found.contexts if name.removesuffix("_") in RESERVED]:
         raise ModelError(
             f"A context cannot be named {taken[0].removesuffix('_')!r}, which is a column of every "
             "history. Rename it."

@@ -17,7 +17,7 @@ from bayesbandit.model.context_uses import unwrapped
 from bayesbandit.model.distributions.custom import is_censored_by_status
 from bayesbandit.model.distributions.families import parameters_of
 from bayesbandit.model.distributions.means import Mean, NoMeanError
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 
 type ExpectedReward = str | Mapping[Hashable, float] | None
 """A variable's name, or a number for each of some outcomes, or for each level of one."""

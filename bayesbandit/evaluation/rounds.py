@@ -11,7 +11,7 @@ from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.record import Log
 from bayesbandit.log.totals import stand_ins
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 from bayesbandit.schema.rows import Rows
 
 type Reward = str | Callable[[pd.DataFrame], Any]

@@ -11,7 +11,7 @@ from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError
 from bayesbandit.log.record import Log
 from bayesbandit.policies import Policy
-from bayesbandit.schema.arms import Arms, listing
+from bayesbandit.schema.labels import Arms, listing
 
 type TargetPolicy = Hashable | Mapping[Hashable, float] | Callable[[pd.DataFrame], Any] | Bandit
 

@@ -1,6 +1,7 @@
 """Read ids as text, so that each is the same in a call, a frame and a file."""
 
 import re
+from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
 from numbers import Integral
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.index import Texts
+from bayesbandit.schema.cells import utf8
 
 # What pandas adds to a whole number in a column of floats, and to a date in a column of times.
 _PADDING = {".0": r"^(0|-?[1-9]\d*)\.0$", " 00:00:00": r"^(\d{4}-\d\d-\d\d) 00:00:00$"}
@@ -26,49 +27,49 @@ _FAULTS = {
 }
 
 
-def id_of(value: object) -> Texts:
+def id_of(value: object) -> str:
     """One id, as ``ids_in`` would read it from a table."""
-    text = _text(value)
-    if not _MAY_NEED_CARE.search(text):
-        return Texts.one(text)
+    if not _MAY_NEED_CARE.search(text := _text(value)):
+        return text
     try:
-        return _canonical(pa.array([text], pa.large_string()), "id", may_lack=False)
+        return ids_in([pd.Series([text], name="id")])[0]
     except DataError as error:
         raise DataError(error.problem) from None
 
 
-def ids_in(cells: pd.Series, may_lack: bool = False) -> Texts:
-    """7, 7.0 and "7" are one id, and "007" is another."""
+def ids_in(columns: Sequence[pd.Series], may_lack: bool = False) -> np.ndarray:
+    """7, 7.0 and "7" are one id, and "007" is another. Several columns are joined by bars."""
+    texts = [_canonical(cells, may_lack) for cells in columns]
+    if len(texts) > 1:
+        escaped = [pc.replace_substring_regex(own, r"[\\|]", r"\\\0") for own in texts]
+        texts = [pc.binary_join_element_wise(*escaped, pa.scalar("|", pa.large_string()))]
+    return texts[0].to_numpy(zero_copy_only=False)
+
+
+def _canonical(cells: pd.Series, may_lack: bool) -> pa.Array | pa.ChunkedArray:
+    """A pattern is tried only if some id could match it, since that costs as much as reading."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(object)
     if cells.dtype == float and ((cells % 1 == 0) & (cells.abs() < 2**53)).all():
         cells = cells.astype(np.int64)
-    if cells.dtype.kind in "iu" or pd.api.types.infer_dtype(cells) == "string":
-        texts = pa.array(cells, from_pandas=True).cast(pa.large_string())
-    else:
-        texts = pa.array(_each_text(cells), pa.large_string())
-    return _canonical(texts, cells.name, may_lack)
-
-
-def _canonical(texts: pa.Array | pa.ChunkedArray, name: object, may_lack: bool) -> Texts:
-    """A pattern is tried only if some id could match it, since that costs as much as reading."""
-    texts = pc.utf8_trim_whitespace(texts).fill_null("")
+    is_plain = cells.dtype.kind in "iu" or pd.api.types.infer_dtype(cells) == "string"
+    texts = pa.array(cells if is_plain else _each_text(cells), from_pandas=True)
+    texts = pc.utf8_trim_whitespace(texts.cast(pa.large_string())).fill_null("")
     for ending, pattern in _PADDING.items():
         if pc.any(pc.ends_with(texts, ending)).as_py():
             texts = pc.replace_substring_regex(texts, pattern, r"\1")
-    found = Texts.of(texts)
-    # As signed bytes, NUL, the plus sign, the comma and all that is not ASCII are below a hyphen.
-    if (found.data.view(np.int8) < ord("-")).any():
-        for pattern, fault in _FAULTS.items():
-            if (row := pc.index(pc.match_substring_regex(texts, pattern), True).as_py()) >= 0:
-                raise DataError(f"The id {texts[row].as_py()!r} {fault}", row=row)
-        if pc.any(is_grouped := pc.match_substring_regex(texts, _GROUPED)).as_py():
-            digits = pc.replace_substring_regex(texts, _SEPARATOR, "")
-            found = Texts.of(pc.if_else(is_grouped, digits, texts))
-    if not may_lack and not (lengths := np.diff(found.offsets)).all():
-        problem = f"{name!r} is empty. Give the row an id, or give it separately without one."
+    data, offsets = utf8(texts)
+    if not may_lack and not (lengths := np.diff(offsets)).all():
+        problem = f"{cells.name!r} is empty. Give the row an id, or give it separately without one."
         raise DataError(problem, row=int(lengths.argmin()))
-    return found
+    # As signed bytes, NUL, the plus sign, the comma and all that is not ASCII are below a hyphen.
+    if data.view(np.int8).min(initial=ord("-")) >= ord("-"):
+        return texts
+    for pattern, fault in _FAULTS.items():
+        if (row := pc.index(pc.match_substring_regex(texts, pattern), True).as_py()) >= 0:
+            raise DataError(f"The id {texts[row].as_py()!r} {fault}", row=row)
+    digits = pc.replace_substring_regex(texts, _SEPARATOR, "")
+    return pc.if_else(pc.match_substring_regex(texts, _GROUPED), digits, texts)
 
 
 def _each_text(cells: pd.Series) -> list[str]:

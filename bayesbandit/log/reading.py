@@ -1,7 +1,6 @@
 """Get a table out of a frame or a file, with no row lost and no cell retyped."""
 
 import csv
-import gzip
 import hashlib
 import io
 import os
@@ -9,18 +8,19 @@ import re
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import chain, islice, zip_longest
+from dataclasses import dataclass, field, replace
+from itertools import chain, combinations, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openpyxl
 import pandas as pd
+from pandas.io.common import get_handle, infer_compression
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import TEXT, plain, tidy
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.cells import TEXT, numbers
+from bayesbandit.schema.labels import UNKNOWN, Labels, listing, plain, tidy
 
 type Table = pd.DataFrame | str | os.PathLike[str] | Any
 
@@ -28,24 +28,55 @@ MAX_ROWS = 100_000_000
 MAX_FILE_BYTES = 8 * 2**30
 _HEADER_WITHIN = 30
 _KINDS = {".parquet": "Parquet", ".pq": "Parquet", ".xlsx": "a workbook", ".xlsm": "a workbook"}
+_NUMBER = re.compile(r"\W*\d([\d\s.,'’]|e[+-]?\d)*\W*|true|false|t|f")
 _TOO_LONG = "It has more cells than the header. Put quotes, in pairs, around values with a {!r}."
-_STRAY_QUOTE = "A quote opens here and swallows the rows below. Remove it."
+_STRAY_QUOTE = (
+    "A quote opens here and swallows the rows below. Remove it or, if they are lines of one "
+    "cell, put them on one line."
+)
+_ABOVE = "It looks like data, above the header. Move the header up or, if it is a title, delete it."
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """Every column of a table, indexed as the user counts rows. ``digest`` is its file's."""
+    """Every column of a table, indexed as the user counts rows.
+
+    Attributes
+    ----------
+    decimal : str
+        The usual decimal mark of such a file.
+    sha256 : str
+        Of the bytes that were read.
+    titles : list
+        The rows above the header.
+    faults : dict
+        For each column with a broken cell, what reading it raises.
+    parsed : dict
+        Each column that has been read as numbers.
+    """
 
     frame: pd.DataFrame
     file: str | None = None
     decimal: str = "."
-    digest: str | None = None
+    sha256: str = ""
+    titles: Sequence[Sequence[Any]] = ()
+    faults: Mapping[int, DataError] = field(default_factory=dict)
+    parsed: dict[int, np.ndarray] = field(default_factory=dict, init=False)
 
     def __contains__(self, column: Hashable) -> bool:
         return bool(_present([column], list(self.frame)))
 
     def __getitem__(self, column: Hashable) -> pd.Series:
-        return self.frame.iloc[:, self.position(column)].rename(column)
+        if (position := self.position(column)) in self.faults:
+            raise self.faults[position]
+        return self.frame.iloc[:, position].rename(column)
+
+    def numbers(
+        self, column: Hashable, is_whole: bool = False, may_lack: bool = False
+    ) -> np.ndarray:
+        values = numbers(self[column], self.decimal, is_whole, may_lack)
+        self.parsed[self.position(column)] = values
+        return values
 
     def position(self, column: Hashable) -> int:
         return _position(column, list(self.frame))
@@ -61,27 +92,49 @@ class Sheet:
 
 
 def read_table(
-    table: Table, columns: Sequence[Hashable], optional: Sequence[Hashable] = ()
+    table: Table,
+    columns: Sequence[Hashable],
+    optional: Sequence[Hashable] = (),
+    arms: Labels | None = None,
 ) -> Sheet:
-    """``columns``, of which the arm's comes first, tell the header from a title.
+    """Read a table once.
 
-    So do the ``optional`` ones, which the table may lack.
+    Parameters
+    ----------
+    table : DataFrame or path
+    columns, optional : list
+        Those that it must have, the arm's first, and those that it may. They tell the header.
+    arms : Labels, optional
+        The arms, if they are known. A title that names none of them is no row of data.
     """
-    if isinstance(table, Sheet):
-        return table
     if isinstance(table, str | os.PathLike):
-        sheet = _read_file(path := Path(table).expanduser(), columns, optional)
-        with path.open("rb") as file:
-            return replace(sheet, digest=hashlib.file_digest(file, "sha256").hexdigest())
+        table = _read_file(Path(table).expanduser(), columns, optional)
+    elif not isinstance(table, Sheet):
+        table = _read_frame(table, [*columns, *optional])
+    if len(table.frame) > MAX_ROWS:
+        raise DataError(f"The table has more than {MAX_ROWS:,} rows. Give it in parts.")
+    if [column for column in columns if table[column].hasnans]:
+        table = replace(table, frame=table.frame.dropna(how="all"))
+    at = table.position(columns[0])
+    first = [*table.frame.head(1).to_numpy(object).flat] if table.titles else []
+    for row, cells in enumerate(table.titles, start=1):
+        may_be_arm = len(cells) > at and cells[at] not in (None, "")
+        may_be_arm = may_be_arm and (arms is None or arms.find(cells[at]) != UNKNOWN)
+        if may_be_arm and len(cells) > 1 and _numbers_in(cells) & _numbers_in(first):
+            raise _in_row(row, table.file, _ABOVE)
+    return table
+
+
+def _read_frame(table: Any, columns: Sequence[Hashable]) -> Sheet:
     if isinstance(table, Mapping):
         table = pd.DataFrame(table)
     elif hasattr(table, "to_pandas"):
         table = table.to_pandas()
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"Expected a DataFrame or a path, not {type(table).__name__}.")
-    if levels := [n for n in table.index.names if n in [*columns, *optional] and n not in table]:
+    if levels := [name for name in table.index.names if name in columns and name not in table]:
         table = table.assign(**{name: table.index.get_level_values(name) for name in levels})
-    return _without_blank_rows(Sheet(table), columns)
+    return Sheet(table)
 
 
 def _present(columns: Sequence[Hashable], header: Sequence[object]) -> list[Hashable]:
@@ -100,24 +153,18 @@ def _position(column: Hashable, header: Sequence[object]) -> int:
     return found[0]
 
 
-def _without_blank_rows(sheet: Sheet, columns: Sequence[Hashable]) -> Sheet:
-    if len(sheet.frame) > MAX_ROWS:
-        raise DataError(f"The table has more than {MAX_ROWS:,} rows. Give it in parts.")
-    has_gaps = [sheet[column].hasnans for column in columns]
-    return replace(sheet, frame=sheet.frame.dropna(how="all")) if any(has_gaps) else sheet
-
-
 def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hashable]) -> Sheet:
-    if not path.is_file():
+    if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise DataError(f"{path.name} is larger than {MAX_FILE_BYTES >> 30} GiB. Give it in parts.")
-    kind = _KINDS.get(path.suffix.lower(), "UTF-8 text")
+    _check_size(path.name, sum(part.stat().st_size for part in [path, *path.rglob("*")]))
+    kind = _KINDS.get(path.suffix.lower(), "Parquet" if path.is_dir() else "UTF-8 text")
+    # A file that is still being written must be known by the very bytes that were counted.
+    content, wanted = b"" if path.is_dir() else path.read_bytes(), [*columns, *optional]
     try:
         if kind == "Parquet":
-            return replace(read_table(pd.read_parquet(path), columns, optional), file=path.name)
-        read = _read_workbook if kind == "a workbook" else _read_text
-        return _without_blank_rows(read(path, columns, optional), columns)
+            sheet = _read_frame(pd.read_parquet(io.BytesIO(content) if content else path), wanted)
+        else:
+            sheet = (_read_workbook if kind == "a workbook" else _read_text)(content, wanted, path)
     except (DataError, PermissionError, MemoryError):
         raise
     except Exception as error:  # Each format's library has errors of its own.
@@ -125,18 +172,27 @@ def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hasha
             f"{path.name} cannot be read: it is damaged, or not {kind} ({tidy(error)}). "
             "Save it again as 'CSV UTF-8', xlsx or Parquet, with that suffix."
         ) from error
+    digest = hashlib.sha256(content).hexdigest() if content else ""
+    return replace(sheet, file=path.absolute().name, sha256=digest)
 
 
-def _read_text(path: Path, columns: Sequence[Hashable], optional: Sequence[Hashable]) -> Sheet:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as file:
-        lines = list(islice(file, _HEADER_WITHIN))
-        data = "".join([*lines, file.read()]).encode()
-    if re.match(rb'[\s\[]*\{\s*"', data):
+def _check_size(name: str, n_bytes: int) -> None:
+    if n_bytes > MAX_FILE_BYTES:
+        raise DataError(f"{name} is larger than {MAX_FILE_BYTES >> 30} GiB. Give it in parts.")
+
+
+def _read_text(content: bytes, wanted: Sequence[Hashable], path: Path) -> Sheet:
+    compression = infer_compression(path.name.lower(), "infer")
+    with get_handle(io.BytesIO(content), "rb", compression=compression, is_text=False) as opened:
+        data = b""
+        while part := opened.handle.read(max(len(content), len(data))):
+            _check_size(path.name, len(data := data + part))
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    lines = list(islice(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig"), _HEADER_WITHIN))
+    if re.match(r'[\s\[]*\{\s*"', "".join(lines)):
         raise DataError(f"{path.name} holds JSON. Read it with pandas.read_json first.")
     heads = {d: list(csv.reader(lines, delimiter=d, skipinitialspace=True)) for d in ",;\t|"}
-    (delimiter, number), *_ = _headers(heads, [*columns, *optional], path)
-    columns = [*columns, *_present(optional, heads[delimiter][number])]
+    (delimiter, number), *_ = _headers(heads, wanted, path)
     try:
         frame = pd.read_csv(
             io.BytesIO(data),
@@ -157,47 +213,50 @@ def _read_text(path: Path, columns: Sequence[Hashable], optional: Sequence[Hasha
         raise
     if frame.iloc[:, -1].hasnans:
         frame[0] = frame[0].mask(frame[0].str.isspace().fillna(False))
-    sheet = _below_header(heads[delimiter][: number + 1], frame.iloc[1:], columns, path)
+    sheet = _below_header(heads[delimiter][: number + 1], frame.iloc[1:])
     if b'"' in data and data.count(b"\n", 0, -1) >= number + len(frame):
-        _refuse_swallowed_rows(sheet, delimiter, columns)
+        _refuse_swallowed_rows(sheet.frame, delimiter, path)
     return replace(sheet, decimal="," if delimiter == ";" else ".")
 
 
-def _refuse_swallowed_rows(sheet: Sheet, delimiter: str, columns: Sequence[Hashable]) -> None:
-    """Two stray quotes make one cell of all that lies between them."""
-    frame = sheet.frame
-    positions = [sheet.position(column) for column in columns]
+def _refuse_swallowed_rows(frame: pd.DataFrame, delimiter: str, path: Path) -> None:
+    """Two stray quotes make one cell of all that lies between them.
+
+    That shows where two lines of a row could each be a whole row, with numbers in like places.
+    """
     breaks = [cells.str.contains("\n", regex=False, na=False) for _, cells in frame.items()]
     for row, *cells in frame[np.any(breaks, axis=0)].fillna("").itertuples():
-        lines = delimiter.join(cells).split("\n")
-        if sum(_is_data(line.split(delimiter), positions) for line in lines) > 1:
-            raise _in_row(row, sheet.file, _STRAY_QUOTE)
+        lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n")]
+        shapes = [_numbers_in(line) for line in lines if len(line) >= len(cells)]
+        if any(one & other or one == other for one, other in combinations(shapes, 2)):
+            raise _in_row(row, path.name, _STRAY_QUOTE)
 
 
-def _read_workbook(path: Path, columns: Sequence[Hashable], optional: Sequence[Hashable]) -> Sheet:
-    stored = _worksheets(path, data_only=True)
+def _read_workbook(content: bytes, wanted: Sequence[Hashable], path: Path) -> Sheet:
+    stored = _worksheets(content, data_only=True)
     values = {name: [[cell.value for cell in row] for row in rows] for name, rows in stored.items()}
-    (name, number), *others = _headers(values, [*columns, *optional], path)
-    columns = [*columns, *_present(optional, values[name][number])]
+    (name, number), *others = _headers(values, wanted, path)
     frame = pd.DataFrame(dict(enumerate(zip_longest(*values[name]))), dtype=object)
     frame = frame.where(frame != "").iloc[number + 1 :]
-    sheet = _below_header(values[name][: number + 1], frame, columns, path)
+    sheet = _below_header(values[name][: number + 1], frame)
+    sheet.position(wanted[0])
     if rivals := [other for other, _ in others if other != name]:
         raise DataError(f"The sheets {name!r} and {rivals[0]!r} both look like the log. Keep one.")
-    wanted = [sheet.position(column) for column in columns]
     # A formula with no stored value is read as an empty cell, unless formulas are asked for.
-    written = _worksheets(path, data_only=False) if frame[wanted].isna().any(axis=None) else stored
+    written = _worksheets(content, data_only=False) if frame.isna().any(axis=None) else stored
+    faults: dict[int, DataError] = {}
     for cell, formula in zip(chain(*stored[name]), chain(*written[name]), strict=True):
         is_unstored = (formula.data_type, cell.data_type, cell.value) == ("f", "n", None)
-        is_broken = is_unstored or cell.data_type == "e"
-        if is_broken and cell.row > number and cell.column - 1 in wanted:
-            fault = cell.value or "a formula with no stored value"
-            raise _in_row(cell.row, path.name, f"It holds {fault}. Mend or recalculate it.")
-    return sheet
+        if (is_unstored or cell.data_type == "e") and cell.row > number:
+            fault = f"It holds {cell.value or 'a formula with no stored value'}."
+            error = _in_row(cell.row, path.name, f"{fault} Mend or recalculate it.")
+            faults.setdefault(cell.column - 1, error)
+    return replace(sheet, faults=faults)
 
 
-def _worksheets(path: Path, data_only: bool) -> dict[str, list[Any]]:
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
+def _worksheets(content: bytes, data_only: bool) -> dict[str, list[Any]]:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        file = io.BytesIO(content)
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=data_only).worksheets
         for sheet in sheets:
             sheet.reset_dimensions()  # Some writers state too few rows.
@@ -219,20 +278,14 @@ def _headers(heads: dict[str, Any], columns: Sequence[Hashable], path: Path) -> 
     return [place for place, score in scores.items() if score == best]
 
 
-def _below_header(head: Any, frame: pd.DataFrame, columns: Sequence[Hashable], path: Path) -> Sheet:
+def _below_header(head: Any, frame: pd.DataFrame) -> Sheet:
     *titles, header = head
-    positions = [_position(column, header) for column in columns]
-    for row, cells in enumerate(titles, start=1):
-        if _is_data(cells, positions) and (frame[positions[0]] == cells[positions[0]]).any():
-            raise _in_row(row, path.name, "It is data, above the header. Move the header up.")
     frame = frame.rename(columns=dict(enumerate(header)))
-    return Sheet(frame.set_axis(range(len(head) + 1, len(head) + 1 + len(frame))), path.name)
+    return Sheet(frame.set_axis(range(len(head) + 1, len(head) + 1 + len(frame))), titles=titles)
 
 
-def _is_data(cells: Sequence[object], positions: list[int]) -> bool:
-    return len(cells) > max(positions) and any(
-        re.fullmatch(r"\W*\d[\de\W]*|true|false", plain(cells[i])) for i in positions[1:]
-    )
+def _numbers_in(cells: Sequence[object]) -> set[int]:
+    return {position for position, cell in enumerate(cells) if _NUMBER.fullmatch(plain(cell))}
 
 
 def _in_row(row: object, file: str | None, problem: str) -> DataError:

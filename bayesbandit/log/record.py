@@ -1,29 +1,65 @@
 """Everything a bandit has seen, in order. A posterior is only a cache of this."""
 
 import copy
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayesbandit.errors import DataError, ModelError
+from bayesbandit.errors import DataError
 from bayesbandit.log import totals
-from bayesbandit.log.columns import OPTIONAL, ROW_COLUMNS, Columns, columns_of, rows_of, taken
-from bayesbandit.log.index import Ids
 from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.distributions.traits import tells_evidence
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.arms import listing
-from bayesbandit.schema.rows import FORGOTTEN, Rows
+from bayesbandit.schema.labels import UNKNOWN, listing
+from bayesbandit.schema.names import TOTALS
+from bayesbandit.schema.rows import (
+    FORGOTTEN,
+    ROW_COLUMNS,
+    Columns,
+    Rows,
+    columns_of,
+    rows_of,
+    taken,
+)
+from bayesbandit.schema.schema import Schema
 
-_REQUIRED = (*ROW_COLUMNS, "period")
-_RESERVED = {"arm", "repeats", "period", "id", "propensity", "amendment", "retired", "row"}
+BLANKS: dict[str, Any] = {"id": "", "amendment": 0}
+BLANKS |= dict.fromkeys(["propensity", "trials", "sum", "sd"], np.nan)
+"""The columns that exist only once some row has them, and what the other rows then hold."""
+
+_N_REQUIRED = len(ROW_COLUMNS) + 1
+
+
+class History(NamedTuple):
+    """A log apart from any model: its columns as they were given, and its retired arms."""
+
+    schema: Schema
+    given: Columns
+    periods: int
+    n_amendments: int
+    retired: Sequence[Hashable]
+    provenance: Provenance
+
+
+class Change(NamedTuple):
+    """The rows at ``places`` become ``amended``, and ``added`` follow the last.
+
+    ``begins_period`` is False where every row was known, since then no time has passed.
+    """
+
+    places: np.ndarray
+    amended: Columns
+    added: Columns
+    begins_period: bool
+    provenance: Provenance
 
 
 class Log:
-    """The columns ``arm``, ``outcomes``, ``contexts``, ``repeats``, ``period`` and ``OPTIONAL``.
+    """The columns ``arm``, ``outcomes``, ``contexts``, ``repeats``, ``period`` and ``BLANKS``.
 
     Rows are first staged beyond the end, and count only once ``end`` is moved past them. Copies
     share the memory of the rows that count, until one of them amends a column.
@@ -39,32 +75,60 @@ class Log:
     """
 
     def __init__(self, problem: Problem, discount: float) -> None:
-        if clash := _RESERVED.intersection(problem.outcomes.names):
-            raise ModelError(f"The history needs the name {clash.pop()!r}. Rename that outcome.")
-        self.problem, self.discount = problem, discount
+        problem.schema.check_names()
+        self.problem, self.discount, self.provenance = problem, discount, Provenance()
         self.end, self.n_amendments = (0, 0), 0
-        self.ids, self.provenance = Ids.empty(), Provenance()
         self.retired: frozenset[int] = frozenset()
         empty = problem.no_rows
         self._columns = columns_of(empty) | {"period": np.empty(0, np.int64)}
         self._shared: frozenset[str] = frozenset()
+        self._places: dict[str, int] = {}
+        self._n_placed = 0
         self._latest = Rows(*(np.empty((1, 1, *c.shape[1:]), c.dtype) for c in empty.columns))
         self._tallied = self._untallied = self.end, Tally.empty(len(problem.arms))
+
+    @classmethod
+    def of(cls, history: History, problem: Problem, discount: float) -> "Log":
+        """Check a history against a problem, which need not be the one that it was made under."""
+        log, given = cls(problem, discount), history.given
+        if len(given["arm"]):
+            rows = problem.schema.translated(rows_of(given), history.schema)
+            log.stage(totals.checked(problem, given | columns_of(rows)))
+        log.retire(*(arm for arm in history.retired if problem.arms.find(arm) != UNKNOWN))
+        log.end, log.n_amendments = (len(given["arm"]), history.periods), history.n_amendments
+        checksum = history.provenance.checksum if log.has_room_for(history) else b""
+        log.provenance = replace(history.provenance, checksum=checksum)
+        return log
+
+    def history(self) -> History:
+        given = totals.as_given(self.take(slice(None)))
+        given = {name: values for name, values in given.items() if name in self or name == "mean"}
+        retired = [self.problem.arms.labels[position] for position in sorted(self.retired)]
+        facts = self.end[1], self.n_amendments, retired, self.provenance
+        return History(self.problem.schema, given, *facts)
+
+    def has_room_for(self, history: History) -> bool:
+        """False if its rows have a context or an outcome that this model has dropped."""
+        own, theirs = self.problem.schema, history.schema
+        names = {*theirs.outcomes.names, *theirs.contexts.names}
+        return names <= {*own.outcomes.names, *own.contexts.names} or not len(history.given["arm"])
 
     def __len__(self) -> int:
         return self.end[0]
 
     def __contains__(self, column: str) -> bool:
-        if column in OPTIONAL and column in self._columns:
-            return not np.isnan(self[column]).all()
-        return bool(self.ids) if column == "id" else column in self._columns
+        if column in BLANKS and column in self._columns:
+            return bool(differ(self[column], BLANKS[column]).any())
+        return column in self._columns
 
     def __getitem__(self, column: str) -> np.ndarray:
-        if column == "id":
-            return self.ids.texts(len(self)).to_arrow().to_numpy(zero_copy_only=False)
         values = self._columns[column][: self.end[0]]
         values.flags.writeable = False
         return values
+
+    @property
+    def names(self) -> Set[str]:
+        return self._columns.keys()
 
     @property
     def moment(self) -> Moment:
@@ -73,7 +137,7 @@ class Log:
     @property
     def version(self) -> Hashable:
         """It differs after any change."""
-        return self.end, self.n_amendments, self.retired, len(self.provenance.files)
+        return self.end, self.n_amendments, self.retired
 
     @property
     def active(self) -> np.ndarray:
@@ -102,7 +166,7 @@ class Log:
     @property
     def is_total(self) -> np.ndarray:
         """True at each row that holds the mean of several rounds."""
-        return ~np.isnan(self["trials"]) if "trials" in self._columns else np.zeros(len(self), bool)
+        return ~np.isnan(self.column("trials"))
 
     @property
     def tells_evidence(self) -> bool:
@@ -116,6 +180,21 @@ class Log:
     def rows(self) -> Rows:
         """Weighted by their repeats alone."""
         return Rows(self["arm"], self["outcomes"], self["contexts"], self["repeats"])
+
+    @property
+    def places(self) -> Mapping[str, int]:
+        """The row of each id. It is built only as far as it is needed, as that takes a while."""
+        if self._n_placed < len(self) and "id" in self._columns:
+            start, stop = self._n_placed, len(self)
+            ids = self._columns["id"][start:stop].tolist()
+            self._places.update(zip(ids, range(start, stop), strict=True))
+            self._places.pop("", None)
+            self._n_placed = stop
+        return self._places
+
+    def column(self, name: str) -> np.ndarray:
+        """One of ``BLANKS``, whether or not any row has it."""
+        return self[name] if name in self._columns else _blank(name, (len(self),))
 
     def take(self, index: Any) -> Columns:
         return {name: self[name][index] for name in self._columns}
@@ -152,7 +231,7 @@ class Log:
         outcomes: float | np.ndarray,
         repeats: int,
         context: np.ndarray,
-        others: Mapping[str, float] | None = None,
+        others: Mapping[str, Any] | None = None,
     ) -> Rows:
         """The row, shaped (1, 1), in arrays that the next call reuses: this runs every round."""
         (at, period), row = self.end, self._latest
@@ -168,10 +247,10 @@ class Log:
         columns["period"][at] = period
         if context.size:
             columns["contexts"][at] = row.contexts[0] = context
-        if others or len(columns) > len(_REQUIRED):
+        if others or len(columns) > _N_REQUIRED:
             self._add_columns(others := others or {})
-            for name in columns.keys() - _REQUIRED:
-                columns[name][at] = others.get(name, np.nan)
+            for name in columns.keys() & BLANKS.keys():
+                columns[name][at] = others.get(name, BLANKS[name])
         return row
 
     def stage(self, given: Columns) -> None:
@@ -186,16 +265,33 @@ class Log:
             self._reserve(start + n_rows)
             self._add_columns(given)
             for name, values in self._columns.items():
-                values[start : start + n_rows] = given.get(name, np.nan)
+                values[start : start + n_rows] = column_of(given, name)
+
+    def apply(self, change: Change) -> None:
+        """All of it or, after any error, none."""
+        places, (n_rows, periods) = change.places, self.end
+        old, before = self.take(places), (self.end, self.n_amendments, self.provenance)
+        try:
+            self.stage(change.added)
+            if len(places):
+                self.n_amendments += 1
+                number = np.full(len(places), self.n_amendments)
+                self.overwrite(places, change.amended | {"amendment": number})
+            self.provenance = change.provenance
+            self.end = n_rows + len(change.added["arm"]), periods + change.begins_period
+        except BaseException:
+            self.overwrite(places, old)
+            self.end, self.n_amendments, self.provenance = before
+            raise
 
     def overwrite(self, places: np.ndarray, given: Columns) -> None:
         """Rows that count. A column that a copy shares first moves to memory of its own."""
         self._add_columns(given)
         self._tallied = self._untallied
         for name, values in list(self._columns.items()):
-            new = given.get(name, np.nan)
+            new = column_of(given, name)
             if name in self._shared:
-                if np.array_equal(values[places], new, equal_nan=True):
+                if not differ(values[places], new).any():
                     continue
                 self._columns[name] = values = values.copy()
                 self._shared -= {name}
@@ -206,7 +302,7 @@ class Log:
         self._shared = frozenset(self._columns)
         twin: Log = copy.copy(self)
         twin._columns = {name: values[: len(self)] for name, values in self._columns.items()}
-        twin._latest, twin.ids = self._latest.copy(), self.ids.copy()
+        twin._latest, twin._places, twin._n_placed = self._latest.copy(), {}, 0
         return twin
 
     def pulls(self) -> np.ndarray:
@@ -223,28 +319,18 @@ class Log:
             self._tallied = self.end, tally
         return tally
 
-    def as_given(self) -> tuple[np.ndarray, Columns]:
-        """The outcomes, and by name the other columns of a history that need no labels."""
-        outcomes, counts = self["outcomes"], {"repeats": self["repeats"]}
-        if "trials" in self:
-            outcomes, counts = totals.as_given(self.take(slice(None)))
-        others = {name: self[name] for name in ("period", "id", "propensity") if name in self}
-        return outcomes, counts | others
-
-    def to_frame(self, since: Moment | None = None) -> pd.DataFrame:
-        """The history, or those of its rows that were added or amended ``since`` a moment."""
-        problem, contexts, (outcomes, others) = self.problem, self.problem.contexts, self.as_given()
-        names = [c for name in problem.outcomes.names for c in problem.outcomes.columns(name)]
-        flat = {"arm": problem.arms.index[self["arm"]]} | dict(zip(names, outcomes.T, strict=True))
-        others["repeats"] = others["repeats"].astype(np.int64)
-        frame = pd.concat(
-            [pd.DataFrame(flat | others), contexts.to_frame(self["contexts"])], axis=1
-        )
-        frame = problem.origin.as_source(frame)
-        if since is None:
-            return frame
-        amendments = self["amendment"] if "amendment" in self else np.zeros(len(self))
-        return frame[changed_since(since, amendments)]
+    def to_frame(self) -> pd.DataFrame:
+        """The history. A row that a cumulative log has replaced is no part of it."""
+        given = self.history().given
+        if self.n_amendments:
+            given = taken(given, (given["repeats"] > 0) | (self.column("id") != ""))
+        names = [
+            name for name in ("repeats", *TOTALS, "period", "id", "propensity") if name in given
+        ]
+        counts = {name: given[name].astype(np.int64) for name in {"repeats", "trials"} & {*names}}
+        frame = self.problem.schema.frame(rows_of(given), {n: given[n] for n in names} | counts)
+        source = self.problem.origin.arm_column
+        return frame if source == "arm" else frame.assign(**{source: frame["arm"]})
 
     def _reserve(self, n_rows: int) -> None:
         if n_rows > (capacity := len(self._columns["arm"])):
@@ -258,11 +344,20 @@ class Log:
     def _add_columns(self, given: Mapping[str, Any]) -> None:
         columns = self._columns
         for name in given.keys() - columns.keys():
-            columns[name] = np.full((len(columns["arm"]), *np.shape(given[name])[1:]), np.nan)
+            columns[name] = _blank(name, (len(columns["arm"]), *np.shape(given[name])[1:]))
 
 
-def changed_since(moment: Moment, amendments: np.ndarray) -> np.ndarray:
-    """True at each row that was added or amended after that moment."""
-    is_changed = amendments > moment[1]
-    is_changed[moment[0] :] = True
-    return is_changed
+def column_of(columns: Columns, name: str) -> Any:
+    """Or the blank that stands for it."""
+    return columns[name] if name in columns else BLANKS[name]
+
+
+def differ(before: Any, after: Any) -> np.ndarray:
+    """True at each row in which two versions of a column differ."""
+    # NaN alone is unequal to itself.
+    unequal = (before != after) & ((before == before) | (after == after))
+    return np.any(unequal, axis=1) if np.ndim(unequal) > 1 else unequal
+
+
+def _blank(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.full(shape, BLANKS[name], object if name == "id" else None)

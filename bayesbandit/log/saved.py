@@ -1,62 +1,116 @@
-"""The file that ``Bandit.save`` writes: netCDF, with the log at its root and caches in groups."""
+"""The file that ``Bandit.save`` writes: netCDF, with the log at its root and caches in groups.
 
+HDF5 has no checksum for text or attributes, and may crash on damage. So a SHA-256 of all its bytes
+follows them, where readers of netCDF do not look.
+"""
+
+import hashlib
+import io
 import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from bayesbandit import files
 from bayesbandit.errors import DataError
-from bayesbandit.files import locked, replace
-from bayesbandit.log.labelled import (
-    amendments_in,
-    moment_of,
-    provenance_of,
-    retired_in,
-    stored_contexts,
-    stored_outcomes,
-    with_provenance,
-)
-from bayesbandit.log.provenance import Provenance
-from bayesbandit.log.record import changed_since
-from bayesbandit.schema.arms import listing
+from bayesbandit.log.merging import merged
+from bayesbandit.log.provenance import KEYS, Provenance
+from bayesbandit.log.record import History, Log
+from bayesbandit.log.stored import from_dataset, with_provenance
 
 FORMAT = "bayesbandit"
 FORMAT_VERSION = 2
 _ROOM = 1.25  # A growing buffer takes an eighth more than it holds, and HDF5 adds its indexes.
+_MARK = b"bayesbandit sha256 "
+_TRAILER = len(_MARK) + hashlib.sha256().digest_size
 
 _log = logging.getLogger("bayesbandit")
 
 
-def write(path: str | os.PathLike[str], groups: dict[str, xr.Dataset], overwrite: bool) -> None:
-    log = groups["/"].assign_attrs(format=FORMAT, format_version=FORMAT_VERSION)
-    # HDF5 has no checksum for what is empty, or for text of varying length.
-    checksums = {
-        group: {n: {"fletcher32": True} for n, a in data.items() if a.size and a.dtype != object}
-        for group, data in groups.items()
-    }
+class Saved(NamedTuple):
+    """A file's history, the attributes of its root, and its other groups by their paths."""
+
+    path: Path
+    history: History
+    attrs: dict[str, Any]
+    groups: dict[str, xr.Dataset]
+
+
+def write(target: Path, groups: dict[str, xr.Dataset], keep_old: bool) -> bytes:
+    """To a path that is ``locked``. Returns the checksum."""
+    root = groups["/"].assign_attrs(format=FORMAT, format_version=FORMAT_VERSION)
     # HDF5 can crash the process when a write fails, so it only ever writes to memory.
-    tree = xr.DataTree.from_dict(groups | {"/": log})
+    tree = xr.DataTree.from_dict(groups | {"/": root})
     np.empty(int(_ROOM * tree.nbytes), np.uint8)  # If that would run out, this raises instead.
-    content = tree.to_netcdf(engine="h5netcdf", encoding=checksums)
-    with locked(path) as target:
-        is_at_stake = not overwrite and target.exists() and target.stat().st_size > 0
-        if kept := replace(target, content, is_at_stake and not _is_superseded(target, log)):
-            _log.warning("%s held other data, which is kept as %s.", target.name, kept.name)
+    content = tree.to_netcdf(engine="h5netcdf")
+    checksum = _checksum(content)
+    if kept := files.replace(target, content, checksum, keep_old=keep_old):
+        _log.warning("%s held other data, which is kept as %s.", target.name, kept.name)
+    return checksum
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, xr.Dataset]:
-    """The groups by their paths, in the present format."""
-    path = Path(path).expanduser()
-    with _opened(path) as groups:
-        groups = {name: dataset.load() for name, dataset in groups.items()}
+def read(path: str | os.PathLike[str]) -> Saved:
+    """In the present format."""
+    if not (path := Path(path).expanduser()).is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    content = path.read_bytes()
+    checksum = content[-_TRAILER:] if content[-_TRAILER:].startswith(_MARK) else b""
+    try:
+        if checksum and checksum != _checksum(memoryview(content)[:-_TRAILER]):
+            raise ValueError
+        with xr.open_datatree(io.BytesIO(content), engine="h5netcdf", phony_dims="sort") as tree:
+            groups = {node.path: node.to_dataset(inherit=False).load() for node in tree.subtree}
+    except (OSError, ValueError, KeyError, RuntimeError):
+        raise DataError(
+            f"{path} is not a whole netCDF file: it is cut short, damaged or of another kind."
+        ) from None
+    if str((root := groups.pop("/")).attrs.get("format")) != FORMAT:
+        raise DataError(f"{path} was not written by Bandit.save.")
     with naming_damage(path):
-        _check(groups["/"])
-    return groups
+        version = int(root.attrs["format_version"])
+    if version > FORMAT_VERSION:
+        raise DataError(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade bayesbandit to open it."
+        )
+    with naming_damage(path):
+        for old in range(version, FORMAT_VERSION):
+            root = _MIGRATIONS[old](root)
+        history = from_dataset(root)
+    provenance = replace(history.provenance, checksum=checksum)
+    return Saved(path, history._replace(provenance=provenance), root.attrs, groups)
+
+
+def reconciled(target: Path, log: Log) -> tuple[Log, bool]:
+    """The log with whatever the file holds beside it, and whether the file must be kept."""
+    if not (target.exists() and target.stat().st_size):
+        return log, False
+    try:
+        with target.open("rb") as file:
+            file.seek(max(target.stat().st_size - _TRAILER, 0))
+            if file.read() == log.provenance.checksum:
+                return log, False
+        history = read(target).history
+    except (DataError, PermissionError):
+        return log, True
+    if history.provenance.experiment != log.provenance.experiment:
+        return log, True
+    try:
+        return merged(log, Log.of(history, log.problem, log.discount)), not log.has_room_for(
+            history
+        )
+    except DataError as error:
+        raise DataError(
+            f"Nothing was saved, since this bandit cannot be merged with {target.name}: "
+            f"{error.problem.rstrip('.')}. To discard what the file holds, pass overwrite=True."
+        ) from None
 
 
 @contextmanager
@@ -67,94 +121,16 @@ def naming_damage(path: str | os.PathLike[str]) -> Iterator[None]:
         raise DataError(f"{path} is damaged: a part is missing or invalid ({error}).") from None
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[dict[str, xr.Dataset]]:
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    with path.open("rb") as file:
-        try:
-            with xr.open_datatree(file, engine="h5netcdf", phony_dims="sort") as tree:
-                if str(tree.attrs.get("format")) != FORMAT:
-                    raise DataError(f"{path} was not written by Bandit.save.")
-                if (version := int(tree.attrs["format_version"])) > FORMAT_VERSION:
-                    raise DataError(
-                        f"{path} has format version {version}, and this release reads up to "
-                        f"version {FORMAT_VERSION}. Upgrade bayesbandit to open it."
-                    )
-                groups = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
-                for old in range(version, FORMAT_VERSION):
-                    groups["/"] = _MIGRATIONS[old](groups["/"])
-                yield groups
-        except DataError:
-            raise
-        except (OSError, ValueError, KeyError, RuntimeError):
-            raise DataError(
-                f"{path} is not a whole netCDF file: it is cut short, damaged or of another kind."
-            ) from None
-
-
-def _is_superseded(target: Path, log: xr.Dataset) -> bool:
-    """Whether the log holds all that the file does. Raises if the two have parted ways."""
-    try:
-        with _opened(target) as groups:
-            old = groups["/"]
-            theirs, amendments, retired = provenance_of(old), amendments_in(old), retired_in(old)
-            end, parts = moment_of(old), _parts(old)
-    except (DataError, PermissionError):
-        return False
-    if theirs.experiment != (own := provenance_of(log)).experiment:
-        return False
-    shared = own.last_in_common(moment_of(log), theirs, end)
-    if n_lacking := changed_since(shared, amendments).sum():
-        new = f"history[{shared[0]}:]"
-        if moment_of(log)[1] > shared[1]:
-            new = f"view().log.to_frame(since={shared})"
-        raise DataError(
-            f"{target.name} holds {n_lacking:,} rows that this bandit lacks, so nothing was "
-            "saved. To merge them: merged = bayesbandit.load(path, model); "
-            f"merged.update_from(bandit.{new}); merged.retire(*bandit.retired); merged.save(path); "
-            "and go on with merged. To discard them, pass overwrite=True."
-        )
-    if revived := sorted(
-        set(retired).intersection(log["arm"].values.tolist()) - set(retired_in(log))
-    ):
-        raise DataError(
-            f"{target.name} has retired {listing(revived)}, which this bandit still plays, so "
-            "nothing was saved. Call retire() here too or, to undo that, pass overwrite=True."
-        )
-    # A new model may have dropped a context or an outcome.
-    return not end[0] or parts <= _parts(log)
-
-
-def _parts(log: xr.Dataset) -> set[str]:
-    return {*stored_contexts(log), *stored_outcomes(log)}
-
-
-def _check(log: xr.Dataset) -> None:
-    limits = {
-        "arm_index": (0, log.sizes["arm"]),
-        "repeats": (0, np.inf),
-        "period": (0, log.attrs["periods"]),
-    }
-    for name, (least, beyond) in limits.items():
-        values = log[name].values
-        if values.dtype.kind != "i" or not np.all((least <= values) & (values < beyond)):
-            raise KeyError(name)
-    outcomes = stored_outcomes(log).values()
-    if any(o.dims[:1] != ("row",) for o in outcomes) or np.any(np.diff(log["period"].values) < 0):
-        raise KeyError("the order of the history")
-    provenance_of(log)
+def _checksum(content: bytes | memoryview) -> bytes:
+    return _MARK + hashlib.sha256(content).digest()
 
 
 def _from_version_1(log: xr.Dataset) -> xr.Dataset:
     seed = log.attrs["seed"]
-    # Only its seed names the experiment, and only the random state tells two saves of it apart.
-    state = json.loads(log.attrs["random_state"]).get("state", {}).get("state")
-    log = with_provenance(
-        log, Provenance(f"seed {seed}", ((0, 0),), (f"{state} {log.sizes['row']}",))
-    )
-    for context in stored_contexts(log).values():
-        context.attrs["indexes"] = json.dumps([{}, False])
+    # Nothing says which rows two such files share, so each is an experiment of its own.
+    state = json.loads(log.attrs["random_state"])["state"]["state"]
+    name = f"seed {seed} {state} {log.sizes['row']}"
+    log = with_provenance(log, Provenance(name, (((0, 0), state % KEYS),)))
     # A seed that nobody chose had 128 random bits, and all but one in ten million have over 104.
     return log.assign_attrs(outcomes='["reward"]', is_seeded=int(int(seed).bit_length() <= 104))
 

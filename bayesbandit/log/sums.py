@@ -4,6 +4,9 @@ In any long table some row equals a sum of others by chance. But whoever adds ro
 marks them, with a word or a gap that other rows lack. So each word of each column is tried, and is
 taken for a mark only if all of its rows add up: together to the rest of the table, or each to a
 run of the rows beside it.
+
+Single rounds add up by chance far too often for that. Among them, only a row that is the only one
+of its arm is suspected, and only of being the sum of the rest.
 """
 
 import re
@@ -15,8 +18,8 @@ import pandas as pd
 from pandas.api.types import is_string_dtype
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import TEXT
 from bayesbandit.log.reading import Sheet
+from bayesbandit.schema.cells import TEXT
 
 _MOST_LABELS = 20_000  # A column with more holds ids or measurements.
 _MOST_ROWS_FOR_RUNS = 100_000  # Past this, looking for runs costs more than reading the table.
@@ -30,21 +33,22 @@ def refuse_sums(
     arm: Hashable,
     columns: Mapping[Any, np.ndarray],
     option: str,
-    *,
     are_arms_known: bool,
+    are_totals: bool = True,
 ) -> None:
     """``columns`` holds the rewards, and the trials if there are any. A known arm is no mark."""
     taken = {sheet.position(column) for column in [arm, *columns]}
     labelled = [*sheet.frame.items(), *sheet.frame.index.to_frame().items()]
     markers = [] if are_arms_known else [sheet[arm]]
-    markers += [cells for i, (_, cells) in enumerate(labelled) if i not in taken]
-    if not (worded := list(filter(None, map(_words, markers)))):
+    markers += [cells for i, (_, cells) in enumerate(labelled) if i not in taken and are_totals]
+    if not columns or not (worded := list(filter(None, map(_words, markers)))):
         return
     amounts = np.array([np.where(np.isfinite(values), values, 0) for values in columns.values()]).T
     codes, labels = sheet[arm].factorize()
     arms = np.argsort([str(label) for label in labels]).argsort()[codes]
     rows, parts = np.arange(len(arms)), np.zeros(len(arms), int)
-    if len(rows) <= _MOST_ROWS_FOR_RUNS:
+    may_be_sum = (np.bincount(arms)[arms] == 1) | are_totals
+    if are_totals and len(rows) <= _MOST_ROWS_FOR_RUNS:
         # Sorting by arm also puts "A Total" below the rows of "A".
         for order in (rows, rows[::-1], arms.argsort(kind="stable")):
             parts[order] = np.maximum(parts[order], _parts(amounts[order]))
@@ -55,7 +59,7 @@ def refuse_sums(
             is_shared = own.index.isin(rest.index)
             are_new = not are_arms_known and not is_shared.any()
             agree = not multiple or np.allclose(own, multiple * rest.reindex(own.index))
-            if are_new or (is_shared.all() and agree):
+            if may_be_sum[marked].all() and (are_new or (is_shared.all() and agree)):
                 raise DataError(
                     "It is the sum of other rows, which would count twice. Remove the rows of "
                     f"sums or, if this is a coincidence, give {option}.",

@@ -1,155 +1,217 @@
-"""Turn a table into rows that are valid under a model."""
+"""Which column of a table holds what, and the rows that it gives."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import arm_positions, label_texts, numbers, numbers_or_gaps
-from bayesbandit.log.columns import Batch, Columns, File, columns_of, taken
 from bayesbandit.log.ids import ids_in
-from bayesbandit.log.naming import Naming
-from bayesbandit.log.reading import Sheet, Table, read_table
-from bayesbandit.log.sums import refuse_sums
-from bayesbandit.log.totals import MOST_ROUNDS, from_totals
+from bayesbandit.log.provenance import Source
+from bayesbandit.log.reading import Sheet
+from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.arms import listing
-from bayesbandit.schema.contexts import Contexts
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.fields import Fields
+from bayesbandit.schema.labels import listing, plain, tidy
+from bayesbandit.schema.names import DEFAULT_OUTCOME, TOTALS
+from bayesbandit.schema.rows import Columns, columns_of
+
+type Named = Mapping[str, str | Sequence[str]]
 
 
-def read_batch(
-    table: Table, problem: Problem, naming: Naming, has_ids: bool, check_sums: bool
-) -> Batch:
-    sheet = read_table(table, naming.required, naming.optional)
-    if naming.outcomes and not any(column in sheet for column in naming.outcomes):
+class Batch(NamedTuple):
+    """What one call gives.
+
+    Attributes
+    ----------
+    given : dict
+        Columns as a history has them. The model has yet to check them.
+    left_out : list of int
+        The elements of the outcomes of which nothing was said.
+    names : list
+        What messages call the outcomes' columns, and last the trials'.
+    notes : list of str
+        What the user should be told.
+    """
+
+    given: Columns
+    left_out: Sequence[int] = ()
+    names: Sequence[Hashable] = ()
+    notes: Sequence[str] = ()
+    source: Source | None = None
+
+    @property
+    def totals(self) -> dict[Hashable, np.ndarray]:
+        """The sums and the trials, by column. Means are rounded too far to add up."""
+        if "trials" not in self.given:
+            return {}
+        columns = zip(self.names, [*self.given["outcomes"].T, self.given["trials"]], strict=True)
+        return {name: values for name, values in columns if not np.isnan(values).all()}
+
+
+@dataclass(frozen=True)
+class Naming:
+    """``outcomes`` and ``contexts`` have a column for each element of a flat row.
+
+    Attributes
+    ----------
+    others : dict
+        The columns of those that are given among ``trials``, ``mean``, ``sd``, ``repeats`` and
+        ``propensity``.
+    optional : list
+        The columns of the outcomes that a table may leave out.
+    is_history : bool
+        Whether the table is a bandit's ``history``, in which only some rows may have ids.
+    """
+
+    arm: Hashable
+    outcomes: list[Hashable | None]
+    contexts: list[Hashable]
+    id: list[Hashable]
+    others: dict[str, Hashable]
+    optional: list[Hashable]
+    is_history: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        arm: str,
+        reward: str | Sequence[str] | Named | None = None,
+        context: Named | None = None,
+        id: str | Sequence[str] | None = None,
+        **given: str | None,
+    ) -> "Naming":
+        others: dict[str, Hashable] = {key: c for key, c in given.items() if c is not None}
+        for key, column in {"arm": arm, **others}.items():
+            if not isinstance(column, Hashable):
+                raise TypeError(f"{key} must be the name of one column, not {column!r:.80}.")
+        outcomes, rewards = problem.outcomes, _by_outcome(problem.outcomes, reward)
+        outcomes.refuse_unknown(rewards)
+        columns: list[Any] = _columns(outcomes, rewards)
+        unnamed = [name for name in outcomes.names if name not in rewards and len(outcomes) > 1]
+        if spread := [key for key in ("mean", "sd") if key in others]:
+            if "trials" not in others:
+                raise DataError(f"{spread[0]}= needs trials=, the column that counts the rounds.")
+            if not outcomes.is_scalar:
+                raise DataError(f"{spread[0]}= is for a model with one outcome. Give sums.")
+        if "mean" in others:
+            if reward not in (None, DEFAULT_OUTCOME):
+                raise DataError("Give either reward=, the column of sums, or mean=.")
+            columns = [None]
+        if len(set(named := [arm, *columns, *others.values()])) < len(named):
+            roles = ", ".join(["arm", "reward", *others])
+            raise DataError(f"The {roles} need different columns, not {listing(named)}.")
+        if context is not None and (context or problem.contexts):
+            problem.contexts.check_names(context)
+        ids = [] if id is None else [*id] if isinstance(id, list | tuple) else [id]
+        optional: list[Hashable] = [c for name in unnamed for c in outcomes.columns(name)]
+        return cls(arm, columns, _columns(problem.contexts, context or {}), ids, others, optional)
+
+    @property
+    def required(self) -> list[Hashable]:
+        outcomes = [c for c in self.outcomes if c is not None and c not in self.optional]
+        return [self.arm, *outcomes, *self.others.values(), *self.contexts, *self.id]
+
+    def completed(self, sheet: Sheet, id: Sequence[Hashable] = ()) -> "Naming":
+        """With just the columns that a sheet has, and those that are taken by their exact names.
+
+        Many a table has an "id" that only numbers its lines. So ids are taken only from a history,
+        or from the ``id`` columns that they came from before.
+        """
+        outcomes = [None if c in self.optional and c not in sheet else c for c in self.outcomes]
+        if self.optional and outcomes.count(None) == len(outcomes):
+            raise DataError(
+                f"The table has none of the columns {listing(self.optional)}. Its columns are "
+                f"{listing(list(sheet.frame))}. Name the outcomes' columns in reward=."
+            )
+        header, named = {*map(tidy, sheet.frame)}, {*map(plain, self.required + self.optional)}
+        unnamed, is_history = header - named, {"repeats", "period"} <= header
+        own = ["repeats", "propensity", *TOTALS * (is_history and "trials" in header)]
+        others = {key: key for key in own if key in unnamed} | self.others
+        id = self.id or (["id"] if is_history else id)
+        if not self.id and not all(column in sheet for column in id):
+            if "id" in unnamed:
+                raise DataError(
+                    f"Ids have come from {listing(id)}, which this table lacks, and it has a "
+                    "column 'id'. If that holds them now, give id='id', and otherwise drop it."
+                )
+            id = []
+        changes = {"outcomes": outcomes, "id": [*id], "others": others, "optional": []}
+        return replace(self, is_history=is_history, **changes)  # type: ignore[arg-type]
+
+
+def read_batch(sheet: Sheet, problem: Problem, naming: Naming) -> Batch:
+    """With a row for each of the sheet's, to which an error refers. The naming is completed."""
+    others, notes = naming.others, []
+    named = naming.arm, naming.outcomes, naming.contexts
+    given = columns_of(problem.schema.rows(sheet, *named, are_sums="trials" in others))
+    for key, column in others.items():
+        is_count = key in ("trials", "repeats")
+        given[key] = values = sheet.numbers(column, is_count, not is_count)
+        if is_count:
+            is_fine = (values == values.round()) & (values >= 0) & (values <= MOST_ROUNDS)
+            _refuse(column, values, ~is_fine, "must be a whole number from 0 to 1e15")
+        elif key == "propensity":
+            rule = "a chance is from 0 to 1. Leave it empty where it is unknown"
+            _refuse(column, values, (values < 0) | (values > 1), rule)
+            if n_zeros := np.count_nonzero(values == 0):
+                given[key] = np.where(values == 0, np.nan, values)
+                notes.append(
+                    f"{column!r} has been rounded to 0 in {n_zeros:,} rows. They count, but "
+                    "without a propensity. Export it with more digits."
+                )
+    if naming.id:
+        given["id"] = ids_in([sheet[column] for column in naming.id], may_lack=naming.is_history)
+    left_out = [i for i, c in enumerate(naming.outcomes) if c is None and "mean" not in others]
+    names = [*(c or others.get("mean") for c in naming.outcomes), others.get("trials")]
+    return Batch(given, left_out, names, notes)
+
+
+def _refuse(column: Hashable, values: np.ndarray, is_bad: np.ndarray, rule: str) -> None:
+    if is_bad.any():
+        row = int(is_bad.argmax())
+        raise DataError(f"{column!r} holds {values[row]:.15g}, but {rule}.", row)
+
+
+def _by_outcome(outcomes: Fields, given: Any) -> Mapping[str, Any]:
+    if given is None or isinstance(given, Mapping):
+        return given or {}
+    if len(outcomes) > 1:
         raise DataError(
-            f"The table has none of the columns {listing(naming.outcomes)}. Its columns are "
-            f"{listing(list(sheet.frame))}. Name the outcomes' columns in reward=."
+            f"The model has the outcomes {listing(outcomes.names)}. Say which one the column "
+            f"holds, as in reward={{{outcomes.names[0]!r}: {given!r}}}."
         )
-    if sheet.frame.empty:
-        return Batch(columns_of(Rows.empty(len(naming.contexts), problem.outcomes.layout.size)))
-    naming = naming.completed(list(sheet.frame), has_ids)
-    columns, others, ids = read_columns(sheet, problem, naming, check_sums), naming.others, None
-    if "id" in others:
-        with sheet.naming_rows():
-            ids = ids_in(sheet[others["id"]], may_lack=naming.is_history)
-    else:
-        if _is_binary(problem) and "trials" in others and not others.keys() & {"mean", "sd"}:
-            columns = _successes_and_failures(columns)
-        if not columns["repeats"].all():
-            columns = taken(columns, columns["repeats"] > 0)
-    is_file = sheet.digest and len(columns["arm"])
-    return Batch(columns, ids, File(str(sheet.file), str(sheet.digest)) if is_file else None)
+    return {outcomes.names[0]: given}
 
 
-def read_columns(sheet: Sheet, problem: Problem, naming: Naming, check_sums: bool) -> Columns:
-    """Checked, with a row for each of the sheet's."""
-    others = naming.others
-    with sheet.naming_rows():
-        rows = Rows(
-            arm_positions(sheet[naming.arm], problem.arms),
-            _outcomes(sheet, naming, problem),
-            _contexts(sheet, naming.contexts, problem.contexts),
-            _counts(sheet, others["repeats"]) if "repeats" in others else np.ones(len(sheet.frame)),
-        )
-        if "trials" in others:
-            columns = _totals(sheet, naming, problem, rows, check_sums and not naming.is_history)
-        else:
-            _check_outcomes(rows, problem)
-            columns = columns_of(rows)
-        if "propensity" in others:
-            columns["propensity"] = _propensities(sheet, others["propensity"])
+def _columns(fields: Fields, given: Mapping[str, Any]) -> list[Hashable]:
+    """Those of a flat row, in order. By default they have the fields' own names."""
+    columns = []
+    for field in fields:
+        own = fields.columns(field.name)
+        named = np.asarray(given.get(field.name, own), dtype=object).ravel().tolist()
+        if len(named) != len(own):
+            raise DataError(f"The {field} needs {len(own)} columns, not {listing(named)}.")
+        if set(named) == set(own):
+            named = own
+        elif len(field.axes) == 1 and (features := field.axes[0]):
+            named = _in_order(named, features.labels)
+        columns += named
     return columns
 
 
-def _is_binary(problem: Problem) -> bool:
-    return problem.outcomes.is_scalar and problem.support.family == "Bernoulli"
-
-
-def _outcomes(sheet: Sheet, naming: Naming, problem: Problem) -> np.ndarray:
-    outcomes = problem.outcomes
-    values = np.full((len(sheet.frame), outcomes.layout.size), np.nan)
-    read = numbers if outcomes.is_scalar and "trials" not in naming.others else numbers_or_gaps
-    for name, where in outcomes.layout.slices.items():
-        is_whole = outcomes.supports[name].is_discrete
-        for position, column in enumerate(naming.outcomes[where], where.start):
-            if name in problem.origin.levels and "trials" not in naming.others:
-                labels = label_texts(sheet[column])
-                values[:, position] = problem.origin.levels[name].positions(labels)
-            elif column not in naming.optional or column in sheet:
-                values[:, position] = read(sheet[column], sheet.decimal, is_whole)
-    return values
-
-
-def _contexts(sheet: Sheet, columns: list[Hashable], contexts: Contexts) -> np.ndarray:
-    values = np.empty((len(sheet.frame), len(columns)))
-    for name, where in contexts.layout.slices.items():
-        for position, column in enumerate(columns[where], where.start):
-            if contexts.segments(name):
-                values[:, position] = contexts.positions(name, label_texts(sheet[column]))
-            else:
-                values[:, position] = numbers(sheet[column], sheet.decimal)
-    return contexts.check(values)
-
-
-def _counts(sheet: Sheet, column: Hashable) -> np.ndarray:
-    counts = numbers(sheet[column], sheet.decimal, is_whole=True)
-    if not (is_fine := (counts == counts.round()) & (counts >= 0) & (counts <= MOST_ROUNDS)).all():
-        row = int(is_fine.argmin())
-        problem = f"{column!r} holds {counts[row]:.15g}, but must be a whole number from 0 to 1e15."
-        raise DataError(problem, row=row)
-    return counts
-
-
-def _propensities(sheet: Sheet, column: Hashable) -> np.ndarray:
-    values = numbers_or_gaps(sheet[column], sheet.decimal)
-    if (is_bad := (values <= 0) | (values > 1)).any():
-        row = int(is_bad.argmax())
-        raise DataError(
-            f"{column!r} holds {values[row]:.15g}, but the chance with which an arm was played is "
-            "above 0 and at most 1. Leave it empty where it is unknown.",
-            row=row,
-        )
-    return values
-
-
-def _check_outcomes(rows: Rows, problem: Problem) -> None:
-    try:
-        problem.outcomes.check(rows)
-    except DataError as error:
-        if _is_binary(problem) and rows.reward[error.row] > 1:
+def _in_order(named: list[Hashable], features: Sequence[Hashable]) -> list[Hashable]:
+    """Columns that all have the features' names are matched by name, and others by position."""
+    for key in (str, plain):
+        by_name, places = {key(c): c for c in named}, {key(f): i for i, f in enumerate(features)}
+        if by_name.keys() == places.keys() and len(places) == len(features):
+            return [by_name[name] for name in places]
+    for column, feature in zip(named, features, strict=True):
+        if plain(column) in places and plain(column) != plain(feature):
             raise DataError(
-                f"{error.problem} For totals, name the column of trials.", error.row
-            ) from None
-        raise
-
-
-def _totals(
-    sheet: Sheet, naming: Naming, problem: Problem, rows: Rows, check_sums: bool
-) -> Columns:
-    others = naming.others
-    trials = _counts(sheet, others["trials"])
-    mean, sd = (
-        numbers_or_gaps(sheet[others[key]], sheet.decimal) if key in others else None
-        for key in ("mean", "sd")
-    )
-    if check_sums:
-        # Means are left out, since they are rounded too far to add up.
-        sums = {
-            c: own for c, own in zip(naming.outcomes, rows.outcomes.T, strict=False) if c in sheet
-        }
-        amounts = sums | {others["trials"]: trials}
-        refuse_sums(sheet, naming.arm, amounts, "check_sums=False", are_arms_known=True)
-    names = [*(naming.outcomes or [others["mean"]]), others["trials"]]
-    return from_totals(problem, rows, names, trials, mean, sd)
-
-
-def _successes_and_failures(totals: Columns) -> Columns:
-    """Bernoulli totals tell their rounds exactly. As two rows of repeats, they suit any model."""
-    successes = np.round(totals["repeats"] * totals["outcomes"][:, 0])
-    kept = {name: values for name, values in totals.items() if name not in ("trials", "sum", "sd")}
-    return taken(kept, np.arange(len(successes)).repeat(2)) | {
-        "outcomes": np.tile([1.0, 0.0], len(successes))[:, None],
-        "repeats": np.column_stack([successes, totals["repeats"] - successes]).ravel(),
-    }
+                f"The column {column!r} is in the place of the feature {feature!r}. Give the "
+                f"columns in the order {listing(features)}, or rename them."
+            )
+    return named

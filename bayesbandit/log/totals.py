@@ -8,36 +8,63 @@ spread. Where those are sufficient, no engine could tell them from the rounds th
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import pandas as pd
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.columns import Columns, columns_of, rows_of, taken
 from bayesbandit.model.distributions.support import OutcomeSupport
 from bayesbandit.model.distributions.traits import Needs, needs_of
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.cells import EMPTY_NUMBER
+from bayesbandit.schema.names import RESERVED, TOTALS
+from bayesbandit.schema.rows import Columns, Rows, columns_of, rows_of, taken
 
 MOST_ROUNDS = 10**15
 """In one row. Floats count exactly this far."""
 
-NAMES = ("trials", "mean", "sd")
-"""The columns that totals add to a history."""
+_ROUNDING = 1e-12  # Of a sum that was added up in another order.
 
 
-@np.errstate(all="ignore")
-def from_totals(
-    problem: Problem,
-    rows: Rows,
-    names: Sequence[Hashable],
-    trials: np.ndarray,
-    mean: np.ndarray | None = None,
-    sd: np.ndarray | None = None,
-) -> Columns:
-    """A log's columns, checked. ``rows`` hold sums, or NaN where there is a ``mean`` instead.
+def checked(problem: Problem, given: Columns, names: Sequence[Hashable] = ()) -> Columns:
+    """Columns as a history has them, as a log holds them. Every table and file comes this way.
 
     ``names`` are those of the outcomes' columns, and last of the trials', for messages.
     """
-    blank, is_total = np.full(len(rows), np.nan), trials != 1
-    mean, sd, sums = blank if mean is None else mean, blank if sd is None else sd, rows.outcomes
+    rows = rows_of(given)
+    problem.contexts.check(rows.contexts)
+    if "trials" in given:
+        names = names or [*problem.outcomes.names, "trials"]
+        others = {name: values for name, values in given.items() if name != "mean"}
+        return others | _from_totals(problem, given, names)
+    try:
+        problem.outcomes.check(rows)
+    except DataError as error:
+        if is_binary(problem) and rows.reward[error.row] > 1:
+            hint = "For totals, name the column of trials."
+            raise DataError(f"{error.problem} {hint}", error.row) from None
+        raise
+    return given
+
+
+def is_binary(problem: Problem) -> bool:
+    return problem.outcomes.is_scalar and problem.support.family == "Bernoulli"
+
+
+def successes_and_failures(totals: Columns) -> Columns:
+    """Bernoulli totals tell their rounds exactly. As two rows of repeats, they suit any model."""
+    successes = np.round(totals["repeats"] * totals["outcomes"][:, 0])
+    kept = {name: values for name, values in totals.items() if name not in ("trials", "sum", "sd")}
+    return taken(kept, np.arange(len(successes)).repeat(2)) | {
+        "outcomes": np.tile([1.0, 0.0], len(successes))[:, None],
+        "repeats": np.column_stack([successes, totals["repeats"] - successes]).ravel(),
+    }
+
+
+@np.errstate(all="ignore")
+def _from_totals(problem: Problem, given: Columns, names: Sequence[Hashable]) -> Columns:
+    """The outcomes are sums, or NaN where there is a ``mean`` instead."""
+    rows, trials = rows_of(given), given["trials"]
+    blank, is_total, sums = np.full(len(rows), np.nan), trials != 1, rows.outcomes
+    mean, sd = given.get("mean", blank), given.get("sd", blank)
     means = np.where(np.isnan(sums), mean[:, None], sums / trials[:, None])
     _check_sufficient(problem, means, trials, sd)
 
@@ -51,14 +78,13 @@ def from_totals(
     refuse((sums % 1 > 0) @ is_discrete, "is impossible. Each round gives a whole number.")
     refuse((trials == 0) & (np.abs(sums) > 0).any(axis=1), "is impossible.")
     if (is_empty := (trials > 0) & np.isnan(means).all(axis=1)).any():
-        fault = f"{names[0]!r} is empty (NaN). Fill it in, or remove the row."
-        raise DataError(fault, int(is_empty.argmax()))
+        raise DataError(f"{names[0]!r} {EMPTY_NUMBER}", int(is_empty.argmax()))
     refuse((sd < 0) | np.isinf(sd) | ((sd > 0) & (trials < 2)), "is impossible.")
     refuse(rows.weight * trials > MOST_ROUNDS, f"is repeated to over {MOST_ROUNDS:.0e} rounds.")
     columns = columns_of(Rows(rows.arm, means, rows.contexts, rows.weight * trials))
     columns["outcomes"][trials == 0] = 0.0
-    for name, given in {"trials": trials, "sum": sums, "sd": sd}.items():
-        columns[name] = np.where(is_total, given.T, np.nan).T
+    for name, values in {"trials": trials, "sum": sums, "sd": sd}.items():
+        columns[name] = np.where(is_total, values.T, np.nan).T
     standing, sources = stand_ins(problem, columns, trials)
     try:
         problem.outcomes.check(standing)
@@ -71,17 +97,55 @@ def from_totals(
     return columns
 
 
-def as_given(columns: Columns) -> tuple[np.ndarray, Columns]:
-    """The inverse of ``from_totals``: the sums, and the other columns by name."""
-    is_total, blank = ~np.isnan(columns["trials"]), np.full(len(columns["arm"]), np.nan)
+@np.errstate(all="ignore")
+def pooled(
+    problem: Problem, columns: Columns, signs: np.ndarray, cell: np.ndarray
+) -> tuple[Columns, np.ndarray, np.ndarray]:
+    """Each cell's rows added or subtracted, as one total in a history's columns.
+
+    Also returns where that could be a total of some rounds, and where it comes to nothing.
+    """
+    rounds, supports = signs * columns["repeats"], problem.outcomes.supports.values()
+
+    def summed(values: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.bincount(cell, own) for own in rounds * values.T])
+
+    last = taken(columns, pd.Series(cell).groupby(cell).tail(1).sort_values().index.to_numpy())
+    # Deviations are taken from near the mean, so that their squares keep their digits.
+    gaps, centre = columns["outcomes"] - last["outcomes"][cell], last["outcomes"]
+    variance = np.where(columns["trials"] > 1, columns["sd"] ** 2 * (1 - 1 / columns["trials"]), 0)
+    trials, excess = np.bincount(cell, rounds)[:, None], summed(gaps)
+    squares = summed(gaps**2 + variance[:, None]) - np.nan_to_num(excess**2 / trials, posinf=0)
+    sums, has_sd = excess + trials * centre, ~np.isnan(last["sd"])
+    is_whole = [support.is_discrete for support in supports]
+    whole = np.where(is_whole, sums.round(), sums)
+    slack = _ROUNDING * np.bincount(cell, columns["repeats"])[:, None] * (abs(centre) + centre**2)
+    lower, upper = (
+        np.array([own.closed(own.lower, own.upper) for own in supports])
+        .T[last["arm"]]
+        .swapaxes(0, 1)
+    )
+    is_in_range = (
+        (lower <= whole / trials) & (whole / trials <= upper) & (abs(whole - sums) <= slack)
+    )
+    is_total = (is_in_range & (trials > 1) & (~has_sd[:, None] | (squares >= 0))).all(axis=1)
+    is_nothing = (trials == 0) & (abs(sums) <= slack) & (~has_sd[:, None] | (abs(squares) <= slack))
+    total = columns_of(Rows(last["arm"], whole, last["contexts"], np.ones(len(whole))))
+    sd = np.where(has_sd, np.sqrt(squares / (trials - 1))[:, 0], np.nan)
+    return total | {"trials": trials[:, 0], "sd": sd}, is_total, is_nothing.all(axis=1)
+
+
+def as_given(columns: Columns) -> Columns:
+    """The inverse of ``checked``."""
+    given = {name: own for name, own in columns.items() if name not in ("trials", "sum", "sd")}
+    if "trials" not in columns or not (is_total := ~np.isnan(columns["trials"])).any():
+        return given
     trials = np.where(is_total, columns["trials"], 1)
     sums = np.where(is_total[:, None], columns["sum"], columns["outcomes"])
-    counts = {"repeats": columns["repeats"] / trials.clip(1), "trials": trials}
     has_mean = (trials > 0) & np.isnan(sums).all(axis=1)
-    spread = {"mean": np.where(has_mean, columns["outcomes"][:, 0], blank), "sd": columns["sd"]}
-    return sums, {name: values.astype(np.int64) for name, values in counts.items()} | {
-        name: values for name, values in spread.items() if not np.isnan(values).all()
-    }
+    spread = {"mean": np.where(has_mean, columns["outcomes"][:, 0], np.nan), "sd": columns["sd"]}
+    given |= {"outcomes": sums, "repeats": columns["repeats"] / trials.clip(1), "trials": trials}
+    return given | {name: own for name, own in spread.items() if not np.isnan(own).all()}
 
 
 @np.errstate(all="ignore")
@@ -128,12 +192,7 @@ def _two_points(
 def _check_sufficient(
     problem: Problem, means: np.ndarray, trials: np.ndarray, sd: np.ndarray
 ) -> None:
-    outcomes = problem.outcomes
-    features = [c for name in problem.contexts.names for c in problem.contexts.columns(name)]
-    if clash := set(NAMES) & {*outcomes.names, *features}:
-        raise DataError(
-            f"The history needs the name {clash.pop()!r} for totals. Rename the model's."
-        )
+    problem.schema.check_names([*RESERVED, *TOTALS], DataError)
     for outcome in problem.graph.outcomes:
         if outcome.shape or outcome.needs:
             what = "is a vector" if outcome.shape else f"depends on {outcome.needs[0].name!r}"

@@ -1,7 +1,7 @@
 """How a model uses a context: as an index, as a time of follow-up, or out to infinity."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pymc as pm
@@ -19,13 +19,11 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.special import Softmax
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from bayesbandit.errors import DataError
 from bayesbandit.graph.axes import source_axes
 from bayesbandit.graph.nodes import core_op, depends_on, indices_of, static_shape
 from bayesbandit.model.distributions.families import support_of
 from bayesbandit.model.reading.copying import snapshot
 from bayesbandit.model.reading.refusals import working_on
-from bayesbandit.schema.arms import listing
 from bayesbandit.schema.names import VALUE
 
 if TYPE_CHECKING:
@@ -38,42 +36,11 @@ _NEARER = 2.0**-25
 _SETTLED = 1e-6
 
 
-class IndexLabels(NamedTuple):
+def index_labels(model: pm.Model, context: Variable) -> tuple[dict[str, list[str]], bool]:
     """The labels, as text, of each dimension that a context may index.
 
-    ``is_certain`` says that the context's values are positions among the only such labels.
+    The flag says that its values are certainly positions among the only such labels.
     """
-
-    by_dim: dict[str, list[str]]
-    is_certain: bool
-
-    def translate(self, name: str, positions: np.ndarray, theirs: "IndexLabels") -> np.ndarray:
-        """Positions among another model's labels, as positions among these."""
-        if not (self.is_certain and theirs.is_certain):
-            for dim in self.by_dim.keys() & theirs.by_dim.keys():
-                if any(a != b for a, b in zip(self.by_dim[dim], theirs.by_dim[dim], strict=False)):
-                    raise DataError(
-                        f"The context {name!r} may index {dim!r}, whose labels have changed, and "
-                        f"cannot be matched to them. Begin {dim!r} with "
-                        f"{listing(theirs.by_dim[dim])}, and add new labels at the end."
-                    )
-            return positions
-        [(dim, own), *_], [given, *_] = self.by_dim.items(), theirs.by_dim.values()
-        if own == given:
-            return positions
-        if not np.isin(positions, np.arange(len(given))).all():
-            raise DataError(f"The context {name!r} is an index from 0 to {len(given) - 1}.")
-        places = {label: place for place, label in enumerate(own)}
-        used = np.asarray(positions).astype(np.intp)
-        if lost := [given[i] for i in np.unique(used) if given[i] not in places]:
-            raise DataError(
-                f"The context {name!r} has rows for {listing(lost)}, which the model's {dim!r} "
-                "lacks. Keep those labels in it."
-            )
-        return np.array([places.get(label, -1) for label in given])[used]
-
-
-def index_labels(model: pm.Model, context: Variable) -> IndexLabels:
     traced: set[str] = set()
     possible: set[str] = set()
     for index, table, axis in indices_in([*model.basic_RVs, *model.deterministics]):
@@ -91,7 +58,7 @@ def index_labels(model: pm.Model, context: Variable) -> IndexLabels:
         for dim in sorted(traced or possible)
         if model.coords[dim] is not None
     }
-    return IndexLabels(by_dim, bool(traced) and len(set(map(tuple, by_dim.values()))) == 1)
+    return by_dim, bool(traced) and len(set(map(tuple, by_dim.values()))) == 1
 
 
 def indices_in(graphs: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, int]]:
@@ -148,8 +115,8 @@ def limits_on(model: pm.Model, outcomes: Sequence[str], delay: str) -> list[str]
     return [name for name in names if source[name] in reached]
 
 
-def has_limit(problem: "Problem", columns: slice, far: float) -> bool:
-    """Whether the likelihood settles as these contexts go to ``far``, and rules nothing out.
+def has_limit(problem: "Problem", name: str, far: float) -> bool:
+    """Whether the likelihood settles as this context goes to ``far``, and rules nothing out.
 
     A vague prior can draw a rate so small that nothing is far for it, so half the probes will do.
     """
@@ -159,7 +126,7 @@ def has_limit(problem: "Problem", columns: slice, far: float) -> bool:
         is_possible = np.isfinite(log_likelihood(parameters[None], rows)[0])
         scores = []
         for value in (far * _NEARER, far):
-            rows.contexts[:, columns] = value
+            rows.contexts[:, problem.contexts.layout.slices[name]] = value
             scores.append(log_likelihood(parameters[None], rows)[0][is_possible])
         if is_possible.any():
             with np.errstate(invalid="ignore"):

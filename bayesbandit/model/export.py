@@ -68,7 +68,7 @@ def observed_model(problem: Problem, rows: Rows, are_rounds: bool = True) -> pm.
     model, rows = problem.graph, observations(rows) if are_rounds else rows
     with _prior_only(model) as result:
         parameters = {own: result[own.name].astype("float64") for own in model.parameters}
-        if VALUE not in result.named_vars and not depends_on([model.value], model.contexts.inputs):
+        if VALUE not in result.named_vars and not depends_on([model.value], model.context_inputs):
             pm.Deterministic(VALUE, _batched([model.value], {}, parameters)[0], dims="arm")
         if not len(rows):
             return result
@@ -280,7 +280,9 @@ def named_draws(
     """
     draws = model.layout.named(parameters)
     draws |= {rv.name: draws[rv.name].astype(np.int64) for rv in model.latents if is_discrete(rv)}
-    graphs, program, has_value = _prepared(model, tuple(model.contexts.lacking(context)))
+    graphs, program, has_value = _prepared(
+        model, tuple(v for v in model.context_inputs if v.name in model.contexts.lacking(context))
+    )
     if context is None:
         context = np.zeros((1, model.contexts.layout.size))
     if program:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from bayesbandit.inference.density.joint import JointDensity
 from bayesbandit.inference.density.verification import VerifiedDensity
 from bayesbandit.model.context_uses import has_limit
 from bayesbandit.model.likelihood import Likelihood
+from bayesbandit.model.outcomes import Outcomes
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading import contract
 from bayesbandit.model.reading.copying import dump_model, load_model, snapshot
@@ -30,8 +31,8 @@ from bayesbandit.model.reading.origin import origin_of
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.model.value import Scales, ValueMap, read_scales, value_map, valued_outcome
 from bayesbandit.schema.names import DEFAULT_OUTCOME
-from bayesbandit.schema.outcomes import Outcomes
 from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.schema import Schema
 
 WIDE = 40
 """So many coupled parameters make particles slow."""
@@ -65,7 +66,8 @@ class Problem:
         self.outcomes = Outcomes(graph)
         self.support, self.values = graph.support, graph.values
         self.values_across = graph.values_across
-        self.contexts.note_uses(graph.value, partial(has_limit, self))
+        self.schema = Schema(self.arms, self.outcomes, self.contexts)
+        self.contexts.has_limit = cache(partial(has_limit, self))
 
     @property
     def no_rows(self) -> Rows:

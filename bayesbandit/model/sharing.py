@@ -21,7 +21,7 @@ from bayesbandit.graph.sampling import ForwardSampler
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.model.reading.copying import copying
 from bayesbandit.model.reading.refusals import working_on
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 
 EPISODE = "episode_number"
 """The context that a stacked problem has after its own."""

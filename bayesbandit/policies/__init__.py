@@ -14,7 +14,7 @@ from bayesbandit.policies.ids import IDS
 from bayesbandit.policies.optimism import KLUCB, UCB, UCB1, BayesUCB, HoeffdingUCB
 from bayesbandit.policies.slates import Cascade, Slate
 from bayesbandit.policies.thompson import Thompson, TopTwo
-from bayesbandit.schema.arms import Arms
+from bayesbandit.schema.labels import Arms
 
 __all__ = [
     "IDS",
@@ -69,6 +69,5 @@ def policy_from_data(data: Mapping[str, Any], arms: Arms) -> Policy:
     if kind is MinimumShare:
         settings["policy"] = policy_from_data(settings["policy"], arms)
         if isinstance(share := settings["share"], Mapping):
-            labels = dict(zip(arms.by_text, arms.labels, strict=True))
-            settings["share"] = {labels.get(text, text): value for text, value in share.items()}
+            settings["share"] = {arms.labels[arms.position(text)]: share[text] for text in share}
     return kind(**settings)

@@ -76,13 +76,12 @@ class MinimumShare(Policy):
     def for_model(self, problem: Problem) -> Policy:
         share = self.share
         share = share if isinstance(share, Mapping) else dict.fromkeys(problem.arms.labels, share)
-        for arm in share:
-            problem.arms.position(arm)
+        share = {problem.arms.labels[problem.arms.position(arm)]: share[arm] for arm in share}
         if (total := sum(share.values())) > 1 + 1e-9:
             raise ModelError(
                 f"The minimum shares of the arms add up to {total:g}. Lower them to at most 1."
             )
-        return replace(self, policy=self.policy.for_model(problem), share=dict(share))
+        return replace(self, policy=self.policy.for_model(problem), share=share)
 
     def probabilities(self, now: Situation) -> np.ndarray:
         assert isinstance(self.share, Mapping)

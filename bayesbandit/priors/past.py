@@ -8,15 +8,14 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import arm_positions, label_texts, numbers_or_gaps
-from bayesbandit.log.columns import rows_of
-from bayesbandit.log.naming import Naming
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
-from bayesbandit.log.tables import read_columns
-from bayesbandit.log.totals import stand_ins
+from bayesbandit.log.tables import Naming, read_batch
+from bayesbandit.log.totals import checked, stand_ins
 from bayesbandit.model.problem import Problem
 from bayesbandit.priors.hierarchy import Past
+from bayesbandit.schema.cells import label_texts
+from bayesbandit.schema.rows import rows_of
 
 
 def read_past(
@@ -37,29 +36,20 @@ def read_past(
     if experiment in naming.required:
         raise DataError(f"The experiment needs a column of its own, not {experiment!r}.")
     sheet = read_table(table, [*naming.required, experiment], naming.optional)
-    naming = naming.completed(list(sheet.frame), has_ids=False)
+    naming = naming.completed(sheet)
     if sheet.frame.empty:
         raise DataError("The table has no rows.")
     with sheet.naming_rows():
         experiments, labels = label_texts(sheet[experiment]), label_texts(sheet[arm])
-        if check_sums and "trials" in naming.others:
-            summed = [c for c in (*naming.outcomes, naming.others["trials"]) if c in sheet]
-            amounts = {c: numbers_or_gaps(sheet[c], sheet.decimal) for c in summed}
-            refuse_sums(sheet, arm, amounts, "check_sums=False", are_arms_known=not takes_any_arms)
         if takes_any_arms:
             frame = sheet.frame.copy(deep=False)
             frame.isetitem(sheet.position(arm), [problem.arms.labels[0]] * len(frame))
-            sheet = replace(sheet, frame=frame)
         else:
-            try:
-                labels = arm_positions(sheet[arm], problem.arms)
-            except DataError as error:
-                raise DataError(
-                    f"{error.problem} This model tells its arms apart, or ties them together, so "
-                    "it needs every arm of the past among its own.",
-                    error.row,
-                ) from None
-    columns = read_columns(sheet, problem, naming, check_sums=False)
+            frame, labels = sheet.frame, _known(sheet[arm], problem)
+        batch = read_batch(replace(sheet, frame=frame), problem, naming)
+        if check_sums:
+            refuse_sums(sheet, arm, batch.totals, "check_sums=False", not takes_any_arms)
+        columns = checked(problem, batch.given, batch.names)
     rows, source = rows_of(columns), np.flatnonzero(columns["repeats"])
     rows, source = (
         stand_ins(problem, columns, rows.weight) if "trials" in columns else (rows[source], source)
@@ -72,3 +62,14 @@ def read_past(
     merged = replace(rows, arm=cell).merged()
     by_cell = cells.get_level_values(0).factorize()[0]
     return Past(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
+
+
+def _known(cells: pd.Series, problem: Problem) -> np.ndarray:
+    try:
+        return problem.arms.positions(cells)
+    except DataError as error:
+        raise DataError(
+            f"{error.problem} This model tells its arms apart, or ties them together, so it needs "
+            "every arm of the past among its own.",
+            error.row,
+        ) from None

@@ -1,1 +1,1 @@
-"""Arms, outcomes and contexts, with their labels. Nothing here knows PyTensor."""
+"""A bandit's arms, outcomes and contexts with their labels, and rows of them. No PyTensor."""

@@ -6,6 +6,11 @@ from typing import Any
 
 import numpy as np
 
+type Columns = dict[str, np.ndarray]
+"""Arrays by name, all of one length: ``ROW_COLUMNS``, and whatever else is known of the rows."""
+
+ROW_COLUMNS = ("arm", "outcomes", "contexts", "repeats")
+
 FORGOTTEN = 1e-12
 """A row discounted below this weight changes no digit that is reported."""
 
@@ -87,3 +92,15 @@ class Rows:
             return merged
         sizes = np.add.reduceat(np.abs(self.weight[order]), starts)
         return merged[np.abs(merged.weight) > FORGOTTEN * sizes]
+
+
+def columns_of(rows: Rows) -> Columns:
+    return dict(zip(ROW_COLUMNS, rows.columns, strict=True))
+
+
+def rows_of(columns: Columns) -> Rows:
+    return Rows(*(columns[name] for name in ROW_COLUMNS))
+
+
+def taken(columns: Columns, index: Any) -> Columns:
+    return {name: values[index] for name, values in columns.items()}

@@ -21,7 +21,7 @@ from bayesbandit.policies import Cascade, Thompson
 from bayesbandit.policies.base import check_slate
 from bayesbandit.policies.slates import is_built_in
 from bayesbandit.randomness import generator
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Entry, Schedule, Side, check_size
 from bayesbandit.studies.episodes import for_episodes
 from bayesbandit.studies.pairing import Pairing
@@ -213,7 +213,7 @@ def _check_use(trials: Sequence[Trial], request: Request, names: Iterable[str]) 
         raise ModelError(
             f"No agent or world has a parameter {listing(unused)} to share. Try {choices}."
         )
-    slate, orders = request.schedule.slate, {tuple(p.arms.by_text) for p in problems}
+    slate, orders = request.schedule.slate, {tuple(p.arms.texts) for p in problems}
     if slate is not None and not is_built_in(slate) and len(orders) > 1:
         raise ModelError(
             f"{slate!r} knows arms by their positions, but the models order them differently. "

@@ -8,9 +8,10 @@ import pymc as pm
 
 from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.errors import DataError
-from bayesbandit.log.cells import label_texts, numbers, ordered_labels
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
+from bayesbandit.schema.cells import label_texts
+from bayesbandit.schema.labels import in_order
 from bayesbandit.studies.shrinkage import pool
 
 _LEAST_RATE = 1e-12  # A level that has underflowed would give its arms no Beta distribution.
@@ -56,7 +57,7 @@ def world_from_table(
     if sheet.frame.empty:
         raise DataError("The table has no rows.")
     with sheet.naming_rows():
-        totals = {name: numbers(sheet[name], sheet.decimal, bool(trials)) for name in amounts}
+        totals = {name: sheet.numbers(name, bool(trials)) for name in amounts}
         with np.errstate(all="ignore"):
             means = totals[reward] / totals[trials] if trials else totals[reward]
         if (is_bad := ~np.isfinite(means) | (noise is None) & ((means < 0) | (means > 1))).any():
@@ -84,7 +85,7 @@ def world_from_table(
         )
     if kept["arm"].nunique() != sizes[kept.index].iloc[0]:
         kept = kept.assign(arm=kept.groupby("experiment").cumcount().astype(str))
-    labels = list(ordered_labels(kept["arm"]))
+    labels = in_order(kept["arm"])
     by_arm = kept.pivot(index="experiment", columns="arm")
     means, counts = (by_arm[name][labels].to_numpy() for name in ("mean", "trials"))
     is_counted = labels == [str(position) for position in range(len(labels))]

@@ -10,7 +10,7 @@ from scipy import stats
 
 from bayesbandit.arguments import number_in
 from bayesbandit.policies.slates import NO_ARM
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Side
 from bayesbandit.studies.recording import OUTCOME, blank_for, pad_to
 from bayesbandit.studies.trial import Trial
@@ -36,8 +36,7 @@ class StudyCollector:
         self._arrays: dict[str, np.ndarray] = {}
 
     def put(self, position: int, chunk: range, results: Mapping[str, np.ndarray]) -> None:
-        own = self._trials[position].world.problem.arms.by_text
-        order = np.array([own[label] for label in self._arms.by_text])
+        order = self._trials[position].world.problem.arms.places(self._arms.labels)
         where = (*self._places[position], slice(chunk.start, chunk.stop))
         for name, values in results.items():
             if _last_dims(name) == ["arm"]:

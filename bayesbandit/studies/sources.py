@@ -10,7 +10,7 @@ import pymc as pm
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.record import Log
-from bayesbandit.schema.arms import Arms, listing
+from bayesbandit.schema.labels import Arms, listing
 
 type ContextTable = Mapping[str, Any] | pd.DataFrame
 type ContextSource = Callable[[np.random.Generator, int], ContextTable] | ContextTable
@@ -65,13 +65,12 @@ def draw_available(source: ArmSource, arms: Arms, rng: np.random.Generator, n: i
     """A mask shaped (round, arm)."""
     given: Any = source(rng, n) if callable(source) else source
     if isinstance(given, pd.DataFrame):
-        if sorted(columns := list(map(str, given.columns))) != sorted(arms.by_text):
+        if (order := arms.order(columns := list(given.columns))) is None:
             raise DataError(
                 f"available has the columns {listing(columns)}, but needs one for each arm: "
                 f"{listing(arms.labels)}."
             )
-        given = given.set_axis(columns, axis=1)[list(arms.by_text)].to_numpy()
-        return _mask(given, arms, n)
+        return _mask(given.to_numpy()[:, order.argsort()], arms, n)
     is_sequence = isinstance(given, Sequence | np.ndarray) and len(given) > 0
     if not (is_sequence and isinstance(given[0], list | set | np.ndarray)):
         return np.broadcast_to(arms.mask(given), (n, len(arms)))

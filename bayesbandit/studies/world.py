@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from bayesbandit.agent.view import View
 from bayesbandit.errors import DataError, ModelError
@@ -14,6 +13,7 @@ from bayesbandit.inference.posterior import undefined_value
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.sharing import redraw_own
 from bayesbandit.randomness import derived_seed
+from bayesbandit.schema.contexts import numbers_of
 from bayesbandit.studies.sources import ArmSource, ContextSource, draw_available, draw_contexts
 
 _TRUTHS_AT_ONCE = 250
@@ -107,27 +107,23 @@ class World:
             drawn = draw_contexts(self.contexts, self._generator("contexts", replication), horizon)
             for problem, table in in_use:
                 own = {
-                    name: fixed[name] if name in fixed else self._labelled(name, drawn, problem)
+                    name: fixed[name]
+                    if name in fixed
+                    else self._as_given(drawn[name], name, problem, horizon)
                     for name in problem.contexts.names
                 }
                 table[position] = problem.contexts.table(own, horizon)
         return tables
 
-    def _labelled(self, name: str, drawn: Mapping[str, Any], problem: Problem) -> Any:
-        """A plain array follows the world's coordinates, which an agent may order differently."""
-        values, own, theirs = drawn[name], self.problem.contexts, problem.contexts
-        if name in own.segmented and name in theirs.segmented:
-            if own.segments(name) != theirs.segments(name):
-                values = own.segmented[name].at(own.positions(name, values))
-        elif (indexed := own.indexed.get(name)) and indexed.by_dim:
-            given = own.positions(name, values) if name in own.segmented else np.asarray(values)
-            values = theirs.indexed[name].translate(name, given, indexed)
-        coords = own.coords.get(name)
-        is_labelled = hasattr(values, "dims") or hasattr(values, "axes")
-        if is_labelled or not coords or coords == theirs.coords[name]:
+    def _as_given(self, values: Any, name: str, problem: Problem, horizon: int) -> Any:
+        """A plain array follows the world's labels, which an agent may order differently."""
+        if problem is self.problem or name not in self.problem.contexts:
             return values
-        labels = {dim: list(given) for dim, given in coords.items() if given is not None}
-        return xr.DataArray(values, labels, ["round", *coords])
+        own, theirs = self.problem.contexts[name], problem.contexts[name]
+        if not own.indexes and own.coords == theirs.coords:
+            return values
+        flat = numbers_of(own, values, horizon).reshape(horizon, -1)[:, theirs.sources_in(own)]
+        return theirs.given(theirs.relabelled(flat, own)).reshape(horizon, *theirs.shape)
 
     def masks(self, replications: range, horizon: int) -> np.ndarray | None:
         """The arms on offer, shaped (replication, round, arm). None if all always are."""

@@ -241,9 +241,8 @@ _DIVERGENCES: dict[str, Callable[[np.ndarray, np.ndarray, list[np.ndarray]], np.
 
 def _same_values(problem: Problem, world: Problem) -> bool:
     own, other = problem.value_map, world.value_map
-    if own is None or other is None or set(problem.arms.by_text) != set(world.arms.by_text):
+    if own is None or other is None or (order := problem.arms.order(world.arms.labels)) is None:
         return False
-    order = [problem.arms.by_text[label] for label in world.arms.by_text]
     return bool(np.allclose(np.array(own)[:, order], other, rtol=1e-9, atol=0))
 
 
@@ -290,7 +289,7 @@ def regret_bounds(
     truth = reading
     if world is not None:
         truth = read_model(world, data_among(reading.contexts.names, world), is_world=True)
-    if set(truth.arms.by_text) != set(reading.arms.by_text):
+    if reading.arms.order(truth.arms.labels) is None:
         raise ValueError("The model and the world must have the same arms.")
     setting = _Setting(reading, truth, ucb)
 

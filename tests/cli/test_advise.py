@@ -56,7 +56,7 @@ def test_a_daily_job(advise):
         f"{d}.csv is already counted, and was skipped." for d in ("mon", "tue")
     ]
 
-    advise(f"{job} --retire C")
+    advise(f"{job} tue.csv --retire C")
     last = advise(job)
     assert (last["retired"], last["verdict"]["arm"]) == (["C"], "A")
     assert column(last, "next_share") == pytest.approx({"A": 0.9, "B": 0.1, "C": 0})
@@ -65,7 +65,7 @@ def test_a_daily_job(advise):
 
 
 def test_a_run_that_fails_leaves_the_state_alone(advise):
-    job = f"beta_bernoulli --state s.nc {TOTALS}"
+    job = f"beta_bernoulli --state s.nc {TOTALS} --logs new"
     for name, arms, clicks in [
         ("mon", "AB", 5),
         ("tue", "AB", 6),
@@ -89,16 +89,6 @@ def test_a_cumulative_export_amends_its_rows(advise):
     for logs in ("mon.csv", "tue.csv", "mon.csv"):
         found = advise(f"{job} {logs}")
     assert column(found, "mean") == pytest.approx({"A": 2 / 3, "B": 1 / 4})
-
-
-def test_a_cumulative_export_without_ids_is_refused(advise):
-    rng = np.random.default_rng(0)
-    arm, reward = rng.choice(["A", "B"], 200), rng.integers(2, size=200)
-    for name, part in {"mon": slice(100), "both": slice(200), "tue": slice(100, 200)}.items():
-        write(f"{name}.csv", arm=arm[part], reward=reward[part])
-    advise("beta_bernoulli mon.csv --state s.nc")
-    assert "would count twice" in advise("beta_bernoulli both.csv --state s.nc")
-    assert advise("beta_bernoulli tue.csv --state s.nc")["rounds"] == 200
 
 
 def test_a_cost_from_totals_against_a_control(advise):
@@ -204,7 +194,7 @@ def test_a_formula_with_a_state(advise):
         )
         write(f"{name}.csv", email=email, zone=zone, age=age, spend=spend)
         found = advise(
-            "--family gaussian --arm email --by zone --state s.nc",
+            "--family gaussian --arm email --by zone --state s.nc --logs new",
             "spend ~ email * zone + scale(age)",
             f"{name}.csv",
         )

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -129,3 +130,35 @@ def test_the_proof_catches_a_wrong_conversion(monkeypatch):
     monkeypatch.setattr(row_axis, "_plainly_indexed", lambda *given: indexed(*given)[::-1])
     with pytest.raises(bb.ModelError, match="where the original has"):
         convert(PYMC["beta_bernoulli"][0](), "shown")
+
+
+def test_counts_that_are_not_whole_are_not_cut():
+    bmb = pytest.importorskip("bambi")
+    data = pd.DataFrame({"arm": pd.Categorical(["A", "B"] * 20), "y": [0.9, 0.0] * 19 + [0.9, 1.0]})
+    with pm.Model(coords={"design": ["A", "B"]}) as model:
+        rate = pm.Gamma("rate", 1, 1, dims="design")[pm.Data("shown", [0, 1] * 20)]
+        pm.Poisson("y", rate, observed=pm.Data("seen", data["y"]))
+    with pytest.raises(bb.DataError, match=r"Row 0: The y 0\.9 is impossible"):
+        bb.from_pymc(model, arm="shown")
+    with pytest.raises(bb.DataError, match=r"Row 0: The y 0\.9 is impossible"):
+        bb.from_bambi(bmb.Model("y ~ arm", data, family="poisson"), arm="arm")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_level_with_no_rows_is_named():
+    bmb = pytest.importorskip("bambi")
+    arm = pd.Categorical(["A", "B"] * 5, ["A", "B", "C"], ordered=True)
+    data = pd.DataFrame({"arm": arm, "y": np.arange(10.0)})
+    with pytest.raises(bb.ModelError, match="level 'C' of 'arm' has no rows"):
+        bb.from_bambi(bmb.Model("y ~ arm", data), arm="arm")
+    priors = dict.fromkeys(["arm", "Intercept"], bmb.Prior("Normal", mu=0, sigma=10))
+    assert bb.from_bambi(bmb.Model("y ~ arm", data, priors=priors), arm="arm").arms == [*"ABC"]
+
+
+def test_a_rounded_propensity_does_not_cost_the_others():
+    bmb = pytest.importorskip("bambi")
+    data = pd.DataFrame(
+        {"arm": pd.Categorical([*"ABAB"]), "y": [1, 0, 0, 1], "propensity": [0.0, 0.5, 0.2, 1]}
+    )
+    bandit = bb.from_bambi(bmb.Model("y ~ arm", data, family="bernoulli"), arm="arm")
+    np.testing.assert_array_equal(bandit.history["propensity"], [np.nan, 0.5, 0.2, 1])

@@ -81,6 +81,15 @@ def test_numbers_that_could_be_misread(cells, cause):
         rewards(cells)
 
 
+def test_numbers_as_databases_and_advertising_tools_write_them():
+    assert rewards(["$1,200", "$950", "0"]) == rewards(["1,200", "950", "0"]) == [1200, 950, 0]
+    assert rewards(["1.250", "0"]) == [1.25, 0]
+    assert rewards(["t", "f"]) == [1, 0]
+    assert totals(saved('arm,reward,n\nA,"1,000","10,250"\n')) == [1000, 9250]
+    assert totals(saved("arm;reward;n\nA;1.000;10.250\n")) == [1000, 9250]
+    assert history(saved("arm,reward\nt,1\n"), [False, True])["arm"].tolist() == [True]
+
+
 def test_a_column_with_three_decimals():
     assert rewards(["1.234", "20.500"]) == rewards(["1,234", "20,500"], ";") == [1.234, 20.5]
     assert rewards(["950", "1.2000"]) == [950, 1.2]
@@ -130,6 +139,7 @@ def test_a_stray_quote(text):
 
 def test_a_note_of_several_lines_is_no_stray_quote():
     assert len(history(saved('arm,reward,note\nA,1,"Hi, all,\nfine, thanks, Jo"\nB,0,\n'))) == 2
+    assert len(history(saved('arm,reward,note\nA,1,"Ordered\nMay 3, 2026"\nB,0,\n'))) == 2
 
 
 @pytest.mark.parametrize("before", [0, 2**18 - 1])
@@ -141,6 +151,8 @@ def test_a_cell_too_many_in_any_row(before):
 def test_a_header_that_was_sorted_into_the_rows():
     with pytest.raises(bb.DataError, match=r"Row 1 .* above the header"):
         history(saved("A,1\nA,0\narm,reward\nB,1\nA,1\n"))
+    with pytest.raises(bb.DataError, match=r"Row 1 .* above the header"):
+        history(saved("A,1\nA,0\narm,reward\nB,1\n"))
     assert len(history(saved("Rows,1\narm,reward\nB,1\n"))) == 1
 
 
@@ -184,6 +196,19 @@ def test_times_as_pandas_writes_them(arms):
 )
 def test_another_spelling_of_an_arm(cell, arms):
     assert history(saved(f"arm,reward\n{cell},1\n"), arms)["arm"].tolist() == arms[:1]
+
+
+@pytest.mark.parametrize(("given", "arms"), [("1", [1, 2]), ("A ", ["A", "B"]), (1.0, ["1", "2"])])
+def test_one_rule_wherever_a_label_comes_in(given, arms):
+    bandit = bb.Bandit(bb.models.beta_bernoulli(arms), bb.MinimumShare(bb.Thompson(), {given: 1}))
+    bandit.update(given, 1)
+    bandit.update_from({"arm": [given], "reward": 1})
+    assert [*bandit.history["arm"], bandit.choose(), bandit.choose(available=[given])] == arms[
+        :1
+    ] * 4
+    assert bandit.summary(control=given)["lift"].iloc[0] == 0
+    bandit.retire(given)
+    assert bandit.retired == arms[:1]
 
 
 def test_a_label_of_text_is_not_taken_for_its_number():

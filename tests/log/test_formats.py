@@ -101,7 +101,7 @@ def test_format_version_2_keeps_outcomes_ids_and_retired_arms():
         "id": ["007", "8"],
         "propensity": [0.5, -1],
     }
-    bandit.update("A", {"bought": 0}, id="007")
+    bandit.update("A", {"bought": 0, "spend": None}, id="007")
     assert bandit.history["bought"].tolist() == [0, 1]
 
 

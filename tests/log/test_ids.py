@@ -6,12 +6,10 @@ import uuid
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from helpers import assert_mean, both_paths, draws_of
 
 import bayesbandit as bb
-from bayesbandit.log.index import Ids, Texts
 
 MODEL = bb.models.beta_bernoulli(["A", "B"])
 
@@ -185,30 +183,71 @@ def test_whatever_writers_do_no_saved_amendment_is_lost(tmp_path):
     first = bb.Bandit(model)
     first.update_from({"id": range(40), "arm": 0, "reward": 0}, id="id")
     first.save(path)
-    writers, saved, merges = [copy.copy(first) for _ in range(3)], rewards(first), 0
+    writers, saved = [copy.copy(first) for _ in range(3)], rewards(first)
     for step in range(1, 40):
-        bandit = writers[who := rng.integers(3)]
+        bandit = writers[rng.integers(3)]
         if rng.random() < 0.6:
             bandit.update(0, float(step), id=step + 100 * rng.integers(2))
             continue
         own = rewards(bandit)
         saved = {id: max(saved.get(id, 0), own.get(id, 0)) for id in saved | own}
-        try:
-            bandit.save(path)
-        except bb.DataError as refusal:
-            names = {"bayesbandit": bb, "path": path, "model": model, "bandit": bandit}
-            exec(str(refusal).partition("merge them: ")[2].partition("; and go on")[0], names)
-            writers[who], merges = names["merged"], merges + 1
-        assert rewards(bb.load(path, model)) == saved
-    assert merges > 2
+        bandit.save(path)
+        assert rewards(bb.load(path, model)) == rewards(bandit) == saved
 
 
-def test_the_index_agrees_with_a_dict():
-    rng, ids, known, n_rows = np.random.default_rng(0), Ids.empty(), {}, 0
-    for size in rng.integers(3000, size=30).tolist():
-        texts = [str(number or "") for number in rng.integers(20_000, size=size)]
-        ids, places = ids.placed(Texts.of(pa.array(texts, pa.string())), n_rows)
-        for text, place in zip(texts, places, strict=True):
-            assert place == (known.setdefault(text, n_rows) if text else n_rows)
-            n_rows += int(place == n_rows)
-        ids, n_rows = ids.copy() if size % 3 == 0 else ids, n_rows + size % 2
+def test_an_id_of_several_columns():
+    bandit = bb.Bandit(MODEL)
+    log = pd.DataFrame({"day": ["a|b", "a", "a"], "row": ["c", "b|c", 7.0], "arm": "A"})
+    bandit.update_from(log.assign(reward=0), id=["day", "row"])
+    bandit.update_from(log[1:2].assign(reward=1))
+    bandit.update("A", 1, id="a|7")
+    assert rewards(bandit) == {r"a\|b|c": 0, r"a|b\|c": 1, "a|7": 1}
+
+
+def test_the_column_of_ids_is_remembered(tmp_path):
+    bandit = bb.Bandit(MODEL)
+    bandit.update_from({"visitor": [1, 2], "arm": "A", "reward": 0}, id="visitor")
+    bandit.save(tmp_path / "bandit.nc")
+    bandit = bb.load(tmp_path / "bandit.nc", MODEL)
+    bandit.update_from({"visitor": [2, 3], "id": [1, 2], "arm": "A", "reward": 1})
+    with pytest.raises(bb.DataError, match=r"come from 'visitor'.*give id='id'"):
+        bandit.update_from(table((1, "A", 1)))
+    assert rewards(bandit) == {"1": 0, "2": 1, "3": 1}
+
+
+def test_a_file_that_was_counted_without_ids_is_not_counted_with_them(tmp_path):
+    bandit, path = bb.Bandit(MODEL), tmp_path / "log.csv"
+    bandit.update_from({"visitor": range(11), "arm": "A", "reward": 0}, id="visitor")
+    pd.DataFrame({"user": range(20, 25), "arm": "B", "reward": 1}).to_csv(path)
+    bandit.update_from(path)
+    for _ in range(6):
+        with pytest.raises(bb.DataError, match="was given before"):
+            bandit.update_from(path, id="user")
+    assert len(bandit.history) == 16
+
+
+def test_amending_one_outcome_keeps_the_others():
+    bandit = bb.Bandit(bb.models.efficacy_toxicity(["A", "B"]))
+
+    def seen():
+        return bandit.history[["response", "harm"]].fillna(-1).to_numpy().tolist()
+
+    bandit.update("A", {"harm": 1}, id=1)
+    bandit.update("A", {"response": 1}, id=1)
+    assert seen() == [[1, 1]]
+    bandit.update_from({"id": [1, 2], "arm": "A", "response": 0})
+    assert seen() == [[0, 1], [0, -1]]
+    bandit.update("A", {"harm": None}, id=1)
+    bandit.update_from({"id": [2], "arm": "A", "response": None, "harm": 0})
+    assert seen() == [[0, -1], [-1, 0]]
+    with pytest.raises(bb.DataError, match="other trials"):
+        bandit.update_from({"id": [2], "arm": "A", "response": 3, "n": 9}, trials="n")
+
+
+def test_an_amendment_is_checked_with_what_it_keeps():
+    bandit = bb.Bandit(bb.models.bought_then_spent(["A", "B"]))
+    bandit.update("A", {"bought": 1}, id=1)
+    bandit.update("A", {"spend": 12.5}, id=1)
+    with pytest.raises(bb.DataError, match="give None to clear it"):
+        bandit.update("A", {"bought": 0}, id=1)
+    assert bandit.history[["bought", "spend"]].to_numpy().tolist() == [[1, 12.5]]

@@ -1,5 +1,6 @@
 """A log as people save it gives the clean result, or a message with the row and the cause."""
 
+import bz2
 import gzip
 
 import pandas as pd
@@ -59,7 +60,12 @@ def test_other_formats(tmp_path):
     tables += [FRAME.astype({"arm": "category", "reward": bool}), FRAME.astype(str)]
     tables += [tmp_path / "log.parquet", str(tmp_path / "log.xlsx")]
     tables += [written(tmp_path, gzip.compress(CLEAN.encode()), "log.csv.gz")]
-    for table in tables:
+    tables += [written(tmp_path, bz2.compress(CLEAN.encode()), "log.csv.bz2")]
+    (parts := tmp_path / "parts").mkdir()
+    for i, part in enumerate([FRAME[:2], FRAME[2:]]):
+        part.to_parquet(parts / f"part-{i}.parquet")
+    (parts / "_SUCCESS").touch()
+    for table in [*tables, parts]:
         assert history(table) == FRAME.to_numpy().tolist()
 
 
@@ -79,19 +85,22 @@ def test_labels_stay_themselves(tmp_path, arms):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("arm,reward,n\nA,1,5\nB,,5\n", "Row 3 of log.csv: 'reward' is empty"),
+        ("arm,reward,n\nA,1,5\nB,,5\n", "Row 3 of log.csv: 'reward' is empty.*write 0"),
         ("arm,reward,n\nA,1,5\n\nB,9,5\n", "Row 4 of log.csv: 9 'reward' out of 5 'n'"),
-        ('arm,reward,n\nA,1,"1,234"\n', "Row 2 .* thousands"),
+        ("arm,reward,n\nA,1,1.234\n", "Row 2 .* thousands"),
+        ("arm,reward,n\nA,1,0x10\n", "Row 2 .* not a plain number"),
         ("arm,reward,n\nA,1,1,234\n", "Row 2 .* more cells"),
         ("arm,reward,n\nA,1,5\nA,1,1,234\n", "Row 3 .* more cells"),
-        ("arm;reward;n\nA;1;1.234\n", "Row 2 .* thousands"),
+        ("arm;reward;n\nA;1;1,234\n", "Row 2 .* thousands"),
         ("arm,reward,n\nA,1,5\nTotal,1,5\n", "Row 3 .* Unknown arm 'Total'"),
         ("arm,reward,n\nA,few,5\n", "Row 2 .* 'few'"),
         ("arm,clicks,n\nA,1,5\n", "no column 'reward'. Its columns are 'arm', 'clicks', 'n'"),
         ("arm,reward,reward,n\nA,1,0,5\n", "2 columns named 'reward'"),
         ("", "is empty"),
+        (b"arm,reward,n\n" + b"A,1,5\n" * 9000 + b"\xe9,1,5\n", "not UTF-8"),
         ("arm,reward,n\nA,1,5\n".encode("utf-16"), "not UTF-8"),
     ],
+    ids=lambda given: repr(given)[:50],
 )
 def test_what_is_ambiguous_is_refused(tmp_path, text, message):
     bandit = bb.Bandit(bb.models.beta_bernoulli(["A", "B"]))

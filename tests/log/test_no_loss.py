@@ -31,23 +31,79 @@ def n_rows(path):
 
 @pytest.mark.parametrize("n_second", [0, 1, 2])
 @pytest.mark.parametrize("is_copy", [False, True])
-def test_the_second_of_two_saves_is_refused_and_can_be_merged(path, n_second, is_copy):
+def test_the_second_of_two_saves_is_merged(path, n_second, is_copy):
     """Their rows are equal, and yet are different rounds."""
     first = bb.load(path, MODEL)
     bandit = copy.deepcopy(first) if is_copy else bb.load(path, MODEL)
     first.update("B", 1)
     for _ in range(n_second):
         bandit.update("B", 1)
+    alone = copy.copy(bandit)
+    for writer in (first, bandit, first, alone, bandit):
+        writer.save(path)
+    assert bb.load(path, MODEL).history["period"].tolist() == [*range(2 + n_second)]
+    assert bandit.summary()["mean"].tolist() == pytest.approx([1 / 3, 1 - 1 / (3 + n_second)])
+    bb.Bandit(MODEL).save(path, overwrite=True)
+    assert (n_rows(path), os.listdir(path.parent)) == (0, [path.name])
+
+
+def test_a_merge_keeps_periods_logs_amendments_and_retired_arms(tmp_path):
+    model, path = bb.models.beta_bernoulli(["A", "B", "C"]), tmp_path / "bandit.nc"
+    first = bb.Bandit(model, discount=0.5)
+    first.update_from({"id": [1, 2], "arm": "A", "reward": 0}, id="id")
     first.save(path)
-    with pytest.raises(bb.DataError, match="holds 1 rows that this bandit lacks") as refusal:
-        bandit.save(path)
-    assert n_rows(path) == 2
-    advice = str(refusal.value).partition("merge them: ")[2].partition("; and go on")[0]
-    exec(advice, {"bayesbandit": bb, "path": path, "model": MODEL, "bandit": bandit})
-    assert n_rows(path) == 2 + n_second
-    bandit.save(path, overwrite=True)
-    assert n_rows(path) == 1 + n_second
-    assert os.listdir(path.parent) == [path.name]
+    second = bb.load(path, model)
+    for name, reward in [("both.csv", 1), ("second.csv", 0)]:
+        pd.DataFrame({"arm": ["B", "B"], "reward": reward}).to_csv(tmp_path / name)
+    first.update_from(tmp_path / "both.csv")
+    first.update("A", 1, id=1)
+    first.retire("C")
+    second.update("A", 1, id=2)
+    second.update_from(tmp_path / "second.csv")
+    second.update_from(tmp_path / "both.csv")
+    second.update("A", 0, repeats=0)
+    first.save(path)
+    second.save(path)
+    for bandit in (second, bb.load(path, model)):
+        assert bandit.history["reward"].tolist() == [1, 1, 1, 1, 0, 0]
+        assert bandit.history["period"].tolist() == [0, 0, 1, 1, 2, 2]
+        assert bandit.retired == ["C"]
+        assert bandit.summary()["mean"][:2].tolist() == pytest.approx([1.25 / 2.25, 1.5 / 3.5])
+        for name in ("both.csv", "second.csv"):
+            with pytest.raises(bb.DataError, match="was given before"):
+                bandit.update_from(tmp_path / name)
+
+
+@pytest.mark.parametrize("id", [1, 2])
+def test_one_id_that_both_changed_differently_is_refused(tmp_path, id):
+    model, path = bb.models.gaussian(2), tmp_path / "bandit.nc"
+    first = bb.Bandit(model)
+    first.update(0, 0.0, id=1)
+    second = copy.copy(first)
+    first.update(0, 1.0, id=id)
+    second.update(0, 2.0, id=id)
+    first.save(path)
+    saved, own = path.read_bytes(), second.history
+    with pytest.raises(bb.DataError, match=f"Nothing was saved.*the id '{id}'"):
+        second.save(path)
+    assert (path.read_bytes(), second.history.equals(own)) == (saved, True)
+    for reward in (1.0, 2.0):
+        second.update(0, reward, id=id)
+        second.save(path)
+    first.save(path)
+    assert first.history["reward"].iloc[-1] == 2
+
+
+def test_a_writer_whose_model_lacks_an_arm_is_told_to_add_it(path):
+    old, wider = bb.load(path, MODEL), bb.models.beta_bernoulli(["A", "B", "C"])
+    new = bb.load(path, wider)
+    new.update("C", 1)
+    new.save(path)
+    old.update("B", 1)
+    with pytest.raises(bb.DataError, match=r"Nothing was saved.*'C', which the model lacks"):
+        old.save(path)
+    old.with_model(wider).save(path)
+    assert bb.load(path, wider).history["arm"].tolist() == ["A", "C", "B"]
 
 
 def test_saves_that_lose_nothing_just_replace_the_file(path):
@@ -70,23 +126,44 @@ def test_a_file_of_format_1_is_guarded_too(tmp_path):
     first.update("007", 1.0, {"x": [1, 1]})
     first.save(path)
     assert os.listdir(tmp_path) == [path.name]
-    with pytest.raises(bb.DataError, match=r"history\[2:\]"):
-        second.save(path)
+    second.update("007", 2.0, {"x": [1, 1]})
+    second.save(path)
+    assert bb.load(path, model).history["reward"].tolist() == [1.5, -0.5, 1, 2]
 
 
-def test_racing_writers_lose_no_row(path):
+def test_racing_threads_lose_no_row(path):
     def add_one(_):
-        while True:
-            bandit = bb.load(path, MODEL)
-            bandit.update("B", 1)
-            try:
-                return bandit.save(path)
-            except bb.DataError:
-                pass
+        bandit = bb.load(path, MODEL)
+        bandit.update("B", 1)
+        bandit.save(path)
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(add_one, range(9)))
     assert (n_rows(path), os.listdir(path.parent)) == (10, [path.name])
+
+
+RACING = """
+import os, sys, bayesbandit as bb
+model = bb.models.gaussian(2)
+bb.Bandit(model).save(sys.argv[1])
+for writer in range(4):
+    if not os.fork():
+        for i in range(50):
+            bandit = bb.load(sys.argv[1], model)
+            bandit.update(0, 50.0 * writer + i)
+            bandit.save(sys.argv[1])
+        os._exit(0)
+sys.exit(any([os.wait()[1] for _ in range(4)]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_four_processes_lose_and_repeat_nothing(tmp_path):
+    subprocess.run([sys.executable, "-W", "ignore", "-c", RACING, tmp_path / "b.nc"], check=True)
+    history = bb.load(tmp_path / "b.nc", bb.models.gaussian(2)).history
+    assert sorted(history["reward"]) == history["period"].tolist() == [*range(200)]
+    assert os.listdir(tmp_path) == ["b.nc"]
 
 
 @pytest.mark.parametrize("other", ["experiment", "csv", "damaged"])
@@ -199,7 +276,7 @@ def test_a_file_that_was_refused_can_be_given_again(path):
 
 def test_whatever_writers_do_no_saved_round_is_lost(tmp_path):
     rng, model, path = np.random.default_rng(0), bb.models.gaussian(2), tmp_path / "bandit.nc"
-    writers, saved, refusals = [bb.Bandit(model)] * 3, set(), 0
+    writers, saved = [bb.Bandit(model)] * 3, set()
     writers[0].save(path)
     for step in range(120):
         who, action = rng.integers(3), rng.choice(["update", "save", "load", "copy"])
@@ -207,14 +284,11 @@ def test_whatever_writers_do_no_saved_round_is_lost(tmp_path):
             writers[who].update(0, float(step))
         elif action == "load":
             writers[who] = bb.load(path, model)
+            assert sorted(writers[who].history["reward"]) == sorted(saved)
         elif action == "copy":
             writers[who] = copy.deepcopy(writers[who - 1])
-        elif saved <= (own := set(writers[who].history["reward"])):
-            writers[who].save(path)
-            saved = own
         else:
-            refusals += 1
-            with pytest.raises(bb.DataError, match=f"holds {len(saved - own)} rows"):
-                writers[who].save(path)
-    assert refusals > 0
-    assert set(bb.load(path, model).history["reward"]) == saved
+            saved |= set(writers[who].history["reward"])
+            writers[who].save(path)
+            assert sorted(writers[who].history["reward"]) == sorted(saved)
+    assert bb.load(path, model).history["period"].tolist() == [*range(len(saved))]

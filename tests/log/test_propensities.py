@@ -24,7 +24,7 @@ def test_they_are_kept_from_calls_and_tables_and_saved(tmp_path):
     np.testing.assert_array_equal(other.history["propensity"], [np.nan, 0.25, np.nan, 1, 1, 0.5])
 
 
-@pytest.mark.parametrize("bad", [0, -0.1, 25, np.inf])
+@pytest.mark.parametrize("bad", [-0.1, 25, np.inf])
 def test_what_is_no_chance_is_refused(bad):
     bandit = bb.Bandit(MODEL)
     with pytest.raises(ValueError, match="propensity"):
@@ -32,3 +32,21 @@ def test_what_is_no_chance_is_refused(bad):
     with pytest.raises(bb.DataError, match="Row 1: 'propensity' holds"):
         bandit.update_from({"arm": ["A", "B"], "reward": [1, 0], "propensity": [None, bad]})
     assert bandit.history.empty
+
+
+def test_a_row_whose_propensity_was_rounded_to_zero_counts_without_it(tmp_path, caplog):
+    (tmp_path / "log.csv").write_text("arm,reward,propensity\nA,1,0.00\nB,0,0.99\n")
+    (bandit := bb.Bandit(MODEL)).update_from(tmp_path / "log.csv")
+    np.testing.assert_array_equal(bandit.history["propensity"], [np.nan, 0.99])
+    assert "rounded to 0 in 1 rows" in caplog.text
+
+
+def test_only_the_exact_names_are_defaults():
+    bandit = bb.Bandit(MODEL)
+    bandit.update_from({"arm": ["A"], "reward": 1, "Repeats": 5, "Propensity": 0.5})
+    assert bandit.history.to_dict("list") == {
+        "arm": ["A"],
+        "reward": [1],
+        "repeats": [1],
+        "period": [0],
+    }

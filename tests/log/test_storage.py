@@ -1,5 +1,6 @@
 """Saving and loading."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -144,6 +145,52 @@ def test_a_bad_file_is_named(path, name):
     damage(path)
     with pytest.raises(bb.DataError, match=message):
         bb.load(path, model)
+
+
+def test_any_flipped_bit_is_noticed_or_harmless(path):
+    bandit = bb.Bandit(model := bb.models.gaussian(["first", "second"]))
+    bandit.update("second", 0.5, id="visitor")
+    bandit.save(path)
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    places = [whole.index(b"visitor"), whole.index(b"second"), *range(len(whole) - 60, len(whole))]
+    for place in [*places, *rng.integers(len(whole), size=300)]:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        with contextlib.suppress(bb.DataError):
+            assert bb.load(path, model).history.equals(bandit.history)
+            assert place > len(whole) - 60
+
+
+NAMES = ["arm_index", "sampler", "settled", "retired", "amendment", "row", "context_0", "outcome_1"]
+NAMES += ["file", "writer", "writer_start", "file_digest", "x_axis_0", "größe", "my name", "mean"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_any_name_survives(path, name):
+    def body():
+        mean = pm.Normal("level", **ARM) + pm.Data(f"{name} ", 0.0)
+        pm.Normal(name, mean, **ARM)
+        pm.Normal("x", mean[:, None], dims=("arm", "part"))
+        pm.Deterministic("expected_reward", mean, **ARM)
+
+    model, context = build(body, 2, part=["a", "b"]), {f"{name} ": 2.0}
+    bandit = bb.Bandit(model, bb.Uniform(), context=list(context), outcomes=[name, "x"])
+    bandit.update("A", {name: 1.0, "x": [3, 4]}, context)
+    bandit.save(path)
+    assert bb.load(path, model).history.equals(bandit.history)
+
+
+@pytest.mark.parametrize("name", ["period", "repeats", "id", "x_a"])
+def test_a_context_with_the_name_of_another_column_is_refused(name):
+    def body():
+        mean = pm.Normal("level", **ARM) + pm.Data(name, 0.0)
+        pm.Normal("x", mean[:, None], dims=("arm", "part"))
+        pm.Deterministic("expected_reward", mean, **ARM)
+
+    model = build(body, 2, part=["a", "b"])
+    with pytest.raises(bb.ModelError, match=f"needs the name '{name}'"):
+        bb.Bandit(model, context=[name], outcomes=["x"])
 
 
 SAVING = """

@@ -9,6 +9,8 @@ import pytest
 
 import bayesbandit as bb
 from bayesbandit.cli import main
+from bayesbandit.log.reading import Sheet
+from bayesbandit.log.sums import refuse_sums
 from bayesbandit.studies import world_from_table
 
 DAYS = "Mon,A,30,1000 Mon,B,41,1100 Tue,A,25,900 Tue,B,52,1200"
@@ -93,10 +95,21 @@ def test_a_mark_in_the_index():
         update(table(DOUBLED["a word for a day"][0]).set_index("day"))
 
 
-@pytest.mark.parametrize("last", [",All,9.35", "All,A,3.85 All,B,5.5"])
-def test_sums_of_rounds(advise, last):
-    rounds = table(f"1,A,5.1 1,B,2.2 2,A,-1.25 2,B,3.3 {last}", "day,arm,reward")
+def test_a_sum_of_rounds(advise):
+    rounds = table("1,A,5.1 1,B,2.2 2,A,-1.25 2,B,3.3 ,All,9.35", "day,arm,reward")
     assert "Row 6 of log.csv: It is the sum" in advise(rounds, "gaussian")
+
+
+def test_no_honest_log_of_rounds_is_refused():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        labels = {"arm": "AB", "country": ["DE", "FR", "US", "UK"], "device": ["phone", "desk"]}
+        frame = pd.DataFrame({name: rng.choice([*own], 300) for name, own in labels.items()})
+        paid = {"reward": rng.choice([10.0, 20, 30], 300) * (rng.random(300) < 0.05)}
+        refuse_sums(Sheet(frame.assign(**paid)), "arm", paid, "", False, are_totals=False)
+    frame.loc[299, "arm"], paid["reward"][299] = "All", paid["reward"][:299].sum()
+    with pytest.raises(bb.DataError, match="Row 299: It is the sum"):
+        refuse_sums(Sheet(frame.assign(**paid)), "arm", paid, "", False, are_totals=False)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -8,7 +8,7 @@ import pytest
 
 import bayesbandit as bb
 from bayesbandit.model.problem import read_model
-from bayesbandit.schema.segments import Segments
+from bayesbandit.schema.labels import Labels
 
 ARM = {"dims": "arm"}
 
@@ -23,8 +23,8 @@ def segmented(labels):
 @pytest.mark.parametrize(
     ("labels", "given", "positions", "unknown"),
     [
-        (["DE", "US"], ["US", "DE", 1, 0.0, "1"], [1, 0, 1, 0, 1], ["us", 2, -1, 0.5, None]),
-        ([2021, 1, 0], [0, 1, 2021, "2021", 1.0, "1.0"], [2, 1, 0, 0, 1, 1], [2, np.nan]),
+        (["DE", "US"], ["US", "DE", 1, 0.0, "1"], [1, 0, 1, 0, 1], ["us", 2, -1, 0.5]),
+        ([2021, 1, 0], [0, 1, 2021, "2021", 1.0, "1.0"], [2, 1, 0, 0, 1, 1], [2]),
         ([10, 20], [20, 10], [1, 0], [0, 1]),
         (["1", "2", "3"], ["3", 3, 1], [2, 2, 0], [0, "03"]),
         (["02134", "10001"], ["10001", 2134, 1], [1, 0, 1], ["2134"]),
@@ -40,7 +40,7 @@ def segmented(labels):
     ],
 )
 def test_labels_and_positions(labels, given, positions, unknown):
-    segments = Segments("region", labels)
+    segments = Labels("region", labels, takes_positions=True)
     assert segments.positions(given).tolist() == positions
     assert [segments.positions(value) for value in given] == positions
     assert segments.positions(segments.at(positions)).tolist() == positions

@@ -145,7 +145,7 @@ class Density:
     @cached_property
     def _values(self) -> Program:
         inputs: dict[Variable, BatchShape] = dict.fromkeys(
-            [*self.prior.free, *self.model.contexts.inputs], (None,)
+            [*self.prior.free, *self.model.context_inputs], (None,)
         )
         return compile_batched(inputs, simplify([self.model.value], self.prior.constrained))
 

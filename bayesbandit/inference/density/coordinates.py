@@ -70,7 +70,7 @@ class MixedCoordinates:
     @cached_property
     def _values(self) -> Program:
         inputs: dict[Variable, BatchShape] = dict.fromkeys(
-            [*self._graphs[0], *self._model.contexts.inputs], ()
+            [*self._graphs[0], *self._model.context_inputs], ()
         )
         return compile_batched(inputs, simplify([self._model.value], self.constrained))
 

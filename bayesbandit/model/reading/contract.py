@@ -7,11 +7,10 @@ from pytensor.graph import Variable, ancestors
 
 from bayesbandit.errors import ModelError, UndeclaredContextError
 from bayesbandit.graph.nodes import depends_on, static_shape
-from bayesbandit.schema.names import VALUE
+from bayesbandit.schema.names import RESERVED, VALUE
 
 MAX_ARMS = 100_000
 MAX_PARAMETERS = 1_000_000
-_LOG_COLUMNS = {"arm", "repeats", "period", "id", "propensity"}
 
 
 def check_outline(model: object, outcomes: Sequence[str]) -> None:
@@ -53,10 +52,11 @@ def _check_outcome(model: pm.Model, name: str) -> None:
         raise ModelError(
             f"The model needs a random variable named {name!r}, such as "
             f"pm.Bernoulli({name!r}, p, dims='arm'). It has {_names(model.basic_RVs) or 'none'}. "
-            "If what is drawn each round has other names, list them in outcomes=[...]."
+            "If what is drawn each round has other names, list them in outcomes=[...]. A copy "
+            "of a model, such as pm.do makes, has lost its attribute `outcomes` that listed them."
             + _conversion_hint(model)
         )
-    if name in _LOG_COLUMNS | {VALUE}:
+    if name in (*RESERVED, VALUE):
         raise ModelError(f"An outcome cannot be named {name!r}, which has a use here. Rename it.")
     dims = tuple(model.named_vars_to_dims.get(name, ()))
     if dims[:1] != ("arm",) or "arm" in dims[1:]:

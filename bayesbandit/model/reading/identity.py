@@ -48,7 +48,7 @@ def same_likelihood(first: Problem, second: Problem) -> bool:
 
 
 def _likelihood_of(model: ModelGraph) -> tuple[Any, ...]:
-    labels = list(model.arms.by_text), repr(list(model.contexts.coords.items()))
+    labels = model.arms.texts, repr([(own.name, own.coords) for own in model.contexts])
     outcomes = [distribution_of(model, outcome.rv) for outcome in model.outcomes]
     return labels, outcomes, structure(model.inputs, [model.value])
 

@@ -24,13 +24,13 @@ from bayesbandit.model.distributions.families import (
 )
 from bayesbandit.model.distributions.support import OutcomeSupport
 from bayesbandit.model.reading import contract
+from bayesbandit.model.reading.fields import note_uses, read_fields
 from bayesbandit.model.reading.outcome import Outcome
 from bayesbandit.model.reading.probes import Probes
 from bayesbandit.model.reading.refusals import refuse_unsupported
 from bayesbandit.model.reading.verification import verify_supports, verify_value
 from bayesbandit.model.value import read_worth
-from bayesbandit.schema.arms import Arms
-from bayesbandit.schema.contexts import Contexts
+from bayesbandit.schema.labels import Arms
 from bayesbandit.schema.layout import Layout
 from bayesbandit.schema.rows import Rows
 
@@ -85,7 +85,8 @@ class ModelGraph:
                 f"{contract.MAX_PARAMETERS:,}. Use fewer arms or features."
             )
         self.parameters = inputs_for(self.layout)
-        self.contexts = Contexts(source, context or ())
+        self.outcome_fields, self.contexts = read_fields(source, outcomes, context or ())
+        self.context_inputs = inputs_for(self.contexts.layout)
         self.arm = pt.lscalar("arm")
 
         self.context_data = [source[name] for name in self.contexts.names]
@@ -102,26 +103,24 @@ class ModelGraph:
             outcome.support = OutcomeSupport(self, outcome)
         self.support = self.outcomes[0].support
         if self.contexts:
-            graphs = [self.value, *self.distributions]
-            unknown = [*self.parameters, *(o.every_arm for o in self.outcomes)]
-            self.contexts.guard_indices(graphs, unknown)
+            note_uses(self)
         self.probes = Probes(self)
         verify_supports(self)
         verify_value(self, written)
 
     @property
     def inputs(self) -> list[Variable]:
-        return [*self.parameters, *self.contexts.inputs]
+        return [*self.parameters, *self.context_inputs]
 
     @property
     def round_inputs(self) -> list[Variable]:
         """What plain graphs have for the things that change each round."""
-        return [*(o.every_arm for o in self.outcomes), *self.contexts.inputs]
+        return [*(o.every_arm for o in self.outcomes), *self.context_inputs]
 
     @property
     def row_inputs(self) -> list[Variable]:
         """What the graphs of one row have for them. ``row_columns`` gives their values."""
-        return [self.arm, *(o.seen for o in self.outcomes), *self.contexts.inputs]
+        return [self.arm, *(o.seen for o in self.outcomes), *self.context_inputs]
 
     def row_columns(self, rows: Rows) -> list[np.ndarray]:
         outcomes = self.outcome_layout.split(rows.outcomes)
@@ -195,7 +194,7 @@ class ModelGraph:
             return logp
         is_missing = pt.isnan(outcome.seen)
         contexts = map(pt.constant, self.contexts.layout.split(self.probes.contexts[0]))
-        easy = dict(zip(self.contexts.inputs, contexts, strict=True))
+        easy = dict(zip(self.context_inputs, contexts, strict=True))
         easy |= {other.seen: other.harmless for other in outcome.needs}
         given = {v: pt.switch(is_missing.all(), number, v) for v, number in easy.items()}
         given[outcome.seen] = pt.switch(is_missing, outcome.harmless, outcome.seen)
@@ -220,7 +219,7 @@ class ModelGraph:
     def compile(self, outputs: Sequence[Variable]) -> Program:
         """A function of parameters batched as (replication, draw), and a context for each."""
         batches = dict.fromkeys(self.parameters, (None, None))
-        return compile_batched(batches | dict.fromkeys(self.contexts.inputs, (None, 1)), outputs)
+        return compile_batched(batches | dict.fromkeys(self.context_inputs, (None, 1)), outputs)
 
     def evaluate(
         self, program: Program, parameters: np.ndarray, contexts: np.ndarray
@@ -250,7 +249,7 @@ class ModelGraph:
     def _across_program(self) -> Program:
         batches: dict[Variable, BatchShape] = dict.fromkeys(self.parameters, (1, None))
         return compile_batched(
-            batches | dict.fromkeys(self.contexts.inputs, (None, 1)), [self.value]
+            batches | dict.fromkeys(self.context_inputs, (None, 1)), [self.value]
         )
 
     @cached_property

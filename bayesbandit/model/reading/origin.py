@@ -4,10 +4,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pandas as pd
 import pymc as pm
 
-from bayesbandit.schema.segments import Segments
+from bayesbandit.schema.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -29,28 +28,13 @@ class Origin:
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     columns: frozenset[Hashable] = frozenset()
-    levels: Mapping[str, Segments] = field(default_factory=dict)
+    levels: Mapping[str, Labels] = field(default_factory=dict)
     renamed: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def arm_column(self) -> str:
         """What the source's own data call the arms."""
         return str(self.settings["arm"]) if self.columns else "arm"
-
-    def numbers(self, reward: Any) -> Any:
-        """One round's reward, given as for ``update``, with its label turned into a number."""
-        [(name, levels)] = self.levels.items()
-        if isinstance(reward, Mapping):
-            return {k: float(levels.positions(v)) if k == name else v for k, v in reward.items()}
-        return float(levels.positions(reward))
-
-    def as_source(self, history: pd.DataFrame) -> pd.DataFrame:
-        """With the outcomes' labels, and the arms under the source's name as well."""
-        labelled = {} if "trials" in history else self.levels  # Totals are sums, not labels.
-        columns = {name: levels.at(history[name].to_numpy()) for name, levels in labelled.items()}
-        if self.arm_column != "arm":
-            columns[self.arm_column] = history["arm"]
-        return history.assign(**columns) if columns else history
 
 
 def origin_of(model: pm.Model) -> Origin:

@@ -135,7 +135,7 @@ class Probes:
     def _in_contexts(self, contexts: np.ndarray) -> Points:
         model = self._model
         arrays = model.contexts.layout.split(contexts)
-        return dict(zip([*model.context_data, *model.contexts.inputs], arrays * 2, strict=True))
+        return dict(zip([*model.context_data, *model.context_inputs], arrays * 2, strict=True))
 
     def _draw(self, rv: Variable) -> np.ndarray:
         graph = self._model.drawn_afresh(rv)

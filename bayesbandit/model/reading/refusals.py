@@ -16,7 +16,7 @@ from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Nonzero
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import DataError, ModelError
 from bayesbandit.graph.nodes import (
     PYTENSOR_LOCK,
     all_ops,
@@ -28,7 +28,7 @@ from bayesbandit.graph.nodes import (
 from bayesbandit.graph.simplify import dense
 from bayesbandit.model.distributions.custom import PointMassMixtureRV, is_atom, is_misread
 from bayesbandit.model.distributions.families import parameters_of
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 from bayesbandit.schema.names import VALUE
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def working_on(subject: str) -> Iterator[None]:
     try:
         with PYTENSOR_LOCK:
             yield
-    except (ModelError, MemoryError, Warning):
+    except (ModelError, DataError, MemoryError, Warning):
         raise
     except Exception as error:
         cause = next(iter(str(error).strip().splitlines()), "")

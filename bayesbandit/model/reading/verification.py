@@ -16,7 +16,7 @@ from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import is_discrete, support_of
 from bayesbandit.model.reading.probes import Points
 from bayesbandit.model.reading.refusals import ask_for_value, misread
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 from bayesbandit.schema.rows import Rows
 
 if TYPE_CHECKING:

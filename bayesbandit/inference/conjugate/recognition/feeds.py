@@ -41,7 +41,7 @@ class Known:
         self._layout = Layout({str(i): static_shape(g)[len(shape) :] for i, g in enumerate(graphs)})
         self.size = self._layout.size
         self.uses_outcomes = depends_on(graphs, [outcome.seen for outcome in model.outcomes])
-        inputs = model.row_inputs if self.uses_outcomes else [model.arm, *model.contexts.inputs]
+        inputs = model.row_inputs if self.uses_outcomes else [model.arm, *model.context_inputs]
         self._program = compile_batched(dict.fromkeys(inputs, (None, None)), graphs)
         self._table: np.ndarray | None = None
         if not depends_on(graphs, inputs[1:]):

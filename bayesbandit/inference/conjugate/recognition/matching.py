@@ -33,7 +33,7 @@ from bayesbandit.model.distributions.traits import fixed_parameters
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import Points
-from bayesbandit.schema.arms import listing
+from bayesbandit.schema.labels import listing
 
 type Match = ArmMatch | GaussianMatch | ProductMatch
 

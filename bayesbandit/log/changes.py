@@ -1,0 +1,210 @@
+"""What a batch does to a log: which of its rows are new, which amend a row, and which are known."""
+
+import logging
+from collections.abc import Set
+from dataclasses import replace
+from itertools import repeat
+
+import numpy as np
+import pandas as pd
+
+from bayesbandit.errors import DataError
+from bayesbandit.log import totals
+from bayesbandit.log.provenance import Source, digest_of, name_of
+from bayesbandit.log.reading import Sheet
+from bayesbandit.log.record import BLANKS, Change, Log, column_of, differ
+from bayesbandit.log.tables import Batch, Naming
+from bayesbandit.model.problem import Problem
+from bayesbandit.schema.labels import UNKNOWN
+from bayesbandit.schema.rows import Columns, taken
+
+_log = logging.getLogger("bayesbandit")
+
+
+def change_to(log: Log, batch: Batch, is_cumulative: bool = False) -> Change:
+    """A batch that ``is_cumulative`` replaces all the rows that its ids do not tell apart."""
+    change = _by_id(log, batch) if "id" in batch.given else _without_ids(log, batch)
+    if is_cumulative:
+        change = _replacing(log, change, has_ids="id" in batch.given)
+    if batch.source is None:
+        return change
+    after = len(log) + len(change.added["arm"]), log.n_amendments + bool(len(change.places))
+    return change._replace(provenance=log.provenance.with_source(batch.source, log.moment, after))
+
+
+def from_table(log: Log, sheet: Sheet, naming: Naming, batch: Batch) -> Change:
+    """As ``change_to``, but a file whose rows were read before may change nothing."""
+    if not (sheet.file and len(sheet.frame)):
+        return change_to(log, batch)
+    name, used = name_of(sheet), digest_of(sheet, naming.required)
+    change = change_to(log, batch._replace(source=Source(name, sheet.sha256 or used, used)))
+    # Under another name, a column that was not read may tell two days apart.
+    is_all = sum(column not in (None, "") for column in sheet.frame) <= len(naming.required)
+    names = [own.name for own in log.provenance.sources if own.used == used]
+    if name in names or (names and is_all) or log.provenance.has_read(sheet, used):
+        remedy = "read it with pandas and pass the frame: a frame that is given twice counts twice"
+        refuse_repeat(change, sheet.file, remedy)
+    return change
+
+
+def refuse_repeat(change: Change, file: str | None, remedy: str) -> None:
+    """For a file whose rows were read before. It may be given again if that changes nothing."""
+    given = f"A file with exactly the rows of {file} was given before"
+    if len(change.places):
+        raise DataError(f"{given}, and would undo later amendments. If that is meant, {remedy}.")
+    if len(change.added["arm"]):
+        raise DataError(f"{given}, and its rows are counted. If these are new rounds, {remedy}.")
+
+
+def with_reading(change: Change, **reading: object) -> Change:
+    provenance = change.provenance
+    return change._replace(
+        provenance=replace(provenance, reading={**provenance.reading, **reading})
+    )
+
+
+def places_of(log: Log, ids: np.ndarray) -> np.ndarray:
+    """The row that has each id, or ``UNKNOWN``."""
+    # An export lists the known rows first and in their order, and those need no index.
+    n = min(len(ids), len(log))
+    n = n if n == len(log) and np.array_equal(ids[:n], log.column("id")) else 0
+    places = np.where(ids != "", np.arange(len(ids)), UNKNOWN)
+    if n < len(ids):
+        found = map(log.places.get, ids[n:].tolist(), repeat(UNKNOWN))
+        places[n:] = np.fromiter(found, np.int64) if log.places else UNKNOWN
+    return places
+
+
+def rows_differ(old: Columns, new: Columns) -> np.ndarray:
+    names = (old.keys() | new.keys()) - {"period", "amendment", "id"}
+    return np.any([differ(column_of(old, name), column_of(new, name)) for name in names], axis=0)
+
+
+def _without_ids(log: Log, batch: Batch) -> Change:
+    added = totals.checked(log.problem, batch.given, batch.names)
+    if totals.is_binary(log.problem) and batch.given.keys() & {"trials", "mean", "sd"} == {
+        "trials"
+    }:
+        added = totals.successes_and_failures(added)
+    added = added if added["repeats"].all() else taken(added, added["repeats"] > 0)
+    return Change(np.empty(0, np.int64), log.take(slice(0)), added, True, log.provenance)
+
+
+def _by_id(log: Log, batch: Batch) -> Change:
+    ids = batch.given["id"]
+    places = places_of(log, ids)
+    columns = totals.checked(log.problem, _completed(log, batch, places), batch.names)
+    known, unknown = np.sort(places[places != UNKNOWN]), ids[places == UNKNOWN].tolist()
+    if not np.diff(known).all() or len(set(unknown)) < len(unknown):
+        # An id keeps the place of its first row, and the contents of its last.
+        order = np.arange(len(ids))
+        last = pd.Series(order).groupby(np.where(ids == "", order, ids), sort=False).last()
+        if n_repeated := len(ids) - len(last):
+            _log.warning("%d rows are replaced by later rows with the same id.", n_repeated)
+        columns, places = taken(columns, last.to_numpy()), places[last]
+    is_known, others = places != UNKNOWN, columns.keys() - {"id"}
+    added = taken(columns, ~is_known) if is_known.any() else columns
+    old = {name: log[name][places[is_known]] for name in log.names - {"id"}}
+    is_changed = np.flatnonzero(is_known)[
+        rows_differ(old, {n: columns[n][is_known] for n in others})
+    ]
+    amended = taken(columns, is_changed) | {"period": log["period"][places[is_changed]]}
+    begins_period = bool(len(added["arm"])) or not len(ids)
+    return Change(places[is_changed], amended, added, begins_period, log.provenance)
+
+
+def _completed(log: Log, batch: Batch, places: np.ndarray) -> Columns:
+    """A known row keeps the outcomes that are left out, and how its arm was chosen."""
+    given, known = dict(batch.given), np.flatnonzero(places != UNKNOWN)
+    if not (batch.left_out or "propensity" in log.names):
+        return given
+    old = totals.as_given(log.take(places[known]))
+    if "propensity" in old:
+        propensity = given.get("propensity", np.full(len(places), np.nan)).copy()
+        is_kept = np.isnan(propensity[known]) & (old["arm"] == given["arm"][known])
+        propensity[known[is_kept]] = old["propensity"][is_kept]
+        given["propensity"] = propensity
+    if left_out := list(batch.left_out):
+        kept, trials = old["outcomes"][:, left_out], given.get("trials", np.ones(len(places)))
+        if (is_stale := (old.get("trials", 1) != trials[known]) & ~np.isnan(kept).all(1)).any():
+            raise DataError(
+                "It has other trials than the row with its id, so the outcomes that it leaves out "
+                "cannot be kept. Give them all.",
+                int(known[is_stale][0]),
+            )
+        given["outcomes"] = given["outcomes"].copy()
+        given["outcomes"][known[:, None], left_out] = kept
+    return given
+
+
+def _replacing(log: Log, change: Change, has_ids: bool) -> Change:
+    """Old rounds that the new ones hold again stay in their periods. The others are withdrawn."""
+    places = np.flatnonzero((log["repeats"] > 0) & ((log.column("id") == "") | (not has_ids)))
+    if not len(places):
+        return change
+    old, added = log.take(places), change.added
+    kept = np.zeros(len(places))
+    if not has_ids:
+        kept, counted = _in_common(old, added)
+        added = added | {"repeats": added["repeats"] - counted}
+        if "trials" in added and added["repeats"].any():
+            rest = old | {"repeats": old["repeats"] - kept}
+            left = np.flatnonzero(rest["repeats"])
+            stays, added = _beyond(
+                log.problem, taken(rest, left), taken(added, added["repeats"] > 0)
+            )
+            kept[left[stays]] = old["repeats"][left[stays]]
+        added = taken(added, added["repeats"] > 0)
+    is_changed = kept < old["repeats"]
+    amended = _joined(change.amended, taken(old | {"repeats": kept}, is_changed))
+    places = np.append(change.places, places[is_changed])
+    return Change(places, amended, added, bool(len(added["arm"])), log.provenance)
+
+
+def _in_common(old: Columns, new: Columns) -> list[np.ndarray]:
+    """For the rows of each, how many of their repeats the other has too. The first come first."""
+    both = _joined(old, new)
+    kind = _groups(both, both.keys() - {"repeats", "period", "amendment", "id"})
+    sides = [pd.Series(own["repeats"]) for own in (old, new)]
+    pairs = list(zip(sides, np.split(kind, [len(sides[0])]), strict=True))
+    common = np.minimum(*(np.bincount(kinds, own, len(kind)) for own, kinds in pairs))
+    return [
+        np.clip(common[kinds] - (own.groupby(kinds).cumsum() - own).to_numpy(), 0, own.to_numpy())
+        for own, kinds in pairs
+    ]
+
+
+def _beyond(problem: Problem, old: Columns, new: Columns) -> tuple[np.ndarray, Columns]:
+    """Running totals less the old rows, in each arm and context where that leaves a total.
+
+    Returns which old rows stay, and the rows to add: those differences, and elsewhere the new.
+    """
+    both, n_old = _joined(old, new), len(old["arm"])
+    cell = _groups(both, {"arm", "contexts"})
+    signs = np.where(np.arange(len(cell)) < n_old, -1, 1)
+    differences, is_total, is_nothing = totals.pooled(problem, both, signs, cell)
+    stays = is_total | is_nothing
+    differences = totals.checked(problem, taken(differences, is_total))
+    return stays[cell[:n_old]], _joined(differences, taken(new, ~stays[cell[n_old:]]))
+
+
+def _groups(columns: Columns, names: Set[str]) -> np.ndarray:
+    """A number for each row, the same where rows agree in those columns."""
+    frame = pd.DataFrame(np.column_stack([columns[name] for name in sorted(names)]))
+    return frame.groupby(list(frame), dropna=False, sort=False).ngroup().to_numpy()
+
+
+def _joined(*parts: Columns) -> Columns:
+    """The rows of each in turn, with blanks where one lacks a column."""
+    like = {name: values for part in parts for name, values in part.items()}
+    return {
+        name: np.concatenate(
+            [
+                part[name]
+                if name in part
+                else np.full((len(part["arm"]), *own.shape[1:]), BLANKS.get(name, 0), own.dtype)
+                for part in parts
+            ]
+        )
+        for name, own in like.items()
+    }
