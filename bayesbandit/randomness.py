@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import cached_property
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
@@ -41,4 +43,7 @@ class Stream:
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng = rng
-        self.boxed = boxed(rng)
+
+    @cached_property
+    def boxed(self) -> Any:
+        return boxed(self.rng)

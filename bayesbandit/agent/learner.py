@@ -1,6 +1,6 @@
 """A live bandit's log, and the posterior that is kept in step with it."""
 
-from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,15 @@ from bayesbandit.log.record import Change, Log
 from bayesbandit.policies import Situation
 from bayesbandit.schema.rows import Rows
 
-type Caches = Mapping[str, Mapping[str, np.ndarray]]
+
+class States(NamedTuple):
+    """A posterior's state now, and as of the last update.
+
+    Choices may move a sampler, and a look must not depend on when it was first taken.
+    """
+
+    live: Any
+    settled: Any
 
 
 class Learner:
@@ -21,109 +29,92 @@ class Learner:
     ----------
     posterior : Posterior or None
         The one that choices are drawn from, if the policy keeps one.
-    settled : Posterior or None
-        A fork of it as of the last update, once a choice may have moved a sampler.
+    settled
+        Its state as of the last update.
     """
 
-    def __init__(self, agent: Agent, log: Log, rng: np.random.Generator) -> None:
+    def __init__(
+        self, agent: Agent, log: Log, rng: np.random.Generator, states: States | None
+    ) -> None:
         self._agent, self.log, self._rng = agent, log, rng
-        self._adopt(agent.start(1, rng))
-        self.settled: Posterior | None = None
+        if states is None:
+            self._adopt(self._fitted(log) if agent.keeps_posterior else None)
+        else:
+            self._adopt(Posterior(agent.engine, states.live, rng))
+            self.settled = states.settled
 
-    def caches(self) -> Caches:
-        return {
-            name: {key: array.copy() for key, array in posterior.get_state().items()}
-            for name, posterior in [("sampler", self.posterior), ("settled", self.settled)]
-            if posterior is not None
-        }
-
-    def catch_up(self, caches: Caches) -> None:
-        """Take the posterior from the prior to the log's, by the caches if they prove to be it."""
-        if (posterior := self.posterior) is not None:
-            rows = self.log.weighted()
-            if not (caches.get("sampler") and posterior.set_state(caches["sampler"], rows)):
-                posterior.observe(rows[None])
-            elif "settled" in caches:
-                self.settled = posterior.fork(self._rng)
-                self.settled.set_state(caches["settled"], rows)
-
-    def settle(self) -> None:
-        """Choices may move a sampler, and a look must not depend on when it was first taken."""
-        if self.settled is None and self.posterior is not None:
-            self.settled = self.posterior.fork(self._rng)
+    @property
+    def states(self) -> States | None:
+        return None if self.posterior is None else States(self.posterior.state, self.settled)
 
     def posterior_to_draw_from(self) -> Posterior:
         """Under a policy that keeps none, one is fitted now and kept up from here on."""
         if self.posterior is None:
-            posterior = self._agent.engine(self._agent.problem, 1, self._rng)
-            posterior.observe(self.log.weighted()[None])
-            self._adopt(posterior)
+            self._adopt(self._fitted(self.log))
         assert self.posterior is not None
-        if not self.posterior.is_exact:
-            self.settle()
         return self.posterior
+
+    def absorb(self, rows: Rows, n_staged: int) -> None:
+        """Begin a period with the staged rows, which ``rows`` are as the posterior counts them."""
+        log, posterior, (n_rows, periods) = self.log, self.posterior, self.log.end
+        if posterior is None:
+            log.end = n_rows + n_staged, periods + 1
+            return
+        live, settled = posterior.state, self.settled
+        before = self._rng.bit_generator.state if self._draws_to_learn else None
+        try:
+            posterior.observe(rows, log.discount)
+            self.settled, log.end = posterior.state, (n_rows + n_staged, periods + 1)
+        except BaseException:
+            posterior.state, self.settled, log.end = live, settled, (n_rows, periods)
+            self._rng.bit_generator.state = before or self._rng.bit_generator.state
+            raise
 
     def apply(self, change: Change) -> None:
         """Add the rows that are new, and amend those that are known."""
         log, period = self.log, self.log.end[1] - 1 + change.begins_period
-        posterior, before = self.posterior, self._rng.bit_generator.state
-        try:
-            if posterior is not None and (change.begins_period or len(change.places)):
-                new = log.weigh(change.added)
-                if len(change.places):
-                    new = Rows.concatenate([log.weigh(change.amended, period), new])
-                old, discount = (
-                    log.weigh(log.take(change.places)),
-                    log.discount**change.begins_period,
-                )
-                if (posterior := self._amended(old, new, discount)) is None:
-                    (after := log.copy()).apply(change)
-                    posterior = self._fitted(after)
-        except BaseException:
-            self._rng.bit_generator.state = before
-            raise
-        with uninterrupted():
-            log.apply(change)
-            self._adopt(posterior)
+        old, new = log.weigh(log.take(change.places)), log.weigh(change.added)
+        if len(change.places):
+            new = Rows.concatenate([log.weigh(change.amended, period), new])
+        self._commit(old, new, log.discount**change.begins_period, log, change)
 
     def replace(self, log: Log) -> None:
         """Go on with another log, such as this one merged with another writer's."""
-        posterior, old = self.posterior, self.log.weighted()
-        if posterior is not None:
-            rows = Rows.concatenate([log.weighted(), old.with_weight(-old.weight)]).merged()
-            gone = rows.with_weight(-rows.weight)[rows.weight < 0]
-            posterior = self._amended(gone, rows[rows.weight > 0], 1.0) or self._fitted(log)
-        with uninterrupted():
-            self.log = log
-            self._adopt(posterior)
+        old = self.log.weighted()
+        rows = Rows.concatenate([log.weighted(), old.with_weight(-old.weight)]).merged()
+        self._commit(
+            rows.with_weight(-rows.weight)[rows.weight < 0], rows[rows.weight > 0], 1.0, log
+        )
 
-    def absorb(self, rows: Rows, n_staged: int) -> None:
-        """Begin a period with the staged rows, which ``rows`` are as the posterior counts them."""
-        log, posterior = self.log, self.posterior
-        end, settled, snapshot = log.end, self.settled, posterior and posterior.snapshot()
+    def _commit(
+        self, old: Rows, new: Rows, discount: float, log: Log, change: Change | None = None
+    ) -> None:
+        """The posterior exchanges old rows for new, or else is fitted to the changed log."""
+        posterior, before = self.posterior, self._rng.bit_generator.state
+        has_news = bool(len(old) or len(new) or discount < 1)
         try:
-            if posterior is not None:
-                posterior.observe(rows, log.discount)
-            log.end, self.settled = (end[0] + n_staged, end[1] + 1), None
+            if posterior is not None and has_news:
+                posterior = Posterior(posterior.engine, posterior.state, posterior.stream)
+                if not posterior.amend(old[None], new[None], discount):
+                    after = log.copy()
+                    if change is not None:
+                        after.apply(change)
+                    posterior = self._fitted(after)
+            with uninterrupted():
+                if change is not None:
+                    log.apply(change)
+                self.log = log
+                self._adopt(posterior, None if has_news else self.settled)
         except BaseException:
-            log.end, self.settled = end, settled
-            if posterior is not None:
-                posterior.restore(snapshot)
+            if self.posterior is not posterior:
+                self._rng.bit_generator.state = before
             raise
 
-    def _amended(self, old: Rows, new: Rows, discount: float) -> Posterior | None:
-        assert self.posterior is not None
-        posterior = self.posterior.fork(self._rng)
-        if len(old) and not posterior.withdraw(old[None]):
-            return None
-        posterior.observe(new[None], discount)
-        return posterior
-
     def _fitted(self, log: Log) -> Posterior:
-        posterior = self._agent.engine(self._agent.problem, 1, self._rng)
-        posterior.observe(log.weighted()[None])
-        return posterior
+        return Posterior.fitted(self._agent.engine, log.weighted(), self._rng)
 
-    def _adopt(self, posterior: Posterior | None) -> None:
-        self.posterior, self.settled = posterior, None
+    def _adopt(self, posterior: Posterior | None, settled: Any = None) -> None:
+        self.posterior = posterior
+        self.settled = posterior.state if posterior and settled is None else settled
+        self._draws_to_learn = not self._agent.engine.draws_are_independent
         self.situation = Situation(self._agent.problem, posterior, self.log.tally, self._rng)

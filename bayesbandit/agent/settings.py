@@ -1,11 +1,13 @@
 """A bandit's settings, apart from anything that it has seen."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import ModelError
+from bayesbandit.inference.engine import Engine
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.model.problem import Problem
@@ -21,7 +23,7 @@ class Agent:
     inference: str
     discount: float
     rule: Policy
-    engine: type[Posterior]
+    engine: Engine[Any]
 
     @classmethod
     def create(
@@ -46,17 +48,18 @@ class Agent:
         cls, problem: Problem, policy: Policy, inference: str, discount: float
     ) -> "Agent":
         """From settings that were made for another problem, which may have suited more engines."""
-        is_demand = inference != "conjugate"
-        return cls.create(problem, policy, inference if is_demand else "auto", discount)
+        try:
+            return cls.create(problem, policy, inference, discount)
+        except ModelError:
+            return cls.create(problem, policy, "auto", discount)
 
     @property
     def keeps_posterior(self) -> bool:
         """False where that would be sampling that nobody reads."""
-        return self.engine.is_exact or self.rule.uses_posterior
-
-    @property
-    def runs_sampler(self) -> bool:
-        return self.rule.uses_posterior and not self.engine.is_exact
+        return self.engine.draws_are_independent or self.rule.uses_posterior
 
     def start(self, replications: int, rng: np.random.Generator) -> Posterior | None:
-        return self.engine(self.problem, replications, rng) if self.keeps_posterior else None
+        """For a study, which updates it in place."""
+        if not self.keeps_posterior:
+            return None
+        return Posterior.prior(self.engine, replications, rng, donates=True)

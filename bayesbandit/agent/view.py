@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from bayesbandit.agent.settings import Agent
+from bayesbandit.inference.engine import Refit
 from bayesbandit.inference.look import Look
-from bayesbandit.inference.posterior import Posterior, Refit
+from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import derived_seed, generator
@@ -57,9 +58,7 @@ class View:
     def posterior(self) -> Posterior:
         if self.live is not None:
             return self.live
-        posterior = self.agent.engine(self.problem, 1, generator(self.seed, "posterior"))
-        posterior.observe(self.rows[None])
-        return posterior
+        return Posterior.fitted(self.agent.engine, self.rows, generator(self.seed, "posterior"))
 
     @cached_property
     def look(self) -> Look:

@@ -148,7 +148,7 @@ def replay(view: View, context: np.ndarray | None, points: int) -> xr.Dataset:
     if context is None:
         return trajectory
 
-    posterior, period = agent.engine(problem, 1, generator(view.seed, "replay")), 0
+    posterior, period = Posterior.prior(agent.engine, 1, generator(view.seed, "replay")), 0
     if (allowed := view.allowed()) is None:
         chances = [prior_best(problem, context).probabilities]
     else:

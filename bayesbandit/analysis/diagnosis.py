@@ -151,10 +151,10 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
     if view.live is not None:
         live = view.live.fork(generator(view.seed, "live")).draw_parameters(2 * _DRAWS)[0]
         distance = _distance(live, refit.parameters)
-    worth = _EXACT_DRAWS if engine.is_exact else _SAMPLED_DRAWS
+    worth = _EXACT_DRAWS if view.look.is_independent else _SAMPLED_DRAWS
     return Diagnosis(
         engine.inference,
-        *_convergence(tree["posterior"].to_dataset(), engine.is_exact),
+        *_convergence(tree["posterior"].to_dataset(), view.look.is_independent),
         int(tree["sample_stats"]["diverging"].sum()),
         distance,
         sqrt(log(2 * view.problem.layout.size / _FALSE_ALARM) / (2 * worth)),
@@ -171,7 +171,9 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
 @np.errstate(all="ignore")
 def _likelihood_mismatch(view: View) -> float:
     """A refit shares the engine's faults. The model's own density, on the log, does not."""
-    points, absorbed = view.posterior.absorbed_likelihood()
+    if (found := view.agent.engine.absorbed_likelihood(view.posterior.state)) is None:
+        return 0.0
+    points, absorbed = found
     logged = view.problem.likelihood.pointwise(points, view.rows) @ view.rows.weight
     is_finite = np.isfinite(absorbed + logged)
     if is_finite.sum() < 2:
@@ -181,14 +183,14 @@ def _likelihood_mismatch(view: View) -> float:
     return float(np.ptp(absorbed - logged) / (np.ptp(logged) + rounding))
 
 
-def _convergence(posterior: xr.Dataset, is_exact: bool) -> tuple[float, float, float]:
+def _convergence(posterior: xr.Dataset, is_independent: bool) -> tuple[float, float, float]:
     import arviz as az  # It takes a second to import, which choosing should not wait for.
 
     draws = np.concatenate(
         [v.values.reshape(*v.shape[:2], -1) for v in posterior.values()], axis=2, dtype=float
     )
     varying = draws[..., _varies(np.concatenate(draws))]
-    if is_exact:
+    if is_independent:
         varying = varying[..., :: 1 + varying.shape[2] // _EXACT_ELEMENTS]
     n_draws = float(draws.shape[0] * draws.shape[1])
     if not varying.size:

@@ -311,6 +311,6 @@ class Standing:
         size = self.view.problem.layout.size + len(self.view.problem.arms)
         n = int(np.clip(_MOST_NUMBERS // size, _LEAST_DRAWS, FEW))
         # A chain gives each particle's draws side by side, so a stride spans more of them.
-        stride = 1 if self.view.agent.engine.is_exact else 2
+        stride = 1 if look.is_independent else 2
         chains = [look.draws(chain, stride * n // N_CHAINS) for chain in range(N_CHAINS)]
         return np.concatenate([chain.parameters[::stride] for chain in chains])

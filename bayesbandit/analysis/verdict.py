@@ -84,7 +84,7 @@ def decide(
     if objection := PriorChecks(standing).why_not_settle_on(standing.leader):
         return no_stop(_UNDECIDED, objection)
     # A sampler's checks take a second fit, so they wait until they could overturn a verdict.
-    if problems is None and not view.agent.engine.is_exact:
+    if problems is None and not view.look.is_independent:
         return decide(standing, tolerance, diagnosed(view, standing.context).problems)
     claim = f"the best, with probability {chance(probability)}"
     if probability < _CLEAR_LEAD:

@@ -6,6 +6,7 @@ from html import escape
 import numpy as np
 
 from bayesbandit.agent.view import View
+from bayesbandit.inference.engines import why_chosen
 from bayesbandit.model.export import formulas
 from bayesbandit.model.negation import is_minimized
 from bayesbandit.model.problem import Problem
@@ -96,10 +97,6 @@ def titled_facts(title: str, facts: Mapping[str, Sequence[str]], is_ok: bool | N
 
 def describe(view: View) -> dict[str, list[str]]:
     agent, problem = view.agent, view.problem
-    if agent.inference != "auto" and not agent.engine.is_exact:
-        reason = "as requested"
-    else:
-        reason = getattr(problem.conjugacy, "description", str(problem.conjugacy))
     prior, likelihood, value = formulas(problem.graph)
     retired = problem.arms.index[~view.active].tolist()
     facts = {
@@ -112,7 +109,7 @@ def describe(view: View) -> dict[str, list[str]]:
             f"{name}, of shape {shape}" for name, shape in problem.contexts.layout.shapes.items()
         ],
         "Policy": [repr(agent.rule)],
-        "Inference": [f"{agent.engine.inference}: {reason}"],
+        "Inference": [f"{agent.engine.inference}: {why_chosen(agent.engine, agent.inference)}"],
         "Sampler": [view.live.method] if view.live and view.live.method else [],
         "Discount": [f"{agent.discount:g} per update"] if agent.discount < 1 else [],
         "Rounds": [f"{view.log.pulls().sum():,}"],

@@ -27,6 +27,7 @@ from bayesbandit.bandit import saving
 from bayesbandit.bandit.saving import Resume
 from bayesbandit.errors import DataError
 from bayesbandit.files import locked
+from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log import saved
 from bayesbandit.log.changes import change_to, from_table, with_reading
 from bayesbandit.log.ids import id_of
@@ -63,7 +64,7 @@ class Bandit:
         The names of the ``pm.Data`` that each call supplies. All others are fixed.
     outcomes : list of str, optional
         The variables that are drawn each round, in place of ``reward``.
-    inference : {"auto", "conjugate", "mcmc"}
+    inference : {"auto", "conjugate", "quadrature", "mcmc", "laplace"}
     discount : float in (0, 1]
         Each call of ``update`` or ``update_from`` raises the likelihood of all earlier data to
         this power.
@@ -97,8 +98,8 @@ class Bandit:
 
     def __getstate__(self) -> tuple[Agent, Log, Resume]:
         with self._lock:
-            state, caches = self._rng.bit_generator.state, self._learner.caches()
-            resume = Resume(self._seed, self._is_seeded, state, caches)
+            random_state = self._rng.bit_generator.state
+            resume = Resume(self._seed, self._is_seeded, random_state, self._learner.states)
             return self._agent, self._log.copy(), resume
 
     def __setstate__(self, state: tuple[Agent, Log, Resume]) -> None:
@@ -106,11 +107,9 @@ class Bandit:
         self._agent, self._problem, self._log = agent, agent.problem, log
         self._seed, self._is_seeded = resume.seed, resume.is_seeded
         self._rng = generator(resume.seed, "live", log.end[1])
-        self._learner = Learner(agent, log, self._rng)
         self._rng.bit_generator.state = resume.random_state or self._rng.bit_generator.state
-        self._learner.catch_up(resume.caches)
+        self._learner = Learner(agent, log, self._rng, resume.states)
         self._part_ways(continues=resume.random_state is not None)
-        self._runs_sampler = agent.runs_sampler
         _fork_hooks.add(weakref.WeakMethod(self._part_ways, _fork_hooks.discard))
 
     def _part_ways(self, continues: bool = True) -> None:
@@ -120,8 +119,8 @@ class Bandit:
         self._log.provenance = self._log.provenance.branched(self._log.moment)
         if not self._is_seeded:
             self._rng.bit_generator.state = np.random.PCG64().state
-        if self._learner.posterior is not None and not (self._is_seeded and continues):
-            self._learner.posterior.decorrelate()
+        if (posterior := self._learner.posterior) and not (self._is_seeded and continues):
+            posterior.state = posterior.engine.decorrelated(posterior.state)
 
     @property
     def arms(self) -> list[Hashable]:
@@ -135,7 +134,7 @@ class Bandit:
 
     @property
     def inference(self) -> str:
-        """How the posterior is computed: "conjugate" or "mcmc"."""
+        """How the posterior is computed: "conjugate", "quadrature", "mcmc" or "laplace"."""
         return self._agent.engine.inference
 
     @property
@@ -162,8 +161,6 @@ class Bandit:
         labels, contexts = self._problem.arms.labels, self._problem.contexts.for_value(context)
         with self._lock:
             mask = None if available is None and not self._log.retired else self._allowed(available)
-            if self._runs_sampler:
-                self._learner.settle()
             now = self._learner.situation.set(contexts, mask)
             if slate is None:
                 return labels[self._agent.rule.choose(now).item()]
@@ -466,10 +463,10 @@ class Bandit:
     def view(self) -> View:
         """What the bandit knows now, frozen. Every report is worked out from this."""
         with self._lock:
-            log, posterior = self._log, self._learner.settled or self._learner.posterior
+            log, engine, learner = self._log, self._agent.engine, self._learner
             if self._view is None or self._view.log.version != log.version:
                 seed = derived_seed(self._seed, "look", *log.end)
-                live = posterior and posterior.fork(generator(seed, "fork"))
+                live = learner.posterior and Posterior(engine, learner.settled, generator(seed))
                 self._view = View(self._agent, log.copy(), seed, live)
             return self._view
 

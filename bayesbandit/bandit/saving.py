@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,43 +10,42 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from bayesbandit import __version__
+from bayesbandit.agent.learner import States
 from bayesbandit.agent.settings import Agent
 from bayesbandit.convert.sources import converted_like
+from bayesbandit.inference.state import packed, unpacked
 from bayesbandit.log import saved
 from bayesbandit.log.record import Log
 from bayesbandit.log.stored import to_dataset
 from bayesbandit.model.negation import is_minimized, minimized
 from bayesbandit.model.problem import Problem, outcomes_of, read_model
+from bayesbandit.model.reading.identity import model_digest
 from bayesbandit.policies import Policy, policy_from_data, policy_to_data
 from bayesbandit.randomness import RandomSeed, root_seed
 from bayesbandit.schema.names import DEFAULT_OUTCOME
 
-SAMPLER_VERSION = 4
-"""Raise it when a sampler's state changes its form. Older files then rebuild from their log."""
-
 
 @dataclass(frozen=True)
 class Resume:
-    """What lets a bandit go on exactly where it was. Without ``caches``, it rebuilds from its log.
+    """What lets a bandit go on exactly where it was. Without ``states``, it rebuilds from its log.
 
     Attributes
     ----------
     is_seeded : bool
         Whether the user chose the seed. If not, no two copies share their choices.
-    caches : dict
-        The state of the posterior, ``sampler``, and as it was at the last update, ``settled``.
     """
 
     seed: int
     is_seeded: bool
     random_state: Mapping[str, Any] | None = None
-    caches: Mapping[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    states: States | None = None
 
     def seeded(self, random_seed: RandomSeed) -> "Resume":
         """With a new seed, if one is given."""
         if random_seed is None:
             return self
-        return Resume(root_seed(random_seed), True, None, self.caches)
+        return Resume(root_seed(random_seed), True, None, self.states)
 
 
 def write(target: Path, agent: Agent, log: Log, resume: Resume, keep_old: bool) -> bytes:
@@ -62,14 +61,9 @@ def write(target: Path, agent: Agent, log: Log, resume: Resume, keep_old: bool) 
         is_seeded=int(resume.is_seeded),
         random_state=json.dumps(resume.random_state),
     )
-    caches = {
-        f"/{group}": xr.Dataset(
-            {name: ([f"{name}_axis_{i}" for i in range(a.ndim)], a) for name, a in arrays.items()},
-            attrs={"made_by": _maker(agent)},
-        )
-        for group, arrays in resume.caches.items()
-    }
-    return saved.write(target, {"/": root} | caches, keep_old)
+    arrays = {name: (name + "_byte", own) for name, own in packed(resume.states).items()}
+    cache = xr.Dataset(arrays, attrs={"made_by": _maker(agent)})
+    return saved.write(target, {"/": root, "/sampler": cache}, keep_old)
 
 
 def read(
@@ -94,18 +88,12 @@ def read(
     policy = policy_from_data(policy_data, problem.arms) if policy is None else policy
     agent = Agent.carried_over(problem, policy, inference, discount)
     log = Log.of(history, problem, discount)
-    # An exact posterior checks a cache against the log. A sampler's holds rows of its own, which
-    # are stale if arms, features or segments have moved.
-    caches = {
-        group.strip("/"): {str(name): array.values for name, array in dataset.items()}
-        for group, dataset in groups.items()
-        if agent.engine.is_exact
-        or (
-            dataset.attrs.get("made_by") == _maker(agent)
-            and to_dataset(log.history()).equals(to_dataset(history))
-        )
-    }
-    return agent, log, Resume(seed, is_seeded, random_state, caches)
+    cache, states = groups.get("/sampler", xr.Dataset()), None
+    # A file that has no checksum may have been edited, which would leave its cache stale.
+    if history.provenance.checksum and cache.attrs.get("made_by") == _maker(agent):
+        with saved.naming_damage(path):
+            states = unpacked(cache["tree"].values, cache["numbers"].values)
+    return agent, log, Resume(seed, is_seeded, random_state, states)
 
 
 def read_successor(
@@ -124,4 +112,5 @@ def read_successor(
 
 
 def _maker(agent: Agent) -> str:
-    return f"{SAMPLER_VERSION} {agent.engine.__name__}"
+    """A state is of use only to the very programs that made it."""
+    return f"{__version__} {agent.engine.inference} {model_digest(agent.problem)}"

@@ -75,7 +75,11 @@ def _parser() -> argparse.ArgumentParser:
         option("--set", **_REPEATED, metavar="NAME=VALUE", help="an argument of MODEL's function")
         option("--context", **_REPEATED, metavar="NAME=COLUMNS", help=_CONTEXT_HELP)
         option("--tolerance", type=float, metavar="LOSS", help=_TOLERANCE_HELP)
-        option("--inference", choices=["auto", "conjugate", "mcmc"], default="auto")
+        option(
+            "--inference",
+            choices=["auto", "conjugate", "quadrature", "mcmc", "laplace"],
+            default="auto",
+        )
         option("--seed", type=int, help="makes the output repeatable")
         option("--json", action="store_true", help="print the report for programs")
         option("--report", metavar="FILE.html", help="also write a self-contained page")

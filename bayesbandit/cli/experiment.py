@@ -72,7 +72,7 @@ def assemble(arguments: Namespace, seed: int | None) -> tuple[Bandit, Job]:
     if past and job.sheets:
         added = sum(count.added for count in job.counts)
         job.news.append(f"Since the last run: {counted(added, 'more round')}.")
-    resume = replace(resume, caches={}) if job.sheets else resume
+    resume = replace(resume, states=None) if job.sheets else resume
     return restored(agent, log, resume.seeded(seed)), job
 
 

@@ -10,6 +10,7 @@ from scipy import stats
 from bayesbandit.agent.view import View
 from bayesbandit.evaluation.rounds import LoggedRounds
 from bayesbandit.evaluation.targets import Chances
+from bayesbandit.inference.posterior import Posterior
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows
@@ -167,7 +168,7 @@ def predictions(view: View, rounds: LoggedRounds, targets: Sequence[Chances]) ->
     first = max(_FIRST_SHARE * before[-1], _FIRST_ROUNDS)
     starts = rounds.starts[before[rounds.starts] >= first]
     starts = spaced(starts, np.floor(before[starts] / first) - 1, _REFIT_GROWTH)
-    posterior = view.agent.engine(view.problem, 1, generator(view.seed, "evaluation"))
+    posterior = Posterior.prior(view.agent.engine, 1, generator(view.seed, "evaluation"))
     absorbed, trust, before_all = 0, 0.0, view.log.weighted(0, rounds.first)
     for start, stop in pairwise([*starts, len(rows)]):
         new = [rows[absorbed:start]] if absorbed else [before_all, rows[:start]]

@@ -1,20 +1,32 @@
 """The engines, and the choice among them."""
 
+from typing import Any
+
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.conjugate.product import FAMILIES, ProductPosterior
-from bayesbandit.inference.posterior import Posterior
-from bayesbandit.inference.sampling import SampledPosterior
+from bayesbandit.inference.conjugate.engine import ConjugateEngine
+from bayesbandit.inference.engine import Engine, engine_of
+from bayesbandit.inference.laplace import LaplaceEngine
+from bayesbandit.inference.sampling import SamplingEngine
 from bayesbandit.model.problem import Problem
 
-ENGINES: list[type[Posterior]] = [*FAMILIES, ProductPosterior, SampledPosterior]
+ENGINES: list[type[Engine[Any]]] = [ConjugateEngine, SamplingEngine, LaplaceEngine]
 """In order of preference."""
 
 
-def choose_engine(problem: Problem, inference: str = "auto") -> type[Posterior]:
-    words = ["auto", *dict.fromkeys(engine.inference for engine in ENGINES)]
-    if inference not in words:
+def choose_engine(problem: Problem, inference: str = "auto") -> Engine[Any]:
+    if inference not in (words := ["auto", *(kind.inference for kind in ENGINES)]):
         raise ValueError(f"inference must be one of {words}, not {inference!r}.")
-    for engine in ENGINES:
-        if inference in ("auto", engine.inference) and engine.suits(problem):
-            return engine
-    raise ModelError(f"The model is not {inference}: {problem.conjugacy}. Use inference='auto'.")
+    for kind in ENGINES:
+        if kind.inference == inference or (inference == "auto" and kind.is_automatic):
+            if (objection := kind.objection(problem)) is None:
+                return engine_of(problem, kind)
+            if inference != "auto":
+                break
+    raise ModelError(f"The model does not suit {inference}: {objection}. Use inference='auto'.")
+
+
+def why_chosen(engine: Engine[Any], inference: str) -> str:
+    """Its own reason or else, if nobody asked for it, why the first in preference would not do."""
+    if engine.reason or inference != "auto":
+        return engine.reason or "as requested"
+    return ENGINES[0].objection(engine.problem) or ""

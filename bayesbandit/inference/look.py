@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from bayesbandit.errors import InferenceError
+from bayesbandit.inference.engine import TOLERANCE, Chains, Draws, prior_chains
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.inference.posterior import TOLERANCE, Draws, Posterior, best_shares, prior_chain
-from bayesbandit.inference.reuse import MOST_KEPT, N_CHAINS, Batches
+from bayesbandit.inference.posterior import Posterior, best_shares
+from bayesbandit.inference.reuse import MOST_KEPT, N_CHAINS, kept
 from bayesbandit.model.problem import Problem
 
 FEW = 2048
@@ -33,34 +34,37 @@ class Look:
     def __init__(
         self,
         problem: Problem,
-        chain: Callable[[int, int], Iterator[Draws]],
+        chains: Callable[[], Chains],
         marginals: Callable[[np.ndarray], Marginals | None],
-        seed: int,
-        tolerance: float = TOLERANCE,
+        is_independent: bool,
     ) -> None:
-        self.problem, self.marginals, self._tolerance = problem, marginals, tolerance
-        self._batches = Batches(chain, seed)
+        self.problem, self.marginals, self.is_independent = problem, marginals, is_independent
+        self._make_chains = chains
         self._last_found: tuple[Any, ...] = (None,)
 
     @classmethod
     def at(cls, posterior: Posterior, seed: int) -> "Look":
-        """The posterior must not be updated afterwards: give a fork of one that will be."""
-        return cls(
-            posterior.problem, posterior.chain, posterior.marginals, seed, posterior.tolerance
-        )
+        """At the present state, which must not be donated afterwards."""
+        engine, state = posterior.engine, posterior.state
+        chains, marginals = partial(engine.chains, state, seed), partial(engine.marginals, state)
+        return cls(engine.problem, chains, marginals, engine.draws_are_independent)
 
     @classmethod
     def at_prior(cls, problem: Problem, seed: int = 0) -> "Look":
         engine = choose_engine(problem)
-        if problem.prior.is_reference and not engine.is_exact:
+        if problem.prior.is_reference and not engine.draws_are_independent:
             # A world's likelihood need have no density, which a sampler would ask for.
-            return cls(problem, partial(prior_chain, problem), lambda contexts: None, seed)
-        return cls.at(engine(problem, 1, np.random.default_rng(seed)), seed)
+            return cls(problem, partial(prior_chains, problem, seed), lambda contexts: None, True)
+        return cls.at(Posterior.prior(engine, 1, np.random.default_rng(seed)), seed)
+
+    @cached_property
+    def _chains(self) -> Chains:
+        return kept(self._make_chains())
 
     @cached_property
     def pool(self) -> np.ndarray:
         """A few thousand draws of the parameters, from all chains."""
-        n = 2000 if self._tolerance <= TOLERANCE else 1000
+        n = 2000 if self._chains.tolerance <= TOLERANCE else 1000
         return np.concatenate([self.draws(chain, n).parameters for chain in range(N_CHAINS)])
 
     @cached_property
@@ -73,8 +77,8 @@ class Look:
 
         In that order, ArviZ sees whatever correlation the moves left.
         """
-        first = next(self._batches(chain))
-        batches = list(islice(self._batches(chain), -(-n // len(first.parameters))))
+        first = next(self._chains.batches(chain))
+        batches = list(islice(self._chains.batches(chain), -(-n // len(first.parameters))))
 
         def joined(arrays: list[np.ndarray]) -> np.ndarray:
             shape = (len(arrays) * len(arrays[0]), *arrays[0].shape[1:])
@@ -103,16 +107,16 @@ class Look:
 
     def values(self, context: np.ndarray) -> np.ndarray:
         """Joint draws of the arms' values, shaped (draw, arm): as many as ``prob_best`` needs."""
-        kept: list[np.ndarray] = []
+        parts: list[np.ndarray] = []
         for step in self._refine(context, None, None, 0):
             values, *answer = step
-            kept.append(values.reshape(-1, values.shape[-1]))
-            if len(kept) * len(kept[0]) >= _LEAST_KEPT and len(kept) * values.size > MOST_KEPT:
+            parts.append(values.reshape(-1, values.shape[-1]))
+            if len(parts) * len(parts[0]) >= _LEAST_KEPT and len(parts) * values.size > MOST_KEPT:
                 break
         else:
             everything = np.ones(len(self.problem.arms), dtype=bool).tobytes()
             self._last_found = (context.tobytes(), everything, None, 0), *answer
-        return np.concatenate(kept)
+        return np.concatenate(parts)
 
     def _refine(
         self,
@@ -122,10 +126,10 @@ class Look:
         least_draws: int,
     ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         """Add a batch from each chain at a time. Yields its values, then P(best) and its error."""
-        tolerance = tolerance or self._tolerance
+        tolerance = tolerance or self._chains.tolerance
         most = max(_MOST_DRAWS, _MOST_WORTH / tolerance**2)
         totals, blocks = np.zeros(1), []
-        chains = zip(*map(self._batches, range(N_CHAINS)), strict=True)
+        chains = zip(*map(self._chains.batches, range(N_CHAINS)), strict=True)
         for n_batches, batches in enumerate(chains, start=1):
             values = self.problem.values(np.stack([batch.parameters for batch in batches]), context)
             is_best, n_draws = (

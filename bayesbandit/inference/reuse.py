@@ -1,71 +1,72 @@
 """Draws are dear, so they are kept, and serve a few more rounds by importance resampling."""
 
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import count, islice
 
 import numpy as np
 
-from bayesbandit.inference.posterior import Draws
+from bayesbandit.inference.engine import Chains, Draws
 from bayesbandit.model.problem import Problem
-from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.rows import Rows
 
 N_CHAINS = 4
+DEAR_TOLERANCE = 0.01  # The standard error in P(best) that a look aims at, where draws are dear.
 MOST_KEPT = 20_000_000  # Further draws than so many numbers are made again when they are needed.
 LEAST_EFFECTIVE = 0.4  # Below this share of the draws, new ones are cheaper than more weights.
 # Reweighting by k of n rounds, with d parameters, loses about dk/n of the draws.
 _LOSS, _MOST_PENDING = 0.25, 64
+_LEAST_PENDING = 4  # New draws are so dear that this many rounds are always tried as weights.
 
 
-class Batches:
-    """Each chain's batches, made once. Threads may share them."""
+def kept(chains: Chains) -> Chains:
+    """The same chains, with each batch made only once. Threads may share them."""
+    begun: dict[int, tuple[list[Draws], Iterator[Draws]]] = {}
+    lock = threading.Lock()
 
-    def __init__(self, chain: Callable[[int, int], Iterator[Draws]], seed: int) -> None:
-        self._chain, self._seed, self._lock = chain, seed, threading.Lock()
-        self._begun: dict[int, tuple[list[Draws], Iterator[Draws]]] = {}
-
-    def __call__(self, chain: int) -> Iterator[Draws]:
-        seed = derived_seed(self._seed, chain)
+    def batches(chain: int) -> Iterator[Draws]:
         for position in count():
-            with self._lock:
+            with lock:
                 # It is put back only on success, since an interrupted iterator cannot go on.
-                kept, source = (
-                    self._begun.pop(chain)
-                    if chain in self._begun
-                    else ([], self._chain(chain, seed))
-                )
-                while len(kept) <= position and (
-                    N_CHAINS * sum(batch.parameters.size for batch in kept) < MOST_KEPT
+                made, source = begun.pop(chain) if chain in begun else ([], chains.batches(chain))
+                while len(made) <= position and (
+                    N_CHAINS * sum(batch.parameters.size for batch in made) < MOST_KEPT
                 ):
-                    kept.append(next(source))
-                self._begun[chain] = kept, source
-            if position >= len(kept):
-                yield from islice(self._chain(chain, seed), position, None)
-            yield kept[position]
+                    made.append(next(source))
+                begun[chain] = made, source
+            if position >= len(made):
+                yield from islice(chains.batches(chain), position, None)
+            yield made[position]
+
+    return chains._replace(batches=batches)
 
 
 def most_pending(problem: Problem, rounds: float) -> float:
-    """How many new rounds the draws of a posterior can be reweighted by."""
-    return min(_LOSS * rounds / problem.layout.size, _MOST_PENDING)
+    """How many new rounds the draws of a posterior may be reweighted by."""
+    return min(max(_LOSS * rounds / problem.layout.size, _LEAST_PENDING), _MOST_PENDING)
 
 
-def log_weights(problem: Problem, parameters: np.ndarray, pending: tuple[Rows, ...]) -> np.ndarray:
-    if not pending:
-        return np.zeros(len(parameters))
-    rows = Rows.concatenate(pending)
-    gains = problem.likelihood.pointwise(parameters, rows) @ rows.weight
+def log_weights(problem: Problem, draws: Draws, rows: Rows) -> np.ndarray:
+    gains = problem.likelihood.pointwise(draws.parameters, rows) @ rows.weight
     return np.where(gains < np.inf, gains, -np.inf)
+
+
+def systematic(log_weights: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """The positions of ``n`` evenly weighted draws, in order."""
+    ends = np.exp(log_weights - log_weights.max()).cumsum()
+    return ends[:-1].searchsorted((np.arange(n) + rng.random()) / n * ends[-1], "right")
+
+
+def redundancy(positions: np.ndarray) -> float:
+    """By how much the copies among resampled draws inflate the variance of a mean, less one."""
+    return np.square(np.bincount(positions)).sum() / len(positions) - 1
 
 
 def resampled(draws: Draws, gains: np.ndarray, rng: np.random.Generator) -> Draws:
     """Systematic resampling keeps the order, so diagnostics see copies as autocorrelation."""
-    ends = np.exp(gains - gains.max()).cumsum()
-    kept = ends[:-1].searchsorted((np.arange(len(ends)) + rng.random()) / len(ends) * ends[-1])
-    stats = {name: values[kept] for name, values in draws.stats.items()}
-    stats["lp"] = stats["lp"] + gains[kept]
+    chosen = systematic(gains, len(gains), rng)
+    stats = {name: values[chosen] for name, values in draws.stats.items()}
+    stats["lp"] = stats["lp"] + gains[chosen]
     # Copies within a block show in the spread of its average. Elsewhere they must be counted.
-    inflation = np.square(np.bincount(kept)).sum() / len(kept) if draws.block == 1 else 1.0
-    redundancy = (1 + draws.redundancy) * inflation - 1
-    return replace(draws, parameters=draws.parameters[kept], stats=stats, redundancy=redundancy)
+    inflation = (1 + draws.redundancy) * (1 + redundancy(chosen) * (draws.block == 1))
+    return Draws(draws.parameters[chosen], stats, inflation - 1, draws.block)

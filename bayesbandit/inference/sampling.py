@@ -1,232 +1,438 @@
-"""The posterior of a model with no closed form: particles or NUTS, whichever suits the data so far.
+"""The posterior of a model with no closed form: particles or NUTS, whichever is less work.
 
-Particles need no compiling, run many replications together, and are right where NUTS is not: modes,
-discrete variables and moving supports. Their cost grows quickly with the parameters, the rows, and
-the distance from the prior. So a live bandit starts with particles, and hands over to NUTS when one
-of those is large. If dispersed chains then disagree, the particles take over again for good.
+Particles need no compiling, run many replications together, cost the same however long the log is,
+and are right where NUTS is not: modes, discrete variables and moving supports. Their cost grows
+quickly with the parameters, and with the distance that an update takes them. So a live bandit
+starts with particles, and counts their work. Once that exceeds what NUTS would have cost, it hands
+over. If dispersed chains disagree, or the watch finds a rival mode, the particles take over again.
 """
 
-import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from bayesbandit.errors import InferenceError
-from bayesbandit.inference.nuts.posterior import NutsPosterior
-from bayesbandit.inference.posterior import Draws, Posterior, Refit
-from bayesbandit.inference.smc.anchor import AnchoredPosterior
-from bayesbandit.inference.smc.particles import ParticlePosterior
-from bayesbandit.inference.smc.stack import StackedPosterior
-from bayesbandit.model.problem import WIDE, Problem
+from bayesbandit.inference import reuse, watch
+from bayesbandit.inference.density import modes
+from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.joint import joint_density_of
+from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.engine import Chains, Draws, Engine, Refit, prior_chains
+from bayesbandit.inference.nuts.sampler import FORGETTING, Nuts, Walk
+from bayesbandit.inference.past import Past
+from bayesbandit.inference.reuse import N_CHAINS
+from bayesbandit.inference.smc import chains, particles
+from bayesbandit.inference.smc.particles import Cloud, Update
+from bayesbandit.inference.smc.sampler import CALL, Budget, OverBudgetError
+from bayesbandit.inference.smc.smc import Particles, normalised
+from bayesbandit.inference.smc.tuning import Tuning
+from bayesbandit.inference.state import Memo
+from bayesbandit.inference.watch import Watch
 from bayesbandit.progress import spinner
-from bayesbandit.schema.rows import FORGOTTEN, Rows
+from bayesbandit.randomness import Stream, generator
+from bayesbandit.schema.rows import Rows
 
-# A batch of so many rounds may hand over to NUTS. It does if particles would cost more than the
-# seconds that compiling takes: at so many distinct rows, or coupled parameters.
-_LARGE_BATCH, _LONG, _BROAD = 100, 128, 20
-# A robust likelihood may take all of an arm's rounds for outliers, unless they are this many.
-_CROWD = 30
-# Coupled parameters at which poorly mixing chains are still the better bet.
-_BEYOND_PARTICLES = 200
-# New modes come with new data. A batch that brings this many times the rounds starts cold again, as
-# do single rounds once they are enough to pay for it.
-_BATCH_GROWTH, _ROUND_GROWTH, _LEAST_ROUNDS = 2, 4, 1000
+# Work is counted in likelihoods of one row at one point, each of which takes about 10 ns.
+_COMPILING = 1.5e8
+_TRANSITION, _WARM_UP = 8, 2000  # For each row: a transition, and the transitions of a warm-up.
+_LOOK = 10  # A batch is as a rule followed by a look, which takes particles so many times as long.
+# Chains cannot weigh modes, but with so many coupled parameters nor can particles. Beyond the
+# second number, even chains that mix poorly are the better bet.
+_WIDE, _BEYOND_PARTICLES = 40, 200
+# New modes come with new data, so NUTS starts cold again when the rounds have grown so many times.
+_GROWTH, _LEAST_ROUNDS = 3, 300
+# Taking rows back divides by their likelihood. Those weights have a finite variance only if the
+# rows hold under half of the information in any direction, and their ESS does not show it. A share
+# h gives their log likelihood a variance of at least h²/2, so this limit keeps h under a third.
+_SLIGHT = 0.05
+_SLIGHT_FOR_CHAINS = 1.0  # They need no weights, but rows that vary more have shaped their tuning.
+_ROOM = 0.93  # Fresh draws aim below the tolerance, so that weights need not call for more.
 # The replications that are played side by side. More would gain little, and leave workers idle.
 _STACKED, _SEPARATE = 100, 10
 
 
-class _Course(NamedTuple):
-    """The rounds so far and at the last choice of a sampler, and whether NUTS is ruled out."""
+class Anchor(NamedTuple):
+    """A sampler as it stood a few rounds ago, whose draws serve the looks since by reweighting.
 
+    They depend on nothing else, so whether an earlier look has paid for them changes no result.
+    """
+
+    sampler: Cloud | Walk | None
+    past: Past
+    seed: int
+    memo: Memo
+
+
+class Sampled(NamedTuple):
+    """``sampler`` is None after it has failed. It is then fitted again when it is next asked.
+
+    Attributes
+    ----------
+    pending : tuple of Rows
+        The rows since the anchor.
+    rounds, checked : float
+        The first replication's discounted rounds: now, and at the last cold start of NUTS.
+    debt : float
+        The work that the present sampler has cost beyond the other's, or NaN if NUTS is ruled out.
+    """
+
+    sampler: Cloud | Walk | None
+    past: Past
+    watch: Watch
+    anchor: Anchor
+    pending: tuple[Rows, ...] = ()
     rounds: float = 0.0
     checked: float = 0.0
-    needs_particles: bool = False
+    debt: float = 0.0
+
+    def anchored(self) -> "Sampled":
+        anchor = Anchor(self.sampler, self.past, self.anchor.seed + 1, Memo())
+        return Sampled(self.sampler, self.past, self.watch, anchor, (), *self[5:])
 
 
-class _Unfitted(NamedTuple):
-    """All the rows, and why the sampler failed on them if it has tried."""
+class SamplingEngine(Engine[Sampled]):
+    inference, draws_are_independent = "mcmc", False
 
-    rows: Rows
-    failure: str
+    @cached_property
+    def widest(self) -> int:  # type: ignore[override]
+        if self._suits_nuts and self._density.block_size >= _WIDE:
+            return _SEPARATE if self._density.may_have_modes else 1
+        return _STACKED if self._density.is_smooth else _SEPARATE
 
-
-class SampledPosterior(Posterior):
-    inference, is_exact = "mcmc", False
-
-    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
-        super().__init__(problem, replications, rng)
-        self._rng, self._course = rng, _Course(needs_particles=replications > 1)
-        self._unfitted: _Unfitted | None = None
-        self._sampler: ParticlePosterior | NutsPosterior = self._particles()
-
-    def _particles(self) -> ParticlePosterior:
-        plain = AnchoredPosterior if self.replications == 1 else StackedPosterior
-        kind = plain if StackedPosterior.suits(self.problem) else ParticlePosterior
-        return kind(self.problem, self.replications, self._rng)
-
-    @classmethod
-    def widest(cls, problem: Problem) -> int:
-        if StackedPosterior.suits(problem):
-            return _STACKED
-        return 1 if problem.suits_a_chain and problem.is_wide_and_plain else _SEPARATE
-
-    @property
-    def tolerance(self) -> float:  # type: ignore[override]
-        return self._fitted.tolerance
-
-    @property
-    def method(self) -> str:
-        if self._unfitted is not None:
-            return "none yet, since the sampler failed on the latest rows"
-        if isinstance(self._sampler, NutsPosterior):
-            return "NUTS, for a smooth posterior with many parameters or rows"
-        if not self.problem.suits_a_chain:
-            return "particles, since the model may have modes, walls or discrete variables"
-        if self._course.needs_particles:
-            return "particles, since chains of NUTS failed or disagreed"
-        return "particles, while the parameters are few and the batches small"
-
-    def observe(self, rows: Rows, discount: float = 1.0) -> None:
-        """Rows that a live sampler fails on are kept, and it tries again when next asked."""
-        if self._unfitted is None:
-            before = self.snapshot() if self.replications == 1 else None
-            try:
-                return super().observe(rows, discount)
-            except InferenceError as error:
-                if before is None:
-                    raise
-                self.restore(before)
-                old, failure = self._sampler.rows(), str(error)
-        else:
-            old, failure = self._unfitted.rows, ""
-        merged = Rows.concatenate([old.with_weight(discount * old.weight), rows[0]]).merged()
-        self._unfitted = _Unfitted(merged[merged.weight > FORGOTTEN], failure)
-        return None
-
-    @property
-    def _fitted(self) -> ParticlePosterior | NutsPosterior:
-        if self._unfitted is None:
-            return self._sampler
-        rows, failure = self._unfitted
-        if not failure:
-            fresh = SampledPosterior(self.problem, 1, self._rng)
-            try:
-                fresh.update(rows[None])
-            except InferenceError as error:
-                self._unfitted = _Unfitted(rows, failure := str(error))
-            else:
-                self._sampler, self._course, self._unfitted = fresh._sampler, fresh._course, None
-                return self._sampler
-        raise InferenceError(
-            f"{failure} Every row is kept: more rows may settle it, or give them to another model "
-            "with with_model."
+    def init(self, replications: int, stream: Stream) -> Sampled:
+        cloud = particles.at_prior(self._density, replications, stream.rng)
+        past = Past((self.problem.no_rows,) * replications)
+        anchor = Anchor(cloud, past, int(stream.rng.integers(2**62)), Memo())
+        debt = 0.0 if replications == 1 and self._suits_nuts else np.nan
+        return Sampled(
+            cloud, past, Watch.start(replications, len(self.problem.arms)), anchor, debt=debt
         )
 
-    def update(self, rows: Rows) -> None:
-        course = self._course
-        if course.needs_particles or not self.problem.suits_a_chain:
-            self._sampler.update(rows)
-            return
-        added = float(rows.weight.sum())
-        self._course = course._replace(rounds=(rounds := course.rounds + added))
-        is_batch = added >= _LARGE_BATCH
-        growth = _BATCH_GROWTH if is_batch else _ROUND_GROWTH
-        is_due = rounds >= max(growth * course.checked, _LEAST_ROUNDS * (not is_batch))
-        if isinstance(self._sampler, ParticlePosterior):
-            # Round by round, particles cost the same however long the log is, and a chain does not.
-            is_wide = self.problem.density.block_size >= WIDE
-            is_due = is_batch or self.problem.is_wide_and_plain or (is_wide and is_due)
-        if not (is_due and self._start_cold(rows[0])):
-            self._sampler.update(rows)
+    def observe(
+        self, state: Sampled, rows: Rows, stream: Stream, discount: float, donate: bool
+    ) -> Sampled:
+        """Rows that a lone replication's sampler fails on are kept."""
+        failure = None
+        if state.sampler is not None:
+            try:
+                return self._observed(state, rows, stream, discount, donate and len(rows) > 1)
+            except InferenceError as error:
+                if len(rows) > 1:
+                    raise
+                failure = str(error)
+        state = state._replace(
+            sampler=None, past=state.past.faded(discount).extended(rows)
+        ).anchored()
+        state.anchor.memo.update({"fit": failure} if failure else {})
+        return state
+
+    def amend(
+        self, state: Sampled, old: Rows, new: Rows, stream: Stream, discount: float
+    ) -> Sampled | None:
+        # No draw stands where a row's support has ruled the parameters out.
+        if state.sampler is None or self.problem.outcomes.depends_on_parameters:
+            return None
+        # A study amends all its rows by a little in each period, and could not afford to refit.
+        if len(old) == 1:
+            if (influence := self._influence(state, old[0])) is None:
+                return None
+            if isinstance(cloud := state.sampler, Cloud):
+                budgets = cloud.budgets - particles.FADING * influence
+                state = state._replace(sampler=cloud._replace(budgets=budgets))
+        rows = Rows.concatenate([old.with_weight(-discount * old.weight), new], axis=1)
+        return self.observe(state, rows, stream, discount, False)
+
+    def draw(
+        self, state: Sampled, n: int, stream: Stream, donate: bool
+    ) -> tuple[Sampled, np.ndarray]:
+        state = self._fitted(state)
+        if isinstance(state.sampler, Cloud):
+            state, points = self._picked(state, n, stream, donate)
+            return state, self._density.parameters(points).reshape(len(state.past.merged), n, -1)
+        if n == 1:
+            state, point, mask = self._stepped(state, stream)
+            return state, self._nuts.density.coordinates.parameters(point[None], mask)[None]
+        state = self._with_usable_anchor(state)
+        batches = self._reweighted(state, state.anchor.seed).batches
+        pool = np.concatenate(
+            [b.parameters for i in range(N_CHAINS) for b in islice(batches(i), 2)]
+        )
+        return state, pool[None, stream.rng.integers(len(pool), size=n)]
+
+    def draw_values(
+        self, state: Sampled, contexts: np.ndarray, n: int, stream: Stream, donate: bool
+    ) -> tuple[Sampled, np.ndarray]:
+        """One draw goes from the sampler's coordinates to the values in a single pass."""
+        if n > 1:
+            return super().draw_values(state, contexts, n, stream, donate)
+        if isinstance((state := self._fitted(state)).sampler, Walk):
+            state, point, mask = self._stepped(state, stream)
+            return state, self._nuts.density.coordinates.values(point, mask, contexts)[None]
+        state, points = self._picked(state, 1, stream, donate)
+        if len(contexts) != points.shape[2]:
+            contexts = np.broadcast_to(contexts, (points.shape[2], contexts.shape[1]))
+        return state, self._density.values(points, contexts)[:, None]
+
+    def chains(self, state: Sampled, seed: int) -> Chains:
+        state = self._fitted(state)
+        if self.problem.prior.is_reference and not len(state.past.of()):
+            return prior_chains(self.problem, seed)
+        return self._reweighted(self._with_usable_anchor(state), seed)
+
+    def refit(self, state: Sampled, rows: Rows, seed: int) -> Refit:
+        if isinstance(walk := self._fitted(state).sampler, Walk):
+            return self._nuts.refit(walk, rows, seed)
+        return chains.refit(self._density, rows, seed)
+
+    def absorbed_likelihood(self, state: Sampled) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(sampler := self._fitted(state).sampler, Walk):
+            return self._nuts.likelihood(sampler.chains, sampler.features)
+        assert sampler is not None
+        density, blocks = self._density, range(len(self._density.blocks))
+        chosen = sampler.cumulative[blocks, None] < np.arange(0.5, N_CHAINS)[:, None] / N_CHAINS
+        points = np.take_along_axis(sampler.points[blocks], chosen.sum(axis=2)[:, None], axis=2)
+        heights = np.take_along_axis(sampler.log_density[blocks], chosen.sum(axis=2), axis=1)
+        priors = [Target(density, block).log_density(points[block]) for block in blocks]
+        return density.parameters(points), (heights - priors).sum(axis=0)
+
+    def decorrelated(self, state: Sampled) -> Sampled:
+        if isinstance(walk := state.sampler, Walk):
+            return state._replace(sampler=walk._replace(extra=N_CHAINS * FORGETTING))
+        return state
+
+    def method(self, state: Sampled) -> str:
+        if state.sampler is None:
+            return "none yet, since the sampler failed on the latest rows"
+        if isinstance(state.sampler, Walk):
+            return "NUTS, since particles would be more work"
+        if not self._suits_nuts:
+            return "particles, since the model may have modes, walls or discrete variables"
+        if np.isnan(state.debt):
+            return "particles, since chains of NUTS failed or disagreed"
+        return "particles, while they are less work than NUTS"
+
+    @cached_property
+    def _density(self) -> Density:
+        return density_of(self.problem)
+
+    @cached_property
+    def _suits_nuts(self) -> bool:
+        may_fold = modes.may_have_modes(self.problem.graph) and self._density.block_size < _WIDE
+        return modes.suits_a_chain(self.problem.graph) and not may_fold
+
+    @cached_property
+    def _nuts(self) -> Nuts:
+        density = joint_density_of(self.problem)
+        assert density is not None
+        return Nuts(self.problem, density)
+
+    def _observed(
+        self, state: Sampled, rows: Rows, stream: Stream, discount: float, donate: bool
+    ) -> Sampled:
+        old, added = state.sampler, float(rows.weight[0].sum())
+        state, fits = self._absorbed(
+            state._replace(rounds=discount * state.rounds + added), rows, stream, discount, donate
+        )
+        may_reuse = len(rows) == 1 == discount and rows.weight.min(initial=0) >= 0
+        if self._density.can_ignore_outliers:
+            restores = not self.problem.contexts
+            state = state._replace(watch=state.watch.after(rows, fits, discount, restores))
+            if state.watch.slack.min() < 0:
+                state, has_rivals = self._inspected(state, stream)
+                may_reuse &= not has_rivals
+        if may_reuse and state.rounds > added and type(state.sampler) is type(old):
+            n_pending = sum(float(own.weight.sum()) for own in state.pending) + added
+            if n_pending <= reuse.most_pending(self.problem, state.rounds):
+                return state._replace(pending=(*state.pending, rows[0].copy()))
+        return state.anchored()
+
+    def _absorbed(
+        self, state: Sampled, rows: Rows, stream: Stream, discount: float, donate: bool
+    ) -> tuple[Sampled, np.ndarray | None]:
+        """Also returns the rows' fits for the watch, if they came at no cost."""
+        sampler, n_rows = state.sampler, len(state.past.merged[0]) + state.past.n_recent
+        transition = 2 * CALL + _TRANSITION * (n_rows + self.problem.layout.size)
+        if isinstance(sampler, Walk):
+            past = state.past.faded(discount).extended(rows)
+            # Particles last for a number of rounds in proportion to the rows.
+            saving = _TRANSITION * (n_rows - self._n_particles * self._density.block_size)
+            state = state._replace(
+                past=past, debt=max(state.debt + saving * (rows.shape[1] == 1), 0)
+            )
+            if state.rounds >= max(_GROWTH * state.checked, _LEAST_ROUNDS):
+                return self._started_cold(state, stream) or self._as_particles(state, stream), None
+            walk = self._nuts.observe(sampler, rows[0], past, discount, stream)
+            state = state._replace(sampler=walk)
+            if state.debt > self._n_particles * transition and not self._density.may_have_modes:
+                state = self._as_particles(state, stream, walk)
+            return state, None
+        assert sampler is not None
+        price = _COMPILING + _WARM_UP * _TRANSITION * (n_rows + rows.shape[1]) - state.debt
+        budget = Budget(np.inf if np.isnan(price) else price / (_LOOK if rows.shape[1] > 1 else 1))
+        if sampler.populations[0].peaks is not None:
+            budget.limit = np.inf
+        update = Update(
+            self._density, sampler if donate else sampler.copy(), state.past, stream.rng, budget
+        )
+        try:
+            if discount < 1:
+                update.fade(discount)
+            fits = update.absorb(rows)
+            update.move_due()
+        except OverBudgetError:
+            later = state._replace(past=state.past.faded(discount).extended(rows))
+            if started := self._started_cold(later, stream):
+                return started, None
+            return self._absorbed(state._replace(debt=np.nan), rows, stream, discount, donate)
+        debt = max(state.debt + budget.spent - transition, 0.0)
+        return state._replace(sampler=update.cloud, past=update.past, debt=debt), fits
 
     @spinner("Compiling and tuning")
-    def _start_cold(self, new: Rows) -> bool:
-        """Whether the new rows were absorbed."""
-        self._course = self._course._replace(checked=self._course.rounds)
-        rows, density = Rows.concatenate([self._sampler.rows(), new]).merged(), self.problem.density
-        is_wide, sampler = density.block_size >= WIDE, self._sampler
-        if isinstance(sampler, ParticlePosterior) and not self.problem.is_wide_and_plain:
-            is_far = self.problem.prior.is_vague and not density.arms_are_independent
-            is_large = len(rows) >= _LONG or density.block_size >= _BROAD
-            fewest = np.bincount(rows.arm, rows.weight, len(self.problem.arms)).min()
-            if not (is_far or is_large) or (density.can_ignore_outliers and fewest < _CROWD):
-                return False
-        if self.problem.joint_density is not None:
-            nuts = (
-                sampler
-                if isinstance(sampler, NutsPosterior)
-                else NutsPosterior(self.problem, 1, self._rng)
+    def _started_cold(self, state: Sampled, stream: Stream) -> Sampled | None:
+        """None unless NUTS runs, and its chains agree."""
+        if joint_density_of(self.problem) is None or not len(rows := state.past.of()):
+            return None
+        size, warm = (
+            self._density.block_size,
+            state.sampler if isinstance(state.sampler, Walk) else None,
+        )
+        walk, do_agree = self._nuts.started(rows, size < _WIDE, stream, warm)
+        if walk is None or not (do_agree or size >= _BEYOND_PARTICLES):
+            return None
+        return state._replace(sampler=walk, checked=state.rounds, debt=0.0)
+
+    def _as_particles(self, state: Sampled, stream: Stream, walk: Walk | None = None) -> Sampled:
+        """From the chains' own draws or, if NUTS has failed, from the prior."""
+        density, rows = self._density, state.past.of()
+        cloud = particles.at_prior(density, 1, stream.rng)
+        update = Update(density, cloud, Past((rows[:0],)), stream.rng)
+        if walk is None:
+            update.absorb(rows[None])
+            update.move_due()
+            return state._replace(sampler=cloud, debt=np.nan)
+        draws = density.to_blocks(self._nuts.free_draws(walk, self._n_particles, stream))
+        for block, own in enumerate(draws):
+            start = Particles(own[:, stream.rng.permutation(own.shape[1])], Tuning(), False)
+            update.put(block, start, particles.rows_of(density, state.past, block))
+        return state._replace(sampler=cloud, debt=0.0)
+
+    def _inspected(self, state: Sampled, stream: Stream) -> tuple[Sampled, bool]:
+        """With each block inspected that has run out of slack, and whether one had a rival."""
+        density, (slack, drain, best) = self._density, state.watch
+        drain, has_rivals, n_blocks = drain.copy(), False, len(density.blocks)
+        state = state._replace(watch=Watch(slack, drain, best), past=state.past.joined())
+        is_due = (slack < 0).reshape(len(slack) * n_blocks, -1).any(axis=1)
+        for index in np.flatnonzero(is_due).tolist():
+            (replication, block), sampler = divmod(index, n_blocks), state.sampler
+            if isinstance(sampler, Walk):
+                draws = density.to_blocks(self._nuts.free_draws(sampler, watch.N_DRAWS, stream))[
+                    block
+                ]
+            else:
+                assert sampler is not None
+                draws = sampler.some(index, watch.N_DRAWS)
+            place = replication, density.blocks[block]
+            rows = particles.rows_of(density, state.past, index)
+            slack[place], drain[place], found = watch.inspect(
+                density, block, rows, draws, stream.rng
             )
-            do_agree = nuts.restart(rows, watches_parameters=not is_wide)
-            if do_agree or (do_agree is not None and density.block_size >= _BEYOND_PARTICLES):
-                self._sampler = nuts
-                return True
-        self._course = self._course._replace(needs_particles=True)
-        if isinstance(sampler, ParticlePosterior):
-            return False
-        self._sampler = self._particles()
-        self._sampler.update(rows[None])
-        return True
+            is_rivalled = found is not None and (found.peaks is not None or found.is_missed)
+            if isinstance(sampler, Walk) and is_rivalled:
+                state = self._as_particles(state, stream, sampler)
+            if found and isinstance(state.sampler, Cloud):
+                Update(density, state.sampler, state.past, stream.rng).heed(index, found)
+            has_rivals |= is_rivalled
+        return state, has_rivals
 
-    def withdraw(self, rows: Rows) -> bool:
-        # No draw stands where a row's support has ruled the parameters out.
-        if self._unfitted is not None or self.problem.outcomes.depends_on_parameters:
-            return False
-        self._course = self._course._replace(rounds=self._course.rounds - rows.weight.sum())
-        try:
-            return self._sampler.withdraw(rows)
-        except InferenceError:
-            return False
+    @np.errstate(all="ignore")
+    def _influence(self, state: Sampled, rows: Rows) -> np.ndarray | None:
+        """For each block, the variance of some rows' log likelihood, if all are slight."""
+        if isinstance(sampler := state.sampler, Walk):
+            chains = sampler.chains
+            parameters = self._nuts.density.coordinates.parameters(chains.points, chains.mask)
+            variance = np.var(self.problem.likelihood.pointwise(parameters, rows) @ rows.weight)
+            return np.zeros(1) if variance < _SLIGHT_FOR_CHAINS else None
+        assert sampler is not None
+        variances = np.zeros(len(sampler.points))
+        for block, own in particles.by_block(self._density, rows).items():
+            draws = sampler.some(block, self._n_particles)
+            variances[block] = Target(self._density, block, own).log_likelihood(draws).var()
+        return variances if variances.max() < _SLIGHT else None
 
-    def fade(self, factor: float) -> None:
-        self._sampler.fade(factor)
+    @cached_property
+    def _n_particles(self) -> int:
+        return particles.n_particles(self._density)
 
-    def draw_parameters(self, n: int) -> np.ndarray:
-        return self._fitted.draw_parameters(n)
+    def _fitted(self, state: Sampled) -> Sampled:
+        if state.sampler is not None:
+            return state
+        with (memo := state.anchor.memo).lock:
+            if "fit" not in memo:
+                stream = Stream(generator(state.anchor.seed))
+                try:
+                    memo["fit"] = self._observed(
+                        self.init(1, stream), state.past.of()[None], stream, 1.0, False
+                    )
+                except InferenceError as error:
+                    memo["fit"] = str(error)
+        if isinstance(memo["fit"], str):
+            raise InferenceError(
+                f"{memo['fit']} Every row is kept: more rows may settle it, or give them to "
+                "another model with with_model."
+            )
+        return memo["fit"]
 
-    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
-        return self._fitted.draw_values(contexts)
+    def _picked(
+        self, state: Sampled, n: int, stream: Stream, donate: bool
+    ) -> tuple[Sampled, np.ndarray]:
+        assert isinstance(state.sampler, Cloud)
+        donate = donate and len(state.past.merged) > 1  # A lone one's anchor shares its cloud.
+        cloud, points = particles.drawn(
+            self._density, state.sampler, state.past, n, stream.rng, donate
+        )
+        return Sampled(cloud, *state[1:]), points
 
-    def fork(self, rng: np.random.Generator) -> Self:
-        twin: Self = copy.copy(self)
-        twin._rng, twin._sampler = rng, self._sampler.fork(rng)
-        return twin
+    def _stepped(self, state: Sampled, stream: Stream) -> tuple[Sampled, np.ndarray, np.ndarray]:
+        assert isinstance(state.sampler, Walk)
+        walk, point, mask = self._nuts.transition(state.sampler, stream)
+        return Sampled(walk, *state[1:]), point, mask
 
-    def decorrelate(self) -> None:
-        self._sampler.decorrelate()
+    def _anchors_chains(self, anchor: Anchor) -> Chains:
+        with anchor.memo.lock:
+            if "chains" not in anchor.memo:
+                if isinstance(anchor.sampler, Walk):
+                    made = self._nuts.chains(anchor.sampler, anchor.seed)
+                else:
+                    made = chains.chains_of(
+                        self._density, anchor.sampler, anchor.past.of(), anchor.seed
+                    )
+                anchor.memo["chains"] = reuse.kept(made)
+        return anchor.memo["chains"]
 
-    def chain(self, index: int, seed: int) -> Iterator[Draws]:
-        return self._fitted.chain(index, seed)
+    def _with_usable_anchor(self, state: Sampled) -> Sampled:
+        """With a new one if weights would collapse, or could not bring a lost mode back."""
+        if not state.pending:
+            return state
+        clouds = [own for own in (state.sampler, state.anchor.sampler) if isinstance(own, Cloud)]
+        blocks = range(len(self._density.blocks))
+        if any(chains.may_have_modes(self._density, own, b) for own in clouds for b in blocks):
+            return state.anchored()
+        first = next(self._anchors_chains(state.anchor).batches(0))
+        gains = reuse.log_weights(self.problem, first, Rows.concatenate(state.pending))
+        return state if normalised(gains)[2] > reuse.LEAST_EFFECTIVE else state.anchored()
 
-    def refit(self, rows: Rows, seed: int) -> Refit:
-        return self._fitted.refit(rows, seed)
+    def _reweighted(self, state: Sampled, seed: int) -> Chains:
+        anchored = self._anchors_chains(state.anchor)
+        if not state.pending:
+            return anchored._replace(tolerance=_ROOM * anchored.tolerance)
+        rows = Rows.concatenate(state.pending)
 
-    def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._fitted.absorbed_likelihood()
+        def batches(chain: int) -> Iterator[Draws]:
+            rng = generator(seed, chain, len(rows))
+            for draws in anchored.batches(chain):
+                yield reuse.resampled(draws, reuse.log_weights(self.problem, draws, rows), rng)
 
-    def snapshot(self) -> Any:
-        return self._course, self._unfitted, self._sampler, self._sampler.snapshot()
-
-    def restore(self, snapshot: Any) -> None:
-        self._course, self._unfitted, self._sampler, inner = snapshot
-        self._sampler.restore(inner)
-
-    def get_state(self) -> dict[str, np.ndarray]:
-        if self._unfitted is not None:
-            return {}
-        course = [*self._course, isinstance(self._sampler, NutsPosterior)]
-        return self._sampler.get_state() | {"course": np.array(course, dtype=float)}
-
-    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
-        state, sampler = dict(state), self._sampler
-        if "course" not in state:
-            return False
-        rounds, checked, needs_particles, is_nuts = state.pop("course").tolist()
-        if is_nuts and self.problem.joint_density is None:
-            return False
-        if is_nuts != isinstance(sampler, NutsPosterior):
-            sampler = NutsPosterior(self.problem, 1, self._rng) if is_nuts else self._particles()
-        if is_ours := sampler.set_state(state, rows):
-            self._sampler, self._course = sampler, _Course(rounds, checked, bool(needs_particles))
-        return is_ours
+        return anchored._replace(batches=batches)

@@ -28,7 +28,6 @@ from bayesbandit.schema.layout import Layout
 
 # A stand-in needs only a rough centre and scale, and tails heavier than those it stands for.
 _PILOT_DRAWS, _REFERENCE_NU = 200, 4.0
-_VAGUE = 50.0  # As an interquartile range.
 # An integer's input is spread over its cell, short of where it would round to the next.
 _HALF_CELL = 0.499
 # Draws that underflowed to the end of their support are put back this far out.
@@ -94,12 +93,6 @@ class Prior:
             bridge += [reference[position], -log_stand_in]
             reference[position] = log_stand_in
         return reference, bridge
-
-    @cached_property
-    def is_vague(self) -> bool:
-        """Whether some coordinate is so wide that data will leave a tiny part of it."""
-        draws = self.draw_free(np.random.default_rng(0), _PILOT_DRAWS)
-        return bool(np.ptp(np.quantile(draws, [0.25, 0.75], axis=0), axis=0).max() > _VAGUE)
 
     def draw_free(self, rng: np.random.Generator, n: int) -> np.ndarray:
         """Draws from the reference, shaped (n, free coordinate)."""

@@ -1,24 +1,16 @@
 """A PyMC model, read as a bandit problem. Other packages see a model only through this."""
 
 import weakref
-from collections.abc import Iterable
-from functools import cache, cached_property, lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, cached_property, lru_cache, partial, wraps
+from typing import Any, Concatenate
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from numba.core.errors import NumbaError
 from pytensor.compile import SharedVariable
-from pytensor.gradient import NullTypeGradError
 from pytensor.graph import ancestors
 
-from bayesbandit.graph.nodes import PYTENSOR_LOCK
-from bayesbandit.inference.conjugate.recognition.matching import Match, recognise
-from bayesbandit.inference.density import modes
-from bayesbandit.inference.density.blocks import Density
-from bayesbandit.inference.density.joint import JointDensity
-from bayesbandit.inference.density.verification import VerifiedDensity
 from bayesbandit.model.context_uses import has_limit
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.outcomes import Outcomes
@@ -34,9 +26,6 @@ from bayesbandit.schema.names import DEFAULT_OUTCOME
 from bayesbandit.schema.rows import Rows
 from bayesbandit.schema.schema import Schema
 
-WIDE = 40
-"""So many coupled parameters make particles slow."""
-
 
 class Problem:
     """A prior, the likelihood of one row given its arm, the contexts, and each arm's value.
@@ -50,6 +39,8 @@ class Problem:
     values : function
         From parameters shaped (replication, draw, parameter) and a context for each replication,
         to the arms' values, shaped (replication, draw, arm).
+    derived : dict
+        What the functions that are ``per_problem`` have worked out.
     """
 
     def __init__(
@@ -61,6 +52,7 @@ class Problem:
     ) -> None:
         self.graph = graph = ModelGraph(source, outcomes, context, is_world)
         self.origin = origin_of(source)
+        self.derived: dict[Hashable, Any] = {}
         self.declared_context, self._is_world = context, is_world
         self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
         self.outcomes = Outcomes(graph)
@@ -81,38 +73,6 @@ class Problem:
     @cached_property
     def likelihood(self) -> Likelihood:
         return Likelihood(self.graph)
-
-    @cached_property
-    def density(self) -> Density:
-        with working_on("The model's density"):
-            return VerifiedDensity(self.graph, self.prior)
-
-    @cached_property
-    def suits_a_chain(self) -> bool:
-        """Hints of modes rule a chain out, unless the parameters are too many for particles."""
-        is_wide = self.density.block_size >= WIDE
-        return modes.suits_a_chain(self.graph) and (is_wide or not modes.may_have_modes(self.graph))
-
-    @cached_property
-    def is_wide_and_plain(self) -> bool:
-        """Too wide for particles, and with no hint of modes that would emerge as data come in."""
-        return self.density.block_size >= WIDE and not modes.may_have_modes(self.graph)
-
-    @cached_property
-    def joint_density(self) -> JointDensity | None:
-        """None where a chain would be the wrong tool, or the graph is beyond Numba."""
-        if not self.suits_a_chain:
-            return None
-        try:
-            return JointDensity(self.graph, self.prior, self.likelihood)
-        except (NumbaError, NullTypeGradError, NotImplementedError, UserWarning):
-            return None
-
-    @cached_property
-    def conjugacy(self) -> Match | str:
-        """The conjugate structure, or the reason why there is none."""
-        with PYTENSOR_LOCK:
-            return recognise(self.graph, self.prior)
 
     @cached_property
     def value_map(self) -> ValueMap | None:
@@ -138,6 +98,20 @@ class Problem:
     def __reduce__(self) -> tuple[Any, ...]:
         dumped, outcomes = dump_model(self.graph.source), tuple(self.outcomes.names)
         return _unpickled, (dumped, outcomes, self.declared_context, self._is_world)
+
+
+def per_problem[**P, T](
+    function: Callable[Concatenate[Problem, P], T],
+) -> Callable[Concatenate[Problem, P], T]:
+    """Keep a function's result for as long as its problem lives."""
+
+    @wraps(function)
+    def remembering(problem: Problem, /, *arguments: P.args, **options: P.kwargs) -> T:
+        if (key := (function, *arguments, *options.items())) not in problem.derived:
+            problem.derived[key] = function(problem, *arguments, **options)
+        return problem.derived[key]
+
+    return remembering
 
 
 _already_read: weakref.WeakKeyDictionary[pm.Model, dict[Any, tuple[Any, Problem]]]

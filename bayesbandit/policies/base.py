@@ -93,7 +93,7 @@ class Situation:
 
     def draw(self) -> np.ndarray:
         """One joint posterior draw of the arms' values."""
-        return self._belief.draw_values(self._contexts)
+        return self._belief.sample_values(self._contexts, 1)[:, 0]
 
     def sample(self, n: int = N_SAMPLES) -> np.ndarray:
         """Joint posterior draws of the arms' values, shaped (replication, draw, arm)."""

@@ -20,9 +20,7 @@ from bayesbandit.studies.recording import Round
 from bayesbandit.studies.trial import Trial
 
 _MANIFEST = "study.json"
-# Exact replications are played side by side, so several cost hardly more than one.
-_REPLAYED = 16
-_SAMPLED = 2  # One alone would go to the sampler of a live bandit, which the study does not use.
+_REPLAYED = 4  # Replications. One alone would get the sampler of a live bandit, unlike the study.
 _INSPECT_EVERY = 10
 
 
@@ -85,7 +83,7 @@ def replay(trial: Trial) -> str:
     scores go in beside the choices, as they show changes too small to alter any choice here.
     """
     digest, agent, world = hashlib.sha256(), trial.agent, trial.world
-    replications = trial.chunks(_SAMPLED if agent.runs_sampler else _REPLAYED)[0]
+    replications = trial.chunks(_REPLAYED)[0]
     inspected = set(trial.schedule.checkpoints[::-_INSPECT_EVERY].tolist())
 
     def add(results: Iterable[Any]) -> None:

@@ -10,9 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayesbandit.agent.settings import Agent
-from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
-from bayesbandit.inference.conjugate.renewal import can_renew, renew
-from bayesbandit.inference.engines import choose_engine
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.sharing import split_shared, stack_episodes
 from bayesbandit.studies.feedback import Feedback, Start
@@ -34,8 +31,10 @@ class Memory:
         feedback.finish(horizon)
         if self.is_shared.all():
             tally = feedback.counts.tally()
-        elif isinstance(feedback.posterior, GaussianPosterior) and not self.is_stacked:
-            renew(feedback.posterior, self.is_shared)
+        elif (posterior := feedback.posterior) and not self.is_stacked:
+            renew = agent.engine.renewal(self.is_shared)
+            assert renew is not None
+            posterior.state = renew(posterior.state)
         return start._replace(posterior=feedback.posterior, tally=tally)
 
 
@@ -51,9 +50,8 @@ def for_episodes(agent: Agent, shared: Sequence[str], episodes: int) -> tuple[Ag
     if not agent.rule.uses_posterior:
         return agent, nothing
     # A discount fades each old row, which the summary of an episode no longer tells apart.
-    is_plain_gaussian = agent.engine is GaussianPosterior and agent.discount == 1
-    if is_plain_gaussian and can_renew(problem.conjugacy, is_shared):
+    if agent.discount == 1 and agent.engine.renewal(is_shared):
         return agent, Memory(is_shared)
     stacked = stack_episodes(problem, sharing, episodes)
-    engine = choose_engine(stacked, "mcmc" if agent.inference == "mcmc" else "auto")
+    engine = Agent.carried_over(stacked, agent.policy, agent.inference, agent.discount).engine
     return replace(agent, problem=stacked, engine=engine), Memory(is_shared, is_stacked=True)

@@ -181,15 +181,10 @@ class FollowUp(Feedback):
         first, posterior, discount = self._start.posterior, self.posterior, self._agent.discount
         if first is None or posterior is None:
             return None
-        if posterior.is_exact or posterior.replications == 1:
+        old, self._shown = self._shown, _unpadded(rows)
+        if old is None or not posterior.amend(old, self._shown, discount):
             posterior = first.fork(self._rng)
-            posterior.observe(_unpadded(rows), discount**self._n_periods)
-            return posterior
-        # Particles need only be reweighted by the new likelihood over the old.
-        old, self._shown = self._shown, rows
-        if old is not None:
-            rows = Rows.concatenate([old.with_weight(-discount * old.weight), rows], axis=1)
-        posterior.observe(rows, discount)
+            posterior.observe(self._shown, discount**self._n_periods)
         return posterior
 
 

@@ -85,7 +85,7 @@ class Trial:
         size = schedule.horizon * self.numbers_per_round + 3 * schedule.rounds_held * schedule.slots
         size += problem.layout.size * min(problem.layout.size, 1000)
         size += sum(column.size for column in self.known.columns)
-        widest = self.agent.engine.widest(problem) if self.agent.keeps_posterior else _WIDEST
+        widest = self.agent.engine.widest if self.agent.keeps_posterior else _WIDEST
         most = max(min(widest, _NUMBERS_AT_ONCE // size, _ARMS_AT_ONCE // len(problem.arms)), 1)
         return [
             range(start, min(start + most, replications)) for start in range(0, replications, most)

@@ -15,6 +15,8 @@ from bayesbandit.agent.settings import Agent
 from bayesbandit.arguments import whole_number
 from bayesbandit.errors import UndeclaredContextError
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import GaussianMatch
+from bayesbandit.inference.conjugate.recognition.matching import direct_match
+from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.traits import fixed_parameters, is_fixed, linear_dimension
 from bayesbandit.model.problem import Problem, data_among, read_model
@@ -104,7 +106,7 @@ class _Setting:
         problem, scale = self.problem, self.mapping.scale
         low, high = self.scales.rewards
         variances = [(high - low) ** 2 / 4]
-        match = problem.conjugacy
+        match = direct_match(problem)
         if isinstance(match, GaussianMatch):
             noise, design = match.known.fixed[:, 0], match.known.fixed[:, 2:]
             variances.append(np.max(scale**2 * (np.sum(design**2, axis=1) + noise**2)))
@@ -198,7 +200,7 @@ def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
     )
     _require(s.problem.support.family == family, "the model's likelihood is not the world's")
     if not is_fixed(s.problem.graph):
-        density = s.problem.density
+        density = density_of(s.problem)
         is_simple = density.arms_are_independent and density.block_size == 1
         _require(is_simple, "arms are not independent, with one parameter each")
     assert parameters is not None

@@ -13,7 +13,7 @@ from scipy import special, stats
 from bayesbandit.arguments import number_in
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import LARGEST_BLOCK, GaussianMatch
-from bayesbandit.inference.conjugate.recognition.matching import ArmMatch
+from bayesbandit.inference.conjugate.recognition.matching import ArmMatch, direct_match
 from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.families import family_name
 from bayesbandit.model.distributions.traits import fixed_parameters, reward_measure
@@ -113,7 +113,7 @@ def _log_ratio(true: Problem, assumed: Problem) -> float:
         )
     if not all(model.prior.is_reference for model in (true, assumed)):
         raise NotImplementedError("a prior has a normalising constant that is not known exactly")
-    own, other = true.conjugacy, assumed.conjugacy
+    own, other = direct_match(true), direct_match(assumed)
     if isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch):
         if own.factor.shape == other.factor.shape and not (own.n_shared or other.n_shared):
             return sum(map(_gaussian, own.centre, own.factor, other.centre, other.factor))

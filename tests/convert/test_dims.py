@@ -10,6 +10,7 @@ from shapes import COORDS, DESIGNS, TABLE
 
 import bayesbandit as bb
 from bayesbandit.convert.sources import convert
+from bayesbandit.inference.conjugate.recognition.matching import conjugacy
 from bayesbandit.model.reading.dims import lowered
 
 ROUND = {"arm": ["A", "B", "C"], "region": ["north", "south"], "feature": ["age", "income"]}
@@ -141,7 +142,7 @@ def test_a_regression_converts():
     problem = convert(built(body, COORDS), "shown").problem
     assert list(problem.arms.labels) == DESIGNS
     assert problem.contexts.segments("where") == COORDS["region"]
-    assert not isinstance(problem.conjugacy, str)
+    assert not isinstance(conjugacy(problem), str)
 
 
 def test_a_world():

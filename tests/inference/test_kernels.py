@@ -7,6 +7,7 @@ from helpers import ARM, assert_mean, build
 from scipy import stats
 
 from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.smc import kernels, proposals, smc
 from bayesbandit.inference.smc.tuning import Tuning
 from bayesbandit.model.problem import read_model
@@ -43,7 +44,7 @@ def counts():
 )
 @np.errstate(all="ignore")
 def test_a_kernel_keeps_its_target(kernel, body):
-    density, rng = read_model(build(body)).density, np.random.default_rng(0)
+    density, rng = density_of(read_model(build(body))), np.random.default_rng(0)
     [start], [exact] = (density.draw_reference(n, rng) for n in (N, 50_000))
     state = kernels.State.at(Target(density, 0), start)
     for _ in range(10):
@@ -58,7 +59,7 @@ def test_a_step_goes_on_until_displaced_particles_have_arrived():
     def body():
         pm.Normal("reward", pm.Normal("w", shape=(20, 3)).sum(), **ARM)
 
-    density, rng = read_model(build(body)).density, np.random.default_rng(0)
+    density, rng = density_of(read_model(build(body))), np.random.default_rng(0)
     start = smc.Particles(density.draw_reference(512, rng)[0] + 3, Tuning(length=1.3), False)
     only_hmc = smc.Kernels((kernels.hmc,), 0.75, (), ())
     moved, statistics = smc.step(start, np.zeros(512), Target(density, 0), only_hmc, rng)

@@ -7,10 +7,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from bayesbandit.inference.conjugate.product import ProductPosterior
 from helpers import ARM, assert_mean, build
 from scipy import special, stats
 
-from bayesbandit.inference.conjugate.product import ProductPosterior
+from bayesbandit.inference.conjugate.recognition.matching import conjugacy
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.model.problem import read_model
 from bayesbandit.schema.rows import Rows
@@ -264,7 +265,7 @@ EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for
 @pytest.mark.parametrize("name", EVERY)
 def test_the_posterior_is_the_prior_weighted_by_the_likelihood(name):
     problem, rng, n = problem_of(name), np.random.default_rng(1), 40_000
-    assert choose_engine(problem) is ProductPosterior, problem.conjugacy
+    assert choose_engine(problem) is ProductPosterior, conjugacy(problem)
     rows = some_rows(problem, 10, rng)
     points = problem.prior.draw_parameters(rng, n)
     log_weights = problem.likelihood.pointwise(points, rows) @ rows.weight
@@ -341,7 +342,7 @@ def test_arms_that_share_a_cell_are_not_taken_for_independent():
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_declined_by_its_structure(name):
-    reason = problem_of(name).conjugacy
+    reason = conjugacy(problem_of(name))
     assert isinstance(reason, str)
     assert "PyMC" not in reason
     assert "PyTensor" not in reason

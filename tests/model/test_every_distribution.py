@@ -12,6 +12,7 @@ from pytensor.compile import Mode
 from scipy import integrate, stats
 
 import bayesbandit as bb
+from bayesbandit.inference.density.verification import density_of
 from bayesbandit.model.problem import read_model
 from bayesbandit.schema.rows import Rows
 
@@ -239,7 +240,7 @@ def test_scalar_distribution(name, form):
         error = (problem.values(point[None], context)[0, 0] - mean) / (sample.std(axis=0) + 1e-9)
         np.testing.assert_allclose(error, 0, atol=3e-4)
     # Making the sampler's density compares it with PyMC's.
-    assert problem.density.block_size
+    assert density_of(problem).block_size
 
 
 def rows_of(rewards, context):
@@ -329,7 +330,7 @@ def test_prior(name):
 
     model, rng = build(body), np.random.default_rng(0)
     problem = read_model(model)
-    assert problem.density.block_size
+    assert density_of(problem).block_size
     expected = pm.draw(model["w"], 500, random_seed=1, mode=PYTHON).reshape(500, -1)
     if problem.prior.is_reference:
         # Random directions see the correlations too.

@@ -13,6 +13,8 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.density.joint import joint_density_of
+from bayesbandit.inference.density.verification import density_of
 from bayesbandit.model.export import observed_model
 from bayesbandit.model.problem import read_model
 from bayesbandit.model.reading.identity import same_model
@@ -176,7 +178,7 @@ def test_rows_score_as_in_scipy_and_what_is_missing_adds_nothing(name):
 @pytest.mark.parametrize("name", CASES)
 def test_particles_have_the_same_likelihood_and_its_slope(name):
     problem, rows = problem_of(name), rows_of(CASES[name][3])
-    density = problem.density
+    density = density_of(problem)
     blocks = density.draw_reference(3, np.random.default_rng(0))
     total = 0
     for block, particles in enumerate(blocks):
@@ -193,7 +195,7 @@ def test_particles_have_the_same_likelihood_and_its_slope(name):
 @pytest.mark.parametrize("name", ["funnel", "late"])
 def test_chains_have_the_same_likelihood_and_its_slope(name):
     problem, rows = problem_of(name), rows_of(CASES[name][3])
-    joint, density = problem.joint_density, problem.density
+    joint, density = joint_density_of(problem), density_of(problem)
     [point] = free = problem.prior.draw_free(np.random.default_rng(0), 1)
 
     def likelihood(x):

@@ -12,6 +12,8 @@ from pytensor.link.c.basic import CLinker
 import bayesbandit as bb
 from bayesbandit.graph import axes, numpy_ops, program, reference
 from bayesbandit.inference.conjugate.recognition import feeds, linear_gaussian, matching
+from bayesbandit.inference.conjugate.recognition.matching import conjugacy
+from bayesbandit.inference.density.verification import density_of
 from bayesbandit.model.distributions import families, means
 from bayesbandit.model.problem import read_model
 
@@ -141,13 +143,13 @@ CONJUGATE = {
 @pytest.mark.parametrize("part", ["likelihood", "prior"])
 @pytest.mark.parametrize("family", CONJUGATE)
 def test_a_wrong_exact_form_is_declined(plant, family, part):
-    assert read_model(build(CONJUGATE[family]), ["x"]).conjugacy.family == family
+    assert conjugacy(read_model(build(CONJUGATE[family]), ["x"])).family == family
     if part == "likelihood":
         plant(feeds.Known, "unchecked", lambda f, *inputs: 1.001 * f(*inputs))
     else:
         plant(matching, "_hyperparameters", lambda f, *inputs: 1.001 * f(*inputs))
         plant(linear_gaussian, "_root", lambda f, *inputs: 1.001 * f(*inputs))
-    assert "where PyMC has" in read_model(build(CONJUGATE[family]), ["x"]).conjugacy
+    assert "where PyMC has" in conjugacy(read_model(build(CONJUGATE[family]), ["x"]))
 
 
 def test_a_graph_that_is_wrongly_taken_for_affine_is_declined(plant):
@@ -158,14 +160,14 @@ def test_a_graph_that_is_wrongly_taken_for_affine_is_declined(plant):
 
 def test_a_product_over_an_axis_is_not_affine():
     model = build(lambda: pm.Normal("reward", pm.Normal("w", shape=(3, 2)).prod(axis=1), **ARM))
-    assert "not affine" in read_model(model).conjugacy
+    assert "not affine" in conjugacy(read_model(model))
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.5])
 def test_a_wrong_gradient_is_dropped(monkeypatch, plant, factor):
     monkeypatch.setitem(numpy_ops._SCALAR_FUNCTIONS, ps.Cos, lambda x: factor * np.cos(x))
     model = build(lambda: pm.Normal("reward", pt.sin(normal()), 0.1, **ARM))
-    assert (read_model(model).density.gradient is None) == (factor != 1)
+    assert (density_of(read_model(model)).gradient is None) == (factor != 1)
 
 
 class Scale(Op):
@@ -276,8 +278,8 @@ def test_rounding_is_not_taken_for_a_fault(monkeypatch, name):
             np.random, "default_rng", lambda given=0, s=seed: seeded(s if given == 0 else given)
         )
         problem = read_model(build(EXTREME[name]))
-        assert problem.density.block_size
-        assert "where PyMC has" not in str(problem.conjugacy)
+        assert density_of(problem).block_size
+        assert "where PyMC has" not in str(conjugacy(problem))
 
 
 @pytest.mark.parametrize("arms", [3, 100_000])

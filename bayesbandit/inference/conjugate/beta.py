@@ -6,14 +6,14 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import AdditivePosterior
+from bayesbandit.inference.conjugate.family import AdditiveFamily
 from bayesbandit.inference.marginals import Marginals
 
 
-class BetaPosterior(AdditivePosterior):
+class BetaFamily(AdditiveFamily):
     """The state is (α, β): the prior's, plus successes and failures."""
 
-    family = "Beta"
+    name = "Beta"
     increments = {  # noqa: RUF012
         "Bernoulli": [[0, 1, 0, 0], [1, -1, 0, 0]],
         "Binomial": [[0, 1, 0, 0], [0, -1, 1, 0]],
@@ -21,7 +21,7 @@ class BetaPosterior(AdditivePosterior):
         "NegativeBinomial": [[0, 0, 1, 0], [0, 1, 0, 0]],
     }
 
-    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         _draw(hyper, boxed_rng, draws := np.empty((len(hyper), n, hyper.shape[1])))
         return draws
 
@@ -37,9 +37,9 @@ class BetaPosterior(AdditivePosterior):
         shift = -trials if self.match.likelihood == "NegativeBinomial" else 0.0
         return Marginals(functions, shapes, reciprocal_mean, trials, shift, is_reciprocal=True)
 
-    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
-        p = special.expit(np.log(self.state[0, :, 0] / self.state[0, :, 1]) + tilt)
-        prior, posterior = (stats.beta.logpdf(p, *s.T) for s in (self.prior, self.state[0]))
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        p = special.expit(np.log(state[:, 0] / state[:, 1]) + tilt)
+        prior, posterior = (stats.beta.logpdf(p, *s.T) for s in (self.prior, state))
         return p, np.sum(posterior - prior)
 
 

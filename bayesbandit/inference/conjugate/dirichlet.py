@@ -6,29 +6,24 @@ import numpy as np
 from scipy import special
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import ConjugatePosterior
+from bayesbandit.inference.conjugate.family import Family
 
 
-class DirichletPosterior(ConjugatePosterior):
+class DirichletFamily(Family):
     """The state is the prior's concentration plus the count of each category."""
 
-    family, is_additive = "Dirichlet", True
+    name, is_additive = "Dirichlet", True
 
-    def absorb(
-        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
-    ) -> None:
-        _count(self.state, cells, outcomes, weights)
+    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
+        _count(state, *entries[:3])
 
-    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         _draw(hyper, boxed_rng, draws := np.empty((len(hyper), n, *hyper.shape[1:])))
-        return draws.reshape(self.replications, n, -1)
+        return draws.reshape(len(hyper), n, -1)
 
-    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> None:
-        return None
-
-    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
-        p = special.softmax(np.log(self.state[0]) + np.linspace(0, tilt, self.state.shape[2]), 1)
-        return p.ravel(), _logpdf(p, self.state[0]) - _logpdf(p, self.prior)
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        p = special.softmax(np.log(state) + np.linspace(0, tilt, state.shape[1]), 1)
+        return p.ravel(), _logpdf(p, state) - _logpdf(p, self.prior)
 
 
 def _logpdf(p: np.ndarray, concentration: np.ndarray) -> float:

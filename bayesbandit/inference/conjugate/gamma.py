@@ -6,23 +6,23 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import AdditivePosterior
+from bayesbandit.inference.conjugate.family import AdditiveFamily
 from bayesbandit.inference.marginals import Marginals
 
 # A Gamma variable of very small shape underflows, and its reciprocal must not divide by zero.
 SMALLEST_DRAW = 1e-300
 
 
-class GammaPosterior(AdditivePosterior):
+class GammaFamily(AdditiveFamily):
     """The state is (shape, rate): the prior's, plus events and exposure."""
 
-    family = "Gamma"
+    name = "Gamma"
     increments = {  # noqa: RUF012
         "Poisson": [[0, 1, 0, 0], [0, 0, 1, 0]],
         "Exponential": [[1, 0, 0, 0], [0, 0, 0, 1]],
     }
 
-    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         _draw(hyper, boxed_rng, rates := np.empty((len(hyper), n, hyper.shape[1])))
         return rates if self.match.power == 1 else 1 / rates
 
@@ -35,9 +35,9 @@ class GammaPosterior(AdditivePosterior):
         reciprocal_mean = 1 / (shape - 1).clip(0)
         return Marginals(functions, (shape,), reciprocal_mean, rate / exposure, is_reciprocal=True)
 
-    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
-        rate = np.exp(tilt) * self.state[0, :, 0] / self.state[0, :, 1]
-        prior, posterior = (gamma_logpdf(rate, *state.T) for state in (self.prior, self.state[0]))
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        rate = np.exp(tilt) * state[:, 0] / state[:, 1]
+        prior, posterior = (gamma_logpdf(rate, *own.T) for own in (self.prior, state))
         return rate**self.match.power, np.sum(posterior - prior)
 
 

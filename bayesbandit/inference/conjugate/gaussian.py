@@ -9,6 +9,7 @@ Where arms share a few ε, as in a hierarchy, those come last in every arm's blo
 R are then their marginal, the same in all blocks, and a round's cost is linear in the arms.
 """
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,10 @@ from scipy import linalg, special
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.conjugate.base import ConjugatePosterior, in_pieces, known_for
+from bayesbandit.inference.conjugate.family import Family, known_for
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.schema.rows import Rows
 
-# The same rows in another order give a state within these, absolute and relative.
-_NEGLIGIBLE_DEVIATIONS, _ROUNDING = 1e-6, 1e-10
 # Rounding moves the posterior by about 1e-16 deviations times a column's length over its pivot.
 _LARGEST_CANCELLATION = 1e11
 # From this size, BLAS solves faster than a plain loop even though it is called from Python.
@@ -29,38 +28,28 @@ _LARGE_BLOCK = 64
 _REASSOCIATE = {"reassoc", "contract"}
 
 
-class GaussianPosterior(ConjugatePosterior):
+class GaussianFamily(Family):
     """A block's state has the rows of [R z], and then the squared length of each column of R.
 
     Its last corner is the largest loss of digits so far in taking an offset from an outcome.
     """
 
-    family = "Gaussian"
+    name = "Gaussian"
 
-    def _prior_state(self) -> np.ndarray:
+    @cached_property
+    def prior(self) -> np.ndarray:
         n_blocks, size = self.match.positions.shape
         state = np.tile(np.eye(size + 1), (n_blocks, 1, 1))
         state[:, -1] = [*[1.0] * size, 0.0]
         return state
 
-    def update(self, rows: Rows) -> None:
-        if rows.arm.shape[1] == 1:
-            self.absorb(rows.arm, rows.outcomes, rows.weight, self.match.known.for_rows(rows))
-            return
-        if self.replications == 1 and not self.problem.contexts:
-            rows = _averaged_by_arm(rows[0])[None]
-        for part in in_pieces(rows, self.state.shape[-1]):
-            super().update(part)
+    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
+        _absorb(state, *entries, self.match.n_shared)
 
-    def absorb(
-        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
-    ) -> None:
-        _absorb(self.state, cells, outcomes, weights, known, self.match.n_shared)
+    def fade(self, state: np.ndarray, factor: float) -> None:
+        _fade(state, factor, self.match.n_shared)
 
-    def fade(self, factor: float) -> None:
-        _fade(self.state, factor, self.match.n_shared)
-
-    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         match = self.match
         layout = match.positions, match.centre, match.packed_factor, match.n_shared
         draws = np.empty((len(hyper), n, match.n_parameters))
@@ -74,7 +63,7 @@ class GaussianPosterior(ConjugatePosterior):
         # A design d has mean (d R⁻¹) z and standard deviation |d R⁻¹|.
         shape = (len(known), hyper.shape[1], -1, known.shape[-1] - 2)
         spread = _over_root(known[..., 2:].reshape(shape), hyper)
-        mean = np.matvec(spread, hyper[..., :-1, -1]).reshape(self.replications, -1)
+        mean = np.matvec(spread, hyper[..., :-1, -1]).reshape(len(hyper), -1)
         return Marginals(
             (special.ndtr, special.ndtri),
             (),
@@ -84,19 +73,36 @@ class GaussianPosterior(ConjugatePosterior):
             are_independent=self.match.arms_are_independent,
         )
 
-    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
-        root, pulled = self.state[0, :, :-1, :-1], self.state[0, :, :-1, -1:]
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        root, pulled = state[:, :-1, :-1], state[:, :-1, -1:]
         point = np.linalg.solve(root, pulled + tilt)[..., 0]
         parameters = np.empty(self.match.positions.max() + 1)
         parameters[self.match.positions] = self.match.centre + np.matvec(self.match.factor, point)
         terms = (point**2 - tilt**2) / 2 + np.log(np.diagonal(root, axis1=1, axis2=2))
         return parameters, terms[0].sum() + terms[1:, : len(terms.T) - self.match.n_shared].sum()
 
-    def is_close(self, state: np.ndarray) -> bool:
-        """Each column is compared at its own scale."""
-        lengths = 1 + np.linalg.norm(self.state[..., :-1, :], axis=-2, keepdims=True)
-        gaps = np.abs(state - self.state)[..., :-1, :]
-        return bool(np.all(gaps < _NEGLIGIBLE_DEVIATIONS + _ROUNDING * lengths))
+    def can_renew(self, is_kept: np.ndarray) -> bool:
+        """Not if arms keep ε of their own and lose one that they share, which would couple them."""
+        kept = is_kept[self.match.positions[0]]
+        n_local = len(kept) - self.match.n_shared
+        return bool(kept[n_local:].all() or not kept[:n_local].any())
+
+    def renewed(self, state: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+        """Each parameter is a function of its own ε and its parents', and a kept one has only kept
+        parents. So the kept ε keep their marginal, and the others are standard normal again.
+
+        With the kept columns last, the last rows of a triangular root are their marginal's.
+        """
+        in_block = is_kept[self.match.positions[0]]
+        kept, lost = np.flatnonzero(in_block), np.flatnonzero(~in_block)
+        with_z = np.append(kept, len(in_block))
+        root = np.linalg.qr(state[..., :-1, np.append(lost, with_z)], mode="r")
+        root = root[..., len(lost) :, len(lost) :]
+        renewed = np.broadcast_to(self.prior, state.shape).copy()
+        signs = np.sign(np.diagonal(root, axis1=-2, axis2=-1))
+        renewed[..., kept[:, None], with_z] = signs[..., None] * root
+        renewed[..., -1, with_z] = state[..., -1, with_z]
+        return renewed
 
 
 def _imprecise() -> ModelError:
@@ -116,7 +122,7 @@ def _over_root(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
     return linalg.solve_triangular(state[..., :-1, :-1], spread.mT, "T", check_finite=False).mT
 
 
-def _averaged_by_arm(rows: Rows) -> Rows:
+def averaged_by_arm(rows: Rows) -> Rows:
     """Without a context, an arm's rewards matter only through their number and mean."""
     counts = np.bincount(rows.arm, rows.weight)
     totals = np.bincount(rows.arm, np.where(rows.weight, rows.weight * rows.reward, 0.0))

@@ -1,40 +1,40 @@
 """Normal rewards with unknown mean and variance: τ ~ Gamma(α, β) and μ ~ Normal(m, 1/(κτ))."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.base import ConjugatePosterior, known_for
+from bayesbandit.inference.conjugate.family import Family, known_for
 from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
 from bayesbandit.inference.marginals import Marginals
 
 
-class NormalInverseGammaPosterior(ConjugatePosterior):
+class NormalInverseGammaFamily(Family):
     """The state is the data's count, weight, mean and sum of squared deviations.
 
     Keeping deviations, not raw squares, stays accurate for rewards far from zero.
     """
 
-    family = "Normal-inverse-gamma"
+    name = "Normal-inverse-gamma"
 
-    def _prior_state(self) -> np.ndarray:
+    @cached_property
+    def prior(self) -> np.ndarray:
         return np.zeros((len(self.match.prior), 4))
 
-    def absorb(
-        self, cells: np.ndarray, outcomes: np.ndarray, weights: np.ndarray, known: np.ndarray
-    ) -> None:
-        _accumulate(self.state, cells, outcomes, weights, known)
+    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
+        _accumulate(state, *entries)
 
-    def fade(self, factor: float) -> None:
-        self.state = self.state * [factor, factor, 1.0, factor]
+    def fade(self, state: np.ndarray, factor: float) -> None:
+        state *= [factor, factor, 1.0, factor]
 
-    def hyperparameters(self) -> np.ndarray:
-        _combine(self.match.prior, self.state, posterior := np.empty_like(self.state))
+    def hyperparameters(self, state: np.ndarray) -> np.ndarray:
+        _combine(self.match.prior, state, posterior := np.empty_like(state))
         return posterior
 
-    def draw_from(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         draws = np.empty((len(hyper), n, 2 * hyper.shape[1]))
         _draw(hyper, self.match.power, boxed_rng, draws)
         return draws
@@ -45,8 +45,8 @@ class NormalInverseGammaPosterior(ConjugatePosterior):
         expectation = np.where(2 * alpha > 1, 0.0, np.nan)
         return Marginals((special.stdtr, special.stdtrit), (2 * alpha,), expectation, scale, centre)
 
-    def log_posterior_over_prior(self, tilt: float) -> tuple[np.ndarray, float]:
-        posterior = self.hyperparameters()[0]
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        posterior = self.hyperparameters(state[None])[0]
         precision = np.exp(tilt) * posterior[:, 2] / posterior[:, 3]
         mean = posterior[:, 0] + tilt / np.sqrt(precision)
 

@@ -59,19 +59,6 @@ class Density:
         kinds = [np.full(s, is_discrete(model.source[n])) for n, s in prior.layout.shapes.items()]
         self.is_discrete = self.to_blocks(self.prior.layout.join(kinds, (1,)))[0, :, 0] > 0
 
-    def log_likelihood(self, particles: np.ndarray, block: int, row: Rows) -> np.ndarray:
-        """What ``Target`` gives for a table of one row, but faster: it runs every round."""
-        arm = int(row.arm[0])
-        first = self.shared.size + (0 if self.arms_are_independent else arm)
-        own = particles[first :: len(self.blocks[block])]
-        [logp] = self.log_density[2](
-            *self.shared.split(particles[: self.shared.size].T[None]),
-            *self.local.split(own.T[None]),
-            *self.columns(row),
-        )
-        logp = logp.ravel() if row.weight[0] == 1 else logp.ravel() * row.weight[0]
-        return logp if len(logp) == particles.shape[1] else logp.repeat(particles.shape[1])
-
     def columns(self, rows: Rows) -> list[np.ndarray]:
         """What the programs of the likelihood take after the coordinates."""
         return [
@@ -94,6 +81,11 @@ class Density:
     def may_have_modes(self) -> bool:
         # Without a gradient there is a black box, which might do anything.
         return modes.may_have_modes(self.model) or self.gradient is None
+
+    @cached_property
+    def is_smooth(self) -> bool:
+        """Whether nothing in the model hints at walls, jumps or modes, outliers aside."""
+        return modes.suits_a_chain(self.model) and not self.may_have_modes
 
     @cached_property
     def can_ignore_outliers(self) -> bool:

@@ -13,6 +13,8 @@ import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from numba.core.errors import NumbaError
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import toposort
@@ -31,6 +33,7 @@ from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import MixedCoordinates
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.prior import Prior
+from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.schema.layout import Layout
 from bayesbandit.schema.rows import Rows
@@ -138,6 +141,25 @@ class JointDensity:
 def _evaluate(density: Any, arguments: tuple[np.ndarray, ...], result: np.ndarray) -> None:
     for i, number in enumerate(density.item(arguments)[0]):
         result[i] = number
+
+
+class JointTarget(NamedTuple):
+    """The log posterior of some rows."""
+
+    density: JointDensity
+    features: Features
+
+    def __call__(self, point: np.ndarray, mask: np.ndarray) -> tuple[float, np.ndarray]:
+        return self.density(point, mask, self.features)
+
+
+@per_problem
+def joint_density_of(problem: Problem) -> JointDensity | None:
+    """None where the graph is beyond Numba."""
+    try:
+        return JointDensity(problem.graph, problem.prior, problem.likelihood)
+    except (NumbaError, NullTypeGradError, NotImplementedError, UserWarning):
+        return None
 
 
 def _frontier(

@@ -1,5 +1,7 @@
 """The likelihood of a different row for each of many populations, in one pass."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from bayesbandit.graph.program import BatchShape, compile_batched
@@ -7,6 +9,11 @@ from bayesbandit.inference.density.blocks import Density
 from bayesbandit.schema.rows import Rows
 
 _NUMBERS_AT_ONCE = 16_000  # Temporaries of this size stay in the processor's cache.
+
+
+@lru_cache(maxsize=32)
+def stacked_likelihood(density: Density) -> "StackedLikelihood":
+    return StackedLikelihood(density)
 
 
 class StackedLikelihood:

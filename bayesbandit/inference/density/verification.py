@@ -14,6 +14,7 @@ from bayesbandit.graph.program import Program
 from bayesbandit.graph.simplify import conditions_of
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.model.prior import Prior
+from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.refusals import misread, working_on
 from bayesbandit.model.reading.verification import LOG_DENSITY_ERROR, verify_likelihood
@@ -23,6 +24,12 @@ from bayesbandit.schema.rows import Rows
 _FURTHEST = 12.0
 # Steps of finite differences, and an error in a slope that no rounding explains.
 _STEPS, _SLOPE_ERROR = np.array([1e-5, 1e-6]), 1e-2
+
+
+@per_problem
+def density_of(problem: Problem) -> Density:
+    with working_on("The model's density"):
+        return VerifiedDensity(problem.graph, problem.prior)
 
 
 class VerifiedDensity(Density):

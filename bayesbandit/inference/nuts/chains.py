@@ -1,12 +1,11 @@
 """A few chains of NUTS, with the coordinates, metric and step size that they share."""
 
-from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandit.inference.density.joint import Features, JointDensity
+from bayesbandit.inference.density.joint import JointTarget
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.adaptation import Metric
 from bayesbandit.randomness import Stream
@@ -33,11 +32,9 @@ class Trace(NamedTuple):
         return self.stats[..., kernel.STATS.index(name)]
 
 
-@dataclass(frozen=True)
-class Chains:
+class Ensemble(NamedTuple):
     """Where each chain is, the gradient that it last saw there, and the tuning that all share."""
 
-    density: JointDensity
     points: np.ndarray
     gradients: np.ndarray
     mask: np.ndarray
@@ -45,24 +42,16 @@ class Chains:
     step_size: float
     acceptance: float = ACCEPTANCE
 
-    @classmethod
-    def from_arrays(cls, density: JointDensity, *arrays: np.ndarray) -> "Chains":
-        points, gradients, mask, *metric, (step_size,) = arrays
-        return cls(density, points, gradients, mask, Metric(*metric), step_size)
-
-    def to_arrays(self) -> list[np.ndarray]:
-        return [self.points, self.gradients, self.mask, *self.metric, np.array([self.step_size])]
-
     def with_chain(
         self, index: int, point: np.ndarray, gradient: np.ndarray, step_size: float
-    ) -> "Chains":
+    ) -> "Ensemble":
         points, gradients = self.points.copy(), self.gradients.copy()
         points[index], gradients[index] = point, gradient
-        return replace(self, points=points, gradients=gradients, step_size=float(step_size))
+        return self._replace(points=points, gradients=gradients, step_size=float(step_size))
 
     def run(
         self,
-        features: Features,
+        target: JointTarget,
         start: np.ndarray,
         n: int,
         stream: Stream,
@@ -70,63 +59,63 @@ class Chains:
         depth: int = MAX_DEPTH,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """``n`` transitions of one chain, after a first row for its start."""
-        data, metric = (self.mask, *features), tuple(self.metric)
+        data, metric = (self.mask, *target.features), tuple(self.metric)
         settings = self.step_size, self.acceptance, rate, depth
         points, gradients = np.empty((n + 1, len(start))), np.empty((n + 1, len(start)))
         points[0], trace = start, (points, gradients, np.zeros((n + 1, len(kernel.STATS))))
-        kernel.sample(self.density.boxed, data, metric, trace, *settings, stream.boxed)
+        kernel.sample(target.density.boxed, data, metric, trace, *settings, stream.boxed)
         return trace
 
     def advanced(
-        self, features: Features, n: int, stream: Stream, rate: float = 0.0, depth: int = MAX_DEPTH
-    ) -> tuple["Chains", Trace]:
-        runs = [self.run(features, start, n, stream, rate, depth) for start in self.points]
+        self, target: JointTarget, n: int, stream: Stream, rate: float = 0.0, depth: int = MAX_DEPTH
+    ) -> tuple["Ensemble", Trace]:
+        runs = [self.run(target, start, n, stream, rate, depth) for start in self.points]
         trace = Trace(*(np.stack(arrays)[:, 1:] for arrays in zip(*runs, strict=True)))
         step_size = np.exp(np.median(np.log(trace.stat("step_size")[:, n // 2 :]).mean(axis=1)))
         points, gradients = trace.points[:, -1].copy(), trace.gradients[:, -1].copy()
-        return replace(self, points=points, gradients=gradients, step_size=float(step_size)), trace
+        return self._replace(points=points, gradients=gradients, step_size=float(step_size)), trace
 
-    def retuned(self, features: Features, n: int, stream: Stream) -> tuple["Chains", Trace]:
+    def retuned(self, target: JointTarget, n: int, stream: Stream) -> tuple["Ensemble", Trace]:
         """Fitted to a window of draws, which is returned in the coordinates that it was made in."""
-        chains, trace = self.advanced(features, n, stream, _FAST_RATE)
-        return chains.fitted_to(features, trace), trace
+        chains, trace = self.advanced(target, n, stream, _FAST_RATE)
+        return chains.fitted_to(target, trace), trace
 
-    def with_step_settled(self, features: Features, stream: Stream) -> "Chains":
-        chains = self.advanced(features, _SETTLING_DRAWS, stream, _SLOW_RATE)[0]
-        return chains.advanced(features, 2 * _SETTLING_DRAWS, stream, _SLOW_RATE / 4)[0]
+    def with_step_settled(self, target: JointTarget, stream: Stream) -> "Ensemble":
+        chains = self.advanced(target, _SETTLING_DRAWS, stream, _SLOW_RATE)[0]
+        return chains.advanced(target, 2 * _SETTLING_DRAWS, stream, _SLOW_RATE / 4)[0]
 
-    def careful(self, features: Features, stream: Stream) -> "Chains":
+    def careful(self, target: JointTarget, stream: Stream) -> "Ensemble":
         """With shorter steps, for a look at a rough posterior, which reports its far tails."""
-        careful = replace(self, step_size=self.step_size / 2, acceptance=CAREFUL_ACCEPTANCE)
-        return careful.with_step_settled(features, stream)
+        careful = self._replace(step_size=self.step_size / 2, acceptance=CAREFUL_ACCEPTANCE)
+        return careful.with_step_settled(target, stream)
 
     def shift(self, index: int, gradient: np.ndarray) -> float:
         """How far the posterior has moved since a chain did, in squared standard deviations."""
         change = self.metric.whitened(gradient - self.gradients[index])
         return float(change @ change)
 
-    def fitted_to(self, features: Features, trace: Trace) -> "Chains":
+    def fitted_to(self, target: JointTarget, trace: Trace) -> "Ensemble":
         """With the coordinates and the metric that suit these draws."""
         points, gradients, mask = trace.points, trace.gradients, self.mask
-        groups = self.density.coordinates.groups
+        groups = target.density.coordinates.groups
         if (has_forms := groups >= 0).any():
-            _, slopes = self._under(1.0 * has_forms, features, trace)
+            _, slopes = self._under(1.0 * has_forms, target, trace)
             strength = np.log(slopes.var(axis=1).mean(axis=0))
             shared = np.bincount(groups + 1, strength) / np.bincount(groups + 1).clip(1)
-            sizes = [prod(shape) for shape in self.density.prior.layout.shapes.values()]
+            sizes = [prod(shape) for shape in target.density.prior.layout.shapes.values()]
             limit = _STRONG_DATA + _MARGIN * np.sqrt(_FEW / np.repeat(sizes, sizes).clip(_FEW))
             mask = 1.0 * (has_forms & ~(shared[groups + 1] > np.log(limit)))
-            points, gradients = self._under(mask, features, trace)
+            points, gradients = self._under(mask, target, trace)
             if not np.isfinite(gradients).all():
                 points, gradients, mask = trace.points, trace.gradients, self.mask
         metric = self.metric.refitted(points, gradients)
         points, gradients = points[:, -1].copy(), gradients[:, -1].copy()
-        return replace(self, points=points, gradients=gradients, mask=mask, metric=metric)
+        return self._replace(points=points, gradients=gradients, mask=mask, metric=metric)
 
-    def _under(self, mask: np.ndarray, features: Features, trace: Trace) -> tuple[Any, Any]:
+    def _under(self, mask: np.ndarray, target: JointTarget, trace: Trace) -> tuple[Any, Any]:
         if np.array_equal(mask, self.mask):
             return trace.points, trace.gradients
         flat = trace.points.reshape(-1, len(mask))
-        points = self.density.coordinates.converted(flat, self.mask, mask)
-        gradients = np.array([self.density(p, mask, features)[1] for p in points])
+        points = target.density.coordinates.converted(flat, self.mask, mask)
+        gradients = np.array([target(p, mask)[1] for p in points])
         return points.reshape(trace.points.shape), gradients.reshape(trace.points.shape)

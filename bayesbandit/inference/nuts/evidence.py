@@ -7,18 +7,18 @@ estimate whose variance is finite whichever of the two has the heavier tails.
 import numpy as np
 from scipy import optimize, special
 
-from bayesbandit.inference.density.joint import Features
-from bayesbandit.inference.nuts.chains import Chains, Trace
+from bayesbandit.inference.density.joint import JointTarget
+from bayesbandit.inference.nuts.chains import Ensemble, Trace
 
 # With fewer effective draws in common than this, the two distributions do not meet.
 _LEAST_OVERLAP = 3.0
 
 
 def log_normalisers(
-    chains: Chains, features: Features, trace: Trace, rng: np.random.Generator
+    chains: Ensemble, target: JointTarget, trace: Trace, rng: np.random.Generator
 ) -> np.ndarray:
     """An estimate from each chain, or NaN where the Gaussian is too poor a match."""
-    half, size = trace.points.shape[1] // 2, chains.density.size
+    half, size = trace.points.shape[1] // 2, target.density.size
     centre = trace.points[:, :half].mean(axis=(0, 1))
     metric = chains.metric.refitted(trace.points[:, :half], trace.gradients[:, :half])
     log_peak = -size / 2 * np.log(2 * np.pi) - np.log([*metric.scale, *metric.stretch]).sum()
@@ -26,7 +26,7 @@ def log_normalisers(
     for points, lp in zip(trace.points[:, half:], trace.stat("lp")[:, half:], strict=True):
         standard = rng.standard_normal(points.shape)
         proposals = centre + metric.scale * metric.stretched(standard)
-        proposed = np.array([chains.density(p, chains.mask, features)[0] for p in proposals])
+        proposed = np.array([target(p, chains.mask)[0] for p in proposals])
         own = metric.stretched((points - centre) / metric.scale, -1)
         ratios = [
             np.nan_to_num(values + (z**2).sum(axis=1) / 2 - log_peak, nan=-1e300, neginf=-1e300)

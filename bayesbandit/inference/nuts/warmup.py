@@ -8,14 +8,13 @@ shifted.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 from scipy import stats
 
-from bayesbandit.inference.density.joint import Features, JointDensity
+from bayesbandit.inference.density.joint import JointTarget
 from bayesbandit.inference.nuts.adaptation import Metric
-from bayesbandit.inference.nuts.chains import ACCEPTANCE, Chains, Trace
+from bayesbandit.inference.nuts.chains import ACCEPTANCE, Ensemble, Trace
 from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.randomness import Stream
 
@@ -34,41 +33,40 @@ NEARBY = 4.0
 
 
 def cold_start(
-    density: JointDensity,
-    features: Features,
+    target: JointTarget,
     watched: Callable[[np.ndarray], np.ndarray],
     stream: Stream,
-    warm: Chains | None = None,
-) -> tuple[Chains | None, bool]:
+    warm: Ensemble | None = None,
+) -> tuple[Ensemble | None, bool]:
     """The chains, if any could start, and whether they agree on the ``watched`` quantities."""
-    mask = 1.0 * (density.coordinates.groups >= 0)
-    if (starts := _dispersed_starts(density, features, mask, stream)) is None:
+    mask = 1.0 * (target.density.coordinates.groups >= 0)
+    if (starts := _dispersed_starts(target, mask, stream)) is None:
         return None, False
     if warm is not None:
-        starts[:N_CHAINS] = density.coordinates.converted(warm.points, warm.mask, mask)
-    chains = _descended(density, features, starts, mask, stream).retuned(features, 12, stream)[0]
+        starts[:N_CHAINS] = target.density.coordinates.converted(warm.points, warm.mask, mask)
+    chains = _descended(target, starts, mask, stream).retuned(target, 12, stream)[0]
     for n in _CHECKS:
-        parameters, mask = density.coordinates.parameters, chains.mask
-        chains, trace = chains.retuned(features, n, stream)
-        seen = watched(parameters(trace.points[:, n // 4 :].reshape(-1, density.size), mask))
+        parameters, mask = target.density.coordinates.parameters, chains.mask
+        chains, trace = chains.retuned(target, n, stream)
+        seen = watched(parameters(trace.points[:, n // 4 :].reshape(-1, target.density.size), mask))
         if do_agree := _r_hat(seen.reshape(len(starts), -1, seen.shape[-1])) < _DISAGREEMENT:
             break
-    chains = chains.with_step_settled(features, stream)
+    chains = chains.with_step_settled(target, stream)
     points, gradients = chains.points[:N_CHAINS], chains.gradients[:N_CHAINS]
-    return replace(chains, points=points, gradients=gradients), do_agree
+    return chains._replace(points=points, gradients=gradients), do_agree
 
 
-def settled(chains: Chains, features: Features, stream: Stream) -> Chains:
+def settled(chains: Ensemble, target: JointTarget, stream: Stream) -> Ensemble:
     """Chains that were at home under other rows, moved to these."""
-    gradients = [chains.density(p, chains.mask, features)[1] for p in chains.points]
+    gradients = [target(p, chains.mask)[1] for p in chains.points]
     shift = np.mean([chains.shift(index, slope) for index, slope in enumerate(gradients)])
     if shift <= NEARBY:
         return chains
     # Half as much data again shifts each coordinate by about one standard deviation.
-    if not shift <= NEARBY + 2 * chains.density.size:
-        chains = _descended(chains.density, features, chains.points, chains.mask, stream)
-        chains = chains.retuned(features, 25, stream)[0]
-    return chains.retuned(features, 50, stream)[0].with_step_settled(features, stream)
+    if not shift <= NEARBY + 2 * target.density.size:
+        chains = _descended(target, chains.points, chains.mask, stream)
+        chains = chains.retuned(target, 25, stream)[0]
+    return chains.retuned(target, 50, stream)[0].with_step_settled(target, stream)
 
 
 @np.errstate(all="ignore")
@@ -81,51 +79,53 @@ def _r_hat(draws: np.ndarray) -> float:
 
 @np.errstate(all="ignore")
 def _descended(
-    density: JointDensity, features: Features, starts: np.ndarray, mask: np.ndarray, stream: Stream
-) -> Chains:
+    target: JointTarget, starts: np.ndarray, mask: np.ndarray, stream: Stream
+) -> Ensemble:
     """Chains that have stopped climbing, each in a mode that matters."""
     found, traces, masses = [], [], []
     for start in starts:
-        gradient = density(start, mask, features)[1]
+        gradient = target(start, mask)[1]
         metric = Metric.diagonal(1 / np.sqrt(np.abs(gradient) + 1))
-        chain = Chains(density, start[None], gradient[None], mask, metric, 0.1)
+        chain = Ensemble(start[None], gradient[None], mask, metric, 0.1)
         levels: list[float] = []
         for _ in range(_MOST_EARLY_WINDOWS):
-            chain, trace = chain.advanced(
-                features, _EARLY_WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH
-            )
+            chain, trace = chain.advanced(target, _EARLY_WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)
             metric = chain.metric.refitted(trace.points, trace.gradients)
-            chain = replace(chain, metric=metric, step_size=float(trace.stat("step_size")[0, -1]))
+            chain = chain._replace(metric=metric, step_size=float(trace.stat("step_size")[0, -1]))
             levels.append(trace.stat("lp").mean())
             is_moving = trace.stat("acceptance_rate").mean() > ACCEPTANCE / 2
-            if len(levels) > 3 and is_moving and levels[-1] < levels[-3] + np.sqrt(density.size):
+            if (
+                len(levels) > 3
+                and is_moving
+                and levels[-1] < levels[-3] + np.sqrt(target.density.size)
+            ):
                 break
         found.append(chain)
         traces.append(trace)
         masses.append(levels[-1] + np.log(metric.scale).sum() + np.log(metric.stretch).sum())
     gaps = np.nanmax(masses) - np.array(masses)
-    kept = np.resize(np.flatnonzero(gaps < _NEGLIGIBLE_MASS + 3 * density.size**0.5), len(starts))
+    kept = np.resize(
+        np.flatnonzero(gaps < _NEGLIGIBLE_MASS + 3 * target.density.size**0.5), len(starts)
+    )
     trace = Trace(*(np.concatenate(arrays)[kept] for arrays in zip(*traces, strict=True)))
-    return found[kept[0]].fitted_to(features, trace)
+    return found[kept[0]].fitted_to(target, trace)
 
 
 @np.errstate(all="ignore")
-def _dispersed_starts(
-    density: JointDensity, features: Features, mask: np.ndarray, stream: Stream
-) -> np.ndarray | None:
+def _dispersed_starts(target: JointTarget, mask: np.ndarray, stream: Stream) -> np.ndarray | None:
     """Draws of the prior, each pulled towards the origin until its density is not absurd.
 
     Under a vague prior, a draw may be so far out that no sampler would find its way back.
     """
-    centred = density.prior.draw_free(stream.rng, _PRIOR_DRAWS)
-    draws = np.ma.masked_invalid(density.coordinates.converted(centred, 0 * mask, mask))
+    centred = target.density.prior.draw_free(stream.rng, _PRIOR_DRAWS)
+    draws = np.ma.masked_invalid(target.density.coordinates.converted(centred, 0 * mask, mask))
     origin = np.clip(0.0, draws.min(axis=0).filled(0.0), draws.max(axis=0).filled(0.0))
-    starts, n_starts = [], _N_STARTS if density.size < _VAST else N_CHAINS
+    starts, n_starts = [], _N_STARTS if target.density.size < _VAST else N_CHAINS
     for draw in draws[: 4 * _N_STARTS].filled(0.0):
         near = origin + stream.rng.uniform(-1, 1, len(origin))
-        floor = -100 * (abs(density(near, mask, features)[0]) + density.size)
+        floor = -100 * (abs(target(near, mask)[0]) + target.density.size)
         for share in [*0.25 ** np.arange(8), 0.0]:
-            lp, gradient = density(point := near + share * (draw - near), mask, features)
+            lp, gradient = target(point := near + share * (draw - near), mask)
             if floor < lp < np.inf and np.isfinite(gradient).all():
                 starts.append(point)
                 break

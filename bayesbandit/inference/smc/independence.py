@@ -11,7 +11,7 @@ import numpy as np
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.smc.kernels import pcn_proposal
-from bayesbandit.inference.smc.metric import PARTICLES_PER_DIMENSION, Metric
+from bayesbandit.inference.smc.metric import PARTICLES_PER_DIMENSION, Whitening
 from bayesbandit.inference.smc.smc import DISCOVERY, FORGOTTEN
 
 _MOST_PROPOSALS = 6  # By then they have cost as much as a trajectory.
@@ -39,7 +39,9 @@ def move(
 
     n_fitted = min(max(4 * PARTICLES_PER_DIMENSION * size // 2 * 2, _LEAST_FITTED), n)
     some = position[..., ((np.arange(n_fitted) + 0.5) * n / n_fitted).astype(int)]
-    metric = Metric(some, np.array([t.gradient(own) for t, own in zip(targets, some, strict=True)]))
+    metric = Whitening(
+        some, np.array([t.gradient(own) for t, own in zip(targets, some, strict=True)])
+    )
     has_stayed, has_mixed = np.ones(kept.shape, bool), np.zeros(n_populations, bool)
     active = np.arange(n_populations)
     for _ in range(_MOST_PROPOSALS):

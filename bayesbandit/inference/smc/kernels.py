@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.inference.density.blocks import Target
-from bayesbandit.inference.smc.metric import Metric
-from bayesbandit.inference.smc.proposals import clusters, landmarks, propose
+from bayesbandit.inference.smc.metric import Whitening
+from bayesbandit.inference.smc.proposals import clusters, propose
 
 _DIVERGENT_ENERGY = 1000.0  # As in PyMC's NUTS.
 _MOST_LEAPFROGS = 256  # It bounds the cost of a trajectory while the step size is poor.
@@ -29,17 +29,17 @@ _PCN_STEPS = 8  # Without gradients, so many small steps stand in for one trajec
 _LARGEST_JUMP = 12  # A kernel density estimate is useless in more dimensions.
 
 
-class State(NamedTuple):
+class Evaluated(NamedTuple):
     """Equally weighted particles, shaped (coordinate, particle), and what is known at them."""
 
     target: Target
     position: np.ndarray
     terms: np.ndarray
     gradient: np.ndarray | None = None
-    metric: Metric | None = None
+    metric: Whitening | None = None
 
     @classmethod
-    def at(cls, target: Target, position: np.ndarray) -> "State":
+    def at(cls, target: Target, position: np.ndarray) -> "Evaluated":
         return cls(target, position, target.terms(position))
 
     @property
@@ -48,11 +48,12 @@ class State(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """Lengths are in standard deviations."""
+    """Lengths are in standard deviations. ``landmarks`` are shaped (coordinate, landmark)."""
 
     step_size: float
     length: float
     is_first_try: bool
+    landmarks: np.ndarray
 
 
 class Info(NamedTuple):
@@ -65,14 +66,14 @@ class Info(NamedTuple):
     divergences: int = 0
 
 
-type Moved = tuple[State, list[Info]]
-type Kernel = Callable[[State, Settings, np.random.Generator], Moved]
+type Moved = tuple[Evaluated, list[Info]]
+type Kernel = Callable[[Evaluated, Settings, np.random.Generator], Moved]
 
 
 def independent_or(local: Kernel) -> Kernel:
     """Draw from the fit, and go on to ``local`` unless that looks like being enough."""
 
-    def kernel(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    def kernel(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
         state, info = _pcn_step(state, 1.0, rng)
         infos, is_worthwhile = [info], info.acceptance > _WORTHWHILE
         while is_worthwhile and (1 - info.acceptance) ** len(infos) > _UNMOVED:
@@ -86,7 +87,7 @@ def independent_or(local: Kernel) -> Kernel:
     return kernel
 
 
-def pcn(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+def pcn(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     infos = []
     for _ in range(ceil(_PCN_STEPS * settings.length)):
         state, info = _pcn_step(state, settings.step_size, rng)
@@ -94,7 +95,7 @@ def pcn(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
     return state, infos
 
 
-def hmc(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+def hmc(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     n_steps = min(ceil(settings.length / settings.step_size), _MOST_LEAPFROGS)
     step_size = min(settings.step_size, settings.length / n_steps)
     jitter = rng.uniform(-_STEP_JITTER, _STEP_JITTER, int(state.position.shape[1]))
@@ -107,46 +108,50 @@ def hmc(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
     return state, [info._replace(divergences=int(diverged.sum()))]
 
 
-def diverges(state: State, step_size: float, rng: np.random.Generator) -> np.ndarray:
+def diverges(state: Evaluated, step_size: float, rng: np.random.Generator) -> np.ndarray:
     """Where the posterior is too sharp even for very short Hamiltonian steps."""
     return _leapfrog(state, np.full(state.position.shape[1], step_size * _SHORT), 3, rng)[3]
 
 
 def non_centred(centred: Kernel) -> Kernel:
-    def kernel(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+    def kernel(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
         density, other = state.target.density, state.target.standardised()
         if other is None:
             return centred(state, settings, rng)
-        moved, infos = centred(State.at(other, density.standardise(state.position)), settings, rng)
-        back = State.at(state.target, density.centre(moved.position))
+        moved, infos = centred(
+            Evaluated.at(other, density.standardise(state.position)), settings, rng
+        )
+        back = Evaluated.at(state.target, density.centre(moved.position))
         return _merged(np.isfinite(back.log_density + moved.log_density), back, state), infos
 
     return kernel
 
 
-def jump_arms(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+def jump_arms(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     """Redraw one or all of each arm's variables. Failing those, redraw any one coordinate."""
     density = state.target.density
     if not (density.local.size and state.target.is_separable):
-        return _redraw(state, np.arange(density.block_size)[None, :, None], False, rng)
+        return _redraw(state, settings, np.arange(density.block_size)[None, :, None], False, rng)
     by_arm = np.arange(density.shared.size, density.block_size).reshape(density.local.size, -1)
     is_whole = len(by_arm) <= _LARGEST_JUMP and rng.random() < 0.5
-    return _redraw(state, by_arm[:, None] if is_whole else by_arm[None], True, rng)
+    return _redraw(state, settings, by_arm[:, None] if is_whole else by_arm[None], True, rng)
 
 
-def jump_shared(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+def jump_shared(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     shared = np.arange(state.target.density.shared.size)
-    return _redraw(state, shared[None, :, None], False, rng) if len(shared) else (state, [])
+    return (
+        _redraw(state, settings, shared[None, :, None], False, rng) if len(shared) else (state, [])
+    )
 
 
-def jump_block(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+def jump_block(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     density = state.target.density
     if not (density.shared.size and 1 < density.block_size <= _LARGEST_JUMP):
         return state, []
-    return _redraw(state, np.arange(density.block_size)[:, None, None], False, rng)
+    return _redraw(state, settings, np.arange(density.block_size)[:, None, None], False, rng)
 
 
-def reflect(state: State, settings: Settings, rng: np.random.Generator) -> Moved:
+def reflect(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     """Mirror half the particles in the point midway between two clusters of the other half."""
     halves, position = np.split(state.position, 2, axis=1), state.position.copy()
     for own, other in zip(np.split(position, 2, axis=1), halves[::-1], strict=True):
@@ -155,23 +160,29 @@ def reflect(state: State, settings: Settings, rng: np.random.Generator) -> Moved
             np.copyto(own, sums[:, None] - own, where=rng.random(own.shape[1]) < 0.5)
     if np.array_equal(position, state.position):
         return state, []
-    state, info = _metropolis(state, State.at(state.target, position), 0.0, rng)
+    state, info = _metropolis(state, Evaluated.at(state.target, position), 0.0, rng)
     return state, [info]
 
 
-def _redraw(state: State, options: np.ndarray, is_by_arm: bool, rng: np.random.Generator) -> Moved:
+def _redraw(
+    state: Evaluated,
+    settings: Settings,
+    options: np.ndarray,
+    is_by_arm: bool,
+    rng: np.random.Generator,
+) -> Moved:
     """``options`` is (coordinate, option, site). At each site, each particle redraws one option."""
     target, n, n_sites = state.target, state.position.shape[1], options.shape[2]
     chosen = (
         n_sites * rng.integers(options.shape[1], size=(n_sites, n)) + np.arange(n_sites)[:, None]
     )
     groups = options.reshape(len(options), -1)
-    fixed = landmarks(target.density)[target.block, groups]
+    fixed = settings.landmarks[groups]
     is_discrete = target.density.is_discrete[groups]
     new, log_ratio = propose(state.position[groups], fixed, is_discrete, chosen, rng)
     position, cells = state.position.copy(), (groups[:, chosen], np.arange(n))
     position[cells] = new
-    proposal = State.at(target, position)
+    proposal = Evaluated.at(target, position)
     if not is_by_arm:
         state, info = _metropolis(state, proposal, log_ratio[0], rng)
         return state, [info]
@@ -180,7 +191,7 @@ def _redraw(state: State, options: np.ndarray, is_by_arm: bool, rng: np.random.G
     accepted = info.is_accepted
     position[cells] = np.where(accepted, new, state.position[cells])
     terms = np.vstack([state.terms[:1], np.where(accepted, proposal.terms[1:], state.terms[1:])])
-    return State(target, position, terms, None, state.metric), [info]
+    return Evaluated(target, position, terms, None, state.metric), [info]
 
 
 def pcn_proposal(
@@ -200,17 +211,19 @@ def pcn_proposal(
     return proposed, (nu + size) / 2 * np.log((nu + new_radius) / (nu + radius))
 
 
-def _pcn_step(state: State, step_size: float, rng: np.random.Generator) -> tuple[State, Info]:
+def _pcn_step(
+    state: Evaluated, step_size: float, rng: np.random.Generator
+) -> tuple[Evaluated, Info]:
     state, metric = _with_metric(state)
     smooth, position = state.target.density.smooth, state.position.copy()
     proposed, log_ratio = pcn_proposal(metric.whiten(position[smooth]), step_size, rng)
     position[smooth] = metric.colour(proposed)
-    return _metropolis(state, State.at(state.target, position), log_ratio, rng)
+    return _metropolis(state, Evaluated.at(state.target, position), log_ratio, rng)
 
 
 def _leapfrog(
-    state: State, steps: np.ndarray, n_steps: int, rng: np.random.Generator
-) -> tuple[State, State, np.ndarray, np.ndarray]:
+    state: Evaluated, steps: np.ndarray, n_steps: int, rng: np.random.Generator
+) -> tuple[Evaluated, Evaluated, np.ndarray, np.ndarray]:
     """The start and the end with their gradients, the fall in kinetic energy, and divergences."""
     state, metric = _with_metric(state)
     target, position, smooth = state.target, state.position.copy(), state.target.density.smooth
@@ -224,25 +237,25 @@ def _leapfrog(
         gradient = target.gradient(position)
         force = metric.force(gradient[smooth])
     released = (kinetic - np.square(momentum + steps / 2 * force).sum(axis=0)) / 2
-    end = State(target, position, target.terms(position), gradient)
+    end = Evaluated(target, position, target.terms(position), gradient)
     fall = np.nan_to_num(state.log_density - end.log_density, posinf=0.0)
     return state, end, released, ~(fall - released < _DIVERGENT_ENERGY)
 
 
-def _with_metric(state: State) -> tuple[State, Metric]:
+def _with_metric(state: Evaluated) -> tuple[Evaluated, Whitening]:
     if state.metric is not None:
         return state, state.metric
     density, gradient = state.target.density, state.gradient
     if gradient is None and density.gradient is not None:
         gradient = state.target.gradient(state.position)
     slopes = None if gradient is None else gradient[density.smooth]
-    metric = Metric(state.position[density.smooth], slopes)
+    metric = Whitening(state.position[density.smooth], slopes)
     return state._replace(gradient=gradient, metric=metric), metric
 
 
 def _metropolis(
-    state: State, proposal: State, log_ratio: np.ndarray | float, rng: np.random.Generator
-) -> tuple[State, Info]:
+    state: Evaluated, proposal: Evaluated, log_ratio: np.ndarray | float, rng: np.random.Generator
+) -> tuple[Evaluated, Info]:
     info = _accept((proposal.log_density - state.log_density + log_ratio)[None], rng)
     return _merged(info.is_accepted, proposal, state), info
 
@@ -253,9 +266,11 @@ def _accept(gains: np.ndarray, rng: np.random.Generator) -> Info:
     return Info(np.fmax.reduce(gains, axis=None), is_accepted, is_accepted.mean())
 
 
-def _merged(is_new: np.ndarray, new: State, old: State) -> State:
+def _merged(is_new: np.ndarray, new: Evaluated, old: Evaluated) -> Evaluated:
     gradient = None
     if new.gradient is not None and old.gradient is not None:
         gradient = np.where(is_new, new.gradient, old.gradient)
     position = np.where(is_new, new.position, old.position)
-    return State(old.target, position, np.where(is_new, new.terms, old.terms), gradient, old.metric)
+    return Evaluated(
+        old.target, position, np.where(is_new, new.terms, old.terms), gradient, old.metric
+    )

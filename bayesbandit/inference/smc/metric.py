@@ -13,28 +13,15 @@ import copy
 
 import numpy as np
 
+from bayesbandit.inference.density.landmarks import HUGE, robust_spread
+
 PARTICLES_PER_DIMENSION = 3  # With fewer, correlations are mostly noise, and the fit is diagonal.
 _OUTLIER = 4  # A particle this many times the usual squared distance away counts for less.
 _JITTER = 1e-12  # It keeps a covariance of copies invertible.
 _FLAT = 0.02  # Only a wall, which has no gradient, makes a whitened curvature as small as this.
-HUGE = 1e50  # Numbers are clipped here so that their squares can be summed.
 
 
-def robust_spread(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The median and about one standard deviation along the last axis, whatever the tails."""
-    ordered, n = np.sort(points, axis=-1), points.shape[-1]
-    median, spread = ordered[..., n // 2], (ordered[..., -1 - n // 6] - ordered[..., n // 6]) / 2
-    if not spread.all():
-        spread = np.where(spread > 0, spread, (ordered[..., -1] - ordered[..., 0]) / 4)
-    return median[..., None], np.maximum(spread, resolution(median))[..., None]
-
-
-def resolution(points: np.ndarray) -> np.ndarray:
-    """A distance from each point that is safely more than rounding error."""
-    return 1e-13 * np.abs(points) + HUGE**-2
-
-
-class Metric:
+class Whitening:
     """Maps between coordinates and a standard normal. Arrays are (..., coordinate, particle).
 
     With leading axes, each population has a fit of its own.
@@ -70,8 +57,8 @@ class Metric:
         self._mean, self._root = median + spread * mean, spread * root
         self._inverse = (np.linalg.inv(root) / spread.mT) if is_dense else 1 / self._root
 
-    def __getitem__(self, populations: np.ndarray) -> "Metric":
-        part: Metric = copy.copy(self)
+    def __getitem__(self, populations: np.ndarray) -> "Whitening":
+        part: Whitening = copy.copy(self)
         part._mean, part._root = self._mean[populations], self._root[populations]
         part._inverse = self._inverse[populations]
         return part

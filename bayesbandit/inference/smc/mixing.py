@@ -9,8 +9,8 @@ from math import log, sqrt
 
 import numpy as np
 
-from bayesbandit.inference.smc.kernels import State
-from bayesbandit.inference.smc.metric import HUGE, robust_spread
+from bayesbandit.inference.density.landmarks import HUGE, robust_spread
+from bayesbandit.inference.smc.kernels import Evaluated
 
 _CLIP = 3  # In standard deviations. Beyond it, a few particles would decide a correlation.
 _DRIFT = 5  # In standard errors of the mean change: too many for chance, in any coordinate.
@@ -19,7 +19,7 @@ _DRIFT = 5  # In standard errors of the mean change: too many for chance, in any
 class Mixing:
     """Follows particles from sweep to sweep."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: Evaluated) -> None:
         start = _traits(state)
         self._median, self._spread = robust_spread(start)
         self._previous = (start - self._median) / self._spread
@@ -27,7 +27,7 @@ class Mixing:
         # The largest of this many correlations would be about this large by chance.
         self._chance = sqrt(2 * log(len(start)) / start.shape[1])
 
-    def observe(self, state: State) -> tuple[float, bool]:
+    def observe(self, state: Evaluated) -> tuple[float, bool]:
         """The memory, and whether the population as a whole has drifted since the last call."""
         now = (_traits(state) - self._median) / self._spread
         excess = max(np.vecdot(self._start, _normalised(now)).max() - self._chance, 0.0)
@@ -36,7 +36,7 @@ class Mixing:
         return float(excess / (1 - self._chance)), bool(has_drifted)
 
 
-def _traits(state: State) -> np.ndarray:
+def _traits(state: Evaluated) -> np.ndarray:
     is_discrete = state.target.density.is_discrete[:, None]
     position = np.where(is_discrete, np.floor(state.position + 0.5), state.position)
     return np.vstack([position, state.log_density.clip(-HUGE)])

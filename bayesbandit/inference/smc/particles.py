@@ -1,212 +1,515 @@
-"""The posterior of a model with no closed form: a population for each block."""
+"""Weighted particles for every block of every replication, carried from round to round by IBIS.
 
-import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+Each row reweights the particles, and they are resampled and moved when the ESS has halved. Moves
+get rarer as data grow, so the cost of a round stays level. What is routine happens to all
+populations at once: reweighting, and moves by independent draws. One that needs more gets the
+whole ``Sampler``.
+
+Even weights do not keep particles fresh, since an arm that none of them favours would starve. So a
+population is also moved once it has served about as many draws as it has particles.
+
+The landmarks are scored on each row too, by a CUSUM of how much better than the posterior each has
+predicted (Page 1954, "Continuous inspection schemes"). That needs no gradient, and so finds the
+modes of discrete and mixed priors. After an alarm, the next move is a fit from the prior.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import log, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandit.inference.density.blocks import Target
-from bayesbandit.inference.posterior import Draws, Posterior, Refit
-from bayesbandit.inference.smc.chains import Chain, blocks_to_fit, chain_from
-from bayesbandit.inference.smc.population import LEAST_ESS, Population, n_particles
-from bayesbandit.inference.smc.sampler import Sampler
-from bayesbandit.model.problem import Problem
-from bayesbandit.randomness import derived_seed
+from bayesbandit.compiling import kernel
+from bayesbandit.errors import DataError
+from bayesbandit.inference import laplace
+from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.landmarks import landmarks
+from bayesbandit.inference.density.stacked import stacked_likelihood
+from bayesbandit.inference.past import Past, by_arm
+from bayesbandit.inference.reuse import redundancy, systematic
+from bayesbandit.inference.smc import independence
+from bayesbandit.inference.smc.sampler import Budget, Sampler
+from bayesbandit.inference.smc.smc import Particles, Result
+from bayesbandit.inference.smc.tempering import CollapseError, UnreachableError
+from bayesbandit.inference.smc.tuning import Tuning
+from bayesbandit.inference.watch import Survey
 from bayesbandit.schema.rows import Rows
 
+LEAST_ESS = 128  # A choice's probabilities are then within about 0.04, and move with each step.
 CHEAP_ROWS = 512  # Beyond so many rows, a round uses particles up less as a move costs more.
-BULK = 32  # Draws made at once are averaged, so this many count as one.
 FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
-# Taking rows back divides by their likelihood. Those weights have a finite variance only if the
-# rows hold under half of the information in any direction, and their ESS does not show it. A share
-# h gives their log likelihood a variance of at least h²/2, so this limit keeps h under a third.
-_SLIGHT = 0.05
-_REFITS = 4  # Their spread gives the error of the evidence.
+_MOVE_BELOW, _TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
+_PRESSING = 1.2 * _TEMPER_BELOW  # A share at which a move cannot wait.
+_COMPANY = 8  # Other moves wait for up to this many rounds, to share their overhead.
+_BULK = 32  # Draws made at once are averaged, so this many count as one.
+_MOVED_AT_ONCE = 32  # Their arrays stay in the processor's cache.
+_MOST_STEPS = 4  # A row that needs more tempering than this gets the whole sampler.
+_POWERS = 0.7 ** np.arange(30)  # The rises to choose from, as shares of what is left.
+_FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better mode behind.
+# The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
+# number of rows, which a right model reaches in about one run in a hundred.
+_ALARM, _QUIET_ALARM = log(10), log(100)
+# In 2 coordinates every move's jumps can find a mode of the prior, so a search may wait for more.
+_SEARCHABLE, _SEARCH_ALARM = 2, log(30)
+_AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
+_VAST = 2000  # With so many coordinates, more particles would only take memory.
 
 
-class ParticlePosterior(Posterior):
-    """Even weights do not keep particles fresh: an arm that none of them favours would starve.
+class Population(NamedTuple):
+    """What one population's last move left.
 
-    So a population is also moved once it has served half as many draws as it has particles.
-    ``_budgets`` has the draws that each has left, and ``_prices`` what a round takes from that.
+    Attributes
+    ----------
+    particles : Particles
+        It has a position only if it had to grow. A cloud then holds some of those, and
+        ``log_density`` is that of them all.
+    is_in_doubt : bool
+        Whether there has been an alarm since.
+    peaks : ndarray or None
+        From the watch, while a rival mode matters.
     """
 
-    inference, is_exact = "mcmc", False
+    particles: Particles
+    log_density: np.ndarray | None = None
+    is_in_doubt: bool = False
+    peaks: np.ndarray | None = None
 
-    def __init__(self, problem: Problem, replications: int, rng: np.random.Generator) -> None:
-        super().__init__(problem, replications, rng)
-        self._rng, self._no_rows = rng, problem.no_rows
-        self._density = density = problem.density
-        self._populations = []
-        for _ in range(replications):
-            for block, draws in enumerate(density.draw_reference(n_particles(density), rng)):
-                particles, _info = Sampler(density, block, LEAST_ESS, rng).fit(self._no_rows, draws)
-                self._populations.append(Population.of(density, block, particles, self._no_rows))
-        self._budgets, self._prices = self._full_budgets(), np.ones(len(self._populations))
-        self._has_drawn = False
 
-    def update(self, rows: Rows) -> None:
-        n_blocks, self._has_drawn = len(self._density.blocks), False
-        self._budgets = self._budgets - self._rounds_in(rows) * self._prices
-        for replication in range(len(rows)):
-            for block, own in self._by_block(rows[replication]).items():
-                index = replication * n_blocks + block
-                self._put(index, self._populations[index].updated(own, self._rng))
+class Cloud(NamedTuple):
+    """The fields have a leading axis of populations: each replication's blocks in turn.
 
-    def withdraw(self, rows: Rows) -> bool:
-        for block, own in self._by_block(rows[0]).items():
-            population = self._populations[block]
-            fits = Target(self._density, block, own).log_likelihood(population.particles.position)
-            weights = np.diff(population.cumulative_weights, prepend=0, append=1)
-            with np.errstate(all="ignore"):
-                influence = weights @ (fits - weights @ fits) ** 2
-            if not influence < _SLIGHT:
-                return False
-            self._budgets = self._budgets.copy()
-            self._budgets[block] -= FADING * influence
-            self._put(block, population.updated(own.with_weight(-own.weight), self._rng))
-        return True
+    Attributes
+    ----------
+    points, scores
+        The particles with their log weights, and then the landmarks with their CUSUMs.
+    log_density, log_prior
+        At each particle. The prior's is NaN until a discount has needed it.
+    shares
+        The ESS, as a share of the particles.
+    budgets, prices
+        The draws left before a move, and what a round takes from those.
+    clock
+        The rounds so far, and whether there has been a draw since the last.
+    """
 
-    def rows(self) -> Rows:
-        """All that the first replication has absorbed."""
-        blocks = self._first()
-        return Rows.concatenate(population.all_rows() for population in blocks)
+    points: np.ndarray
+    scores: np.ndarray
+    cumulative: np.ndarray
+    log_density: np.ndarray
+    log_prior: np.ndarray
+    shares: np.ndarray
+    budgets: np.ndarray
+    prices: np.ndarray
+    populations: list[Population]
+    clock: list[int]
+
+    def copy(self) -> "Cloud":
+        return Cloud._make([part.copy() for part in self])
+
+    def some(self, index: int, n: int) -> np.ndarray:
+        """Evenly weighted particles of one population, shaped (coordinate, particle)."""
+        return self.points[index][:, self.cumulative[index].searchsorted((np.arange(n) + 0.5) / n)]
+
+
+def n_particles(density: Density) -> int:
+    """Twice the least ESS, or enough for a dense metric while that stays cheap."""
+    most = 1024 if density.block_size <= _VAST else 0
+    return max(min(8 * density.block_size, most), 2 * LEAST_ESS)
+
+
+def rows_of(density: Density, past: Past, index: int) -> Rows:
+    """Those of one population."""
+    replication, block = divmod(index, len(density.blocks))
+    return past.of(replication, block if density.arms_are_independent else None)
+
+
+def by_block(density: Density, rows: Rows) -> dict[int, Rows]:
+    """Merged. Blocks with no rows are left out."""
+    rows = rows.merged()
+    rows = rows if rows.weight.all() else rows[rows.weight != 0]
+    return by_arm(rows) if density.arms_are_independent else {0: rows} if len(rows) else {}
+
+
+def at_prior(density: Density, replications: int, rng: np.random.Generator) -> Cloud:
+    n, n_populations = n_particles(density), replications * len(density.blocks)
+    points = np.concatenate(
+        [np.empty((len(density.blocks), density.block_size, n)), landmarks(density)], 2
+    )
+    scores, cumulative = (
+        np.zeros((n_populations, points.shape[2])),
+        np.empty((n_populations, n - 1)),
+    )
+    arrays = (*np.empty((2, n_populations, n)), *np.empty((3, n_populations)))
+    blank = [Population(Particles(np.empty((0, 0)), Tuning(), False))] * n_populations
+    points = np.tile(points, (replications, 1, 1))
+    cloud = Cloud._make([points, scores, cumulative, *arrays, blank, [0, 0]])
+    no_rows = Rows.empty(density.model.contexts.layout.size, density.model.outcome_layout.size)
+    update = Update(density, cloud, Past((no_rows,) * replications), rng)
+    starts = (own for _ in range(replications) for own in density.draw_reference(n, rng))
+    for index, start in enumerate(starts):
+        update.put(index, update.sampler(index).fit(no_rows, start)[0], no_rows)
+    return cloud
+
+
+@dataclass
+class Update:
+    """It changes a cloud in place, and keeps ``past`` in step with it."""
+
+    density: Density
+    cloud: Cloud
+    past: Past
+    rng: np.random.Generator
+    budget: Budget | None = None
 
     def fade(self, factor: float) -> None:
-        self._budgets = self._budgets - FADING * (1 - factor)
-        for index, population in enumerate(self._populations):
-            self._put(index, population.faded(factor, self._rng))
+        cloud, n, before = self.cloud, self._n, self.past
+        for index in np.flatnonzero(np.isnan(cloud.log_prior[:, 0])).tolist():
+            cloud.log_prior[index] = self._target(index).log_density(cloud.points[index, :, :n])
+        with np.errstate(invalid="ignore"):
+            gains = (factor - 1) * np.nan_to_num(cloud.log_density - cloud.log_prior, neginf=0.0)
+        cloud.budgets[:] -= FADING * (1 - factor)
+        cloud.scores[:, n:] *= factor
+        gains = np.hstack([gains, np.zeros_like(cloud.scores[:, n:])])
+        is_hard, *_ = self._reweight(np.arange(len(gains)), gains)
+        self.past = before.faded(factor)
+        for index in np.flatnonzero(is_hard).tolist():
+            start = self._weighted(index, old := rows_of(self.density, before, index))
+            self._moved(index, lambda sampler: sampler.fade(*start, old, factor))  # noqa: B023
 
-    def draw_parameters(self, n: int) -> np.ndarray:
-        return self._density.parameters(self._draw(n)).reshape(self.replications, n, -1)
+    def absorb(self, rows: Rows) -> np.ndarray | None:
+        """Where it has them, returns the rows' predicted and best log likelihoods for one round."""
+        cloud, n_blocks = self.cloud, len(self.density.blocks)
+        counts = (rows.weight > 0).sum(axis=1)
+        cloud.budgets[:] -= (counts.repeat(n_blocks) if n_blocks > 1 else counts) * cloud.prices
+        cloud.clock[1] = False
+        # One pass serves either a row of each replication, or all the rows of one population.
+        if rows.shape[1] <= min(len(rows), _MOVED_AT_ONCE) and rows.weight.min(initial=0) >= 0:
+            fits = [self._absorb_column(rows[:, i : i + 1]) for i in range(rows.shape[1])]
+            return np.stack(fits, axis=2) if fits else None
+        before, self.past = self.past.joined(), self.past.extended(rows).joined()
+        for replication in range(len(rows)):
+            for block, new in by_block(self.density, rows[replication]).items():
+                index = replication * n_blocks + block
+                gains = self._target(index, new).log_likelihood(cloud.points[index])
+                [is_hard], [cusum], _ = self._reweight(np.array([index]), gains[None])
+                if is_hard or cusum > _ALARM:
+                    self._add(index, before, new, is_hard, cusum)
+        return None
 
-    def draw_values(self, contexts: np.ndarray) -> np.ndarray:
-        if len(contexts) != self.replications:
-            contexts = np.broadcast_to(contexts, (self.replications, contexts.shape[1]))
-        return self._density.values(self._draw(1), contexts)
+    def move_due(self) -> None:
+        cloud = self.cloud
+        cloud.clock[0] += 1
+        company = min(_COMPANY, len(self.past.merged))
+        if cloud.clock[0] % company and cloud.shares.min() > _PRESSING:
+            return
+        due = ((cloud.shares < _MOVE_BELOW) | (cloud.budgets <= 0)).nonzero()[0]
+        if len(due):
+            self.past = self.past.joined()
+            plain = due[[self._is_plain(index) for index in due.tolist()]]
+            targets = [self._target(i, rows_of(self.density, self.past, i)) for i in plain.tolist()]
+            for index in np.setdiff1d(due, plain[self._move_together(plain, targets)]).tolist():
+                self._moved(index)
 
-    def fork(self, rng: np.random.Generator) -> Self:
-        twin: Self = copy.copy(self)
-        twin._rng, twin._populations = rng, self._populations.copy()
-        # Its budgets are full, so that a few draws from it move nothing.
-        twin._budgets, twin._has_drawn = self._full_budgets(), False
-        return twin
-
-    def chain(self, index: int, seed: int) -> Iterator[Draws]:
-        return chain_from(self.problem, self._first(), index, seed)
-
-    def refit(self, rows: Rows, seed: int) -> Refit:
-        by_block = blocks_to_fit(self.problem, self._by_block(rows))
-        fits = [Chain(self._density, by_block, [], derived_seed(seed, i)) for i in range(_REFITS)]
-        logs = np.array([fit.log_evidence for fit in fits], dtype=float)
-        return Refit(
-            np.concatenate([next(fit).parameters for fit in fits]),
-            float(logs.max() + np.log(np.exp(logs - logs.max()).mean())),
-            float(logs.std(ddof=1) / np.sqrt(_REFITS)),
+    def heed(self, index: int, found: Survey) -> None:
+        """Look for the modes that the watch has found, or else forget any that it once did."""
+        population, has_rivals = self.cloud.populations[index], found.peaks is not None
+        is_multimodal = has_rivals or self.density.prior_has_modes
+        self.cloud.populations[index] = population._replace(
+            particles=population.particles._replace(is_multimodal=is_multimodal),
+            is_in_doubt=population.is_in_doubt or found.is_missed,
+            peaks=found.peaks,
         )
+        if has_rivals or found.is_missed:
+            start = self._weighted(index, rows := rows_of(self.density, self.past, index))
+            self._moved(index, lambda sampler: sampler.search(*start, rows), is_fit=True)
 
-    def absorbed_likelihood(self) -> tuple[np.ndarray, np.ndarray]:
-        blocks = self._first()
-        points = np.array([p.points[:, : p.size : p.size // 4] for p in blocks])[..., :4]
-        total = sum(
-            Target(self._density, p.block, p.all_rows()).log_likelihood(own)
-            for p, own in zip(blocks, points, strict=True)
+    def sampler(self, index: int) -> Sampler:
+        block, peaks = index % len(self.density.blocks), self.cloud.populations[index].peaks
+        return Sampler(self.density, block, LEAST_ESS, self.rng, peaks=peaks, budget=self.budget)
+
+    def put(self, index: int, particles: Particles, rows: Rows) -> None:
+        """Evenly weighted particles for these rows."""
+        state, position, n = particles.state, particles.position, self._n
+        log_density = (
+            state.log_density if state else self._target(index, rows).log_density(position)
         )
-        return self._density.parameters(points), np.asarray(total)
+        is_grown, thinned = particles.size > n, np.arange(n) * particles.size // n
+        self.cloud.populations[index] = Population(
+            particles._replace(position=position if is_grown else np.empty((0, 0)), state=None),
+            log_density if is_grown else None,
+            peaks=self.cloud.populations[index].peaks,
+        )
+        self._refill(index, position[:, thinned], log_density[thinned], len(rows), n / 2)
 
-    def _first(self) -> list[Population]:
-        """The first replication's populations."""
-        return self._populations[: len(self._density.blocks)]
+    @property
+    def _n(self) -> int:
+        return self.cloud.log_density.shape[1]
 
-    def _rounds_in(self, rows: Rows) -> np.ndarray | int:
-        """For each population. A study pads its replications' rows with some of weight zero."""
-        if self.replications == 1:
-            return rows.shape[1]
-        return np.sign(rows.weight).sum(axis=1).clip(0).repeat(len(self._density.blocks))
+    def _target(self, index: int, *tables: Rows, power: float = 1.0) -> Target:
+        return Target(self.density, index % len(self.density.blocks), *tables, power=power)
 
-    def _by_block(self, rows: Rows) -> dict[int, Rows]:
-        """Merged copies. Blocks with no rows are left out."""
-        rows = rows.merged()
-        rows = rows if rows.weight.all() else rows[rows.weight != 0]
-        if len(rows) == 1 or not self._density.arms_are_independent:
-            return (
-                {int(rows.arm[0]) * self._density.arms_are_independent: rows} if len(rows) else {}
+    def _is_plain(self, index: int) -> bool:
+        particles, _, is_in_doubt, _ = self.cloud.populations[index]
+        return self.density.is_smooth and not (is_in_doubt or particles.is_multimodal)
+
+    def _weighted(self, index: int, rows: Rows) -> tuple[Particles, np.ndarray]:
+        return weighted(self.density, self.cloud, index, rows)
+
+    def _reweight(
+        self, own: np.ndarray, gains: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Whether each population is *hard*, and so left as it was; its CUSUM; its mean gain."""
+        cloud, results = self.cloud, np.empty((3, len(own)))
+        arrays = cloud.scores, cloud.cumulative, cloud.log_density, cloud.shares
+        _reweight(*arrays, own, gains, _TEMPER_BELOW, results)
+        return results[0] < _TEMPER_BELOW, results[1], results[2]
+
+    def _absorb_column(self, column: Rows) -> np.ndarray:
+        density, cloud, new, before = self.density, self.cloud, column[:, 0], self.past
+        n_blocks = len(density.blocks)
+        own = np.arange(len(new)) * n_blocks + new.arm if n_blocks > 1 else np.arange(len(new))
+        gains = stacked_likelihood(density)(cloud.points, own, new)
+        is_hard, cusums, predicted = self._reweight(own, gains)
+        self.past = before.extended(column)
+        if is_hard.any() or cusums.max() > _ALARM:
+            is_left = is_hard | (cusums > _ALARM)
+            is_sharp = [is_hard[r] and self._is_plain(i) for r, i in enumerate(own.tolist())]
+            if len(sharp := np.flatnonzero(is_sharp & (cusums < _QUIET_ALARM))):
+                is_left[sharp] = ~self._temper(
+                    own[sharp], before.joined(), new[sharp], gains[sharp]
+                )
+            for r in np.flatnonzero(is_left).tolist():
+                self._add(own[r], before, new[r : r + 1], is_hard[r], cusums[r])
+        if not density.can_ignore_outliers:
+            return np.empty((0, len(new)))
+        with np.errstate(all="ignore"):
+            return np.array([predicted, np.fmax.reduce(gains[:, : self._n], axis=1)]) / new.weight
+
+    def _temper(self, own: np.ndarray, before: Past, new: Rows, gains: np.ndarray) -> np.ndarray:
+        """Take in a row by degrees, in each of these populations. True where that worked."""
+        cloud, n = self.cloud, self._n
+        left, has_worked, active = np.ones(len(own)), np.zeros(len(own), bool), np.arange(len(own))
+        saved = [(array, array[own]) for array in cloud[:-2]]
+        old = [rows_of(self.density, before, index) for index in own.tolist()]
+        for _ in range(_MOST_STEPS):
+            some, slopes = own[active], np.nan_to_num(gains[:, :n], nan=-np.inf, neginf=-np.inf)
+            rises = left[active, None] * _POWERS
+            tried = cloud.scores[some, None, :n] + rises[..., None] * slopes[:, None]
+            with np.errstate(invalid="ignore"):
+                weights = np.exp(tried - tried.max(axis=2, keepdims=True))
+                is_fine = weights.sum(axis=2) ** 2 >= _TEMPER_BELOW * n * np.vecdot(
+                    weights, weights
+                )
+            chosen = np.arange(len(some)), is_fine.argmax(axis=1)
+            left[active] -= rises[chosen]
+            cloud.scores[some, :n] = tried[chosen] - tried[chosen].max(
+                axis=1, keepdims=True, initial=-1e300
             )
-        arms, starts = np.unique(rows.arm, return_index=True)
-        ends = [*starts[1:], len(rows)]
-        return {int(arm): rows[a:b] for arm, a, b in zip(arms, starts, ends, strict=False)}
+            cloud.log_density[some] += rises[chosen][:, None] * slopes
+            active = active[is_fine.any(axis=1)]
+            targets = [
+                self._target(own[k], old[k], new[k : k + 1], power=1 - left[k]) for k in active
+            ]
+            active = active[self._move_together(own[active], targets)]
+            has_worked[active[left[active] == 0]] = True
+            if not len(active := active[left[active] > 0]):
+                break
+            gains = stacked_likelihood(self.density)(cloud.points, own[active], new[active])
+        for array, values in saved:
+            array[own[~has_worked]] = values[~has_worked]
+        return has_worked
 
-    def _full_budgets(self) -> np.ndarray:
-        return np.array([population.size / 2 for population in self._populations])
+    def _move_together(self, own: np.ndarray, targets: Sequence[Target]) -> np.ndarray:
+        """True for the populations that have mixed. The others are left as they were."""
+        cloud, n, has_mixed = self.cloud, self._n, np.empty(len(own), bool)
+        for start in range(0, len(own), _MOVED_AT_ONCE):
+            some = own[part := slice(start, start + _MOVED_AT_ONCE)]
+            state = cloud.points[some, :, :n], cloud.log_density[some], cloud.scores[some, :n]
+            position, log_density, done = independence.move(targets[part], *state, self.rng)
+            has_mixed[part], n_rows = done, [len(target.tables[0]) for target in targets[part]]
+            self._refill(some[done], position[done], log_density[done], np.array(n_rows)[done], n)
+        for index in own[has_mixed].tolist():
+            if cloud.populations[index].log_density is not None:
+                cloud.populations[index] = cloud.populations[index]._replace(log_density=None)
+        return has_mixed
 
-    def _draw(self, n: int) -> np.ndarray:
-        """Shaped (block, coordinate, replication and draw)."""
-        populations, rng, size = self._populations, self._rng, self._density.block_size
-        if self._has_drawn:  # The first draw after an update was paid for with it.
-            self._budgets = self._budgets - max(n / BULK, 1)
-        self._has_drawn = True
-        for index in (self._budgets <= 0).nonzero()[0].tolist():
-            self._put(index, populations[index].moved(rng))
-        levels = (
-            rng.random(len(populations)).tolist() if n == 1 else rng.random((len(populations), n))
+    def _refill(
+        self,
+        own: np.ndarray | int,
+        position: np.ndarray,
+        log_density: np.ndarray,
+        n_rows: np.ndarray | int,
+        budget: float,
+    ) -> None:
+        cloud, n = self.cloud, self._n
+        cloud.points[own, :, :n], cloud.log_density[own] = position, log_density
+        cloud.scores[own, :n], cloud.cumulative[own] = 0.0, np.arange(1, n) / n
+        cloud.log_prior[own], cloud.shares[own], cloud.budgets[own] = np.nan, 1.0, budget
+        cloud.prices[own] = CHEAP_ROWS / np.maximum(n_rows, CHEAP_ROWS)
+
+    def _add(self, index: int, before: Past, new: Rows, is_hard: bool, cusum: float) -> None:
+        """Answer an alarm, and take in new rows if they were too hard for weights."""
+        density, cloud = self.density, self.cloud
+        population, rows = cloud.populations[index], rows_of(density, self.past, index)
+        old = rows_of(density, before, index) if is_hard else rows
+        is_searchable = density.prior_has_modes and density.block_size <= _SEARCHABLE
+        quiet = _QUIET_ALARM + log(max(rows.weight.sum(), 1))
+        is_multimodal = population.particles.is_multimodal
+        limit = _SEARCH_ALARM if is_searchable else _ALARM if is_multimodal else quiet
+        # With no earlier rows to have misled the particles, tempering is a fit from the prior.
+        if is_alarmed := cusum > limit and len(old) > 0:
+            # What is left lets a mode that goes on gaining raise the alarm again.
+            scores = cloud.scores[index, self._n :]
+            scores[:] = np.maximum(scores - (cusum - limit + _ALARM), 0)
+            if is_searchable and cusum < quiet and not is_hard:
+                return self._moved(index, lambda s: s.search(*self._weighted(index, rows), rows))
+            cloud.populations[index] = population._replace(is_in_doubt=True)
+        if not is_hard:
+            is_affordable = rows.weight.sum() < _AFFORDABLE * new.weight.sum()
+            return self._moved(index) if is_alarmed and (is_affordable or is_multimodal) else None
+        try:
+            start = self._weighted(index, old)
+            return self._moved(
+                index, lambda sampler: sampler.add(*start, old, new), not len(old), True
+            )
+        except UnreachableError:
+            what = "These rewards are"
+            if new.outcomes.size == 1:
+                label = density.model.arms.labels[int(new.arm[0])]
+                what = f"The reward {new.reward[0]:.15g} for arm {label!r} is"
+            raise DataError(
+                f"{what} impossible under every value of the parameters that could be found, given "
+                "the earlier data. Check the data, or widen the likelihood's support or the priors."
+            ) from None
+
+    def _moved(
+        self,
+        index: int,
+        work: Callable[[Sampler], Result] | None = None,
+        is_fit: bool = False,
+        is_far: bool = False,
+    ) -> None:
+        """Take a population to its rows by ``work`` or, if that will not do, from the prior.
+
+        Work that ``is_fit`` has been everywhere. One that ``is_far`` is spared if the Gaussian at
+        the mode will do.
+        """
+        density, population, sampler = (
+            self.density,
+            self.cloud.populations[index],
+            self.sampler(index),
         )
-        drawn = [
-            population.points[:, population.cumulative_weights.searchsorted(level, "right")]
-            for population, level in zip(populations, levels, strict=True)
-        ]
-        by_block = np.array(drawn).reshape(self.replications, -1, size, n).transpose(1, 2, 0, 3)
-        return by_block.reshape(-1, size, self.replications * n)
+        rows = rows_of(density, self.past, index)
+        particles = self._at_mode(index, rows) if is_far or population.is_in_doubt else None
+        if particles is None and not population.is_in_doubt:
+            with suppress(CollapseError):
+                found, info = (
+                    work(sampler) if work else sampler.move(*self._weighted(index, rows), rows)
+                )
+                has_strayed = info.tempering_steps > _FAR * (_FAR + sqrt(density.block_size))
+                particles = found if is_fit or not (has_strayed or info.discoveries) else None
+        if particles is None:
+            particles, _ = sampler.fit(rows, sampler.draw_reference(self._n), self._n)
+            is_multimodal = particles.is_multimodal or population.particles.is_multimodal
+            particles = particles._replace(is_multimodal=is_multimodal)
+        self.put(index, particles, rows)
 
-    def _put(self, index: int, population: Population) -> None:
-        if population.points is not self._populations[index].points:
-            self._budgets, self._prices = self._budgets.copy(), self._prices.copy()
-            self._budgets[index] = population.size / 2
-            self._prices[index] = 1 / max(len(population.rows) / CHEAP_ROWS, 1)
-        self._populations[index] = population
-
-    def snapshot(self) -> Any:
-        use = self._budgets, self._prices, self._has_drawn
-        return self._populations.copy(), *use, self._rng.bit_generator.state
-
-    def restore(self, snapshot: Any) -> None:
-        self._populations, self._budgets, self._prices, self._has_drawn, random_state = snapshot
-        self._rng.bit_generator.state = random_state
-
-    def get_state(self) -> dict[str, np.ndarray]:
-        use = np.array([*self._budgets, *self._prices, self._has_drawn])
-        return {"use": use} | self._packed(self._populations)
-
-    def set_state(self, state: Mapping[str, np.ndarray], rows: Rows) -> bool:
-        use = (state := dict(state)).pop("use", np.empty(0))
-        if len(use) != 2 * len(self._budgets) + 1 or not (found := self._unpacked(state, rows)):
-            return False
-        self._populations, self._has_drawn = found, bool(use[-1])
-        self._budgets, self._prices = use[:-1].reshape(2, -1)
-        return True
-
-    @staticmethod
-    def _packed(populations: list[Population]) -> dict[str, np.ndarray]:
-        """Each of the populations' arrays, joined along its first axis, with their lengths."""
-        state, arrays = {}, [population.to_arrays() for population in populations]
-        for name in arrays[0]:
-            state[name] = np.concatenate([own[name] for own in arrays])
-            state[f"{name}_lengths"] = np.array([len(own[name]) for own in arrays])
-        return state
-
-    def _unpacked(self, state: Mapping[str, np.ndarray], rows: Rows) -> list[Population] | None:
-        """None unless they are this problem's populations for these rows."""
-        own = self._packed(self._populations)
-        if state.keys() != own.keys() or any(state[k].shape[1:] != own[k].shape[1:] for k in own):
+    def _at_mode(self, index: int, rows: Rows) -> Particles | None:
+        block, particles = index % len(self.density.blocks), self.cloud.populations[index].particles
+        draws, target = self.cloud.some(index, self._n), self._target(index, rows)
+        if particles.is_multimodal or not (
+            proposal := laplace.proposal_for(self.density, block, rows, draws, self.rng)
+        ):
             return None
-        names = [name for name in state if f"{name}_lengths" in state]
-        parts = [np.split(state[name], state[f"{name}_lengths"].cumsum()[:-1]) for name in names]
-        by_block, populations = self._by_block(rows), []
-        for block, arrays in enumerate(zip(*parts, strict=True)):
-            saved = dict(zip(names, arrays, strict=True))
-            populations.append(population := Population.from_arrays(self._density, block, saved))
-            # Both the rows that it holds and those of the log must give the density that it had.
-            for held in population.all_rows(), by_block.get(block, self._no_rows):
-                if not np.allclose(population.log_density(held), saved["log_density"], rtol=1e-9):
-                    return None
-        return populations if len(populations) == len(self._populations) else None
+        points, _, log_weights = proposal.weighted(target, 3 * self._n, self.rng)
+        if not laplace.is_vouched_for(log_weights):
+            return None
+        chosen = systematic(log_weights, self._n, self.rng)
+        return Particles(points[:, chosen], particles.tuning, False, redundancy(chosen))
+
+
+def weighted(
+    density: Density, cloud: Cloud, index: int, rows: Rows
+) -> tuple[Particles, np.ndarray]:
+    """One population in arrays of its own, with its log weights for the rows that it stands for."""
+    particles, at_move, *_ = cloud.populations[index]
+    if at_move is None:
+        n = cloud.log_density.shape[1]
+        position, log_weights = cloud.points[index, :, :n].copy(), cloud.scores[index, :n].copy()
+        return particles._replace(position=position), log_weights
+    target = Target(density, index % len(density.blocks), rows)
+    return particles, target.log_density(particles.position) - at_move
+
+
+def drawn(
+    density: Density, cloud: Cloud, past: Past, n: int, rng: np.random.Generator, donate: bool
+) -> tuple[Cloud, np.ndarray]:
+    """The cloud after some draws, and those, shaped (block, coordinate, replication and draw)."""
+    # The first draw after a round was paid for with it.
+    budgets = cloud.budgets - max(n / _BULK, 1) if cloud.clock[1] else cloud.budgets
+    cloud = Cloud(*cloud[:6], budgets, *cloud[7:9], [cloud.clock[0], True])
+    if budgets.min() <= 1 - min(_COMPANY, len(past.merged)):
+        cloud = cloud if donate else cloud.copy()
+        cloud.clock[0] = -1
+        Update(density, cloud, past, rng).move_due()
+    levels = rng.random((len(budgets), n))
+    by_block = np.empty((len(density.blocks), density.block_size, len(past.merged) * n))
+    _pick(cloud.points, cloud.cumulative, levels, by_block)
+    return cloud, by_block
+
+
+@kernel()
+def _pick(points: np.ndarray, cumulative: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
+    n_blocks, n = len(out), levels.shape[1]
+    for p in range(len(levels)):
+        for i in range(n):
+            chosen = np.searchsorted(cumulative[p], levels[p, i], side="right")
+            for j in range(points.shape[1]):
+                out[p % n_blocks, j, p // n_blocks * n + i] = points[p, j, chosen]
+
+
+@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
+def _reweight(
+    scores: np.ndarray,
+    cumulative: np.ndarray,
+    log_density: np.ndarray,
+    shares: np.ndarray,
+    own: np.ndarray,
+    gains: np.ndarray,
+    least_share: float,
+    results: np.ndarray,
+) -> None:
+    """Fill ``results`` with the ESS share, the CUSUM and the log of the mean weight.
+
+    Weights keep a mean of one. A population whose share would fall too low is left as it was.
+    """
+    n, new = log_density.shape[1], np.empty(scores.shape[1])
+    weights = np.empty(n)
+    for k, p in enumerate(own):
+        for i in range(len(new)):
+            new[i] = scores[p, i] + gains[k, i] if gains[k, i] < np.inf else -np.inf
+        top = new[:n].max()
+        results[:, k] = 0.0
+        if top == -np.inf:
+            continue
+        for i in range(n):
+            weights[i] = np.exp(new[i] - top)
+        total = weights.sum()
+        share, shift = total**2 / (n * np.dot(weights, weights)), top + np.log(total / n)
+        highest, ratio = max(new[n:].max() - shift, 0.0), 0.0
+        for i in range(n, len(new)):
+            # Most landmarks stay at zero, and need no exponential of their own.
+            new[i] = max(new[i], shift)
+            ratio += np.exp(new[i] - shift - highest) if new[i] > shift or highest else 1.0
+        results[:, k] = share, highest + np.log(ratio / (len(new) - n)), shift
+        if share >= least_share:
+            shares[p], running = share, 0.0
+            for i in range(len(new)):
+                scores[p, i] = new[i] - shift
+            for i in range(n):
+                log_density[p, i] += gains[k, i] if gains[k, i] < np.inf else -np.inf
+            for i in range(n - 1):
+                running += weights[i]
+                cumulative[p, i] = running / total

@@ -9,12 +9,9 @@ A few centres are *landmarks*, fixed points that cover the prior with its rare m
 that a lost mode can be found again. Where they lie never changes what the sampler targets.
 """
 
-from functools import lru_cache
-
 import numpy as np
 
-from bayesbandit.inference.density.blocks import Density
-from bayesbandit.inference.smc.metric import HUGE, resolution, robust_spread
+from bayesbandit.inference.density.landmarks import HUGE, resolution
 
 _CENTRES, _LANDMARK_CENTRES = 16, 8  # They are chosen anew each time, so a few are enough.
 _CANDIDATES = 64  # Neighbours are sought among this many, since kernels should be wide.
@@ -23,9 +20,7 @@ _DISCRETE_WIDTH = 0.3  # A discrete value fills a cell of width one, and should 
 # A gap 5 times as wide as the 8 spacings on either side of it separates two modes. In a sample of
 # a smooth density, about one spacing in ten billion is so wide.
 _GAP, _SPACINGS = 5, 8
-_LANDMARKS = 64  # Enough to put a few in a mode that has a thousandth of the mass.
-_FLATTENING = 0.1  # At this power of the density, that mode has a third of the mass.
-_SURVEY_DRAWS, _MOST_NUMBERS = 20_000, 2_000_000  # The second bounds the size of any array here.
+_MOST_NUMBERS = 2_000_000  # It bounds the size of any array here.
 
 
 def propose(
@@ -83,26 +78,3 @@ def clusters(position: np.ndarray) -> np.ndarray | None:
     gaps = np.diff(ordered)[:, _SPACINGS:-_SPACINGS] / beside
     row, column = np.unravel_index(gaps.argmax(), gaps.shape)
     return position[row] > ordered[row, column + _SPACINGS] if gaps[row, column] > _GAP else None
-
-
-@lru_cache(maxsize=32)
-def landmarks(density: Density) -> np.ndarray:
-    """Shaped (block, coordinate, landmark)."""
-    rng, half = np.random.default_rng(0), _LANDMARKS // 2
-    n = np.clip(_MOST_NUMBERS // max(density.prior.layout.size, 1), _LANDMARKS, _SURVEY_DRAWS)
-    survey = density.draw_reference(int(n), rng).clip(-HUGE, HUGE)
-    chosen = np.empty((*survey.shape[:2], _LANDMARKS))
-    # Half are quantiles of each coordinate's flattened density.
-    for index in np.ndindex(survey.shape[:2]):
-        gaps = np.diff(ordered := np.sort(survey[index]))
-        ends = np.cumsum(np.minimum(gaps[1:], gaps[:-1]) ** (1 - _FLATTENING))
-        levels = (rng.permutation(half) + 0.5) / half
-        chosen[index][:half] = ordered[1 + ends.searchsorted(levels * ends[-1])]
-    # The others are whole draws, each the furthest from those before it.
-    median, spread = robust_spread(survey)
-    tamed, distances = np.arcsinh((survey - median) / spread), np.full((len(survey), n), np.inf)
-    for landmark in range(half, _LANDMARKS):
-        furthest = np.arange(len(survey)), slice(None), distances.argmax(axis=1)
-        chosen[..., landmark] = survey[furthest]
-        distances = np.minimum(distances, np.square(tamed - tamed[furthest][..., None]).sum(axis=1))
-    return chosen

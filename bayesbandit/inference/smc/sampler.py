@@ -13,6 +13,7 @@ import numpy as np
 
 from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.landmarks import landmarks
 from bayesbandit.inference.smc import kernels, smc
 from bayesbandit.inference.smc.smc import Kernels, Particles, Result, Statistics
 from bayesbandit.inference.smc.tempering import CollapseError, Path, UnreachableError, temper
@@ -27,11 +28,34 @@ MOST_PARTICLES, _MOST_NUMBERS = 16_384, 10_000_000  # Beyond these a fit takes m
 _STUCK_PARTICLES = 2000  # Where only resampling weighs the modes, so many give an error near 0.01.
 
 
+CALL = 10_000
+"""The overhead of a call to a density, in the unit of work: one row's likelihood at one point."""
+
+_GRADIENT, _USUAL_CALLS = 3, 10  # A gradient, and an easy step, cost about so many densities.
+
+
+class OverBudgetError(Exception):
+    """Particles would cost more than another sampler."""
+
+
+@dataclass
+class Budget:
+    """Work, counted as for ``CALL``."""
+
+    limit: float = np.inf
+    spent: float = 0.0
+
+    def check(self, work: float) -> None:
+        if self.spent + work > self.limit:
+            raise OverBudgetError
+
+
 @dataclass
 class Sampler:
     """Each method returns new particles with statistics, or raises ``CollapseError``.
 
-    One that ``is_local`` does not first try independent draws.
+    One that ``is_local`` does not first try independent draws. ``peaks`` are points around modes
+    that the particles may lack, to jump to. Each step is charged to ``budget``.
     """
 
     density: Density
@@ -39,6 +63,8 @@ class Sampler:
     least_ess: float
     rng: np.random.Generator
     is_local: bool = False
+    peaks: np.ndarray | None = None
+    budget: Budget | None = None
 
     @cached_property
     def _kernels(self) -> Kernels:
@@ -46,11 +72,13 @@ class Sampler:
         local = kernels.hmc if has_gradient else kernels.pcn
         centred = local if self.is_local else kernels.independent_or(local)
         by_arm = [kernels.jump_arms] * (_DISCRETE_JUMPS if density.is_discrete.any() else 1)
+        fixed = landmarks(density)[self.block]
         return Kernels(
             (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
             HMC_ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
             (kernels.jump_arms,) if density.can_ignore_outliers or density.may_have_modes else (),
             (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect),
+            fixed if self.peaks is None else np.hstack([fixed, self.peaks]),
         )
 
     def target(self, *tables: Rows, **powers: float) -> Target:
@@ -59,9 +87,13 @@ class Sampler:
     def step(
         self, particles: Particles, log_weights: np.ndarray, target: Target, **options: Any
     ) -> Result:
+        n_rows, budget = sum(map(len, target.tables)), self.budget or Budget()
+        price = particles.size * (n_rows + self.density.block_size) + CALL
+        budget.check(_USUAL_CALLS * price)
         particles, info = smc.step(
             particles, log_weights, target, self._kernels, self.rng, **options
         )
+        budget.spent += price * (info.density_evaluations + _GRADIENT * info.gradient_evaluations)
         if particles.state and not np.isfinite(particles.state.log_density).all():
             raise CollapseError("the log density is not finite at some draws of the prior")
         if not info.is_settled:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.inference.density.blocks import Target
-from bayesbandit.inference.smc.kernels import Info, Kernel, Settings, State
+from bayesbandit.inference.reuse import systematic
+from bayesbandit.inference.smc.kernels import Evaluated, Info, Kernel, Settings
 from bayesbandit.inference.smc.mixing import Mixing
 from bayesbandit.inference.smc.proposals import clusters
 from bayesbandit.inference.smc.tuning import Tuning
@@ -34,6 +35,7 @@ class Kernels(NamedTuple):
     acceptance: float
     routine: tuple[Kernel, ...]
     jumps: tuple[Kernel, ...]
+    landmarks: np.ndarray
 
 
 class Particles(NamedTuple):
@@ -48,7 +50,7 @@ class Particles(NamedTuple):
     tuning: Tuning
     is_multimodal: bool
     redundancy: float = 0.0
-    state: State | None = None
+    state: Evaluated | None = None
 
     @property
     def size(self) -> int:
@@ -102,20 +104,22 @@ def step(
     searches: int = 0,
 ) -> Result:
     """Resample to ``size``, jump ``searches`` times, and move until memory is below ``goal``."""
-    weights, log_mean, share = normalised(log_weights)
-    (position, tuning, is_multimodal, redundancy, state), n = particles, len(weights)
+    _, log_mean, share = normalised(log_weights)
+    (position, tuning, is_multimodal, redundancy, state), n = particles, len(log_weights)
     size, counts_before = size or n, target.evaluations.copy()
     if size != n or log_weights.any():
         # Shuffling first makes the two halves alike, and leaves copies side by side.
-        order, levels = rng.permutation(n), (np.arange(size) + rng.random()) / size
-        position = position[:, order[weights[order].cumsum()[:-1].searchsorted(levels, "right")]]
+        order = rng.permutation(n)
+        position = position[:, order[systematic(log_weights[order], size, rng)]]
     if state is None or state.target is not target or state.position is not position:
-        state = State.at(target, position)
+        state = Evaluated.at(target, position)
 
     mixing, total, memories = Mixing(state), Statistics(log_mean), list[float]()
     for sweep in range(_MOST_SWEEPS):
         turn = (tuning.first + sweep) % len(kernels.local)
-        settings = Settings(tuning.step_sizes[turn], tuning.length, sweep < len(kernels.local))
+        settings = Settings(
+            tuning.step_sizes[turn], tuning.length, sweep < len(kernels.local), kernels.landmarks
+        )
         state, infos = kernels.local[turn](state, settings, rng)
         tuning = tuning.after_kernel(turn, infos[-1], kernels.acceptance)
         repeats = min(is_multimodal + sweep // 2, _MOST_JUMPS) + (0 if sweep else searches)

@@ -161,9 +161,11 @@ class Feed:
     @property
     def size(self) -> int:
         """How many numbers a row becomes."""
-        return self._whole.size * prod(self.shape)
+        return self.known.size if self.is_direct else self._whole.size * prod(self.shape)
 
     def entries(self, rows: Rows) -> Entries:
+        if self.is_direct:
+            return Entries(rows.arm, rows.outcomes, rows.weight, self.known.for_rows(rows))
         table = self._whole.unchecked(rows)
         weight = rows.weight.repeat(prod(self.shape), axis=1) if self.shape else rows.weight
         weight = weight * table[..., -1]

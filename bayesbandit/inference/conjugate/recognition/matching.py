@@ -15,7 +15,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable, ancestors
 
 from bayesbandit.graph.algebra import exponent
-from bayesbandit.graph.nodes import depends_on, positions_in, static_shape
+from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, positions_in, static_shape
 from bayesbandit.graph.simplify import broadcast, simplify
 from bayesbandit.inference.conjugate.recognition.feeds import Cells, Feed, Known
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import (
@@ -31,11 +31,10 @@ from bayesbandit.inference.conjugate.recognition.observations import (
 from bayesbandit.model.distributions.families import family_name, parameters_of
 from bayesbandit.model.distributions.traits import fixed_parameters
 from bayesbandit.model.prior import Prior
+from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import Points
 from bayesbandit.schema.labels import listing
-
-type Match = ArmMatch | GaussianMatch | ProductMatch
 
 _GAMMAS = (pm.Gamma, pm.InverseGamma, pm.Exponential)
 _ONE = pt.constant(1.0, dtype="float64")
@@ -83,11 +82,15 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class ProductMatch:
+class Conjugacy:
     """A product of conjugate posteriors, over parameters that share no factor."""
 
     factors: list[Factor]
-    family = "Product"
+
+    @property
+    def direct(self) -> ArmMatch | GaussianMatch | None:
+        """The one family, if it reads rows just as they are."""
+        return self.factors[0].match if self.factors[0].feeds[0].is_direct else None
 
     @property
     def description(self) -> str:
@@ -101,8 +104,18 @@ class ProductMatch:
         return "; ".join(texts)
 
 
-def recognise(model: ModelGraph, prior: Prior) -> Match | str:
+@per_problem
+def conjugacy(problem: Problem) -> Conjugacy | str:
     """The conjugate structure of a model, or the reason why it has none."""
+    with PYTENSOR_LOCK:
+        return _recognised(problem.graph, problem.prior)
+
+
+def direct_match(problem: Problem) -> ArmMatch | GaussianMatch | None:
+    return None if isinstance(found := conjugacy(problem), str) else found.direct
+
+
+def _recognised(model: ModelGraph, prior: Prior) -> Conjugacy | str:
     source = model.source
     try:
         if source.potentials or source.observed_RVs:
@@ -117,7 +130,7 @@ def recognise(model: ModelGraph, prior: Prior) -> Match | str:
         return str(error)
     except (NotImplementedError, TypeError) as error:
         return f"PyTensor cannot work out its exact form: {error!r:.100}"
-    return factors[0].match if factors[0].feeds[0].is_direct else ProductMatch(factors)
+    return Conjugacy(factors)
 
 
 def _factor(model: ModelGraph, latents: list[Variable], found: list[Observation]) -> Factor:

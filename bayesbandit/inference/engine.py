@@ -1,0 +1,197 @@
+"""What an engine is: pure functions from one state of a posterior to the next."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from bayesbandit.inference.marginals import Marginals
+from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.randomness import Stream, generator
+from bayesbandit.schema.rows import Rows
+
+TOLERANCE = 0.004
+"""The standard error in P(best) that a look aims at, where draws are cheap."""
+
+REFIT_DRAWS = 4000
+
+
+@dataclass(frozen=True)
+class Draws:
+    """A batch of draws from one chain.
+
+    Attributes
+    ----------
+    parameters : ndarray
+        Shaped (draw, parameter).
+    stats : dict
+        The sampler's statistics, with a value for each draw.
+    redundancy : float
+        By how much shared ancestry inflates the variance of an average, less one.
+    block : int
+        The length of the runs within which consecutive draws are correlated.
+    """
+
+    parameters: np.ndarray
+    stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    redundancy: float = 0.0
+    block: int = 1
+
+
+class Chains(NamedTuple):
+    """Independent chains from one posterior, and the error in P(best) that they should reach.
+
+    ``batches`` gives the endless batches of a chain, by its number. Draw ``i`` of one may be
+    correlated with draw ``i`` of the next, or else with the rest of its ``block``.
+    """
+
+    batches: Callable[[int], Iterator[Draws]]
+    tolerance: float = TOLERANCE
+
+
+class Refit(NamedTuple):
+    """A fit from the prior: draws shaped (draw, parameter), and the log marginal likelihood."""
+
+    parameters: np.ndarray
+    log_evidence: float
+    log_evidence_error: float
+
+
+class Engine[State](ABC):
+    """The programs that work out one problem's posteriors. It holds no data.
+
+    A state has the posteriors of some independent replications, of which a live bandit has one.
+    It is made of arrays, numbers, ``Rows``, lists and NamedTuples, and is never changed, unless
+    the caller says ``donate``: that it has no further use for it. A new state that was made
+    without that shares no array with the old one that a donation would write to.
+
+    Rows are shaped (replication, row), with padding of weight zero, and their arrays may be reused
+    after the call. A table of contexts has a row for each replication, or one for all.
+
+    Attributes
+    ----------
+    inference : str
+        The word for it in ``Bandit(inference=...)``.
+    is_automatic : bool
+        Whether "auto" may choose it.
+    draws_are_independent : bool
+        If so, they need no checks of convergence, and cost too little to be worth sparing.
+    widest : int
+        How many replications are best played side by side.
+    """
+
+    inference: ClassVar[str]
+    is_automatic: ClassVar[bool] = True
+    draws_are_independent = True
+    widest = 250
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return engine_of, (self.problem, type(self))
+
+    @classmethod
+    def objection(cls, problem: Problem) -> str | None:
+        """Why it cannot serve a problem, if so."""
+        return None
+
+    @abstractmethod
+    def init(self, replications: int, stream: Stream) -> State:
+        """The prior."""
+
+    @abstractmethod
+    def observe(
+        self, state: State, rows: Rows, stream: Stream, discount: float, donate: bool
+    ) -> State:
+        """Raise the likelihood so far to the power ``discount``, and absorb rows, if any."""
+
+    @abstractmethod
+    def draw(self, state: State, n: int, stream: Stream, donate: bool) -> tuple[State, np.ndarray]:
+        """Joint draws to act on, shaped (replication, draw, parameter)."""
+
+    def log_evidence(self, state: State, rows: Rows) -> float:
+        """The log marginal likelihood of the rows that one replication has absorbed."""
+        return np.nan
+
+    def draw_values(
+        self, state: State, contexts: np.ndarray, n: int, stream: Stream, donate: bool
+    ) -> tuple[State, np.ndarray]:
+        """Joint draws of the arms' values, shaped (replication, draw, arm)."""
+        state, parameters = self.draw(state, n, stream, donate)
+        return state, self.problem.values(parameters, contexts)
+
+    def marginals(self, state: State, contexts: np.ndarray) -> Marginals | None:
+        """The exact distribution of each arm's value, where it is known."""
+        return None
+
+    def chains(self, state: State, seed: int) -> Chains:
+        """For a look at one replication."""
+
+        def batches(chain: int) -> Iterator[Draws]:
+            stream = Stream(generator(seed, chain))
+            while True:
+                yield Draws(self.draw(state, batch_size(self.problem), stream, False)[1][0])
+
+        return Chains(batches)
+
+    def refit(self, state: State, rows: Rows, seed: int) -> Refit:
+        """Start again from the prior with one replication's merged rows, as a check on a state."""
+        stream = Stream(np.random.default_rng(seed))
+        fresh = self.observe(self.init(1, stream), rows[None], stream, 1.0, False)
+        [parameters] = self.draw(fresh, REFIT_DRAWS, stream, False)[1]
+        return Refit(parameters, self.log_evidence(fresh, rows) if len(rows) else 0.0, 0.0)
+
+    def absorbed_likelihood(self, state: State) -> tuple[np.ndarray, np.ndarray] | None:
+        """A few points, shaped (point, parameter), and at each the log likelihood that the first
+        replication has taken in, up to a constant. A check compares it with the log's."""
+        return None
+
+    def amend(
+        self, state: State, old: Rows, new: Rows, stream: Stream, discount: float
+    ) -> State | None:
+        """As ``observe``, but first take back old rows, at their present weights.
+
+        None where that cannot be done right, and the posterior must be fitted again.
+        """
+        return None
+
+    def decorrelated(self, state: State) -> State:
+        """For a copy whose draws must owe nothing to where its original's chains stood."""
+        return state
+
+    def renewal(self, is_kept: np.ndarray) -> Callable[[State], State] | None:
+        """What gives all but some parameters their prior back, given those, if that is exact."""
+        return None
+
+    def method(self, state: State) -> str:
+        """How it is working now, and why, where it has a choice."""
+        return ""
+
+    @property
+    def reason(self) -> str:
+        """Why it suits the problem, if it is for some problems only."""
+        return ""
+
+
+@per_problem
+def engine_of[E: Engine[Any]](problem: Problem, kind: type[E]) -> E:
+    return kind(problem)
+
+
+def batch_size(problem: Problem) -> int:
+    """How many independent draws to make at once: about half a million numbers."""
+    return int(np.clip(500_000 // (problem.layout.size + len(problem.arms)), 100, 20_000))
+
+
+def prior_chains(problem: Problem, seed: int) -> Chains:
+    """Independent draws of a prior that can be drawn from directly."""
+
+    def batches(chain: int) -> Iterator[Draws]:
+        rng = generator(seed, chain)
+        while True:
+            yield Draws(problem.prior.draw_parameters(rng, batch_size(problem)))
+
+    return Chains(batches)

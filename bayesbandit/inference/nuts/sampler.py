@@ -1,0 +1,181 @@
+"""One replication's posterior as four warm chains.
+
+A choice is one transition of the next chain in turn, on all the rows so far, so an update has only
+to add its row. The change in that chain's gradient tells how far the posterior has moved, and so
+whether one transition is enough. The tuning follows the choices' own draws.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesbandit.inference.density.joint import Features, JointDensity, JointTarget
+from bayesbandit.inference.engine import Chains, Draws, Refit
+from bayesbandit.inference.nuts import kernel
+from bayesbandit.inference.nuts.chains import Ensemble, Trace
+from bayesbandit.inference.nuts.evidence import log_normalisers
+from bayesbandit.inference.nuts.warmup import NEARBY, cold_start, settled
+from bayesbandit.inference.past import Past
+from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS
+from bayesbandit.model.problem import Problem
+from bayesbandit.randomness import Stream, generator
+from bayesbandit.schema.rows import Rows
+
+# Slow enough for the chains to keep their target, and fast enough to follow a narrowing posterior.
+_LIVE_RATE = 0.03
+_LEAST_RECENT, _MOST_RECENT = 32, 100  # The draws of each chain that a new metric is fitted to.
+FORGETTING = 30  # The transitions after which a copy shares nothing with its original.
+_REFIT_DRAWS = 1000
+_BATCH = 64
+_BLOCK = 32  # Averages of this many draws are nearly independent, even where NUTS mixes slowly.
+_BURN_IN = 8  # Chains beyond the fourth share their start with another.
+
+
+class Walk(NamedTuple):
+    """The chains, and the rows as their density reads them.
+
+    Attributes
+    ----------
+    n_merged : int
+        How many of the ``features`` came from merged rows. The others have been added since.
+    recent : tuple
+        The latest choices' points and gradients, the chains taking turns.
+    extra : int
+        The transitions that each of the next ``N_CHAINS`` choices owes, summed.
+    """
+
+    chains: Ensemble
+    features: Features
+    n_merged: int
+    recent: tuple[np.ndarray, ...] = ()
+    extra: int = 0
+
+
+class Nuts:
+    """Functions of a ``Walk``."""
+
+    def __init__(self, problem: Problem, density: JointDensity) -> None:
+        self._problem, self.density = problem, density
+
+    def started(
+        self, rows: Rows, watches_parameters: bool, stream: Stream, warm: Walk | None
+    ) -> tuple[Walk | None, bool]:
+        """From a cold start on merged rows, if NUTS can run, and whether the chains agree.
+
+        Modes that give every arm the same value, as a network's do, matter only if so asked.
+        """
+
+        def watched(parameters: np.ndarray) -> np.ndarray:
+            contexts = rows.contexts[:: len(rows) // 4 + 1 if rows.contexts.size else len(rows)]
+            values = [self._problem.values(parameters[None], c[None])[0] for c in contexts]
+            return np.hstack([*values, parameters] if watches_parameters else values)
+
+        target = self._target(rows)
+        chains, do_agree = cold_start(target, watched, stream, warm.chains if warm else None)
+        if chains is None or not self._is_faithful(chains, rows[:: len(rows) // _BATCH + 1]):
+            return None, False
+        return Walk(chains, target.features, len(rows)), do_agree
+
+    def observe(self, walk: Walk, new: Rows, past: Past, discount: float, stream: Stream) -> Walk:
+        """``past`` has the new rows already."""
+        is_tidy = 4 * (len(walk.features.weight) - walk.n_merged) <= walk.n_merged
+        if len(new) == 1 == discount and new.weight[0] > 0 and is_tidy:
+            return walk._replace(features=self.density.extended(walk.features, new))
+        target = self._target(rows := past.of())
+        if len(new) > N_CHAINS:
+            return Walk(settled(walk.chains, target, stream), target.features, len(rows))
+        return walk._replace(features=target.features, n_merged=len(rows))
+
+    def transition(self, walk: Walk, stream: Stream) -> tuple[Walk, np.ndarray, np.ndarray]:
+        """Also returns the new point, and the mask of its coordinates."""
+        chains, features, n_merged, recent, extra = walk
+        target = JointTarget(self.density, features)
+        turn, owed = len(recent) % N_CHAINS, min(extra, FORGETTING)
+        run = chains.run(target, chains.points[turn], 1 + owed, stream, _LIVE_RATE)
+        if not (shift := chains.shift(turn, run[1][0])) <= NEARBY**3 + self.density.size:
+            chains, recent, turn = settled(chains, target, stream), (), 0
+            run = chains.run(target, chains.points[turn], 1, stream)
+        elif shift > NEARBY:
+            # Each transition leaves at most about half of a shift, and so a quarter of its square.
+            more = int(np.log(shift) / np.log(NEARBY))
+            run = chains.run(target, run[0][-1], more, stream, _LIVE_RATE)
+        point, gradient, mask = run[0][-1], run[1][-1], chains.mask
+        chains = chains.with_chain(turn, point, gradient, run[2][-1, -1])
+        recent = (*recent, np.array([point, gradient]))
+        if len(recent) >= N_CHAINS * min(max(self.density.size, _LEAST_RECENT), _MOST_RECENT):
+            points, gradients = np.reshape(recent, (-1, N_CHAINS, 2, len(point))).transpose(
+                2, 1, 0, 3
+            )
+            chains, recent = chains.fitted_to(target, Trace(points, gradients, np.empty(0))), ()
+        return Walk(chains, features, n_merged, recent, extra - owed), point, mask
+
+    def free_draws(self, walk: Walk, n: int, stream: Stream) -> np.ndarray:
+        """In PyMC's unconstrained coordinates, shaped (draw, coordinate)."""
+        target = JointTarget(self.density, walk.features)
+        chains = settled(walk.chains, target, stream)
+        points = chains.advanced(target, n // N_CHAINS, stream)[1].points.reshape(n, -1)
+        return self.density.coordinates.converted(points, chains.mask, 0 * chains.mask)
+
+    def chains(self, walk: Walk, seed: int) -> Chains:
+        target = JointTarget(self.density, walk.features)
+        tuned = settled(walk.chains, target, Stream(generator(seed, "tuning")))
+        careful = cache(lambda: tuned.careful(target, Stream(generator(seed, "careful"))))
+
+        def batches(chain: int) -> Iterator[Draws]:
+            """One that diverges takes that batch again with shorter steps, and keeps to them."""
+            stream, chains = Stream(generator(seed, chain)), tuned
+            start, n = tuned.points[chain % N_CHAINS], _BATCH + _BURN_IN
+            while True:
+                points, _, stats = chains.run(target, start, n, stream)
+                named = dict(zip(kernel.STATS, stats[-_BATCH:].T, strict=True))
+                if chains is tuned and named["diverging"].any():
+                    chains = careful()
+                    continue
+                named |= {
+                    "diverging": named["diverging"] > 0,
+                    "n_steps": named["n_steps"].astype(int),
+                }
+                parameters = self.density.coordinates.parameters(points[-_BATCH:], chains.mask)
+                yield Draws(parameters, named, block=_BLOCK)
+                start, n = points[-1].copy(), _BATCH
+
+        return Chains(batches, DEAR_TOLERANCE)
+
+    def refit(self, walk: Walk, rows: Rows, seed: int) -> Refit:
+        parameters, logs = self._normalised(walk, rows, generator(seed, "posterior"))
+        evidence, variance = logs.mean(), logs.var(ddof=1) / len(logs)
+        if not self._problem.prior.is_normalised:
+            _, logs = self._normalised(walk, rows[:0], generator(seed, "prior"))
+            evidence, variance = evidence - logs.mean(), variance + logs.var(ddof=1) / len(logs)
+        return Refit(parameters, float(evidence), float(np.sqrt(variance)))
+
+    def likelihood(self, chains: Ensemble, features: Features) -> tuple[np.ndarray, np.ndarray]:
+        """The parameters at each chain, and the compiled log likelihood there."""
+        density, none = self.density, features._replace(weight=0 * features.weight)
+        values = [
+            density(p, chains.mask, features)[0] - density(p, chains.mask, none)[0]
+            for p in chains.points
+        ]
+        return density.coordinates.parameters(chains.points, chains.mask), np.array(values)
+
+    def _target(self, rows: Rows) -> JointTarget:
+        return JointTarget(self.density, self.density.features(rows))
+
+    def _normalised(
+        self, walk: Walk, rows: Rows, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draws from a cold start, and each chain's estimate of the log normalising constant."""
+        target, stream = self._target(rows), Stream(rng)
+        chains, _ = cold_start(target, lambda points: 0 * points[:, :1], stream)
+        chains, trace = (chains or walk.chains).advanced(target, _REFIT_DRAWS, stream)
+        points = trace.points.reshape(-1, self.density.size)
+        parameters = self.density.coordinates.parameters(points, chains.mask)
+        return parameters, log_normalisers(chains, target, trace, rng)
+
+    def _is_faithful(self, chains: Ensemble, rows: Rows) -> bool:
+        """Whether the compiled likelihood agrees with the one that was checked against PyMC."""
+        parameters, compiled = self.likelihood(chains, self.density.features(rows))
+        checked = self._problem.likelihood.pointwise(parameters, rows) @ rows.weight
+        return np.allclose(compiled, checked, rtol=1e-6, atol=1e-6)
