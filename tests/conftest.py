@@ -5,6 +5,9 @@ import matplotlib
 import pytest
 from threadpoolctl import threadpool_limits
 
+from bayesbandit.inference import laplace, sampling
+from bayesbandit.inference.posterior import Posterior
+
 matplotlib.use("Agg")
 
 
@@ -20,3 +23,22 @@ def data_folder():
     if not folder:
         pytest.skip("Set BAYESBANDIT_DATA to a folder with the files in docs/architecture.md.")
     return Path(folder)
+
+
+@pytest.fixture
+def nuts_costs_nothing(monkeypatch):
+    """So that it takes over from the particles at their first tempering, even in a small model."""
+    for name in "_COMPILING", "_WARM_UP":
+        monkeypatch.setattr(sampling, name, 0)
+    monkeypatch.setattr(laplace, "MOST_COORDINATES", 0)
+
+
+@pytest.fixture
+def count_twice(monkeypatch):
+    """Plants that bug in every engine, when it is called."""
+    observe = Posterior.observe
+
+    def twice(self, rows, discount=1.0):
+        observe(self, rows.with_weight(2 * rows.weight), discount)
+
+    return lambda: monkeypatch.setattr(Posterior, "observe", twice)

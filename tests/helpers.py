@@ -7,6 +7,8 @@ import pandas as pd
 import pymc as pm
 
 import bayesbandit as bb
+from bayesbandit.inference.engines import choose_engine
+from bayesbandit.inference.posterior import Posterior
 
 ARM = {"dims": "arm"}
 both_paths = ["conjugate", "mcmc"]
@@ -53,3 +55,13 @@ def draws_of(tree, name, group="posterior"):
 
 def simulate(agents, worlds, **options):
     return bb.simulate(agents, worlds, **{"random_seed": 0, "progressbar": False} | options)
+
+
+def prior_of(problem, inference, replications=1, seed=0):
+    engine = choose_engine(problem, inference)
+    return Posterior.prior(engine, replications, np.random.default_rng(seed))
+
+
+def are_close(first, second):
+    """For the states of exact posteriors."""
+    return all(np.allclose(a, b, rtol=1e-7, atol=1e-8) for a, b in zip(first, second, strict=True))

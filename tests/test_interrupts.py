@@ -50,26 +50,28 @@ def logistic():
     pm.Bernoulli("reward", logit_p=pm.Normal("w", pm.Normal("level"), **ARM), **ARM)
 
 
-# The model, its number of arms, and the class that draws for it.
+# The model, its number of arms, and a word for how it is inferred.
 ENGINES = {
     "beta": (lambda: pm.Bernoulli("reward", pm.Beta("p", 1, 1, **ARM), **ARM), 3, "Beta"),
     "gamma": (lambda: pm.Poisson("reward", pm.Gamma("rate", 1, 1, **ARM), **ARM), 3, "Gamma"),
     "dirichlet": (dirichlet, 3, "Dirichlet"),
-    "normal inverse gamma": (normal_inverse_gamma, 3, "NormalInverseGamma"),
+    "normal inverse gamma": (normal_inverse_gamma, 3, "Normal-inverse-gamma"),
     "linear": (linear, 3, "Gaussian"),
-    "product": (hurdle, 3, "Product"),
-    "particles": (logistic, 3, "Anchored"),
-    "nuts": (logistic, list(range(45)), "Nuts"),
+    "product": (hurdle, 3, "Beta"),
+    "particles": (logistic, 3, "particles"),
+    "nuts": (logistic, list(range(45)), "NUTS"),
 }
 
 
 def started(name, policy=bb.Thompson()):  # noqa: B008
     body, arms, engine = ENGINES[name]
-    bandit = bb.Bandit(build(body, arms), policy, random_seed=0)
+    inference = "mcmc" if engine in ("particles", "NUTS") else "auto"
+    bandit = bb.Bandit(build(body, arms), policy, inference=inference, random_seed=0)
+    if engine == "NUTS":
+        bandit.update_from({"arm": arms, "reward": np.arange(len(arms)) % 2, "repeats": 5000})
     for _ in range(20):
         play(bandit)
-    posterior = bandit.view().posterior
-    assert engine in type(getattr(posterior, "_sampler", posterior)).__name__
+    assert engine in repr(bandit)
     return bandit
 
 
@@ -121,13 +123,10 @@ def test_real_signals(name, times):
             play(bandit)
     assert endings == {"KeyboardInterrupt": times}
     view = bandit.view()
-    if view.posterior.is_exact:
-        rebuilt = view.agent.engine(view.problem, 1, np.random.default_rng())
-        rebuilt.observe(view.rows[None])
-        np.testing.assert_allclose(view.posterior.state, rebuilt.state, rtol=1e-6, atol=1e-6)
-    else:
-        assert view.posterior._sampler.rows().weight.sum() == len(bandit.history)
-    assert bandit.summary()["pulls"].sum() == len(bandit.history)
+    points, absorbed = view.posterior.engine.absorbed_likelihood(view.posterior.state)
+    logged = view.problem.likelihood.pointwise(points, view.rows) @ view.rows.weight
+    np.testing.assert_allclose(np.diff(absorbed), np.diff(logged), atol=1e-5)
+    assert bandit.summary()["pulls"].sum() == bandit.history["repeats"].sum()
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ class Experiment(RuleBasedStateMachine):
             weight = repeats * self.discount ** (self.periods - 1 - period)
             counts[ARMS.index(arm)] += weight * np.array([reward, trials - reward])
         if (live := self.twin._learner.posterior) is not None:
-            p, absorbed = live.absorbed_likelihood()
+            p, absorbed = live.engine.absorbed_likelihood(live.state)
             expected = np.log(p) @ counts[:, 0] + np.log1p(-p) @ counts[:, 1]
             np.testing.assert_allclose(np.diff(absorbed), np.diff(expected), atol=1e-6)
 

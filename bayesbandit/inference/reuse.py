@@ -13,7 +13,7 @@ from bayesbandit.schema.rows import Rows
 N_CHAINS = 4
 DEAR_TOLERANCE = 0.01  # The standard error in P(best) that a look aims at, where draws are dear.
 MOST_KEPT = 20_000_000  # Further draws than so many numbers are made again when they are needed.
-LEAST_EFFECTIVE = 0.4  # Below this share of the draws, new ones are cheaper than more weights.
+_LEAST_EFFECTIVE = 0.4  # Below this share of the draws, new ones are cheaper than more weights.
 # Reweighting by k of n rounds, with d parameters, loses about dk/n of the draws.
 _LOSS, _MOST_PENDING = 0.25, 64
 _LEAST_PENDING = 4  # New draws are so dear that this many rounds are always tried as weights.
@@ -46,9 +46,21 @@ def most_pending(problem: Problem, rounds: float) -> float:
     return min(max(_LOSS * rounds / problem.layout.size, _LEAST_PENDING), _MOST_PENDING)
 
 
-def log_weights(problem: Problem, draws: Draws, rows: Rows) -> np.ndarray:
-    gains = problem.likelihood.pointwise(draws.parameters, rows) @ rows.weight
+def log_weights(problem: Problem, parameters: np.ndarray, rows: Rows) -> np.ndarray:
+    gains = problem.likelihood.pointwise(parameters, rows) @ rows.weight
     return np.where(gains < np.inf, gains, -np.inf)
+
+
+@np.errstate(invalid="ignore")
+def can_serve(problem: Problem, old: Draws, rows: Rows, live: np.ndarray) -> bool:
+    """Whether old draws, weighted by new rows, stand for the posterior that ``live`` is from.
+
+    Even weights say nothing of a place where no old draw stands. Live ones there outweigh all.
+    """
+    gains = log_weights(problem, old.parameters, rows)
+    weights = np.exp(gains - gains.max())
+    is_even = weights.mean() ** 2 > _LEAST_EFFECTIVE * np.mean(weights**2)
+    return bool(is_even and np.median(log_weights(problem, live, rows)) <= gains.max())
 
 
 def systematic(log_weights: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:

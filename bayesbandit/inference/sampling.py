@@ -27,7 +27,7 @@ from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.inference.smc import chains, particles
 from bayesbandit.inference.smc.particles import Cloud, Update
 from bayesbandit.inference.smc.sampler import CALL, Budget, OverBudgetError
-from bayesbandit.inference.smc.smc import Particles, normalised
+from bayesbandit.inference.smc.smc import Particles
 from bayesbandit.inference.smc.tuning import Tuning
 from bayesbandit.inference.state import Memo
 from bayesbandit.inference.watch import Watch
@@ -351,9 +351,7 @@ class SamplingEngine(Engine[Sampled]):
     def _influence(self, state: Sampled, rows: Rows) -> np.ndarray | None:
         """For each block, the variance of some rows' log likelihood, if all are slight."""
         if isinstance(sampler := state.sampler, Walk):
-            chains = sampler.chains
-            parameters = self._nuts.density.coordinates.parameters(chains.points, chains.mask)
-            variance = np.var(self.problem.likelihood.pointwise(parameters, rows) @ rows.weight)
+            variance = reuse.log_weights(self.problem, self._some_parameters(sampler), rows).var()
             return np.zeros(1) if variance < _SLIGHT_FOR_CHAINS else None
         assert sampler is not None
         variances = np.zeros(len(sampler.points))
@@ -421,8 +419,17 @@ class SamplingEngine(Engine[Sampled]):
         if any(chains.may_have_modes(self._density, own, b) for own in clouds for b in blocks):
             return state.anchored()
         first = next(self._anchors_chains(state.anchor).batches(0))
-        gains = reuse.log_weights(self.problem, first, Rows.concatenate(state.pending))
-        return state if normalised(gains)[2] > reuse.LEAST_EFFECTIVE else state.anchored()
+        rows, live = Rows.concatenate(state.pending), self._some_parameters(state.sampler)
+        return state if reuse.can_serve(self.problem, first, rows, live) else state.anchored()
+
+    def _some_parameters(self, sampler: Cloud | Walk | None) -> np.ndarray:
+        """A few draws of the first replication, which cost no sampling."""
+        if isinstance(sampler, Walk):
+            chains = sampler.chains
+            return self._nuts.density.coordinates.parameters(chains.points, chains.mask)
+        assert sampler is not None
+        blocks = range(len(self._density.blocks))
+        return self._density.parameters(np.array([sampler.some(b, watch.N_DRAWS) for b in blocks]))
 
     def _reweighted(self, state: Sampled, seed: int) -> Chains:
         anchored = self._anchors_chains(state.anchor)
@@ -433,6 +440,7 @@ class SamplingEngine(Engine[Sampled]):
         def batches(chain: int) -> Iterator[Draws]:
             rng = generator(seed, chain, len(rows))
             for draws in anchored.batches(chain):
-                yield reuse.resampled(draws, reuse.log_weights(self.problem, draws, rows), rng)
+                gains = reuse.log_weights(self.problem, draws.parameters, rows)
+                yield reuse.resampled(draws, gains, rng)
 
         return anchored._replace(batches=batches)

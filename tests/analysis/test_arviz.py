@@ -115,30 +115,25 @@ def test_diagnose_sees_a_live_posterior_gone_astray(inference):
     bandit = bb.Bandit(bb.models.gaussian(2), inference=inference, random_seed=0)
     bandit.update(0, 1.0)
     assert bandit.diagnose().ok
-    bandit._learner.posterior.update(
+    bandit._learner.posterior.observe(
         Rows(np.array([0]), np.array([[3.0]]), np.empty((1, 0)), np.ones(1))[None]
     )
-    bandit._view = None
+    bandit._learner.settled, bandit._view = bandit._learner.posterior.state, None
     assert "differs from a fresh fit" in repr(bandit.diagnose())
     assert not bandit.diagnose().ok
 
 
 @pytest.mark.parametrize("inference", both_paths)
 @pytest.mark.parametrize("name", ["beta_bernoulli", "gaussian"])
-def test_diagnose_sees_every_reward_counted_twice(name, inference, monkeypatch):
+def test_diagnose_sees_every_reward_counted_twice(name, inference, count_twice):
     def diagnosis():
         bandit = bb.Bandit(getattr(bb.models, name)(["A", "B"]), inference=inference, random_seed=0)
         bandit.update_from(log_of(A=[1, 1, 0, 1], B=[0, 1, 0]))
-        return bandit.diagnose(), bandit.view().posterior
+        return bandit.diagnose()
 
-    honest, posterior = diagnosis()
-    assert honest.ok
-    engine = type(posterior)
-    update = engine.update
-    monkeypatch.setattr(
-        engine, "update", lambda self, rows: update(self, rows.with_weight(2 * rows.weight))
-    )
-    assert "does not follow from the history" in diagnosis()[0].verdict
+    assert diagnosis().ok
+    count_twice()
+    assert "does not follow from the history" in diagnosis().verdict
 
 
 def log_likelihood(model, **point):

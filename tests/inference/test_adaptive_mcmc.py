@@ -7,7 +7,7 @@ from helpers import assert_mean, frequencies, simulate
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.inference.sampling import SampledPosterior
+from bayesbandit.inference import laplace
 from bayesbandit.inference.smc import sampler, smc, tempering
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
@@ -80,25 +80,15 @@ def test_ranks_are_uniform_where_replications_move_together(name):
     assert calibration(study, alpha=0.001)["verdict"].item() == "calibrated"
 
 
-@pytest.fixture
-def _counting_twice(monkeypatch):
-    update = SampledPosterior.update
-    monkeypatch.setattr(
-        SampledPosterior,
-        "update",
-        lambda self, rows: update(self, rows.with_weight(2 * rows.weight)),
-    )
-
-
 @pytest.mark.slow
-@pytest.mark.usefixtures("_counting_twice")
-def test_ranks_reject_a_planted_bug():
+def test_ranks_reject_a_planted_bug(count_twice):
+    count_twice()
     assert calibration_p_value(MODELS["student_t"](), 60) < 0.001
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_counting_twice")
-def test_a_studys_verdict_rejects_a_planted_bug():
+def test_a_studys_verdict_rejects_a_planted_bug(count_twice):
+    count_twice()
     model = bb.models.gaussian(3)
     agent = bb.Bandit(model, inference="mcmc")
     study = simulate(agent, model, horizon=60, replications=100, record=True)
@@ -129,6 +119,7 @@ def test_a_struggling_sampler_grows_and_then_gives_up_with_every_row_kept(monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(smc, "step", collapse)
+        patch.setattr(laplace, "MOST_COORDINATES", 0)
         bandit.update(0, 1.0, repeats=80)
         assert sizes == sorted(sizes)
         assert sizes[-1] == sampler.MOST_PARTICLES

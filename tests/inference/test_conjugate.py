@@ -312,7 +312,7 @@ def test_a_direction_that_is_never_seen_keeps_its_variance(inference):
 
 def test_independent_arms_keep_no_joint_covariance():
     bandit = bb.Bandit(bb.models.gaussian(20_000))
-    assert bandit._learner.posterior.state.size == 4 * 20_000
+    assert bandit._learner.posterior.state[0].size == 4 * 20_000
 
 
 def test_an_infinite_mean_is_reported_as_infinite():
@@ -391,7 +391,7 @@ NEAR_MISSES = {
 def test_near_miss_goes_to_mcmc(name):
     model = build(NEAR_MISSES[name])
     assert bb.Bandit(model, bb.Uniform()).inference == "mcmc"
-    with pytest.raises(bb.ModelError, match="not conjugate: "):
+    with pytest.raises(bb.ModelError, match="does not suit conjugate: "):
         bb.Bandit(model, inference="conjugate")
 
 

@@ -7,6 +7,7 @@ from helpers import ARM, assert_mean, build
 from scipy import stats
 
 from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.density.landmarks import landmarks
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.smc import kernels, proposals, smc
 from bayesbandit.inference.smc.tuning import Tuning
@@ -46,9 +47,9 @@ def counts():
 def test_a_kernel_keeps_its_target(kernel, body):
     density, rng = density_of(read_model(build(body))), np.random.default_rng(0)
     [start], [exact] = (density.draw_reference(n, rng) for n in (N, 50_000))
-    state = kernels.State.at(Target(density, 0), start)
+    state = kernels.Evaluated.at(Target(density, 0), start)
     for _ in range(10):
-        state, _ = kernel(state, kernels.Settings(0.5, 1.5, True), rng)
+        state, _ = kernel(state, kernels.Settings(0.5, 1.5, True, landmarks(density)[0]), rng)
     assert np.any(state.position != start, axis=0).mean() > 0.7
     np.testing.assert_allclose(state.terms, state.target.terms(state.position))
     moved, exact = (density.parameters(position[None]) for position in (state.position, exact))
@@ -61,7 +62,7 @@ def test_a_step_goes_on_until_displaced_particles_have_arrived():
 
     density, rng = density_of(read_model(build(body))), np.random.default_rng(0)
     start = smc.Particles(density.draw_reference(512, rng)[0] + 3, Tuning(length=1.3), False)
-    only_hmc = smc.Kernels((kernels.hmc,), 0.75, (), ())
+    only_hmc = smc.Kernels((kernels.hmc,), 0.75, (), (), landmarks(density)[0])
     moved, statistics = smc.step(start, np.zeros(512), Target(density, 0), only_hmc, rng)
     assert_mean(moved.position.T, 0)
     assert statistics.proposals == statistics.sweeps == statistics.density_evaluations - 1

@@ -5,10 +5,9 @@ from fractions import Fraction
 import numpy as np
 import pymc as pm
 import pytest
-from helpers import ARM, build
+from helpers import ARM, build, prior_of
 
 import bayesbandit as bb
-from bayesbandit.inference.conjugate.gaussian import GaussianPosterior
 from bayesbandit.model.problem import read_model
 from bayesbandit.schema.rows import Rows
 
@@ -36,7 +35,7 @@ def inverse(matrix):
 
 def errors(covariance, noise, features, rewards, at, discount=1.0):
     """Of the mean and the deviation of the value at each of ``at``, in true deviations."""
-    posterior = GaussianPosterior(linear(covariance, noise), 1, np.random.default_rng(0))
+    posterior = prior_of(linear(covariance, noise), "conjugate")
     n = len(rewards)
     rows = Rows(np.zeros(n, int), rewards[:, None], features, np.ones(n))
     for row in range(n):

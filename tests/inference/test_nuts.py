@@ -11,7 +11,8 @@ from helpers import ARM, assert_mean, build, draws_of, frequencies, grid_prob_be
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.inference.nuts.posterior import NutsPosterior
+
+pytestmark = pytest.mark.usefixtures("nuts_costs_nothing")
 
 MODEL = bb.models.linear(3, 4)
 ASKED = {"x": np.array([1.0, -0.5, 0.2, 0.0])}
@@ -32,7 +33,7 @@ def pair(**options):
     ]
     for bandit in bandits:
         bandit.update_from(rounds(300, 0))
-    assert "NUTS" in repr(bandits[1])
+    assert "NUTS, since" in repr(bandits[1])
     return bandits
 
 
@@ -43,7 +44,7 @@ def assert_alike(exact, sampled):
     truth = exact.view().look.marginals(ASKED["x"][None])
     looked = draws_of(sampled.posterior(ASKED), "expected_reward")
     chosen = np.array(
-        [sampled._learner.posterior.draw_values(ASKED["x"][None])[0] for _ in range(2000)]
+        [sampled._learner.posterior.sample_values(ASKED["x"][None], 1)[0, 0] for _ in range(2000)]
     )
     many = sampled._learner.posterior.sample_values(ASKED["x"][None], 2000)[0]
     for values, worth in [(looked, 1000), (chosen, 700), (many, 150)]:
@@ -87,9 +88,9 @@ def test_the_first_choice_after_a_surprise_has_heard_of_it(reward):
         bandit.update(0, reward, {"x": 5 * ASKED["x"]})
     truth = exact.view().look.marginals(ASKED["x"][None])
     firsts = [
-        sampled._learner.posterior.fork(np.random.default_rng(seed)).draw_values(ASKED["x"][None])[
-            0, 0
-        ]
+        sampled._learner.posterior.fork(np.random.default_rng(seed)).sample_values(
+            ASKED["x"][None], 1
+        )[0, 0, 0]
         for seed in range(40)
     ]
     # Forks share the chain's start, which is itself a draw of the posterior before.
@@ -109,10 +110,8 @@ def test_evidence_under_a_prior_on_a_simplex():
     exact, sampled = (bb.Bandit(model, inference=i, random_seed=0) for i in ("auto", "mcmc"))
     for bandit in (exact, sampled):
         bandit.update_from({"arm": np.arange(300) % 2, "reward": counts})
-    forced = sampled.view().problem
-    nuts = NutsPosterior(forced, 1, np.random.default_rng(0))
-    assert nuts.restart(sampled.view().rows, watches_parameters=True)
-    found = nuts.refit(sampled.view().rows, 0)
+    assert "NUTS, since" in repr(sampled)
+    found = sampled.view().refit
     assert found.log_evidence == pytest.approx(exact.view().refit.log_evidence, abs=0.15)
 
 
@@ -157,7 +156,8 @@ def test_copies_of_an_unseeded_chain_split_their_traffic():
     bandit.update_from(rounds(300, 0))
     truth = exact.view().look.marginals(ASKED["x"][None])
     values = [
-        copy.copy(bandit)._learner.posterior.draw_values(ASKED["x"][None])[0] for _ in range(600)
+        copy.copy(bandit)._learner.posterior.sample_values(ASKED["x"][None], 1)[0, 0]
+        for _ in range(600)
     ]
     scores = (np.array(values) - truth.shift) / truth.scale
     # Nothing here is seeded, so the limit is six standard errors.
@@ -171,7 +171,7 @@ def test_modes_send_a_smooth_model_back_to_the_particles():
         pm.Normal("reward", pt.exp(mean) + pt.exp(-mean) - 2, 0.5, **ARM)
         pm.Deterministic("expected_reward", mean, **ARM)
 
-    bandit = bb.Bandit(build(body, 2), random_seed=0)
+    bandit = bb.Bandit(build(body, 2), inference="mcmc", random_seed=0)
     bandit.update_from({"arm": list("AB") * 150, "reward": np.linspace(0.5, 1.5, 300)})
     assert "chains of NUTS failed or disagreed" in repr(bandit)
     grid, rewards = np.linspace(-3, 3, 6001), np.linspace(0.5, 1.5, 300).reshape(-1, 2).T
@@ -196,7 +196,7 @@ def test_a_wide_centred_hierarchy_against_quadrature(repeats):
     seen = np.random.default_rng(0).normal(0, np.sqrt(0.1 + noise), n)
     bandit = bb.Bandit(build(body, range(n)), random_seed=0)
     bandit.update_from({"arm": range(n), "reward": seen, "repeats": repeats})
-    assert "NUTS" in repr(bandit)
+    assert "NUTS, since" in repr(bandit)
     spread = np.linspace(1e-4, 3, 3000)[:, None]
     log_mass = (
         stats.norm.logpdf(seen, 0, np.sqrt(spread**2 + noise)).sum(axis=1) - spread[:, 0] ** 2 / 2
@@ -213,4 +213,4 @@ def test_models_that_hint_at_modes_or_walls_never_leave_the_particles():
         pm.Potential("wall", pt.switch(mean[0] > mean[1], 0, -np.inf))
 
     for model in (bb.models.mixture_prior(2), bb.models.spike_and_slab(2), build(walled, 2)):
-        assert not bb.Bandit(model, bb.Uniform()).view().problem.suits_a_chain
+        assert "may have modes, walls" in repr(bb.Bandit(model, inference="mcmc"))

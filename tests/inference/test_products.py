@@ -1,14 +1,12 @@
 """Exact posteriors for several outcomes, hurdles, vectors and segments."""
 
-import pickle
 from functools import cache
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from bayesbandit.inference.conjugate.product import ProductPosterior
-from helpers import ARM, assert_mean, build
+from helpers import ARM, are_close, assert_mean, build, prior_of
 from scipy import special, stats
 
 from bayesbandit.inference.conjugate.recognition.matching import conjugacy
@@ -253,8 +251,8 @@ def some_rows(problem, n, rng):
 
 
 def posterior_of(problem, rows, replications=1):
-    posterior = ProductPosterior(problem, replications, np.random.default_rng(0))
-    posterior.update(rows)
+    posterior = prior_of(problem, "conjugate", replications)
+    posterior.observe(rows)
     return posterior
 
 
@@ -265,7 +263,7 @@ EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for
 @pytest.mark.parametrize("name", EVERY)
 def test_the_posterior_is_the_prior_weighted_by_the_likelihood(name):
     problem, rng, n = problem_of(name), np.random.default_rng(1), 40_000
-    assert choose_engine(problem) is ProductPosterior, conjugacy(problem)
+    assert choose_engine(problem).inference == "conjugate", conjugacy(problem)
     rows = some_rows(problem, 10, rng)
     points = problem.prior.draw_parameters(rng, n)
     log_weights = problem.likelihood.pointwise(points, rows) @ rows.weight
@@ -287,29 +285,19 @@ def test_rows_count_alike_one_by_one_in_a_batch_and_beside_other_replications(na
     whole = posterior_of(problem, rows[None])
     stepwise = posterior_of(problem, rows[None, :1])
     for i in range(1, 12):
-        stepwise.update(rows[None, i : i + 1])
-    assert whole.is_close(stepwise.state)
+        stepwise.observe(rows[None, i : i + 1])
+    assert are_close(whole.state, stepwise.state)
     both = posterior_of(problem, Rows.concatenate([others[None], rows[None]]), 2)
-    assert whole.is_close(both.state[1:])
-    assert not whole.is_close(both.state[:1])
+    assert are_close(whole.state, [own[1:] for own in both.state])
+    assert not are_close(whole.state, [own[:1] for own in both.state])
 
-    stepwise.fade(0.5)
-    assert posterior_of(problem, rows.with_weight(rows.weight / 2)[None]).is_close(stepwise.state)
+    stepwise.observe(rows[None, :0], 0.5)
+    assert are_close(
+        posterior_of(problem, rows.with_weight(rows.weight / 2)[None]).state, stepwise.state
+    )
     padding = Rows(rows.arm, rows.outcomes * np.nan, rows.contexts, rows.weight * 0)
-    assert whole.is_close(posterior_of(problem, Rows.concatenate([padding, rows])[None]).state)
-
-
-def test_forks_snapshots_and_states_are_apart_from_their_source():
-    problem = problem_of("funnel")
-    rows = some_rows(problem, 30, np.random.default_rng(0))
-    posterior = posterior_of(problem, rows[None])
-    before, fork = posterior.snapshot(), posterior.fork(np.random.default_rng(1))
-    posterior.update(rows[None])
-    np.testing.assert_array_equal(fork.state, before)
-    assert not fork.set_state(posterior.get_state(), rows)
-    posterior.restore(before)
-    assert posterior_of(pickle.loads(pickle.dumps(problem)), rows[None, :0]).set_state(
-        posterior.get_state(), rows
+    assert are_close(
+        whole.state, posterior_of(problem, Rows.concatenate([padding, rows])[None]).state
     )
 
 
@@ -336,7 +324,7 @@ def test_drawing_only_the_present_segment_gives_its_values(name):
 
 
 def test_arms_that_share_a_cell_are_not_taken_for_independent():
-    posterior = ProductPosterior(problem_of("arms_in_common"), 1, np.random.default_rng(0))
+    posterior = prior_of(problem_of("arms_in_common"), "conjugate")
     assert not posterior.marginals(np.empty((1, 0))).are_independent
 
 

@@ -1,6 +1,7 @@
 """One posterior behind choices and looks, what it reports, and data that it struggles with."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,15 @@ from helpers import ARM, assert_mean, build, draws_of, frequencies, log_of
 from scipy import special, stats
 
 import bayesbandit as bb
+from bayesbandit.inference import laplace
+from bayesbandit.inference.posterior import Posterior
 
 
 def played(model, rounds, **options):
-    bandit, rng = bb.Bandit(model, random_seed=0, **options), np.random.default_rng(0)
+    bandit, rng = (
+        bb.Bandit(model, inference="mcmc", random_seed=0, **options),
+        np.random.default_rng(0),
+    )
     for _ in range(rounds):
         bandit.update(bandit.choose(), rng.standard_t(4))
     return bandit
@@ -24,7 +30,8 @@ def two_mode_prior():
     pm.Normal("reward", pm.NormalMixture("theta", [0.5, 0.5], [-2, 2], 0.3, **ARM), 3, **ARM)
 
 
-def test_a_look_forks_the_live_particles_for_far_less_than_a_fit():
+def test_a_look_forks_the_live_particles_for_far_less_than_a_fit(monkeypatch):
+    monkeypatch.setattr(laplace, "MOST_COORDINATES", 0)
     model = bb.models.student_t(10)
     bandit = played(model, 200)
     forked = bandit.posterior()["sample_stats"]
@@ -56,7 +63,7 @@ def test_looking_is_repeatable_and_changes_no_choice(model):
 @pytest.mark.parametrize("discount", [1.0, 0.9])
 @pytest.mark.parametrize("model", [bb.models.student_t(3), build(two_mode_prior)])
 def test_a_copy_continues_exactly_from_any_round(model, discount):
-    bandit = bb.Bandit(model, discount=discount, random_seed=0)
+    bandit = bb.Bandit(model, inference="mcmc", discount=discount, random_seed=0)
     twin = copy.deepcopy(bandit)
     for t, reward in enumerate(np.random.default_rng(0).standard_t(2, 150)):
         twin = copy.deepcopy(twin) if t % 7 == 0 else twin
@@ -88,12 +95,11 @@ def student(centre=0.0, nu=4, arms=3, shape=None):
         (student(shape=2), False),
     ],
 )
-def test_a_state_is_taken_over_only_by_its_own_posterior(model, is_same):
-    bandit = played(student(), 30)
-    other = bandit.with_model(model)
-    state, rows = bandit._learner.posterior.get_state(), other._log.weighted()
-    assert other._learner.posterior.set_state(state, rows) == is_same
-    assert not other._learner.posterior.set_state({"mean": np.zeros(3)}, rows)
+def test_a_state_is_taken_over_only_by_its_own_posterior(model, is_same, tmp_path):
+    played(student(), 30).save(tmp_path / "bandit.nc")
+    with mock.patch.object(Posterior, "fitted", wraps=Posterior.fitted) as fitted:
+        bb.load(tmp_path / "bandit.nc", model).choose()
+    assert fitted.called != is_same
 
 
 def test_a_discount_fades_rows_whose_contexts_are_easily_confused():
@@ -133,7 +139,7 @@ def test_a_reward_is_accepted_after_ties_have_collapsed_a_scale(seed):
     def body():
         pm.Normal("reward", pm.Normal("mean", 0, 10, **ARM), pm.HalfNormal("sd", 2, **ARM), **ARM)
 
-    bandit, rewards = bb.Bandit(build(body, 2), random_seed=seed), [4] * 5 + [3]
+    bandit, rewards = bb.Bandit(build(body, 2), inference="mcmc", random_seed=seed), [4] * 5 + [3]
     for reward in rewards:
         bandit.choose()
         bandit.update("A", reward)
@@ -195,7 +201,7 @@ def test_a_look_reweights_the_last_ones_draws_and_still_follows_each_round():
 
 def test_old_draws_are_not_reused_once_the_posterior_has_left_them():
     model = build(lambda: pm.StudentT("reward", 4, mu=pm.Normal("mu", 0, 100, **ARM), **ARM), 2)
-    bandit = bb.Bandit(model, random_seed=0)
+    bandit = bb.Bandit(model, inference="mcmc", random_seed=0)
     bandit.update("A", 150.0)
     bandit.update("B", 20.0, repeats=90)
     assert bandit.prob_best()[0] > 0.99

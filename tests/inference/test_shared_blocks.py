@@ -21,7 +21,7 @@ def varying_lines():
 def test_varying_lines_against_the_dense_posterior(discount, tmp_path):
     model, rng = build(varying_lines, range(K)), np.random.default_rng(0)
     bandit = bb.Bandit(model, context=["x"], discount=discount, random_seed=0)
-    assert bandit.view().posterior.state.size < 30 * K
+    assert bandit.view().posterior.state[0].size < 30 * K
     arms, x, y = rng.integers(K, size=90), rng.normal(size=(90, 2)), rng.normal(size=90)
     bandit.update_from({"arm": arms[:70], "reward": y[:70], "x_0": x[:70, 0], "x_1": x[:70, 1]})
     for row in range(70, 90):
@@ -54,7 +54,7 @@ def test_a_hierarchy_of_many_arms_stays_exact_and_small():
     bandit.update(7, 9.0, repeats=1000)
     means = bandit.view().look.marginals(np.empty((1, 0))).mean()[0]
     np.testing.assert_allclose(means[6:8], 9 * np.array([1, 1.25]) / 1.251)
-    assert bandit.view().posterior.state.size == 9 * 20_000
+    assert bandit.view().posterior.state[0].size == 9 * 20_000
 
 
 @pytest.mark.slow

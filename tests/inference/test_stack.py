@@ -3,14 +3,11 @@
 import numpy as np
 import pymc as pm
 import pytest
-from helpers import ARM, build
+from helpers import ARM, build, prior_of
 from scipy import stats
 
 import bayesbandit as bb
-from bayesbandit.inference.engines import choose_engine
-from bayesbandit.inference.smc import ledger
-from bayesbandit.inference.smc.particles import ParticlePosterior
-from bayesbandit.inference.smc.stack import StackedPosterior
+from bayesbandit.inference import past
 from bayesbandit.model.problem import read_model
 from bayesbandit.schema.rows import Rows
 
@@ -44,9 +41,9 @@ def assert_standard(scores):
     ids=["vague", "contexts", "discount", "batches"],
 )
 def test_a_stack_follows_the_exact_posterior(model, context, discount, batch, monkeypatch):
-    monkeypatch.setattr(ledger, "_LENGTH", 16)
+    monkeypatch.setattr(past, "_LEAST_WAITING", 16)
     problem, rng = read_model(model, context), np.random.default_rng(0)
-    stack, exact = StackedPosterior(problem, N, rng), choose_engine(problem)(problem, N, rng)
+    stack, exact = (prior_of(problem, inference, N) for inference in ("mcmc", "conjugate"))
     for _ in range(80 // batch):
         rows = random_rows(problem, rng, batch)
         for posterior in stack, exact:
@@ -56,11 +53,10 @@ def test_a_stack_follows_the_exact_posterior(model, context, discount, batch, mo
     assert_standard((stack.draw_parameters(500) - centre) / spread)
 
 
-@pytest.mark.parametrize("engine", [StackedPosterior, ParticlePosterior])
-def test_particles_leave_a_mode_that_began_with_an_outlier(engine):
+def test_particles_leave_a_mode_that_began_with_an_outlier():
     model = build(lambda: pm.StudentT("reward", 4, mu=pm.Normal("mu", 0, 100, **ARM), **ARM), 2)
     problem, rewards = read_model(model), [9.0, 0.3, -0.4]
-    stack = engine(problem, N, np.random.default_rng(0))
+    stack = prior_of(problem, "mcmc", N)
     grid = np.linspace(-60, 100, 20_001)
     density = stats.norm.pdf(grid, 0, 100)
     for reward in rewards:
@@ -74,7 +70,7 @@ def test_particles_leave_a_mode_that_began_with_an_outlier(engine):
 
 def test_a_fork_and_its_stack_leave_each_other_alone():
     problem = read_model(bb.models.hierarchical_gaussian(3))
-    stacks = [StackedPosterior(problem, N, np.random.default_rng(0)) for _ in range(2)]
+    stacks = [prior_of(problem, "mcmc", N) for _ in range(2)]
     rng = np.random.default_rng(1)
     fork = stacks[0].fork(np.random.default_rng(2))
     prior = stacks[1].fork(np.random.default_rng(2)).draw_parameters(5)

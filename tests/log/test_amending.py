@@ -1,12 +1,15 @@
 """An amended row is taken back out of a posterior where that is right, and refitted where not."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
-from helpers import ARM, assert_mean, build, draws_of
+from helpers import ARM, are_close, assert_mean, build, draws_of
 
 import bayesbandit as bb
+from bayesbandit.inference.posterior import Posterior
 
 
 def fed(model, rewards, **options):
@@ -16,16 +19,18 @@ def fed(model, rewards, **options):
 
 
 def is_refitted(bandit, id, reward):
-    before = bandit._learner.posterior
-    bandit.update("A", reward, id=id)
-    return bandit._learner.posterior is not before
+    with mock.patch.object(Posterior, "fitted", wraps=Posterior.fitted) as fitted:
+        bandit.update("A", reward, id=id)
+    return fitted.called
 
 
 @pytest.mark.parametrize("discount", [1, 0.9])
 @pytest.mark.parametrize(
     ("n", "sampler"), [(60, "particles"), pytest.param(400, "NUTS", marks=pytest.mark.slow)]
 )
-def test_slight_rows_are_taken_back_by_a_sampler(n, sampler, discount, tmp_path):
+def test_slight_rows_are_taken_back_by_a_sampler(n, sampler, discount, tmp_path, request):
+    if sampler == "NUTS":
+        request.getfixturevalue("nuts_costs_nothing")
     rewards, model = np.random.default_rng(0).normal(size=n), bb.models.gaussian(["A", "B"])
     bandit = fed(model, rewards, inference="mcmc", discount=discount)
     bandit.update("B", 0.0)
@@ -107,4 +112,4 @@ def test_an_exact_posterior_is_as_if_it_had_always_been_told_so(name):
         columns |= {"id": rng.choice(20, 3, replace=False), "arm": rng.choice(["A", "B"], 3)}
         bandit.update_from(pd.DataFrame(columns), id="id")
     rebuilt = bandit.with_model(model).view().live
-    assert rebuilt.is_close(bandit.view().live.state)
+    assert are_close(rebuilt.state, bandit.view().live.state)

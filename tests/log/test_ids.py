@@ -155,7 +155,7 @@ def test_an_interrupted_update_leaves_no_trace(monkeypatch, first):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "update", interrupted)
+        patch.setattr(type(engine), "observe", interrupted)
         with pytest.raises(KeyboardInterrupt):
             bandit.update_from(table(first, (3, "B", 1)).assign(propensity=0.5), id="id")
     pd.testing.assert_frame_equal(bandit.history, before)

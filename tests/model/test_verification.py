@@ -143,7 +143,7 @@ CONJUGATE = {
 @pytest.mark.parametrize("part", ["likelihood", "prior"])
 @pytest.mark.parametrize("family", CONJUGATE)
 def test_a_wrong_exact_form_is_declined(plant, family, part):
-    assert conjugacy(read_model(build(CONJUGATE[family]), ["x"])).family == family
+    assert conjugacy(read_model(build(CONJUGATE[family]), ["x"])).direct.family == family
     if part == "likelihood":
         plant(feeds.Known, "unchecked", lambda f, *inputs: 1.001 * f(*inputs))
     else:
