@@ -94,15 +94,15 @@ def inspect(
     if not len(rows):
         return np.zeros(len(arms)), np.zeros(len(arms)), None
     fits = Target(density, block, rows).log_likelihood_by_row(draws)
-    losses = np.median(np.nanmax(fits, axis=0) - fits, axis=1)
+    losses = np.nanmax(fits) - fits
     rounds, outliers = (
         np.bincount(rows.arm - arms[0], weights, len(arms))
-        for weights in (rows.weight, rows.weight * (losses > _OUTLIER))
+        for weights in (rows.weight, rows.weight * (losses > _OUTLIER).mean(axis=1))
     )
     slack, is_suspicious = _DANGEROUS * rounds - outliers, outliers > _SUSPICIOUS * rounds
     if density.model.contexts:
         # A few outliers may be all the rows of some context, so each doubling of them is suspect.
-        slack, is_suspicious = np.minimum(slack, outliers), outliers > 0
+        slack, is_suspicious = np.minimum(slack, outliers), outliers >= 0.5
     if not is_suspicious.any():
         return slack, np.zeros(len(arms)), None
     if density.gradient is None:

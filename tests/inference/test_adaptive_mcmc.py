@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit.inference import laplace
-from bayesbandit.inference.smc import sampler, smc, tempering
+from bayesbandit.inference.smc import particles, sampler, smc, tempering
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
 
@@ -120,6 +120,7 @@ def test_a_struggling_sampler_grows_and_then_gives_up_with_every_row_kept(monkey
     with monkeypatch.context() as patch:
         patch.setattr(smc, "step", collapse)
         patch.setattr(laplace, "MOST_COORDINATES", 0)
+        patch.setattr(particles, "_MOST_STEPS", 0)
         bandit.update(0, 1.0, repeats=80)
         assert sizes == sorted(sizes)
         assert sizes[-1] == sampler.MOST_PARTICLES

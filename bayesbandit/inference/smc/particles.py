@@ -223,7 +223,7 @@ class Update:
         )
         if has_rivals or found.is_missed:
             start = self._weighted(index, rows := rows_of(self.density, self.past, index))
-            self._moved(index, lambda sampler: sampler.search(*start, rows), is_fit=True)
+            self._moved(index, lambda sampler: sampler.reweigh(*start, rows), is_fit=True)
 
     def sampler(self, index: int) -> Sampler:
         block, peaks = index % len(self.density.blocks), self.cloud.populations[index].peaks

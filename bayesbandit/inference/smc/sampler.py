@@ -112,6 +112,11 @@ class Sampler:
         """Move, grow to ``size``, and look for modes."""
         return self.step(particles, log_weights, self.target(rows), size=size, searches=_SEARCHES)
 
+    def reweigh(self, particles: Particles, log_weights: np.ndarray, rows: Rows) -> Result:
+        """Where the modes' shares may be far out, which one search would only go toward mending."""
+        particles, _ = self.search(particles, log_weights, rows)
+        return self.search(particles, np.zeros(particles.size), rows)
+
     def add(self, particles: Particles, log_weights: np.ndarray, old: Rows, new: Rows) -> Result:
         order, start, total = self.rng.permutation(len(new)), 0, Statistics()
         while start < len(new):
