@@ -108,7 +108,7 @@ class Posterior(Belief):
     def fork(self, rng: np.random.Generator) -> "Posterior":
         """The same posterior with its own randomness. Using either leaves the other as it was."""
         self._is_own = False
-        twin = Posterior(self.engine, self.state, rng)
+        twin = Posterior(self.engine, self.engine.decorrelated(self.state), rng)
         twin._donates = self._donates
         return twin
 

@@ -199,9 +199,9 @@ class SamplingEngine(Engine[Sampled]):
         return density.parameters(points), (heights - priors).sum(axis=0)
 
     def decorrelated(self, state: Sampled) -> Sampled:
-        if isinstance(walk := state.sampler, Walk):
-            return state._replace(sampler=walk._replace(extra=N_CHAINS * FORGETTING))
-        return state
+        if isinstance(own := state.sampler, Walk):
+            return state._replace(sampler=own._replace(extra=N_CHAINS * FORGETTING))
+        return state._replace(sampler=own and own._replace(clock=[own.clock[0], None]))
 
     def method(self, state: Sampled) -> str:
         if state.sampler is None:
@@ -238,7 +238,10 @@ class SamplingEngine(Engine[Sampled]):
         )
         may_reuse = len(rows) == 1 == discount and rows.weight.min(initial=0) >= 0
         if self._density.can_ignore_outliers:
-            restores = not self.problem.contexts
+            restores, fits = (
+                not self.problem.contexts,
+                None if watch.can_ignore_arms(self._density) else fits,
+            )
             state = state._replace(watch=state.watch.after(rows, fits, discount, restores))
             if state.watch.slack.min() < 0:
                 state, has_rivals = self._inspected(state, stream)

@@ -5,13 +5,17 @@ posterior from all over the prior, and each peak that they find is weighed again
 
 That is dear, so it waits until it could matter. A heavy-tailed likelihood makes a new mode only
 from rows that the present one leaves as outliers. So each arm has some *slack*, which its outliers
-use up and its other rows restore, and an inspection is due when none is left.
+use up and its other rows restore, and an inspection is due when none is left. Where arms are
+pooled, an arm may be the outlier, and then any row can tip the balance.
 """
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.landmarks import landmarks
 from bayesbandit.schema.rows import Rows
@@ -22,7 +26,9 @@ _SUSPICIOUS, _DANGEROUS = 0.25, 0.35
 _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
 _MISSED = 2.0  # In nats: a mode that some draws should stand in.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
-_SCOUTS, _CLIMBS, _JITTERS = 8, 60, 8
+_FAR = 3.0  # In standard deviations.
+_SCOUTS, _CLIMBS = 8, 60
+_CLOUD = np.array([-1.36, -0.39, 0.39, 1.36])  # Four quantiles of a Normal, with its variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
 _MOST_ROWS = 1000  # Scouts first climb on a sample of so many rows.
 _WAYPOINTS = np.linspace(0, 1, 9)
@@ -77,12 +83,24 @@ class Survey(NamedTuple):
         Points around the rivals that matter, shaped (coordinate, point).
     is_missed : bool
         Whether one of them that no jump of one arm could reach holds much of the mass.
+    successor : ndarray or None
+        If that is nearly all: its means and deviations, shaped (2, coordinate).
     """
 
     peak: np.ndarray
     lags: np.ndarray
     peaks: np.ndarray | None = None
     is_missed: bool = False
+    successor: np.ndarray | None = None
+
+
+@lru_cache(maxsize=32)
+def can_ignore_arms(density: Density) -> bool:
+    """Whether arms are pooled, and the pool may hold one to it by giving up on its rows."""
+    model, terms = density.model, density.terms
+    is_composite = sum(depends_on([model.value], [own]) for own in model.parameters) > 1
+    has_both = bool(density.shared.size and density.local.size and density.can_ignore_outliers)
+    return has_both and (is_composite or depends_on([terms.arm_prior], terms.shared))
 
 
 @np.errstate(all="ignore")
@@ -103,6 +121,10 @@ def inspect(
     if density.model.contexts:
         # A few outliers may be all the rows of some context, so each doubling of them is suspect.
         slack, is_suspicious = np.minimum(slack, outliers), outliers >= 0.5
+    if can_ignore_arms(density):
+        by_arm = Target(density, block).terms(draws)[1:]
+        oddness = np.median(by_arm.max(axis=0) - by_arm, axis=1) - density.local.size / 2
+        is_suspicious |= oddness > _OUTLIER
     if not is_suspicious.any():
         return slack, np.zeros(len(arms)), None
     if density.gradient is None:
@@ -111,9 +133,10 @@ def inspect(
     else:
         found = survey(density, block, rows, draws, rng)
     # No row can bring a rival nearer than by the loss of the worst.
-    margins = (found.lags - _RELEVANT).clip(0) / losses.max()
+    rate = (1 - _DANGEROUS) / losses.max()
+    margins = (found.lags - _RELEVANT).clip(0) * rate
     slack = np.minimum(np.maximum(slack, (_DANGEROUS - _SUSPICIOUS) * rounds), margins)
-    return slack, np.where((margins > 0) & (margins < np.inf), _RELEVANT / losses.max(), 0), found
+    return slack, np.where((margins > 0) & (margins < np.inf), _RELEVANT * rate, 0), found
 
 
 @np.errstate(all="ignore")
@@ -130,33 +153,29 @@ def survey(
     here = draws[:, [target.log_density(draws).argmax()]]
     # Each coordinate's landmarks are taken from end to end.
     spread = np.sort(fixed)[:, np.linspace(0, fixed.shape[1] - 1, _SCOUTS).astype(int)]
-    held = np.hstack([here, rng.permuted(spread, axis=1)])[:, : 1 + n_held]
+    starts = np.hstack([here, rng.permuted(spread, axis=1)])
+    held, free = starts[:, : 1 + n_held].copy(), starts[:, : 1 + _SCOUTS * bool(n_shared)]
     held[:n_shared] = here[:n_shared]
-    free = np.hstack([here, fixed[:, rng.permutation(fixed.shape[1])[:_SCOUTS]]])
-    free = free[:, : 1 + _SCOUTS * bool(n_shared)]
-    scouts, steps = np.hstack([held, free]), np.ptp(spread[:, 1:-1], axis=1) / _SCOUTS
-    steps = np.tile(steps[:, None], scouts.shape[1])
-    steps[:n_shared, : 1 + n_held] = 0.0
+    scouts, widths = np.hstack([held, free]), draws.std(axis=1, keepdims=True).clip(1e-100)
+    steps = np.tile(np.ptp(spread[:, 1:-1], axis=1, keepdims=True) / _SCOUTS, scouts.shape[1])
+    steps[:, [0, 1 + n_held]] = widths
+    is_free = np.ones(scouts.shape, bool)
+    is_free[:n_shared, : 1 + n_held] = False
+    # Pooled arms would follow the shared coordinates into a funnel before finding their rows.
+    steps[:n_shared, : None if can_ignore_arms(density) else 1 + n_held] = 0.0
     for sample in _samples(rows, rng):
-        scouts = _climbed(Target(density, block, sample), scouts, steps)
-        held, free = np.split(scouts, [1 + n_held], axis=1)
-        are_apart = [_are_apart(Target(density, block, sample), own) for own in (held, free)]
-        by_arm, whole = are_apart[0][1:], are_apart[1][0]
-        if not (by_arm.any() or whole.any()):
-            return Survey(free[:, 0], np.full(len(by_arm), np.inf))
+        sampled = Target(density, block, sample)
+        scouts = _climbed(sampled.gradient, scouts, steps)
+        by_arm, whole = _rivals(sampled, scouts, 1 + n_held)
+        if not (by_arm.any() or whole.any() or can_ignore_arms(density)):
+            return Survey(scouts[:, 1 + n_held], np.full(len(by_arm), np.inf))
 
-    # A peak's mass is judged by the heights around it, since a funnel's neck is high but empty.
-    widths = np.square(target.gradient(draws)).mean(axis=1).clip(1e-300) ** -0.5
-    noise = np.minimum(widths, draws.std(axis=1))[:, None] * rng.standard_normal(
-        (len(here), _JITTERS)
-    )
-    around = scouts[..., None] + noise[:, None]
-    heights = (
-        target.terms(around.reshape(len(here), -1)).reshape(-1, *around.shape[1:]).mean(axis=2)
-    )
-    of_held, of_free = heights[1:, : 1 + n_held], heights[:, 1 + n_held :].sum(axis=0)
+    scouts, widths, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
+    by_arm, whole = _rivals(target, scouts, 1 + n_held)
+    (held, free), of_held = np.split(scouts, [1 + n_held], axis=1), masses[1:, : 1 + n_held]
+    of_free = masses[:, 1 + n_held :].sum(axis=0)
     arm_lags = np.where(by_arm, of_held[:, :1] - of_held, np.inf)
-    lags = np.where(whole, of_free[0] - of_free, np.inf)
+    lags = np.where(whole & (of_free > -np.inf), of_free[0] - of_free, np.inf)
     nearest = np.fmin(np.fmin.reduce(arm_lags, axis=1), np.fmin.reduce(lags))
     if not (nearest < _RELEVANT).any():
         return Survey(free[:, 0], nearest)
@@ -164,12 +183,20 @@ def survey(
     best = np.tile(np.nan_to_num(arm_lags, nan=np.inf).argmin(axis=1), density.local.size)
     rival = np.append(here[:n_shared], held[np.arange(n_shared, len(here)), best])
     peaks = np.column_stack([rival, held[:, 0], free[:, lags < _RELEVANT]])
-    shape = len(here), fixed.shape[1]
-    peaks = np.resize(peaks.T, shape[::-1]).T + noise.std(axis=1)[:, None] * rng.standard_normal(
-        shape
-    )
-    is_missed = any(_is_unvisited(target, draws, peak) for peak in free.T[lags < _MISSED])
-    return Survey(free[:, 0], nearest, peaks, is_missed)
+    peaks = peaks[:, np.arange(fixed.shape[1]) % peaks.shape[1]]
+    peaks += widths[:, [1 + n_held]] * rng.standard_normal(peaks.shape)
+    # A rival whose shared coordinates some draw has is for jumps of single arms to reach.
+    gaps = np.abs(free[:n_shared, :, None] - draws[:n_shared, None])
+    is_far = (gaps > _FAR * widths[:n_shared, 1 + n_held :, None]).any(axis=0).all(axis=1)
+    unseen = [
+        k
+        for k in np.flatnonzero(is_far & (lags < _MISSED))
+        if _is_unvisited(target, draws, free[:, k])
+    ]
+    first = 1 + n_held + min(unseen, key=lags.item, default=0)
+    successor = np.array([scouts[:, first], widths[:, first]])
+    is_beaten = lags[unseen].min(initial=0) < -_RELEVANT
+    return Survey(free[:, 0], nearest, peaks, bool(unseen), successor if is_beaten else None)
 
 
 def _samples(rows: Rows, rng: np.random.Generator) -> list[Rows]:
@@ -179,15 +206,60 @@ def _samples(rows: Rows, rng: np.random.Generator) -> list[Rows]:
     return [rows[chosen].with_weight(np.full(_MOST_ROWS, rows.weight.sum() / _MOST_ROWS)), rows]
 
 
-def _climbed(target: Target, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _climbed(
+    gradient: Callable[[np.ndarray], np.ndarray],
+    points: np.ndarray,
+    steps: np.ndarray,
+    longest: np.ndarray | float = np.inf,
+) -> np.ndarray:
     """By Rprop (Riedmiller and Braun 1993), which reads only the signs of slopes, at any scale."""
     before = np.zeros_like(points)
     for _ in range(_CLIMBS):
-        signs = np.sign(target.gradient(points))
+        signs = np.sign(gradient(points))
         steps = steps * np.where(signs * before < 0, _SHORTER, np.where(signs * before, _LONGER, 1))
-        before = np.where(signs * before < 0, 0.0, signs)
+        before, steps = np.where(signs * before < 0, 0.0, signs), np.minimum(steps, longest)
         points = points + steps * before
     return points
+
+
+def _weighed(
+    target: Target,
+    peaks: np.ndarray,
+    widths: np.ndarray,
+    is_free: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The means and deviations of a Gaussian around each peak, and its log mass, term by term.
+
+    Height is no guide to mass, since a funnel's neck is high but empty. So each Gaussian climbs the
+    evidence lower bound, which is estimated at a few fixed points.
+    """
+    noise = rng.permuted(np.tile(_CLOUD, (len(peaks), 1)), axis=1)[:, None] * is_free[..., None]
+
+    def cloud(fit: np.ndarray) -> np.ndarray:
+        return (fit[0, ..., None] + np.exp(fit[1, ..., None]) * noise).reshape(len(peaks), -1)
+
+    def gradient(fit: np.ndarray) -> np.ndarray:
+        slopes = target.gradient(cloud(fit)).reshape(noise.shape)
+        return np.array([slopes.mean(axis=2), (slopes * noise).mean(axis=2) * np.exp(fit[1]) + 1])
+
+    start = np.broadcast_to(widths, peaks.shape)
+    steps, longest = (
+        np.array([start, np.ones_like(start)]) * is_free,
+        np.array([[[np.inf]], [[0.5]]]),
+    )
+    fit = _climbed(gradient, np.array([peaks, np.log(start)]), steps, longest)
+    masses = target.terms(cloud(fit)).reshape(-1, *noise.shape[1:]).mean(axis=2)
+    shared, local = np.split(fit[1], [target.density.shared.size])
+    masses[0] += shared.sum(axis=0)
+    masses[1:] += local.reshape(-1, *masses[1:].shape).sum(axis=0)
+    return fit[0], np.exp(fit[1]), masses
+
+
+def _rivals(target: Target, scouts: np.ndarray, n_held: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the held scouts have left the first, arm by arm, and which of the free ones."""
+    held, free = np.split(scouts, [n_held], axis=1)
+    return _are_apart(target, held)[1:], _are_apart(target, free)[0]
 
 
 def _are_apart(target: Target, points: np.ndarray) -> np.ndarray:

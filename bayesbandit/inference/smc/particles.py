@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import log, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,7 @@ _MOVE_BELOW, _TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
 _PRESSING = 1.2 * _TEMPER_BELOW  # A share at which a move cannot wait.
 _COMPANY = 8  # Other moves wait for up to this many rounds, to share their overhead.
 _BULK = 32  # Draws made at once are averaged, so this many count as one.
+_GOLDEN = (sqrt(5) - 1) / 2  # Its multiples spread most evenly round a circle.
 _MOVED_AT_ONCE = 32  # Their arrays stay in the processor's cache.
 _MOST_STEPS = 4  # A row that needs more tempering than this gets the whole sampler.
 _POWERS = 0.7 ** np.arange(30)  # The rises to choose from, as shares of what is left.
@@ -91,7 +92,7 @@ class Cloud(NamedTuple):
     budgets, prices
         The draws left before a move, and what a round takes from those.
     clock
-        The rounds so far, and whether there has been a draw since the last.
+        The rounds so far, and the levels at which particles were picked since the last, if any.
     """
 
     points: np.ndarray
@@ -103,7 +104,7 @@ class Cloud(NamedTuple):
     budgets: np.ndarray
     prices: np.ndarray
     populations: list[Population]
-    clock: list[int]
+    clock: list[Any]
 
     def copy(self) -> "Cloud":
         return Cloud._make([part.copy() for part in self])
@@ -144,7 +145,7 @@ def at_prior(density: Density, replications: int, rng: np.random.Generator) -> C
     arrays = (*np.empty((2, n_populations, n)), *np.empty((3, n_populations)))
     blank = [Population(Particles(np.empty((0, 0)), Tuning(), False))] * n_populations
     points = np.tile(points, (replications, 1, 1))
-    cloud = Cloud._make([points, scores, cumulative, *arrays, blank, [0, 0]])
+    cloud = Cloud._make([points, scores, cumulative, *arrays, blank, [0, None]])
     no_rows = Rows.empty(density.model.contexts.layout.size, density.model.outcome_layout.size)
     update = Update(density, cloud, Past((no_rows,) * replications), rng)
     starts = (own for _ in range(replications) for own in density.draw_reference(n, rng))
@@ -183,7 +184,7 @@ class Update:
         cloud, n_blocks = self.cloud, len(self.density.blocks)
         counts = (rows.weight > 0).sum(axis=1)
         cloud.budgets[:] -= (counts.repeat(n_blocks) if n_blocks > 1 else counts) * cloud.prices
-        cloud.clock[1] = False
+        cloud.clock[1] = None
         # One pass serves either a row of each replication, or all the rows of one population.
         if rows.shape[1] <= min(len(rows), _MOVED_AT_ONCE) and rows.weight.min(initial=0) >= 0:
             fits = [self._absorb_column(rows[:, i : i + 1]) for i in range(rows.shape[1])]
@@ -218,11 +219,14 @@ class Update:
         is_multimodal = has_rivals or self.density.prior_has_modes
         self.cloud.populations[index] = population._replace(
             particles=population.particles._replace(is_multimodal=is_multimodal),
-            is_in_doubt=population.is_in_doubt or found.is_missed,
+            is_in_doubt=found.successor is None and (population.is_in_doubt or found.is_missed),
             peaks=found.peaks,
         )
         if has_rivals or found.is_missed:
             start = self._weighted(index, rows := rows_of(self.density, self.past, index))
+            if found.successor is not None:
+                position = self.rng.normal(*found.successor, (self._n, self.density.block_size)).T
+                start = Particles(position.copy(), Tuning(), True), np.zeros(self._n)
             self._moved(index, lambda sampler: sampler.reweigh(*start, rows), is_fit=True)
 
     def sampler(self, index: int) -> Sampler:
@@ -447,14 +451,18 @@ def drawn(
     density: Density, cloud: Cloud, past: Past, n: int, rng: np.random.Generator, donate: bool
 ) -> tuple[Cloud, np.ndarray]:
     """The cloud after some draws, and those, shaped (block, coordinate, replication and draw)."""
-    # The first draw after a round was paid for with it.
-    budgets = cloud.budgets - max(n / _BULK, 1) if cloud.clock[1] else cloud.budgets
-    cloud = Cloud(*cloud[:6], budgets, *cloud[7:9], [cloud.clock[0], True])
+    (rounds, last), budgets = cloud.clock, cloud.budgets
+    levels = rng.random((len(budgets), n))
+    # The first draw after a round was paid for with it. Those after it go round the particles
+    # evenly, so that they are as good as independent draws of the posterior itself.
+    if last is not None:
+        budgets = budgets - max(n / _BULK, 1)
+        levels = (last[:, :1] + _GOLDEN) % 1 if n == 1 else levels
+    cloud = Cloud(*cloud[:6], budgets, *cloud[7:9], [rounds, levels])
     if budgets.min() <= 1 - min(_COMPANY, len(past.merged)):
         cloud = cloud if donate else cloud.copy()
         cloud.clock[0] = -1
         Update(density, cloud, past, rng).move_due()
-    levels = rng.random((len(budgets), n))
     by_block = np.empty((len(density.blocks), density.block_size, len(past.merged) * n))
     _pick(cloud.points, cloud.cumulative, levels, by_block)
     return cloud, by_block
