@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.agent.view import View
+from bayesbandit.inference.engine import TOLERANCE
 from bayesbandit.inference.look import FEW
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Belief, mean_best_shares
@@ -36,7 +37,7 @@ class _Resampled(Belief):
         if self._is_table:
             chances = mean_best_shares(self._pool(), available)
         else:
-            chances = self._view.look.prob_best(self._distinct, available)[0][None]
+            chances = self._view.look.prob_best(self._distinct, available, TOLERANCE)[0][None]
         return chances.repeat(len(contexts) // len(chances), axis=0)
 
     def marginals(self, contexts: np.ndarray) -> Marginals | None:

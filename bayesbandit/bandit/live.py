@@ -189,7 +189,8 @@ class Bandit:
         mask = self._allowed(available)
         index = self._problem.contexts.row_labels(context)
         with self._lock:
-            assigned = assignments(self.view(), n, contexts, mask, self._rng)
+            view, rng = self.view(), generator(int(self._rng.integers(2**63)))
+        assigned = assignments(view, n, contexts, mask, rng)
         return assigned if index is None else assigned.set_axis(index)
 
     @spinner("Sampling")

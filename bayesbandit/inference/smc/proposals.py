@@ -11,6 +11,7 @@ that a lost mode can be found again. Where they lie never changes what the sampl
 
 import numpy as np
 
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.density.landmarks import HUGE, resolution
 
 _CENTRES, _LANDMARK_CENTRES = 16, 8  # They are chosen anew each time, so a few are enough.
@@ -20,7 +21,6 @@ _DISCRETE_WIDTH = 0.3  # A discrete value fills a cell of width one, and should 
 # A gap 5 times as wide as the 8 spacings on either side of it separates two modes. In a sample of
 # a smooth density, about one spacing in ten billion is so wide.
 _GAP, _SPACINGS = 5, 8
-_MOST_NUMBERS = 2_000_000  # It bounds the size of any array here.
 
 
 def propose(
@@ -37,7 +37,7 @@ def propose(
     """
     n = points.shape[-1]
     half, fixed = n // 2, _place(landmarks, _LANDMARK_CENTRES, rng)
-    proposals, log_ratios = [], []
+    proposals, ratios = [], []
     for own, other in (slice(half), slice(half, n)), (slice(half, n), slice(half)):
         fitted = _place(points[..., other], _CENTRES, rng)
         centres, widths = (
@@ -48,15 +48,38 @@ def propose(
         picked = rng.integers(centres.shape[-1], size=groups.shape)
         steps = rng.standard_t(2, (len(points), *groups.shape))
         proposals.append(centres[:, groups, picked] + widths[:, groups, picked] * steps)
-        both = np.stack([points[:, groups, np.arange(n)[own]], proposals[-1]])[..., None]
-        heights, density = (widths[..., :1] / widths).prod(axis=0), 0.0
-        per_pass = max(_MOST_NUMBERS // both.size, 1)
-        for start in range(0, centres.shape[-1], per_pass):
-            some = (..., groups, slice(start, start + per_pass))
-            falloff = (1 + np.square((both - centres[some]) / widths[some]) / 2).prod(axis=1)
-            density = density + (heights[some] / (falloff * np.sqrt(falloff))).sum(axis=-1)
-        log_ratios.append(np.subtract(*np.log(density)))
-    return np.concatenate(proposals, axis=-1), np.concatenate(log_ratios, axis=-1)
+        current = points[:, groups, np.arange(n)[own]]
+        ratios.append(np.empty(groups.shape))
+        arrays = current, proposals[-1], groups, centres, 1 / widths
+        _density_ratios(*map(np.ascontiguousarray, arrays), ratios[-1])
+    return np.concatenate(proposals, axis=-1), np.log(np.concatenate(ratios, axis=-1))
+
+
+@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
+def _density_ratios(
+    current: np.ndarray,
+    proposed: np.ndarray,
+    groups: np.ndarray,
+    centres: np.ndarray,
+    sharpness: np.ndarray,
+    ratios: np.ndarray,
+) -> None:
+    """Centres are the inner loop, which has no branch and so runs on whole vectors."""
+    heights, here, there = np.empty((3, centres.shape[2]))
+    for site, i in np.ndindex(groups.shape):
+        heights[:], here[:], there[:] = 1.0, 1.0, 1.0
+        for j in range(len(centres)):
+            at, by = centres[j, groups[site, i]], sharpness[j, groups[site, i]]
+            old, new = current[j, site, i], proposed[j, site, i]
+            for k in range(len(at)):
+                heights[k] *= by[k] / by[0]
+                here[k] *= 1 + ((old - at[k]) * by[k]) ** 2 / 2
+                there[k] *= 1 + ((new - at[k]) * by[k]) ** 2 / 2
+        above = below = 0.0
+        for k in range(len(heights)):
+            above += heights[k] / (here[k] * np.sqrt(here[k]))
+            below += heights[k] / (there[k] * np.sqrt(there[k]))
+        ratios[site, i] = above / below
 
 
 def _place(points: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
