@@ -7,9 +7,6 @@ import pytest
 
 import bayesbandit as bb
 
-# Modules whose functions do not list theirs yet.
-EXEMPT = ("bayesbandit.bandit.",)
-
 
 def exported(module):
     for thing in (getattr(module, name) for name in module.__all__):
@@ -42,7 +39,7 @@ def listed(thing):
 CHECKED = {
     f"{thing.__module__}.{thing.__qualname__}": thing
     for thing in public()
-    if len(parameters(thing)) > 1 and not thing.__module__.startswith(EXEMPT)
+    if len(parameters(thing)) > 1
 }
 
 

@@ -30,6 +30,7 @@ def from_pymc(
 
     Parameters
     ----------
+    model : pymc.Model
     arm : str
         The ``pm.Data`` that says which arm each row played.
     expected_reward : str or dict, optional
@@ -69,6 +70,7 @@ def from_bambi(
 
     Parameters
     ----------
+    model : bambi.Model
     arm : str
         The column that says which arm each row played.
     expected_reward : str or dict, optional

@@ -154,9 +154,16 @@ class Bandit:
         available: Iterable[Hashable] | None = None,
         slate: int | Slate | None = None,
     ) -> Any:
-        """The label of the arm to play next, from among ``available`` if that is given.
+        """The label of the arm to play next.
 
-        With ``slate``, which is a number, a ``Cascade`` or a ``Slate``, it is a list of arms.
+        Parameters
+        ----------
+        context : dict, Series or DataFrame, optional
+            The round's contexts.
+        available : list of labels, optional
+            The arms to choose among. By default, all that are not retired.
+        slate : int, Cascade or Slate, optional
+            Choose a list of arms.
         """
         labels, contexts = self._problem.arms.labels, self._problem.contexts.for_value(context)
         with self._lock:
@@ -182,7 +189,13 @@ class Bandit:
     ) -> pd.DataFrame:
         """``n`` independent choices, each with the ``propensity`` with which its ``arm`` was drawn.
 
-        ``context`` is one context for all, or a table of ``n``, whose pandas index is kept.
+        Parameters
+        ----------
+        n : int
+        context : dict, Series or DataFrame, optional
+            One for all, or a table of ``n``, whose pandas index is kept.
+        available : list of labels, optional
+            The arms to choose among. By default, all that are not retired.
         """
         n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
         contexts = self._problem.contexts.for_value(context, n)
@@ -197,7 +210,14 @@ class Bandit:
     def traffic_split(
         self, context: Context | None = None, *, available: Iterable[Hashable] | None = None
     ) -> xr.DataArray:
-        """The probability with which ``assign`` would now give each arm."""
+        """The probability with which ``assign`` would now give each arm.
+
+        Parameters
+        ----------
+        context : dict, Series or DataFrame, optional
+        available : list of labels, optional
+            The arms to choose among. By default, all that are not retired.
+        """
         contexts = self._problem.contexts.for_value(context)
         mask = self._allowed(available)
         [split] = traffic_split(self.view(), contexts, mask)
@@ -337,8 +357,12 @@ class Bandit:
     ) -> xr.DataArray:
         """The posterior probability that each arm is the best, with ties split evenly.
 
-        Its attribute ``standard_error`` is at most ``tolerance``: by default 0.004 where draws are
-        cheap, and otherwise 0.01.
+        Parameters
+        ----------
+        context : dict, Series or DataFrame, optional
+        tolerance : float, optional
+            The most that the result's attribute ``standard_error`` may be: by default 0.004 where
+            draws are cheap, and otherwise 0.01.
         """
         contexts = self._problem.contexts.for_value(context)
         if tolerance is not None:
@@ -367,6 +391,7 @@ class Bandit:
 
         Parameters
         ----------
+        context : dict, Series or DataFrame, optional
         control : label, optional
             Adds ``lift`` over this arm with its interval, ``difference`` and
             ``prob_beats_control``.
@@ -383,7 +408,12 @@ class Bandit:
     ) -> xr.DataTree:
         """Independent chains of draws for ArviZ, with the prior, the data and a ``bandit`` group.
 
-        Given no context, a contextual model leaves out whatever depends on one.
+        Parameters
+        ----------
+        context : dict, Series or DataFrame, optional
+            Without one, a contextual model leaves out whatever depends on it.
+        draws, chains : int
+            The length of each chain, and their number.
         """
         draws, chains = whole_number("draws", draws), whole_number("chains", chains)
         return build_tree(self.view(), self._optional(context), draws, chains)
@@ -402,7 +432,12 @@ class Bandit:
 
         It stops once settling on an arm has an expected loss per round under ``tolerance``, but
         never on a retired arm, on one that leads by its prior, or under a failed check.
-        By default that is 0.2% of the leading arms' value, or 1% of their interval if that is less.
+
+        Parameters
+        ----------
+        tolerance : float, optional
+            By default 0.2% of the leading arms' value, or 1% of their interval if that is less.
+        context : dict, Series or DataFrame, optional
         """
         return decide(Standing(self.view(), self._problem.contexts.for_value(context)), tolerance)
 
@@ -410,7 +445,16 @@ class Bandit:
     def trajectory(
         self, context: Context | None = None, *, points: int = 50, beliefs: bool = True
     ) -> xr.Dataset:
-        """``pulls`` over ``t``, and with ``beliefs`` a rough ``prob_best`` and ``entropy``."""
+        """How the ``pulls`` and the beliefs came about, over ``t``.
+
+        Parameters
+        ----------
+        context : dict, Series or DataFrame, optional
+        points : int
+            The most moments to report.
+        beliefs : bool
+            Whether to replay the log, for a rough ``prob_best`` and ``entropy``.
+        """
         contexts = self._problem.contexts.for_value(context) if beliefs else None
         return replay(self.view(), contexts, whole_number("points", points))
 
@@ -429,8 +473,13 @@ class Bandit:
     ) -> "Bandit":
         """A new bandit with the same history and settings under another model.
 
-        The model may add arms. It has this one's contexts and outcomes, unless others are named.
-        A converted bandit takes the same kind of source model, whose own rows are not added.
+        Parameters
+        ----------
+        model : pymc.Model
+            It may add arms. A converted bandit takes the same kind of source model, whose own rows
+            are not added.
+        context, outcomes : list of str, optional
+            By default, this bandit's.
         """
         names = self._problem.declared_context if context is None else context
         old = self._agent
@@ -525,11 +574,19 @@ def load(
 ) -> Bandit:
     """Read a saved bandit. No code in the file is run, so the model must be given again.
 
-    A seeded bandit continues exactly, unless ``random_seed`` gives it a new seed, and an unseeded
-    one chooses independently in each load. Under another model, the posterior is rebuilt from the
-    history. ``policy`` is needed only for a policy of your own, and ``context`` and ``outcomes``
-    only for a model with other ones. A converted bandit takes its source model, whose own rows are
-    not added.
+    Parameters
+    ----------
+    path : str or Path
+    model : pymc.Model
+        Under another than the saved one, the posterior is rebuilt from the history. A converted
+        bandit takes its source model, whose own rows are not added.
+    policy : Policy, optional
+        Needed only for a policy of your own.
+    context, outcomes : list of str, optional
+        Needed only for a model with other ones.
+    random_seed : int or numpy.random.Generator, optional
+        A new seed. Without one, a seeded bandit continues exactly, and an unseeded one chooses
+        independently in each load.
     """
     agent, log, resume = saving.read(saved.read(path), model, policy, context, outcomes)
     return restored(agent, log, resume.seeded(random_seed))

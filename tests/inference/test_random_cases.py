@@ -1,0 +1,98 @@
+"""Random priors, shocks and ways of giving rows, against sums over a fine grid."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from helpers import ARM, build, frequencies, grid_prob_best
+from scipy import special, stats
+
+import bayesbandit as bb
+
+PRIORS = {
+    "normal": (lambda scale: pm.Normal("mean", 0, scale, **ARM), stats.norm),
+    "cauchy": (lambda scale: pm.Cauchy("mean", 0, scale, **ARM), stats.cauchy),
+    "logistic": (lambda scale: pm.Logistic("mean", 0, scale, **ARM), stats.logistic),
+}
+GRID, NU = np.linspace(-80, 80, 8001), 3
+
+
+def case(seed):
+    """A model, and periods in which one arm's level jumps, which leaves it two modes."""
+    rng = np.random.default_rng(seed)
+    prior, law = PRIORS[rng.choice(list(PRIORS))]
+    n_arms, scale, discount = rng.integers(2, 7), rng.uniform(1, 12), rng.choice([1, 1, 0.8])
+    model = build(lambda: pm.StudentT("reward", NU, mu=prior(scale), **ARM), range(n_arms))
+    levels, periods = rng.normal(0, 0.3, n_arms), []
+    jump, at = rng.choice([-1, 1]) * rng.uniform(6, 25), rng.integers(3, 8)
+    for period in range(12):
+        arms = np.append(0, rng.integers(n_arms, size=rng.choice([0, 2, 15])))
+        shifts = jump * (arms == 0) * (1 if period < at else -0.2)
+        periods.append((arms, levels[arms] + shifts + rng.standard_t(NU, len(arms))))
+    return model, law.logpdf(GRID, 0, scale), discount, periods
+
+
+@pytest.mark.parametrize("inference", ["auto", "mcmc"])
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))]
+)
+def test_looks_and_choices_agree_with_the_grid(seed, inference):
+    model, log_prior, discount, periods = case(seed)
+    bandit = bb.Bandit(model, inference=inference, discount=discount, random_seed=seed)
+    fits = np.zeros((len(bandit.arms), len(GRID)))
+    for period, (arms, rewards) in enumerate(periods):
+        bandit.choose()
+        bandit.update_from({"arm": arms, "reward": rewards})
+        fits *= discount
+        np.add.at(fits, arms, stats.t.logpdf(rewards[:, None] - GRID, NU))
+        if period in (8, 11):
+            # An arm with no rows would have mass beyond the grid, under a Cauchy prior.
+            if special.softmax(fits + log_prior, axis=1)[:, [0, -1]].max() > 1e-7:
+                continue
+            exact = grid_prob_best(fits + log_prior)
+            np.testing.assert_allclose(bandit.prob_best(), exact, atol=4.5 * 0.01)
+            # Choices rest on particles that are worth at least 128 draws, renewed every 256.
+            np.testing.assert_allclose(frequencies(bandit, 2000), exact, atol=4.5 * 0.016)
+
+
+def test_a_level_that_shifts_inside_a_regression():
+    """The weight of the second feature has a mode for each level, and the later one overtakes."""
+
+    def body():
+        line = pm.Normal("w", 0, 20, shape=2) @ pm.Data("x", np.zeros(2))
+        pm.StudentT("reward", NU, mu=line * np.array([1, 0]), **ARM)
+
+    bandit, rng = bb.Bandit(build(body, 2), context=["x"], random_seed=0), np.random.default_rng(0)
+    for n, is_second, level in (300, 0, 1), (12, 1, 15), (100, 0, 1), (20, 1, -5):
+        for reward in level + rng.standard_t(NU, n):
+            bandit.update("A", reward, {"x": np.eye(2)[is_second]})
+        if is_second:
+            asked, expected = {"x": np.eye(2)[1]}, float(level > 0)
+            assert bandit.prob_best(asked)[0] == pytest.approx(expected, abs=0.001)
+            assert frequencies(bandit, 100, context=asked)[0] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_rows", [1, 6])
+def test_a_pool_may_give_up_on_an_arm(n_rows):
+    """With one far reward the spread stays small and ignores it. With six it cannot."""
+
+    def body():
+        mean = pm.Normal("mean", 0, pm.LogNormal("spread", 2, 1), **ARM)
+        pm.StudentT("reward", NU, mu=mean, **ARM)
+
+    rewards = [[30.0] * n_rows, *np.random.default_rng(0).standard_t(NU, (29, 4))]
+    bandit = bb.Bandit(build(body, range(30)), inference="mcmc", random_seed=0)
+    for arm, own in enumerate(rewards):
+        for reward in own:
+            bandit.update(arm, reward)
+    spreads = np.exp(np.linspace(-3, 4, 141))[:, None]
+    fits = [stats.t.logpdf(np.array(own)[:, None] - GRID, NU).sum(axis=0) for own in rewards]
+    joint = [stats.norm.logpdf(GRID, 0, spreads) + own for own in fits]
+    weights = special.softmax(
+        sum(special.logsumexp(own, axis=1) for own in joint)
+        + stats.norm.logpdf(np.log(spreads[:, 0]), 2, 1)
+    )
+    exact = weights @ [grid_prob_best(np.array(own)) for own in zip(*joint, strict=True)]
+    assert round(exact[0]) == (n_rows > 1)
+    np.testing.assert_allclose(bandit.prob_best(), exact, atol=4.5 * 0.01)
+    np.testing.assert_allclose(frequencies(bandit, 2000), exact, atol=4.5 * 0.016)
