@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from bayesbandit.bandit.conversion import from_pymc as from_pymc
     from bayesbandit.bandit.live import Bandit as Bandit
     from bayesbandit.bandit.live import load as load
-    from bayesbandit.errors import *  # noqa: F403
+    from bayesbandit.errors import DataError as DataError
+    from bayesbandit.errors import InferenceError as InferenceError
+    from bayesbandit.errors import ModelError as ModelError
     from bayesbandit.evaluation import evaluate as evaluate
     from bayesbandit.policies import *  # noqa: F403
     from bayesbandit.priors.fitting import fit_prior as fit_prior

@@ -1,4 +1,8 @@
-"""The kinds of refusal. Each is a ``ValueError``, and leaves the bandit as it was."""
+"""The kinds of refusal, and checks on plain numbers. A refusal leaves the bandit as it was."""
+
+from math import inf
+from numbers import Real
+from typing import Any
 
 
 class ModelError(ValueError):
@@ -28,3 +32,25 @@ class InferenceError(ValueError):
 
 class UndeclaredContextError(ModelError):
     """The reward depends on a ``pm.Data``, and nobody has said whether that is a context."""
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: float = inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    number: Any = value
+    if not least <= number < inf or number > most or number % 1:
+        limits = f"of at least {least}" if most == inf else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
+    return int(number)
+
+
+def number_in(name: str, value: Any, interval: str) -> float:
+    """``interval`` is written as in mathematics, such as "(0, 1]"."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number in {interval}, not {value!r}.")
+    number = float(value)
+    low, high = map(float, interval[1:-1].split(","))
+    is_excluded_end = (number, interval[0]) == (low, "(") or (number, interval[-1]) == (high, ")")
+    if not low <= number <= high or is_excluded_end:
+        raise ValueError(f"{name} must lie in {interval}, not {value!r}.")
+    return number

@@ -5,16 +5,16 @@ import time
 
 import pytest
 
-from bayesbandit import progress
+from bayesbandit import output
 
 
 @pytest.mark.parametrize(("is_terminal", "patience"), [(1, 0), (1, 60), (0, 0)])
 def test_a_spinner_shows_only_long_work_in_a_terminal(capsys, monkeypatch, is_terminal, patience):
     monkeypatch.setenv("TTY_COMPATIBLE", str(is_terminal))
-    monkeypatch.setattr(progress, "_display", threading.Lock())
+    monkeypatch.setattr(output, "_display", threading.Lock())
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_PATIENCE", patience)
-    with progress.spinner("Outer"), progress.spinner("Inner"):
+    monkeypatch.setattr(output, "_PATIENCE", patience)
+    with output.spinner("Outer"), output.spinner("Inner"):
         time.sleep(0.3)
     printed = capsys.readouterr()
     assert ("Outer" in printed.err) == (is_terminal and not patience)

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesbandit.arguments import number_in
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import ModelError, number_in
 from bayesbandit.inference.engine import Engine
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.posterior import Posterior

@@ -12,8 +12,7 @@ from scipy import special
 
 from bayesbandit.agent.view import View
 from bayesbandit.analysis.replicates import for_level
-from bayesbandit.arguments import number_in
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, number_in
 from bayesbandit.inference.look import FEW, Look
 from bayesbandit.inference.posterior import best_shares
 from bayesbandit.inference.reuse import N_CHAINS

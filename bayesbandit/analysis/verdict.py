@@ -11,7 +11,7 @@ from bayesbandit.analysis.diagnosis import check_model, diagnosed
 from bayesbandit.analysis.prior_checks import PriorChecks
 from bayesbandit.analysis.summary import Standing, interval_columns
 from bayesbandit.analysis.wording import chance, is_share, told_apart
-from bayesbandit.arguments import number_in
+from bayesbandit.errors import number_in
 
 _CLEAR_LEAD = 0.95
 # A loss under this share of the tolerance is mostly the noise of a few draws.

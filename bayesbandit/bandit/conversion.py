@@ -12,7 +12,7 @@ from bayesbandit.bandit.live import Bandit
 from bayesbandit.convert.formulas import propensities
 from bayesbandit.convert.sources import Converted, convert
 from bayesbandit.errors import ModelError
-from bayesbandit.progress import spinner
+from bayesbandit.output import spinner
 
 
 @spinner("Converting")

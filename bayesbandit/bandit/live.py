@@ -22,11 +22,9 @@ from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
 from bayesbandit.analysis.summary import Standing, summarize
 from bayesbandit.analysis.verdict import Verdict, decide
 from bayesbandit.analysis.wording import describe, titled_facts
-from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.bandit import saving
 from bayesbandit.bandit.saving import Resume
-from bayesbandit.errors import DataError
-from bayesbandit.files import locked
+from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log import saved
 from bayesbandit.log.changes import change_to, from_table, with_reading
@@ -39,10 +37,10 @@ from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.export import observed_model
 from bayesbandit.model.negation import is_minimized, minimized
 from bayesbandit.model.problem import read_model
+from bayesbandit.output import locked, spinner
 from bayesbandit.policies import Policy, Thompson
 from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, Slate, as_slate
-from bayesbandit.progress import spinner
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
 from bayesbandit.schema.contexts import Context
 from bayesbandit.schema.rows import Rows, columns_of

@@ -15,16 +15,15 @@ import xarray as xr
 from bayesbandit import models as catalogue
 from bayesbandit.analysis.report import logged_context, typical_context
 from bayesbandit.analysis.summary import measured_by
-from bayesbandit.arguments import number_in, whole_number
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.experiment import arm_named, assemble
 from bayesbandit.cli.formula import is_formula
 from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
 from bayesbandit.cli.output import Printout, as_json, as_text
-from bayesbandit.errors import DataError
-from bayesbandit.files import check_destination, locked, write_whole
+from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.log.job import Job
 from bayesbandit.model.problem import Problem, data_among
+from bayesbandit.output import check_destination, locked, write_whole
 from bayesbandit.randomness import generator
 from bayesbandit.schema.labels import plain
 from bayesbandit.studies import play, simulate

@@ -6,9 +6,8 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import pandas as pd
 
-from bayesbandit.arguments import number_in
 from bayesbandit.bandit.live import Bandit
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, number_in
 from bayesbandit.evaluation.estimates import (
     Weights,
     predictions,
@@ -24,7 +23,7 @@ from bayesbandit.evaluation.targets import (
     has_learnt_from,
 )
 from bayesbandit.log.record import Log
-from bayesbandit.progress import spinner
+from bayesbandit.output import spinner
 
 _METHODS = ["dr", "snips", "ips"]
 _LEAST_EFFECTIVE_SIZE = 10

@@ -31,7 +31,7 @@ from bayesbandit.inference.smc.smc import Particles
 from bayesbandit.inference.smc.tuning import Tuning
 from bayesbandit.inference.state import Memo
 from bayesbandit.inference.watch import Watch
-from bayesbandit.progress import spinner
+from bayesbandit.output import spinner
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.rows import Rows
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from bayesbandit import files
+from bayesbandit import output
 from bayesbandit.errors import DataError
 from bayesbandit.log.merging import merged
 from bayesbandit.log.provenance import KEYS, Provenance
@@ -51,7 +51,7 @@ def write(target: Path, groups: dict[str, xr.Dataset], keep_old: bool) -> bytes:
     np.empty(int(_ROOM * tree.nbytes), np.uint8)  # If that would run out, this raises instead.
     content = tree.to_netcdf(engine="h5netcdf")
     checksum = _checksum(content)
-    if kept := files.replace(target, content, checksum, keep_old=keep_old):
+    if kept := output.replace(target, content, checksum, keep_old=keep_old):
         _log.warning("%s held other data, which is kept as %s.", target.name, kept.name)
     return checksum
 

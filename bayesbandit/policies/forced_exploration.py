@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayesbandit.arguments import number_in
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import ModelError, number_in
 from bayesbandit.model.problem import Problem
 from bayesbandit.policies.base import Policy, Situation, check_policy, propensities
 from bayesbandit.policies.slates import Slate, Top

@@ -6,9 +6,8 @@ from math import isfinite, log
 
 import numpy as np
 
-from bayesbandit.arguments import number_in
 from bayesbandit.compiling import kernel
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import ModelError, number_in
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.value import Scales
 from bayesbandit.policies.base import IndexPolicy, Policy, Situation

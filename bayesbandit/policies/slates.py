@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bayesbandit.arguments import whole_number
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, whole_number
 from bayesbandit.inference.posterior import undefined_value
 
 NO_ARM = -1

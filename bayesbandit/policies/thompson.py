@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayesbandit.arguments import number_in, whole_number
+from bayesbandit.errors import number_in, whole_number
 from bayesbandit.policies.base import Policy, Situation
 from bayesbandit.policies.slates import Slate
 

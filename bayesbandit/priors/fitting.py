@@ -10,16 +10,15 @@ import nutpie
 import pymc as pm
 import xarray as xr
 
-from bayesbandit.arguments import whole_number
-from bayesbandit.errors import InferenceError
+from bayesbandit.errors import InferenceError, whole_number
 from bayesbandit.inference.density.standardised import StandardisedPrior
 from bayesbandit.log.reading import Table
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.model.sharing import split_shared
+from bayesbandit.output import spinner
 from bayesbandit.priors import learnt
 from bayesbandit.priors.hierarchy import Hierarchy, Past
 from bayesbandit.priors.past import read_past
-from bayesbandit.progress import spinner
 from bayesbandit.randomness import RandomSeed, derived_seed, root_seed
 
 _COLUMNS = ["arm", "reward", "trials", "context", "repeats", "mean", "sd", "check_sums"]

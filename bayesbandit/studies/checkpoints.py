@@ -14,8 +14,8 @@ import numpy as np
 
 from bayesbandit import __version__
 from bayesbandit.errors import DataError
-from bayesbandit.files import write_whole
 from bayesbandit.model.reading.identity import model_digest
+from bayesbandit.output import write_whole
 from bayesbandit.studies.recording import Round
 from bayesbandit.studies.trial import Trial
 

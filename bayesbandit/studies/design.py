@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bayesbandit.arguments import whole_number
+from bayesbandit.errors import whole_number
 from bayesbandit.policies.slates import Slate, Top, as_slate
 
 MAX_HORIZON = 100_000_000

@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from bayesbandit.arguments import number_in, whole_number
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.schema.cells import label_texts

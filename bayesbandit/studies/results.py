@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from bayesbandit.arguments import number_in
+from bayesbandit.errors import number_in
 from bayesbandit.policies.slates import NO_ARM
 from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Side

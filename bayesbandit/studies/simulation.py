@@ -15,11 +15,11 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from bayesbandit import __version__
-from bayesbandit.arguments import whole_number
 from bayesbandit.bandit.live import Bandit
+from bayesbandit.errors import whole_number
 from bayesbandit.log.record import Log
+from bayesbandit.output import progress_bar
 from bayesbandit.policies.slates import Slate
-from bayesbandit.progress import progress_bar
 from bayesbandit.randomness import RandomSeed, root_seed
 from bayesbandit.studies.checkpoints import Checkpoint, replay
 from bayesbandit.studies.design import MAX_HORIZON, Record, Schedule, Side, check_size

@@ -12,8 +12,7 @@ import pymc as pm
 from scipy import special
 
 from bayesbandit.agent.settings import Agent
-from bayesbandit.arguments import whole_number
-from bayesbandit.errors import UndeclaredContextError
+from bayesbandit.errors import UndeclaredContextError, whole_number
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import GaussianMatch
 from bayesbandit.inference.conjugate.recognition.matching import direct_match
 from bayesbandit.inference.density.verification import density_of

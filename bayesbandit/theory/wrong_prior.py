@@ -10,8 +10,7 @@ import pymc as pm
 import xarray as xr
 from scipy import special, stats
 
-from bayesbandit.arguments import number_in
-from bayesbandit.errors import DataError, ModelError
+from bayesbandit.errors import DataError, ModelError, number_in
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import LARGEST_BLOCK, GaussianMatch
 from bayesbandit.inference.conjugate.recognition.matching import ArmMatch, direct_match
 from bayesbandit.inference.look import Look
