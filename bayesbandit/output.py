@@ -18,6 +18,10 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
+# The seconds that work may take before it shows itself.
+_PATIENCE = 2.0
+_display = threading.Lock()
+
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
     target = Path(path).expanduser().resolve()
@@ -66,11 +70,6 @@ def replace(target: Path, *parts: bytes | memoryview, keep_old: bool = False) ->
 def write_whole(path: str | os.PathLike[str], content: bytes | memoryview) -> None:
     with locked(path) as target:
         replace(target, content)
-
-
-# The seconds that work may take before it shows itself.
-_PATIENCE = 2.0
-_display = threading.Lock()
 
 
 @contextmanager

@@ -13,12 +13,17 @@ import pymc as pm
 import xarray as xr
 
 from bayesbandit import models as catalogue
-from bayesbandit.analysis.report import logged_context, typical_context
 from bayesbandit.analysis.summary import measured_by
+from bayesbandit.analysis.verdict import logged_context, typical_context
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.experiment import arm_named, assemble
-from bayesbandit.cli.formula import is_formula
-from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
+from bayesbandit.cli.loading import (
+    declaring_contexts,
+    is_formula,
+    load_model,
+    load_policy,
+    settings,
+)
 from bayesbandit.cli.output import Printout, as_json, as_text
 from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.log.job import Job
@@ -28,7 +33,7 @@ from bayesbandit.randomness import generator
 from bayesbandit.schema.labels import plain
 from bayesbandit.studies import play, simulate
 from bayesbandit.studies.design import MAX_HORIZON
-from bayesbandit.studies.sources import draw_contexts
+from bayesbandit.studies.world import draw_contexts
 
 
 def models(arguments: Namespace) -> str:

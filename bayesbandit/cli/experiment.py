@@ -14,8 +14,14 @@ from bayesbandit.agent.settings import Agent
 from bayesbandit.analysis.wording import arms_named, counted
 from bayesbandit.bandit import saving
 from bayesbandit.bandit.live import Bandit, restored
-from bayesbandit.cli.formula import formula_model, is_formula
-from bayesbandit.cli.loading import declaring_contexts, load_model, load_policy, settings
+from bayesbandit.cli.loading import (
+    declaring_contexts,
+    formula_model,
+    is_formula,
+    load_model,
+    load_policy,
+    settings,
+)
 from bayesbandit.errors import DataError
 from bayesbandit.log import saved
 from bayesbandit.log.job import Job

@@ -10,8 +10,8 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from bayesbandit.analysis.report import Decision, Report
 from bayesbandit.analysis.summary import CONTROL_COLUMNS
+from bayesbandit.analysis.verdict import Decision, Report
 from bayesbandit.analysis.wording import counted, number
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli import printable

@@ -12,8 +12,8 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from bayesbandit import __version__, plots
-from bayesbandit.analysis.report import Decision
 from bayesbandit.analysis.summary import CI_PROB, interval_columns
+from bayesbandit.analysis.verdict import Decision
 from bayesbandit.analysis.wording import chance, counted, is_share, number
 from bayesbandit.cli.output import Printout, comparison
 

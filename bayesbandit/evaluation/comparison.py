@@ -14,13 +14,15 @@ from bayesbandit.evaluation.estimates import (
     self_normalised,
     stabilising_factors,
 )
-from bayesbandit.evaluation.rounds import LoggedRounds, Reward, read_rounds
-from bayesbandit.evaluation.targets import (
+from bayesbandit.evaluation.rounds import (
     ROUNDING,
     Chances,
+    LoggedRounds,
+    Reward,
     TargetPolicy,
     chances_under,
     has_learnt_from,
+    read_rounds,
 )
 from bayesbandit.log.record import Log
 from bayesbandit.output import spinner

@@ -8,8 +8,7 @@ import numpy as np
 from scipy import stats
 
 from bayesbandit.agent.view import View
-from bayesbandit.evaluation.rounds import LoggedRounds
-from bayesbandit.evaluation.targets import Chances
+from bayesbandit.evaluation.rounds import Chances, LoggedRounds
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import generator

@@ -10,10 +10,9 @@ from typing import Any
 from bayesbandit.errors import DataError
 from bayesbandit.policies.base import IndexPolicy, Policy, Situation
 from bayesbandit.policies.forced_exploration import EpsilonGreedy, MinimumShare, Uniform
-from bayesbandit.policies.ids import IDS
 from bayesbandit.policies.optimism import KLUCB, UCB, UCB1, BayesUCB, HoeffdingUCB
+from bayesbandit.policies.sampling import IDS, Thompson, TopTwo
 from bayesbandit.policies.slates import Cascade, Slate
-from bayesbandit.policies.thompson import Thompson, TopTwo
 from bayesbandit.schema.labels import Arms
 
 __all__ = [

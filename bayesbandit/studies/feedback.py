@@ -1,4 +1,4 @@
-"""What an agent hears of the rounds that it has played, and when.
+"""What an agent hears of the rounds that it has played, when, and what it keeps between episodes.
 
 Rows are shaped (replication, row). Where replications have different numbers of them, the rest are
 padding, with weight zero. A round's *age* is the number of rounds that have been played since.
@@ -6,6 +6,8 @@ padding, with weight zero. A round's *age* is the number of rounds that have bee
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log.tally import RunningTally, Tally
 from bayesbandit.model.problem import Problem
+from bayesbandit.model.sharing import split_shared, stack_episodes
 from bayesbandit.policies.base import Situation
 from bayesbandit.schema.rows import FORGOTTEN, Rows
 
@@ -208,3 +211,50 @@ def _gathered(rows: Rows, is_wanted: np.ndarray) -> tuple[Rows, tuple[np.ndarray
 def _unpadded(rows: Rows) -> Rows:
     """A lone replication has no need of padding, and may be on a sampler that takes none."""
     return rows if len(rows) > 1 or rows.weight.all() else rows[:, rows.weight[0] > 0].copy()
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What an agent takes into the next episode: its posterior of the shared parameters.
+
+    That is exact. Where it has no closed form, the agent's model ``is_stacked``: widened to all
+    episodes at once, with the number of the episode as a context, and its posterior simply goes on.
+    ``is_shared`` is a mask over the parameters of one episode.
+    """
+
+    is_shared: np.ndarray
+    is_stacked: bool = False
+
+    def carry(self, start: Start, feedback: Feedback, horizon: int) -> Start:
+        """The start of the next episode."""
+        (n, n_arms), agent = start.tally.pulls.shape, start.agent
+        tally = Tally.empty(n_arms).repeated(n)
+        if not self.is_shared.any():
+            return start._replace(posterior=agent.start(n, start.rng), tally=tally)
+        feedback.finish(horizon)
+        if self.is_shared.all():
+            tally = feedback.counts.tally()
+        elif (posterior := feedback.posterior) and not self.is_stacked:
+            renew = agent.engine.renewal(self.is_shared)
+            assert renew is not None
+            posterior.state = renew(posterior.state)
+        return start._replace(posterior=feedback.posterior, tally=tally)
+
+
+def for_episodes(agent: Agent, shared: Sequence[str], episodes: int) -> tuple[Agent, Memory]:
+    """The agent as it plays, given the shared variables that its model has."""
+    problem = agent.problem
+    nothing = Memory(np.zeros(problem.layout.size, dtype=bool))
+    if not shared or episodes == 1:
+        return agent, nothing
+    is_shared = (sharing := split_shared(problem, shared)).is_shared
+    if is_shared.all():
+        return agent, Memory(is_shared)
+    if not agent.rule.uses_posterior:
+        return agent, nothing
+    # A discount fades each old row, which the summary of an episode no longer tells apart.
+    if agent.discount == 1 and agent.engine.renewal(is_shared):
+        return agent, Memory(is_shared)
+    stacked = stack_episodes(problem, sharing, episodes)
+    engine = Agent.carried_over(stacked, agent.policy, agent.inference, agent.discount).engine
+    return replace(agent, problem=stacked, engine=engine), Memory(is_shared, is_stacked=True)

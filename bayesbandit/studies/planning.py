@@ -23,17 +23,16 @@ from bayesbandit.policies.slates import is_built_in
 from bayesbandit.randomness import generator
 from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Entry, Schedule, Side, check_size
-from bayesbandit.studies.episodes import for_episodes
-from bayesbandit.studies.pairing import Pairing
-from bayesbandit.studies.sources import (
+from bayesbandit.studies.feedback import for_episodes
+from bayesbandit.studies.trial import Pairing, Trial
+from bayesbandit.studies.world import (
     ArmSource,
     ContextSource,
+    World,
     by_name,
     draw_contexts,
     from_history,
 )
-from bayesbandit.studies.trial import Trial
-from bayesbandit.studies.world import World
 
 _MOST_PROBED = 1_000_000  # Rounds of contexts that are drawn only to learn their names.
 

@@ -26,8 +26,8 @@ from bayesbandit.studies.design import MAX_HORIZON, Record, Schedule, Side, chec
 from bayesbandit.studies.planning import Request, plan
 from bayesbandit.studies.recording import OVER_TIME, Round
 from bayesbandit.studies.results import StudyCollector
-from bayesbandit.studies.sources import ArmSource, ContextSource
 from bayesbandit.studies.trial import Trial
+from bayesbandit.studies.world import ArmSource, ContextSource
 
 # The position of a trial, and any further arguments of the work.
 type Task = tuple[int, *tuple[Any, ...]]

@@ -9,25 +9,25 @@ import numpy as np
 from bayesbandit.agent.settings import Agent
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.tally import Tally
+from bayesbandit.model.problem import Problem
 from bayesbandit.model.sharing import EPISODE
 from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, seen_slots
 from bayesbandit.randomness import generator
 from bayesbandit.schema.contexts import INFINITE
+from bayesbandit.schema.labels import listing
 from bayesbandit.schema.rows import Rows
 from bayesbandit.studies.design import Schedule
-from bayesbandit.studies.episodes import Memory
 from bayesbandit.studies.feedback import (
     Censoring,
     DrawnDelay,
     Feedback,
     FixedDelay,
     FollowUp,
+    Memory,
     Start,
 )
-from bayesbandit.studies.pairing import Pairing
-from bayesbandit.studies.recording import Recorder, Round, RoundKeeper, stack_padded
-from bayesbandit.studies.score import Score
+from bayesbandit.studies.recording import Recorder, Round, RoundKeeper, Score, stack_padded
 from bayesbandit.studies.world import World, playable
 
 type Watcher = Callable[[Round], object]
@@ -35,6 +35,39 @@ type Results = dict[str, np.ndarray]
 
 # A chunk is long enough to be worth sending to a worker, and small enough for its memory and cache.
 _WIDEST, _NUMBERS_AT_ONCE, _ARMS_AT_ONCE = 250, 4_000_000, 25_000
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Where the world has each of the agent's ``arms``, and each of its ``outcomes``' elements."""
+
+    arms: np.ndarray
+    outcomes: np.ndarray
+
+    @classmethod
+    def of(cls, agent: Problem, world: Problem, delay: str | None) -> "Pairing":
+        if (arms := world.arms.order(agent.arms.labels)) is None:
+            raise ModelError(
+                f"the agent has the arms {listing(agent.arms.labels)}, "
+                f"and the world {listing(world.arms.labels)}. Use the same labels."
+            )
+        own, theirs = agent.outcomes, world.outcomes
+        offered = [name for name in theirs.names if name != delay]
+        is_only_one = len(own.names) == len(offered) == 1 and own.names[0] not in theirs.names
+        names = offered if is_only_one else own.names
+        if missing := [name for name in names if name not in theirs.names]:
+            raise ModelError(
+                f"the agent sees {listing(missing)}, but the world draws {listing(theirs.names)}. "
+                "Use the same names, and list them in outcomes=."
+            )
+        try:
+            places = [
+                theirs.layout.slices[name].start + field.sources_in(theirs[name])
+                for field, name in zip(own, names, strict=True)
+            ]
+        except DataError as error:
+            raise ModelError(f"the world does not fit the agent. {error}") from None
+        return cls(arms, np.concatenate(places))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from bayesbandit.theory.bounds import regret_bounds
 if TYPE_CHECKING:
     from bayesbandit.bandit.live import Bandit
 
-type Hyperparameters = Sequence[np.ndarray] | np.ndarray
+type PriorParameters = Sequence[np.ndarray] | np.ndarray
 
 # A ratio jumps to infinity where two priors differ at all, so rounding must not count as that.
 _SAME_NUMBER, _SAME_AFTER_SOLVING = 1e-12, 1e-9
@@ -141,7 +141,7 @@ def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.where(np.isclose(first, second, rtol=_SAME_NUMBER, atol=0), 0.0, first - second)
 
 
-def _dirichlet(true: Hyperparameters, assumed: Hyperparameters) -> np.ndarray:
+def _dirichlet(true: PriorParameters, assumed: PriorParameters) -> np.ndarray:
     """Each has a row for each category. A Beta has two."""
     own, other = np.array(true), np.array(assumed)
     excess = _difference(own, other)
@@ -153,7 +153,7 @@ def _dirichlet(true: Hyperparameters, assumed: Hyperparameters) -> np.ndarray:
 
 
 def _gamma(
-    true: Hyperparameters, assumed: Hyperparameters, tilt: np.ndarray | float = 0.0
+    true: PriorParameters, assumed: PriorParameters, tilt: np.ndarray | float = 0.0
 ) -> np.ndarray:
     """From shapes and rates. The ratio is first multiplied by exp(tilt · x)."""
     shape, rate = _difference(true[0], assumed[0]), _difference(true[1], assumed[1] + tilt)
@@ -169,12 +169,12 @@ def _normal_peak(gap: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndar
     return np.where(is_endless, np.inf, np.where(gap == 0, 0.0, gap**2 / (2 * room)))
 
 
-def _normal(true: Hyperparameters, assumed: Hyperparameters) -> np.ndarray:
+def _normal(true: PriorParameters, assumed: PriorParameters) -> np.ndarray:
     peak = _normal_peak(_difference(true[0], assumed[0]), true[1] ** 2, assumed[1] ** 2)
     return peak + np.log(assumed[1] / true[1])
 
 
-def _normal_inverse_gamma(true: Hyperparameters, assumed: Hyperparameters) -> np.ndarray:
+def _normal_inverse_gamma(true: PriorParameters, assumed: PriorParameters) -> np.ndarray:
     tilt = _normal_peak(_difference(true[0], assumed[0]), 1 / true[1], 1 / assumed[1])
     return np.log(true[1] / assumed[1]) / 2 + _gamma(true[2:], assumed[2:], tilt)
 
@@ -208,7 +208,7 @@ _CONJUGATE = {
     "Normal-inverse-gamma": _normal_inverse_gamma,
 }
 # PyMC gives a Gamma and an Exponential their scales.
-_PAIRS: dict[tuple[str, str], Callable[[Hyperparameters, Hyperparameters], np.ndarray | float]] = {
+_PAIRS: dict[tuple[str, str], Callable[[PriorParameters, PriorParameters], np.ndarray | float]] = {
     ("Normal", "Normal"): _normal,
     ("LogNormal", "LogNormal"): _normal,
     ("HalfNormal", "HalfNormal"): _normal,

@@ -7,7 +7,7 @@ from helpers import ARM, assert_mean, both_paths, build, frequencies, log_of, si
 from scipy import optimize, special, stats
 
 import bayesbandit as bb
-from bayesbandit.policies.ids import _best_mixture, regret_and_information
+from bayesbandit.policies.sampling import _best_mixture, regret_and_information
 
 POLICIES = [
     *(bb.Thompson(), bb.TopTwo(), bb.IDS(), bb.BayesUCB(), bb.EpsilonGreedy(), bb.Uniform()),
