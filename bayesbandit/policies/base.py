@@ -14,6 +14,7 @@ from bayesbandit.policies.slates import Slate, best_sets
 from bayesbandit.schema.contexts import NO_CONTEXT
 
 _SETTLED, _TIED, _UNDEFINED = range(3)
+_NO_DRAWS = np.empty(0)
 
 
 class Situation:
@@ -135,10 +136,12 @@ class Situation:
     def best(self, scores: np.ndarray) -> np.ndarray:
         """The position of the available arm with the highest score. Ties are broken at random."""
         arms = np.empty(len(scores), dtype=np.int64)
-        outcome = _argmax(scores, self.available, arms)
+        outcome = _argmax(scores, self.available, _NO_DRAWS, arms)
+        if outcome == _TIED:
+            outcome = _argmax(scores, self.available, self.rng.random(len(arms)), arms)
         if outcome == _UNDEFINED:
             raise undefined_value()
-        return arms if outcome == _SETTLED else self.pick(self.split(scores))
+        return arms
 
     def pick(self, probabilities: np.ndarray) -> np.ndarray:
         """The position of an arm drawn with these probabilities."""
@@ -155,9 +158,10 @@ class Situation:
 
 
 @kernel()
-def _argmax(scores: np.ndarray, available: np.ndarray, arms: np.ndarray) -> int:
+def _argmax(scores: np.ndarray, available: np.ndarray, draws: np.ndarray, arms: np.ndarray) -> int:
+    """It stops at a tie, unless it has a uniform draw for each replication to break ties by."""
     # Taking a row of the mask for each replication would cost as much as the search.
-    outcome, mask, n_arms = _SETTLED, available.ravel(), scores.shape[1]
+    mask, n_arms = available.ravel(), scores.shape[1]
     for r in range(len(scores)):
         first = np.uint64(r * n_arms * (available.ndim - 1))
         # Two passes, because which arm leads is a branch that no processor can predict.
@@ -170,10 +174,15 @@ def _argmax(scores: np.ndarray, available: np.ndarray, arms: np.ndarray) -> int:
         for arm in range(n_arms):
             is_top = mask[first + np.uint64(arm)] & (scores[r, arm] == top)
             n_top, position = n_top + is_top, position + is_top * arm
-        arms[r] = position
         if n_top > 1:
-            outcome = _TIED
-    return outcome
+            if not len(draws):
+                return _TIED
+            position, turn = -1, int(draws[r] * n_top)
+            while turn >= 0:
+                position += 1
+                turn -= mask[first + np.uint64(position)] & (scores[r, position] == top)
+        arms[r] = position
+    return _SETTLED
 
 
 class Policy(ABC):

@@ -236,3 +236,12 @@ def test_the_mean_of_several_draws_is_a_draw_from_a_narrower_posterior(inference
     assert frequencies(bandit, 4000)[0] == pytest.approx(expected, abs=0.04)
     bandit.save(tmp_path / "bandit.nc")
     assert repr(bb.load(tmp_path / "bandit.nc", model).policy) == "Thompson(draws=4)"
+
+
+def test_ties_are_broken_evenly_among_the_available_arms():
+    problem, n = bb.Bandit(bb.models.gaussian(5)).view().problem, 30_000
+    now = bb.policies.Situation(problem, None, None, np.random.default_rng(0))
+    now.set(np.empty((1, 0)), np.array([True, False, True, True, True]))
+    counts = np.bincount(now.best(np.tile([1.0, 1.0, 0.0, 1.0, 1.0], (n, 1))), minlength=5)
+    assert not counts[[1, 2]].any()
+    assert np.allclose(counts[[0, 3, 4]] / n, 1 / 3, atol=4 * np.sqrt(2 / 9 / n))
