@@ -1,5 +1,7 @@
 """The kinds of refusal, and checks on plain numbers. A refusal leaves the bandit as it was."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import inf
 from numbers import Real
 from typing import Any
@@ -32,6 +34,15 @@ class InferenceError(ValueError):
 
 class UndeclaredContextError(ModelError):
     """The reward depends on a ``pm.Data``, and nobody has said whether that is a context."""
+
+
+@contextmanager
+def declaring_contexts(remedy: str) -> Iterator[None]:
+    """For a caller that has no argument ``context``, which is the remedy that the error names."""
+    try:
+        yield
+    except UndeclaredContextError as error:
+        raise ModelError(f"{str(error).partition('. Say')[0]}. {remedy}") from None
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: float = inf) -> int:

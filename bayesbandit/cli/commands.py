@@ -17,15 +17,9 @@ from bayesbandit.analysis.summary import measured_by
 from bayesbandit.analysis.verdict import logged_context, typical_context
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.experiment import arm_named, assemble
-from bayesbandit.cli.loading import (
-    declaring_contexts,
-    is_formula,
-    load_model,
-    load_policy,
-    settings,
-)
+from bayesbandit.cli.loading import UNDECLARED, is_formula, load_model, load_policy, settings
 from bayesbandit.cli.output import Printout, as_json, as_text
-from bayesbandit.errors import DataError, number_in, whole_number
+from bayesbandit.errors import DataError, declaring_contexts, number_in, whole_number
 from bayesbandit.log.job import Job
 from bayesbandit.model.problem import Problem, data_among
 from bayesbandit.output import check_destination, locked, write_whole
@@ -65,7 +59,7 @@ def run(arguments: Namespace) -> str:
             "run draws its contexts: set model.contexts to a function (rng, n) in the model's file."
         )
     own = data_among(names, model) if names or arguments.context else None
-    with declaring_contexts("set model.contexts to a function (rng, n)"):
+    with declaring_contexts(UNDECLARED.format("set model.contexts to a function (rng, n)")):
         bandits = {
             word: Bandit(model, rule, context=own, inference=arguments.inference, random_seed=seed)
             for word, rule in policies.items()

@@ -15,14 +15,14 @@ from bayesbandit.analysis.wording import arms_named, counted
 from bayesbandit.bandit import saving
 from bayesbandit.bandit.live import Bandit, restored
 from bayesbandit.cli.loading import (
-    declaring_contexts,
+    UNDECLARED,
     formula_model,
     is_formula,
     load_model,
     load_policy,
     settings,
 )
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, declaring_contexts
 from bayesbandit.log import saved
 from bayesbandit.log.job import Job
 from bayesbandit.log.provenance import Provenance
@@ -61,7 +61,7 @@ def assemble(arguments: Namespace, seed: int | None) -> tuple[Bandit, Job]:
             model.outcomes = list(job.named("outcome"))
     if file and declared is None:
         declared = json.loads(file.attrs["context"])
-    with declaring_contexts("give --context NAME=COLUMN,COLUMN"):
+    with declaring_contexts(UNDECLARED.format("give --context NAME=COLUMN,COLUMN")):
         if arguments.minimize or (file and file.attrs.get("minimized")):
             model = negated(read_model(model, declared))
         policy = _policy(arguments, file, job)

@@ -19,7 +19,7 @@ import pymc as pm
 from bayesbandit import models
 from bayesbandit.bandit.conversion import bambi_model
 from bayesbandit.convert.sources import convert
-from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
+from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.job import Job
 from bayesbandit.log.reading import Sheet
 from bayesbandit.log.record import History
@@ -29,6 +29,7 @@ from bayesbandit.schema.rows import rows_of
 
 # Enough cells to tell a column of numbers with a slip in it from a column of labels.
 _SAMPLE, _MOSTLY = 1000, 0.9
+UNDECLARED = "If it is a context, {}; if it is fixed, give --context none."
 _ARITHMETIC = re.compile(r"(np\.)?(log|log1p|log10|sqrt|exp|I)\(.*\)")
 
 
@@ -44,18 +45,6 @@ def settings(pairs: Iterable[str]) -> dict[str, Any]:
                 f"Expected NAME=VALUE with a number or a list, not {pair!r}."
             ) from None
     return found
-
-
-@contextmanager
-def declaring_contexts(remedy: str) -> Iterator[None]:
-    """The library's remedy is an argument, which the command line does not have."""
-    try:
-        yield
-    except UndeclaredContextError as error:
-        cause = str(error).partition(". Say")[0]
-        raise ModelError(
-            f"{cause}. If it is a context, {remedy}; if it is fixed, give --context none."
-        ) from None
 
 
 def load_policy(word: str) -> Policy:

@@ -1,15 +1,15 @@
 """The design of a study: its rules of play, and its grid of agents by worlds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import product
 from math import prod
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import whole_number
 from bayesbandit.policies.slates import Slate, Top, as_slate
 
@@ -119,13 +119,15 @@ class Sweep:
             self.grid[name] = values
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One agent or world. It fills the cells at ``index``: all along a dimension it ignores."""
+class Entry(NamedTuple):
+    """One agent or world. It fills the cells at ``place``: all along a dimension it ignores.
+
+    ``given`` is a model, or the view of a bandit.
+    """
 
     label: str
-    index: dict[str, int]
-    make: Callable[[], Any]
+    place: dict[str, int]
+    given: Any
 
 
 class Side:
@@ -148,21 +150,16 @@ class Side:
         }
         self.size = prod(map(len, self.coords.values()))
 
-    def entries(self) -> list[Entry]:
-        entries = []
+    def entries(self) -> Iterator[Entry]:
         for position, (name, value) in enumerate(self._named.items()):
             grid = value.grid if isinstance(value, Sweep) else {}
             for point in product(*(enumerate(values) for values in grid.values())):
                 arguments = {key: argument for key, (_, argument) in zip(grid, point, strict=True)}
                 index = {f"{self._role}_{key}": i for key, (i, _) in zip(grid, point, strict=True)}
-                make = partial(value.function, **arguments) if grid else partial(_itself, value)
+                made = value.function(**arguments) if grid else value
                 label = f"{self._role} {name!r}" + (f" at {arguments}" if grid else "")
-                entries.append(Entry(label, {self._role: position} | index, make))
-        return entries
-
-
-def _itself(value: Any) -> Any:
-    return value
+                given = made.view() if isinstance(made, Bandit) else made
+                yield Entry(label, {self._role: position} | index, given)
 
 
 def _labels(values: list[Any]) -> np.ndarray:

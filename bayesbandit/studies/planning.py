@@ -1,8 +1,7 @@
 """From the agents and worlds that a user names, to the trials that a study plays."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,7 @@ import pymc as pm
 
 from bayesbandit.agent.settings import Agent
 from bayesbandit.agent.view import View
-from bayesbandit.bandit.live import Bandit
-from bayesbandit.errors import DataError, ModelError
+from bayesbandit.errors import DataError, ModelError, declaring_contexts
 from bayesbandit.log.record import Log
 from bayesbandit.model.context_uses import limits_on
 from bayesbandit.model.problem import Problem, data_among, outcomes_of, read_model
@@ -24,7 +22,7 @@ from bayesbandit.randomness import generator
 from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Entry, Schedule, Side, check_size
 from bayesbandit.studies.feedback import for_episodes
-from bayesbandit.studies.trial import Pairing, Trial
+from bayesbandit.studies.trial import Pairing, Trial, concerning
 from bayesbandit.studies.world import (
     ArmSource,
     ContextSource,
@@ -35,6 +33,10 @@ from bayesbandit.studies.world import (
 )
 
 _MOST_PROBED = 1_000_000  # Rounds of contexts that are drawn only to learn their names.
+_GIVE_CONTEXTS = (
+    "Give it in contexts=. A copy of a model, such as pm.do makes, has lost the attribute "
+    "`contexts` that drew it, so pass contexts=original.contexts."
+)
 
 
 @dataclass(frozen=True)
@@ -50,54 +52,43 @@ class Request:
     shared: Sequence[str] = ()
 
 
-@contextmanager
-def _naming(label: str, preposition: str = "In") -> Iterator[None]:
-    try:
-        yield
-    except (DataError, ModelError, TypeError) as error:
-        raise type(error)(f"{preposition} {label}: {error}") from None
-
-
 def plan(worlds: Side, agents: Side, request: Request) -> tuple[list[Trial], list[dict[str, int]]]:
     """A trial for each world and agent, and where in the grid it belongs."""
-    made_worlds, made_agents = (
-        [(entry, _frozen(entry.make())) for entry in side.entries()] for side in (worlds, agents)
-    )
-    reader = _Reader(made_worlds + made_agents, request)
+    entries = list(worlds.entries()), list(agents.entries())
+    reader = _Reader(*entries, request)
     trials, places = [], []
-    for world_entry, given in made_worlds:
-        with _naming(world_entry.label):
-            world, names = reader.world(given)
-        for entry, made in made_agents:
-            with _naming(entry.label):
-                agent, log = reader.agent(made, world, names)
-            with _naming(label := f"{entry.label} in {world_entry.label}", "For"):
+    for world_entry in entries[0]:
+        with concerning(f"In {world_entry.label}"):
+            world, names = reader.world(world_entry.given)
+        for entry in entries[1]:
+            with concerning(f"In {entry.label}"):
+                agent, log = reader.agent(entry.given, world, names)
+            label = f"{entry.label} in {world_entry.label}"
+            with concerning(f"For {label}"):
                 trials.append(reader.trial(label, agent, log, world, names))
-            places.append(world_entry.index | entry.index)
+            places.append(world_entry.place | entry.place)
     _check_use(trials, request, names)
     return trials, places
-
-
-def _frozen(made: Any) -> Any:
-    return made.view() if isinstance(made, Bandit) else made
 
 
 class _Reader:
     """Reads each model in the light of the others, which may name its contexts and outcomes."""
 
-    def __init__(self, made: Sequence[tuple[Entry, Any]], request: Request) -> None:
+    def __init__(self, worlds: list[Entry], agents: list[Entry], request: Request) -> None:
         self._request, self._delay = request, request.schedule.delay_outcome
-        models = [m for _, m in made if isinstance(m, pm.Model)]
-        problems = [view.problem for _, view in made if isinstance(view, View)]
-        self._models = [m.problem.graph.source if isinstance(m, View) else m for _, m in made]
+        made = [entry.given for entry in worlds + agents]
+        models = [m for m in made if isinstance(m, pm.Model)]
+        problems = [view.problem for view in made if isinstance(view, View)]
+        self._models = [m.problem.graph.source if isinstance(m, View) else m for m in made]
+        self._agents = self._models[len(worlds) :]
         self._default = next((m.contexts for m in models if "contexts" in vars(m)), None)
         named = [*(problem.outcomes.names for problem in problems), *map(outcomes_of, models)]
         self._outcomes = [name for names in named for name in names]
         self._limits: list[str] = []
         self._follow_ups: list[str] = []
         if self._delay:
-            for (entry, _), model in zip(made, self._models, strict=True):
-                with _naming(entry.label):
+            for entry, model in zip(worlds + agents, self._models, strict=True):
+                with concerning(f"In {entry.label}"):
                     check_outline(model, outcomes := self._outcomes_of(model))
                     self._limits += limits_on(model, outcomes, self._delay)
             self._follow_ups = self._limits + [n for p in problems for n in p.contexts.update_only]
@@ -115,12 +106,13 @@ class _Reader:
         if request.contexts is None:
             names = [name for name in names if name not in self._limits]
         problem = given.problem if isinstance(given, View) else self._read(given, names, True)
+        if source is None and not isinstance(given, View) and self._may_hide_context(problem):
+            self._read(given, names, is_world=True, is_declared=False)
         _check_world(problem, request.schedule)
-        shared = self._shared_in(problem)
-        if shared:
+        if shared := self._shared_in(problem):
             own_sampler(problem, shared)
-        world = World(problem, source, request.seed, request.available, shared=shared)
-        world = replace(world, follow_up=self._follow_up(problem, names))
+        follow_up = self._follow_up(problem, names)
+        world = World(problem, source, request.seed, request.available, follow_up, shared)
         if isinstance(given, View):
             check_size(request.replications * problem.layout.size)
             world = world.fitted_to(given, request.replications)
@@ -149,7 +141,17 @@ class _Reader:
     ) -> Problem:
         own = data_among([*names, *self._follow_ups], model)
         context = own if own or is_declared else None
-        return read_model(model, context, outcomes=self._outcomes_of(model), is_world=is_world)
+        with declaring_contexts(f"Is it a context? {_GIVE_CONTEXTS} If not, give contexts={{}}."):
+            return read_model(model, context, outcomes=self._outcomes_of(model), is_world=is_world)
+
+    def _may_hide_context(self, world: Problem) -> bool:
+        """Whether it has a ``pm.Data`` that no agent speaks for, as a parameter or as its own.
+
+        In a world with no parameters left, those are taken for the ones that ``pm.do`` has fixed.
+        """
+        names = [data.name for data in world.graph.source.data_vars]
+        known = {name for agent in self._agents for name in data_among(names, agent)}
+        return world.layout.size > 0 and not known.issuperset(names)
 
     def _outcomes_of(self, model: Any) -> Sequence[str]:
         """Those that it has of the names given, or else of its own, or else of the others'."""
@@ -168,9 +170,7 @@ class _Reader:
         late = [n for n in missing if n in contexts.update_only and not contexts.layout.shapes[n]]
         if missing and not (self._delay and missing == late[:1]):
             hint = " For a follow-up time, name the delay's outcome in delay=." if late else ""
-            raise DataError(
-                f"the context {listing(missing)} is missing. Give it in contexts=.{hint}"
-            )
+            raise DataError(f"the context {listing(missing)} is missing. {_GIVE_CONTEXTS}{hint}")
         return missing[0] if missing else None
 
     def _shared_in(self, problem: Problem) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """One agent in one world: the unit of work that a study hands to an executor."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +36,16 @@ type Results = dict[str, np.ndarray]
 
 # A chunk is long enough to be worth sending to a worker, and small enough for its memory and cache.
 _WIDEST, _NUMBERS_AT_ONCE, _ARMS_AT_ONCE = 250, 4_000_000, 25_000
+
+
+@contextmanager
+def concerning(part: str) -> Iterator[None]:
+    """Say which part of a study a refusal is about. The number of a drawn row would mislead."""
+    try:
+        yield
+    except (DataError, ModelError, TypeError) as error:
+        error.args = (f"{part}: {getattr(error, 'problem', error)}",)
+        raise
 
 
 @dataclass(frozen=True)
@@ -141,23 +152,16 @@ class Trial:
 
     def watch(self, replications: range, watcher: Watcher | None) -> Results:
         """Play, and show each round to the watcher before the agent hears its reward."""
-        try:
-            return self._play_episodes(replications, watcher)
-        except DataError as error:
-            raise DataError(f"For {self.label}: {error.problem}") from None
-        except ModelError as error:
-            raise ModelError(f"For {self.label}: {error}") from None
-
-    def _play_episodes(self, replications: range, watcher: Watcher | None) -> Results:
         n, rng = len(replications), generator(self.world.seed, "agent", replications.start)
-        if (posterior := self.agent.start(n, rng)) is not None:
-            posterior.observe(self.known[None][np.zeros(n, int)])
-        start, results = Start(self.agent, posterior, self.tally.repeated(n), rng), []
-        for episode in range(self.schedule.episodes):
-            world, feedback = replace(self.world, episode=episode), self._feedback(start)
-            results.append(self._loop(world, feedback, replications, watcher))
-            if episode + 1 < self.schedule.episodes:
-                start = self.memory.carry(start, feedback, self.schedule.horizon)
+        with concerning(f"For {self.label}"):
+            if (posterior := self.agent.start(n, rng)) is not None:
+                posterior.observe(self.known[None][np.zeros(n, int)])
+            start, results = Start(self.agent, posterior, self.tally.repeated(n), rng), []
+            for episode in range(self.schedule.episodes):
+                world, feedback = replace(self.world, episode=episode), self._feedback(start)
+                results.append(self._loop(world, feedback, replications, watcher))
+                if episode + 1 < self.schedule.episodes:
+                    start = self.memory.carry(start, feedback, self.schedule.horizon)
         return _by_episode(results)
 
     def _feedback(self, start: Start) -> Feedback:

@@ -51,24 +51,24 @@ class World:
 
     Attributes
     ----------
-    fitted : ndarray or None
-        For a bandit as the world, its posterior's draws, one for each replication.
-    active : ndarray or None
-        False at the arms that such a bandit has retired.
     follow_up : str or None
         The context that says how long a round has been watched. The world sees rounds to the end.
     shared : tuple of str
         The parameters that all episodes have in common.
+    fitted : ndarray or None
+        For a bandit as the world, its posterior's draws, one for each replication.
+    active : ndarray or None
+        False at the arms that such a bandit has retired.
     """
 
     problem: Problem
     contexts: ContextSource | None
     seed: int
     available: ArmSource | None = None
-    fitted: np.ndarray | None = field(default=None, repr=False)
-    active: np.ndarray | None = None
     follow_up: str | None = None
     shared: tuple[str, ...] = ()
+    fitted: np.ndarray | None = field(default=None, repr=False)
+    active: np.ndarray | None = None
     episode: int = 0
 
     def fitted_to(self, view: View, replications: int) -> "World":

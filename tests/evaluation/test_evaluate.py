@@ -156,7 +156,7 @@ def test_the_outcome_model_never_sees_the_rows_that_it_predicts():
     bandit.update_from(log, context={"x": list(model.coords["feature"])})
     view = bandit.view()
     rounds = bb.evaluation.rounds.read_rounds(view.log, None)
-    target = bb.evaluation.targets.chances_under("A", view.log)
+    target = bb.evaluation.rounds.chances_under("A", view.log)
     [[explained, _]] = bb.evaluation.estimates.predictions(view, rounds, [target])
     assert abs(np.corrcoef(explained, rounds.earned)[0, 1]) < 4 / np.sqrt(200)
 

@@ -254,3 +254,16 @@ def test_a_fixed_parameter_of_the_delay_is_not_taken_for_the_follow_up_time():
         .max()
         < 4
     )
+
+
+def test_a_copy_that_has_lost_its_contexts_is_asked_for_them():
+    """With x left at its placeholder of zeros, every arm would be best."""
+    model, blind = bb.models.linear(3, 2), bb.models.gaussian(3)
+    options = {"horizon": 20, "replications": 3}
+    copy = model.copy()
+    for agent in blind, copy, bb.Bandit(copy, context=["x"]):
+        with pytest.raises(ValueError, match=r"contexts=original\.contexts"):
+            simulate(agent, copy, **options)
+    mended = simulate(blind, copy, contexts=model.contexts, **options)
+    xr.testing.assert_equal(mended, simulate(blind, model, **options))
+    assert not simulate(copy, copy, contexts={}, **options)["regret"].any()
