@@ -122,27 +122,20 @@ def measured_by(problem: Problem) -> tuple[int, ValueMap] | None:
 
 
 @np.errstate(invalid="ignore")
-def observed_means(problem: Problem, rows: Rows, column: int) -> np.ndarray:
-    """Each arm's mean of one outcome, over the rows that have it."""
-    seen = rows.outcomes[:, column]
-    if (is_missing := np.isnan(seen)).any():
-        rows, seen = rows[~is_missing], seen[~is_missing]
-    n_arms = len(problem.arms)
-    totals = np.bincount(rows.arm, rows.weight * seen, n_arms)
-    return totals / np.bincount(rows.arm, rows.weight, n_arms)
-
-
 def observed_values(problem: Problem, rows: Rows) -> np.ndarray:
     """Each arm's mean outcome in the units of its value. NaN where the two are not comparable."""
+    outcomes, n_arms = problem.outcomes, len(problem.arms)
     if (measure := measured_by(problem)) is None:
-        return np.full(len(problem.arms), np.nan)
+        return np.full(n_arms, np.nan)
     column, (scale, shift) = measure
-    outcomes = problem.outcomes
-    name = next(n for n, where in outcomes.layout.slices.items() if column < where.stop)
-    if outcomes.needs[name] and np.isnan(rows.outcomes[:, column]).any():
-        # Spend that is given only for buyers is no sample of everyone's spend.
-        return np.full(len(problem.arms), np.nan)
-    return scale * observed_means(problem, rows, column) + shift
+    if (is_missing := np.isnan(rows.outcomes[:, column])).any():
+        name = next(n for n, where in outcomes.layout.slices.items() if column < where.stop)
+        if outcomes.needs[name]:
+            # Spend that is given only for buyers is no sample of everyone's spend.
+            return np.full(n_arms, np.nan)
+        rows = rows[~is_missing]
+    totals = np.bincount(rows.arm, rows.weight * rows.outcomes[:, column], n_arms)
+    return scale * (totals / np.bincount(rows.arm, rows.weight, n_arms)) + shift
 
 
 def _too_heavy(draws: np.ndarray) -> np.ndarray:

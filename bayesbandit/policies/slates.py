@@ -137,18 +137,15 @@ def worths(slate: Slate, values: np.ndarray, arms: np.ndarray) -> np.ndarray:
     return result
 
 
-def seen_slots(
-    slate: Slate, rewards: np.ndarray | Mapping[str, np.ndarray], arms: np.ndarray
-) -> np.ndarray:
+def seen_slots(slate: Slate, outcomes: Mapping[str, np.ndarray], arms: np.ndarray) -> np.ndarray:
     """Shaped like ``arms``, and false where those are padding."""
+    first, *others = outcomes.values()
     if is_built_in(slate):
-        return np.asarray(slate.seen(rewards, arms))
+        return np.asarray(slate.seen(first, arms))
     is_seen = arms != NO_ARM
     for r in range(len(arms)) if type(slate).seen is not Slate.seen else ():
         own = arms[r, is_seen[r]]
-        given = (
-            {k: v[r] for k, v in rewards.items()} if isinstance(rewards, Mapping) else rewards[r]
-        )
+        given = {name: values[r] for name, values in outcomes.items()} if others else first[r]
         if (mask := np.asarray(slate.seen(given, own))).shape != own.shape or (
             mask.size and mask.dtype != bool
         ):

@@ -20,18 +20,19 @@ from bayesbandit.studies.recording import Round
 from bayesbandit.studies.trial import Trial
 
 _MANIFEST = "study.json"
-_REPLAYED = 4  # Replications. One alone would get the sampler of a live bandit, unlike the study.
+_REPLAYED = 4  # Replications, which are played side by side as the study's are.
 _INSPECT_EVERY = 10
 
 
 class Checkpoint:
+    """``seed`` is the one that the study began with, or None for a new folder."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(folder).expanduser()
-        self._manifest: dict[str, str] = {}
+        self._folder, self.seed, self._study = Path(folder).expanduser(), None, None
         if (manifest := self._folder / _MANIFEST).is_file():
             try:
                 stored = json.loads(manifest.read_text(encoding="utf-8"))
-                self._manifest = {"seed": str(int(stored["seed"])), "study": stored["study"]}
+                self.seed, self._study = int(stored["seed"]), stored["study"]
             except (ValueError, KeyError, TypeError):
                 raise DataError(
                     f"{manifest} is not a study's manifest. Use another folder."
@@ -41,18 +42,13 @@ class Checkpoint:
                 f"{folder} holds other files. Give a new or empty folder as the checkpoint."
             )
 
-    @property
-    def seed(self) -> int | None:
-        """The seed that the study began with, for a study that was given none."""
-        return int(self._manifest["seed"]) if self._manifest else None
-
     def claim(
         self, trials: Sequence[Trial], replays: Sequence[str], replications: int, seed: int
     ) -> None:
         problems = [side.problem for trial in trials for side in (trial.agent, trial.world)]
         described = repr([__version__, replications, *map(cache(model_digest), problems), *replays])
         manifest = {"seed": str(seed), "study": hashlib.sha256(described.encode()).hexdigest()}
-        if self._manifest and self._manifest != manifest:
+        if self.seed is not None and (self.seed, self._study) != (seed, manifest["study"]):
             raise DataError(
                 f"{self._folder} belongs to a different study: the agents, worlds, settings, seed "
                 "or release differ. Use another folder, or delete this one."

@@ -35,7 +35,7 @@ class Feedback(ABC):
     """An agent's posterior and counts in one episode, and the rows that it has yet to hear."""
 
     def __init__(self, start: Start) -> None:
-        self._agent, self._rng = start.agent, start.rng
+        self._start, self._agent = start, start.agent
         self._believe(start.posterior, start.tally)
 
     @abstractmethod
@@ -52,12 +52,12 @@ class Feedback(ABC):
 
     def _believe(self, posterior: Posterior | None, tally: Tally) -> None:
         self.posterior, self.counts = posterior, RunningTally(tally, self._agent.discount)
-        self.now = Situation(self._agent.problem, posterior, self.counts.tally, self._rng)
+        self.now = Situation(self._agent.problem, posterior, self.counts.tally, self._start.rng)
 
     def _hear(self, rows: Rows) -> None:
         self.counts.add(rows)
         if self.posterior is not None:
-            self.posterior.observe(_unpadded(rows), self._agent.discount)
+            self.posterior.observe(rows, self._agent.discount)
 
 
 class FixedDelay(Feedback):
@@ -115,33 +115,30 @@ class Censoring:
         outcomes = world.outcomes
         others = [name for name in outcomes.names if name != delay]
         events = [name for name in others if outcomes.supports[name].is_discrete] or others
-        self.delay = outcomes.layout.slices[delay].start
+        self._delay = outcomes.layout.slices[delay].start
         self._is_event = np.zeros(outcomes.layout.size, dtype=bool)
         for name in events:
             self._is_event[outcomes.layout.slices[name]] = True
-        self._is_delay_alone = columns.tolist() == [self.delay]
+        self._is_delay_alone = columns.tolist() == [self._delay]
         is_zero = (
-            self._is_event[columns] if self._is_event[columns].any() else columns != self.delay
+            self._is_event[columns] if self._is_event[columns].any() else columns != self._delay
         )
         self._blank = np.where(is_zero, 0.0, np.nan)
         self._follow_up = None if follow_up is None else agent.contexts.layout.slices[follow_up]
 
     def waits(self, drawn: np.ndarray) -> np.ndarray:
         """The age at which each row's event happens, which may be never."""
-        delays = _delays(drawn, self.delay)
+        delays = _delays(drawn, self._delay)
         happens = drawn[..., self._is_event].any(axis=-1) | (not self._is_event.any())
         return np.where(happens, delays, np.inf)
 
     def at_age(self, rows: Rows, waits: np.ndarray, ages: np.ndarray) -> Rows:
         blank = ages[..., None] if self._is_delay_alone else self._blank
-        outcomes, contexts = (
-            np.where((waits <= ages)[..., None], rows.outcomes, blank),
-            rows.contexts,
-        )
+        shown = rows.copy()
+        shown.outcomes = np.where((waits <= ages)[..., None], rows.outcomes, blank)
         if self._follow_up is not None:
-            contexts = contexts.copy()
-            contexts[..., self._follow_up] = ages[..., None]
-        return Rows(rows.arm, outcomes, contexts, rows.weight)
+            shown.contexts[..., self._follow_up] = ages[..., None]
+        return shown
 
 
 class FollowUp(Feedback):
@@ -149,7 +146,7 @@ class FollowUp(Feedback):
 
     def __init__(self, censoring: Censoring, start: Start) -> None:
         super().__init__(start)
-        self._censoring, self._start = censoring, start
+        self._censoring = censoring
         self._sent: list[tuple[Rows, np.ndarray, np.ndarray]] = []
         self._periods, self._n_periods = np.empty(0, np.int64), 0
         self._shown: Rows | None = None
@@ -169,7 +166,7 @@ class FollowUp(Feedback):
         rows, waits = Rows.concatenate(parts, axis=1), np.hstack(all_waits)
         rounds = np.concatenate(all_rounds)
         self._sent, n = [(rows, waits, rounds)], int(np.sum(rounds < t - 1))
-        shown = self._censoring.at_age(rows[:, :n], waits[:, :n], t - 1.0 - rounds[:n]).copy()
+        shown = self._censoring.at_age(rows[:, :n], waits[:, :n], t - 1.0 - rounds[:n])
         self._periods = np.append(self._periods, np.full(n - len(self._periods), self._n_periods))
         self._n_periods += 1
         discount = self._agent.discount
@@ -184,9 +181,9 @@ class FollowUp(Feedback):
         first, posterior, discount = self._start.posterior, self.posterior, self._agent.discount
         if first is None or posterior is None:
             return None
-        old, self._shown = self._shown, _unpadded(rows)
+        old, self._shown = self._shown, rows
         if old is None or not posterior.amend(old, self._shown, discount):
-            posterior = first.fork(self._rng)
+            posterior = first.fork(self._start.rng)
             posterior.observe(self._shown, discount**self._n_periods)
         return posterior
 
@@ -206,11 +203,6 @@ def _gathered(rows: Rows, is_wanted: np.ndarray) -> tuple[Rows, tuple[np.ndarray
     order = np.argsort(~is_wanted, axis=1, kind="stable")[:, : is_wanted.sum(axis=1).max()]
     places = np.arange(len(rows))[:, None], order
     return rows.with_weight(rows.weight * is_wanted)[places], places
-
-
-def _unpadded(rows: Rows) -> Rows:
-    """A lone replication has no need of padding, and may be on a sampler that takes none."""
-    return rows if len(rows) > 1 or rows.weight.all() else rows[:, rows.weight[0] > 0].copy()
 
 
 @dataclass(frozen=True)

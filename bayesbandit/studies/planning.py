@@ -22,12 +22,13 @@ from bayesbandit.randomness import generator
 from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Entry, Schedule, Side, check_size
 from bayesbandit.studies.feedback import for_episodes
-from bayesbandit.studies.trial import Pairing, Trial, concerning
+from bayesbandit.studies.trial import Trial, concerning
 from bayesbandit.studies.world import (
     ArmSource,
     ContextSource,
     World,
     by_name,
+    data_value,
     draw_contexts,
     from_history,
 )
@@ -126,7 +127,7 @@ class _Reader:
 
     def trial(self, label: str, agent: Agent, log: Log, world: World, names: list[str]) -> Trial:
         schedule, problem = self._request.schedule, agent.problem
-        pairing = Pairing.of(problem, world.problem, self._delay)
+        pairing = _paired(problem, world.problem, self._delay)
         follow_up, known = self._follow_up(problem, names), log.weighted().merged()
         if schedule.slate is not None:
             check_slate(agent.rule, schedule.slate)
@@ -134,7 +135,7 @@ class _Reader:
         if memory.is_stacked:
             known.contexts = np.column_stack([known.contexts, np.zeros(len(known))])
         start = known, log.tally(), log.allowed(None)
-        return Trial(label, agent, *start, follow_up, memory, world, pairing, schedule)
+        return Trial(label, agent, *start, follow_up, memory, world, *pairing, schedule)
 
     def _read(
         self, model: Any, names: list[str], is_world: bool, is_declared: bool = True
@@ -147,11 +148,14 @@ class _Reader:
     def _may_hide_context(self, world: Problem) -> bool:
         """Whether it has a ``pm.Data`` that no agent speaks for, as a parameter or as its own.
 
-        In a world with no parameters left, those are taken for the ones that ``pm.do`` has fixed.
+        A world with no parameters left has those that ``pm.do`` has fixed, which look just like
+        contexts. There, only a placeholder of zeros raises the question.
         """
-        names = [data.name for data in world.graph.source.data_vars]
-        known = {name for agent in self._agents for name in data_among(names, agent)}
-        return world.layout.size > 0 and not known.issuperset(names)
+        return any(
+            world.layout.size or not np.any(data_value(data))
+            for data in world.graph.source.data_vars
+            if not any(data_among([data.name], agent) for agent in self._agents)
+        )
 
     def _outcomes_of(self, model: Any) -> Sequence[str]:
         """Those that it has of the names given, or else of its own, or else of the others'."""
@@ -175,6 +179,32 @@ class _Reader:
 
     def _shared_in(self, problem: Problem) -> tuple[str, ...]:
         return tuple(parameters_among(problem, self._request.shared))
+
+
+def _paired(agent: Problem, world: Problem, delay: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Where the world has each of the agent's arms, and each element of its outcomes."""
+    if (arms := world.arms.order(agent.arms.labels)) is None:
+        raise ModelError(
+            f"the agent has the arms {listing(agent.arms.labels)}, "
+            f"and the world {listing(world.arms.labels)}. Use the same labels."
+        )
+    own, theirs = agent.outcomes, world.outcomes
+    offered = [name for name in theirs.names if name != delay]
+    is_only_one = len(own.names) == len(offered) == 1 and own.names[0] not in theirs.names
+    names = offered if is_only_one else own.names
+    if missing := [name for name in names if name not in theirs.names]:
+        raise ModelError(
+            f"the agent sees {listing(missing)}, but the world draws {listing(theirs.names)}. "
+            "Use the same names, and list them in outcomes=."
+        )
+    try:
+        places = [
+            theirs.layout.slices[name].start + field.sources_in(theirs[name])
+            for field, name in zip(own, names, strict=True)
+        ]
+    except DataError as error:
+        raise ModelError(f"the world does not fit the agent. {error}") from None
+    return arms, np.concatenate(places)
 
 
 def _check_world(problem: Problem, schedule: Schedule) -> None:

@@ -18,10 +18,8 @@ from bayesbandit.studies.design import Schedule
 from bayesbandit.studies.world import Stretch
 from bayesbandit.theory.bounds import predictive_variance
 
-OVER_TIME = (
-    *("entropy", "information_ratio", "sampled_minus_true"),
-    *("upper_minus_played", "best_minus_upper", "interval_width", "intervals_held"),
-)
+_OF_INTERVALS = ("upper_minus_played", "best_minus_upper", "interval_width")
+OVER_TIME = ("entropy", "information_ratio", "sampled_minus_true", *_OF_INTERVALS, "intervals_held")
 OUTCOME = "outcome "
 """Begins the name under which a column of outcomes is kept."""
 _NOISE_DRAWS = 64
@@ -59,8 +57,8 @@ class RoundKeeper:
     """Each round's arms and outcomes. ``order`` has the world's position of the agent's arms."""
 
     def __init__(self, world: Problem, order: np.ndarray) -> None:
-        outcomes, self._order = world.outcomes, np.append(order, NO_ARM)
-        self._names = [OUTCOME + c for name in outcomes.names for c in outcomes.columns(name)]
+        self._order = np.append(order, NO_ARM)
+        self._names = [OUTCOME + column for column in world.outcomes.all_columns]
         self._rounds: list[list[np.ndarray]] = []
 
     def note(self, this: Round) -> None:
@@ -91,7 +89,7 @@ class Recorder:
         self._rank = np.full((n, len(agent.problem.arms)), np.nan)
         self._running = {"sampled_minus_true": np.zeros(n)} if agent.keeps_posterior else {}
         if self._interval:
-            self._running |= {name: np.zeros(n) for name in OVER_TIME[3:6]}
+            self._running |= {name: np.zeros(n) for name in _OF_INTERVALS}
             self._running["intervals_held"] = np.ones(n)
 
     def note(self, this: Round) -> None:
@@ -107,7 +105,7 @@ class Recorder:
             is_counted = np.isfinite(upper[played] - lower[played])
             top, bottom = upper[played], lower[played]
             terms = top - truth[played], best - top, top - bottom
-            for name, term in zip(OVER_TIME[3:6], terms, strict=True):
+            for name, term in zip(_OF_INTERVALS, terms, strict=True):
                 running[name] += np.where(is_counted, term, 0.0)
             running["intervals_held"] *= ((lower <= truth) & (truth <= upper)).all(axis=1)
         if (column := self._columns.get(t)) is None:

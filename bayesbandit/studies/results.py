@@ -1,6 +1,7 @@
 """A study's labelled Dataset, and the tables that compare its agents."""
 
 from collections.abc import Hashable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -65,18 +66,15 @@ class StudyCollector:
         lone = ["episode"] if schedule.episodes == 1 else []
         if schedule.record == "rounds":
             dims, played = variables["played"]
-            columns = self._outcome_columns()
+            # Of all worlds, in an order that does not depend on which finished first.
+            each = (trial.world.problem.outcomes.all_columns for trial in self._trials)
+            columns = list(dict.fromkeys(chain(*each)))
             rewards = [pad_to(self._arrays[OUTCOME + c], played.shape[-1]) for c in columns]
             variables["played"] = dims, self._labels(played)
             variables["reward"] = [*dims, "outcome"], np.stack(rewards, axis=-1)
             coords |= {"round": np.arange(1, schedule.horizon + 1), "outcome": np.array(columns)}
             lone += ["slot"] * (schedule.slate is None) + ["outcome"] * (len(columns) == 1)
         return xr.Dataset(variables, self._grid | coords).squeeze(lone, drop=True)
-
-    def _outcome_columns(self) -> list[str]:
-        """Of all worlds, in an order that does not depend on which finished first."""
-        each = (trial.world.problem.outcomes for trial in self._trials)
-        return list(dict.fromkeys(c for own in each for n in own.names for c in own.columns(n)))
 
     def _labels(self, played: np.ndarray) -> np.ndarray:
         """Text is held by reference, since a label may be long."""

@@ -1,22 +1,19 @@
 """One agent in one world: the unit of work that a study hands to an executor."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from bayesbandit.agent.settings import Agent
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.tally import Tally
-from bayesbandit.model.problem import Problem
 from bayesbandit.model.sharing import EPISODE
 from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, seen_slots
 from bayesbandit.randomness import generator
 from bayesbandit.schema.contexts import INFINITE
-from bayesbandit.schema.labels import listing
 from bayesbandit.schema.rows import Rows
 from bayesbandit.studies.design import Schedule
 from bayesbandit.studies.feedback import (
@@ -49,39 +46,6 @@ def concerning(part: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Pairing:
-    """Where the world has each of the agent's ``arms``, and each of its ``outcomes``' elements."""
-
-    arms: np.ndarray
-    outcomes: np.ndarray
-
-    @classmethod
-    def of(cls, agent: Problem, world: Problem, delay: str | None) -> "Pairing":
-        if (arms := world.arms.order(agent.arms.labels)) is None:
-            raise ModelError(
-                f"the agent has the arms {listing(agent.arms.labels)}, "
-                f"and the world {listing(world.arms.labels)}. Use the same labels."
-            )
-        own, theirs = agent.outcomes, world.outcomes
-        offered = [name for name in theirs.names if name != delay]
-        is_only_one = len(own.names) == len(offered) == 1 and own.names[0] not in theirs.names
-        names = offered if is_only_one else own.names
-        if missing := [name for name in names if name not in theirs.names]:
-            raise ModelError(
-                f"the agent sees {listing(missing)}, but the world draws {listing(theirs.names)}. "
-                "Use the same names, and list them in outcomes=."
-            )
-        try:
-            places = [
-                theirs.layout.slices[name].start + field.sources_in(theirs[name])
-                for field, name in zip(own, names, strict=True)
-            ]
-        except DataError as error:
-            raise ModelError(f"the world does not fit the agent. {error}") from None
-        return cls(arms, np.concatenate(places))
-
-
-@dataclass(frozen=True)
 class Trial:
     """Everything that a worker needs.
 
@@ -91,6 +55,8 @@ class Trial:
         What the agent has seen before the study starts, and its arms, unless none is retired.
     follow_up : str or None
         The agent's context for how long a round has been watched.
+    order, columns : ndarray
+        Where the world has each of the agent's arms, and each element of its outcomes.
     """
 
     label: str
@@ -101,14 +67,15 @@ class Trial:
     follow_up: str | None
     memory: Memory
     world: World
-    pairing: Pairing
+    order: np.ndarray
+    columns: np.ndarray
     schedule: Schedule
 
     @property
     def numbers_per_round(self) -> int:
         """In the tables of contexts and available arms, which are drawn whole."""
         problems = self.agent.problem, self.world.problem
-        masks = 0 if self._has_every_arm else len(self.pairing.arms) // 4 + 1
+        masks = 0 if self._has_every_arm else len(self.order) // 4 + 1
         return sum(problem.contexts.layout.size for problem in problems) + masks
 
     @property
@@ -142,9 +109,9 @@ class Trial:
             return self.watch(replications, None)
         rng = generator(self.world.seed, "record", replications.start)
         keepers = [
-            RoundKeeper(self.world.problem, self.pairing.arms)
+            RoundKeeper(self.world.problem, self.order)
             if schedule.record == "rounds"
-            else Recorder(self.agent, n, schedule.checkpoints, self.pairing.arms, rng)
+            else Recorder(self.agent, n, schedule.checkpoints, self.order, rng)
             for _ in range(schedule.episodes)
         ]
         scores = self.watch(replications, lambda this: keepers[this.episode].note(this))
@@ -170,8 +137,8 @@ class Trial:
             return FixedDelay(delay, start)
         if self.follow_up is None and self.world.follow_up is None:
             return DrawnDelay(world.outcomes.layout.slices[delay].start, start)
-        columns = self.pairing.outcomes
-        return FollowUp(Censoring(self.agent.problem, world, columns, delay, self.follow_up), start)
+        censoring = Censoring(self.agent.problem, world, self.columns, delay, self.follow_up)
+        return FollowUp(censoring, start)
 
     def _contexts(self, world: World, replications: range) -> list[np.ndarray]:
         """The world's and the agent's. Feedback fills in the agent's follow-up times."""
@@ -187,11 +154,11 @@ class Trial:
         self, world: World, feedback: Feedback, replications: range, watcher: Watcher | None
     ) -> Results:
         agent, schedule, slate = self.agent, self.schedule, self.schedule.slate
-        n, order, columns = len(replications), self.pairing.arms, self.pairing.outcomes
+        n, order, columns = len(replications), self.order, self.columns
         world_contexts, contexts = self._contexts(world, replications)
         offered = world.masks(replications, schedule.horizon)
         masks = None if offered is None else playable(offered[..., order], self.active)
-        outcomes, size = agent.problem.outcomes, world.problem.outcomes.layout.size
+        outcomes, layout = agent.problem.outcomes, world.problem.outcomes.layout
         is_checked = isinstance(feedback, FollowUp) or outcomes.contains(
             world.problem.outcomes, order
         )
@@ -200,7 +167,7 @@ class Trial:
         first_cells, weight = np.arange(n)[:, None] * len(order), np.ones((n, 1))
         for stretch in world.stretches(replications, schedule.horizon, world_contexts):
             rounds = slice(stretch.start, stretch.start + stretch.outcomes.shape[1])
-            by_round = stretch.outcomes.swapaxes(0, 1).reshape(-1, n * len(order), size)
+            by_round = stretch.outcomes.swapaxes(0, 1).reshape(-1, n * len(order), layout.size)
             played = []
             for step, t in enumerate(range(rounds.start, rounds.stop)):
                 if t % schedule.batch == 0:
@@ -214,7 +181,8 @@ class Trial:
                     chosen = choose_slate(agent.rule, now, slate)
                     arms, context = chosen.clip(0), context.repeat(chosen.shape[1], axis=1)
                     played.append(np.where(chosen == NO_ARM, NO_ARM, theirs := order[arms]))
-                    weight = 1.0 * seen_slots(slate, _at(stretch.rewards, step), played[-1])
+                    named = layout.named(stretch.outcomes[:, step])
+                    weight = 1.0 * seen_slots(slate, named, played[-1])
                 drawn = by_round[step].take(first_cells + theirs, axis=0)
                 rows = Rows(arms, drawn.take(columns, axis=2), context, weight)
                 if not is_checked:
@@ -227,12 +195,6 @@ class Trial:
             sets = np.array(played).swapaxes(0, 1) if slate is None else stack_padded(played)
             score.add(stretch, sets, None if offered is None else offered[:, rounds])
         return score.results()
-
-
-def _at(rewards: Any, step: int) -> Any:
-    if isinstance(rewards, Mapping):
-        return {name: values[:, step] for name, values in rewards.items()}
-    return rewards[:, step]
 
 
 def _by_episode(parts: Sequence[Results]) -> Results:

@@ -5,7 +5,6 @@ All its randomness is tied to the replication, and none to the agent.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from bayesbandit.inference.posterior import undefined_value
 from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.sharing import redraw_own
-from bayesbandit.randomness import derived_seed
+from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.schema.contexts import numbers_of
 from bayesbandit.schema.labels import Arms, listing
 
@@ -35,14 +34,12 @@ type ArmSource = Callable[[np.random.Generator, int], Any] | Iterable[Any]
 class Stretch:
     """Some consecutive rounds. Arrays are shaped (replication, round, arm, ...).
 
-    ``values`` has just one round if they never change. ``outcomes`` are in flat rows, and
-    ``rewards`` are the same as a user knows them: one array, or a dict of them.
+    ``values`` has just one round if they never change. ``outcomes`` are in flat rows.
     """
 
     start: int
     values: np.ndarray
     outcomes: np.ndarray
-    rewards: Any
 
 
 @dataclass(frozen=True)
@@ -83,29 +80,25 @@ class World:
         blocks = range(
             replications.start // _TRUTHS_AT_ONCE, replications[-1] // _TRUTHS_AT_ONCE + 1
         )
-        truths = np.concatenate([self._truth_block(block) for block in blocks])
+        truths = np.concatenate([self._truth_block(block, self.episode) for block in blocks])
         return truths[replications.start % _TRUTHS_AT_ONCE :][: len(replications)]
 
-    def _truth_block(self, block: int) -> np.ndarray:
-        if self.episode and self.shared:
-            first = replace(self, episode=0).truths(_replications_in(block))
-            return redraw_own(self.problem, self.shared, first, self._generator("truth", block))
-        if self.fitted is not None and not self.episode:
+    def _truth_block(self, block: int, episode: int) -> np.ndarray:
+        seed = derived_seed(self.seed, "truth", block, *_episode_key(episode))
+        if episode and self.shared:
+            first = self._truth_block(block, 0)
+            return redraw_own(self.problem, self.shared, first, np.random.default_rng(seed))
+        if self.fitted is not None and not episode:
             return self.fitted[block * _TRUTHS_AT_ONCE :][:_TRUTHS_AT_ONCE]
-        prior = self.problem.prior
-        if prior.is_reference:
-            return prior.draw_parameters(self._generator("truth", block), _TRUTHS_AT_ONCE)
-        return _thinned(Look.at_prior(self.problem, self._seed("truth", block)))
+        if self.problem.prior.is_reference:
+            return self.problem.prior.draw_parameters(np.random.default_rng(seed), _TRUTHS_AT_ONCE)
+        return _thinned(Look.at_prior(self.problem, seed))
 
-    def _seed(self, *purpose: str | int) -> int:
-        """The first episode is the study without episodes."""
-        return derived_seed(self.seed, *purpose, *[self.episode] * bool(self.episode))
-
-    def _generator(self, *purpose: str | int) -> np.random.Generator:
-        return np.random.default_rng(self._seed(*purpose))
+    def _generator(self, purpose: str, replication: int) -> np.random.Generator:
+        return generator(self.seed, purpose, replication, *_episode_key(self.episode))
 
     def context_tables(
-        self, replications: range, horizon: int, *problems: Problem, fixed: Mapping[str, float] = {}
+        self, replications: range, horizon: int, *problems: Problem, fixed: Mapping[str, float]
     ) -> list[np.ndarray]:
         """The same contexts as each model sees them, shaped (replication, round, column).
 
@@ -175,9 +168,7 @@ class World:
             if not (np.isfinite(values).all() and np.isfinite(outcomes).all()):
                 raise ModelError("The world drew an infinite value or reward. Narrow its priors.")
             _check_means(problem, values)
-            named = layout.named(outcomes)
-            rewards = named if len(named) > 1 else next(iter(named.values()))
-            yield Stretch(start, values, outcomes, rewards)
+            yield Stretch(start, values, outcomes)
 
 
 def playable(masks: np.ndarray, active: np.ndarray | None) -> np.ndarray:
@@ -193,9 +184,10 @@ def playable(masks: np.ndarray, active: np.ndarray | None) -> np.ndarray:
 
 def _check_means(problem: Problem, values: np.ndarray) -> None:
     """A quantile function draws without complaint from, say, a Bernoulli with p = 1.2."""
-    if (mapping := problem.value_map) is None:
+    support, mapping = problem.support, problem.value_map
+    if mapping is None or np.isinf([support.lower, support.upper]).all():
         return
-    support, (scale, shift) = problem.support, mapping
+    scale, shift = mapping
     means = (values - shift) / np.where(scale == 0, np.nan, scale)
     slack = _ROUNDING * (1 + np.abs(means))
     if (is_bad := (means < support.lower - slack) | (means > support.upper + slack)).any():
@@ -206,8 +198,9 @@ def _check_means(problem: Problem, values: np.ndarray) -> None:
         )
 
 
-def _replications_in(block: int) -> range:
-    return range(block * _TRUTHS_AT_ONCE, (block + 1) * _TRUTHS_AT_ONCE)
+def _episode_key(episode: int) -> list[int]:
+    """Its part in a seed. The first episode is the study without episodes."""
+    return [episode] if episode else []
 
 
 def _thinned(look: Look, chain: int = 0) -> np.ndarray:
@@ -245,17 +238,23 @@ def by_name(source: ContextSource, models: Sequence[pm.Model]) -> ContextSource:
         for data in getattr(model, "data_vars", ()):
             dim = next(iter(model.named_vars_to_dims.get(data.name, ())), None)
             labels = model.coords.get(dim)
-            shape = np.shape(data.get_value() if hasattr(data, "get_value") else data.data)
-            axes.setdefault(data.name, (labels and list(labels), shape))
-    return partial(_drawn_by_name, source, axes) if callable(source) else _split(source, axes)
+            axes.setdefault(data.name, (labels and list(labels), np.shape(data_value(data))))
+    if callable(source):
+        return lambda rng, n: _split(source(rng, n), axes)
+    return _split(source, axes)
+
+
+def data_value(data: Any) -> np.ndarray:
+    """That of a ``pm.Data``, which may be shared or constant."""
+    return data.get_value() if hasattr(data, "get_value") else data.data
 
 
 def from_history(log: Log) -> ContextSource | None:
     """The contexts of a bandit's own rounds, drawn at random."""
     if not (log.problem.contexts and log["repeats"].any()):
         return None
-    table = log.problem.contexts.named(log["contexts"])
-    return partial(_resampled, table, log["repeats"].cumsum())
+    table, ends = log.problem.contexts.named(log["contexts"]), log["repeats"].cumsum()
+    return lambda rng, n: _at(table, ends.searchsorted(ends[-1] * rng.random(n), "right"))
 
 
 def draw_available(source: ArmSource, arms: Arms, rng: np.random.Generator, n: int) -> np.ndarray:
@@ -298,18 +297,6 @@ def _at(table: Mapping[str, Any], rows: np.ndarray) -> dict[str, Any]:
         else (values if hasattr(values, "dims") else np.asarray(values))[rows]
         for name, values in table.items()
     }
-
-
-def _resampled(
-    table: Mapping[str, Any], ends: np.ndarray, rng: np.random.Generator, n: int
-) -> dict[str, Any]:
-    return _at(table, ends.searchsorted(ends[-1] * rng.random(n), "right"))
-
-
-def _drawn_by_name(
-    source: Callable[..., Any], axes: Mapping[str, Any], rng: np.random.Generator, n: int
-) -> Any:
-    return _split(source(rng, n), axes)
 
 
 def _split(table: Any, axes: Mapping[str, Any]) -> Any:

@@ -34,17 +34,17 @@ type BoundFormula = Callable[["_Setting", np.ndarray], np.ndarray]
 _GAP_RISK = 0.001
 
 
-class _UnmetError(Exception):
+class UnmetError(Exception):
     """A condition of a bound fails."""
 
 
-def _require(condition: object, reason: str) -> None:
+def require(condition: object, reason: str) -> None:
     if not condition:
-        raise _UnmetError(reason)
+        raise UnmetError(reason)
 
 
 class _Setting:
-    """An agent's model in a world. Each property raises ``_UnmetError`` if it does not exist."""
+    """An agent's model in a world. Each property raises ``UnmetError`` if it does not exist."""
 
     def __init__(self, problem: Problem, world: Problem, ucb: HoeffdingUCB) -> None:
         self.problem, self.world, self.delta, self._sigma = problem, world, ucb.delta, ucb.sigma
@@ -53,22 +53,21 @@ class _Setting:
         self.failure = pi**2 / 3 * self.n_arms * ucb.delta**2
         self.value_range = self.scales.values[1] - self.scales.values[0]
 
-    @property
-    def mapping(self) -> ValueMap:
-        _require(not (self.problem.contexts or self.world.contexts), "the model has a context")
-        mapping = self.world.value_map
-        _require(mapping is not None, "the value is not a known affine function of a mean reward")
-        assert mapping is not None
+    def require_value_map(self) -> ValueMap:
+        require(not (self.problem.contexts or self.world.contexts), "the model has a context")
+        if (mapping := self.world.value_map) is None:
+            raise UnmetError("the value is not a known affine function of a mean reward")
         return mapping
 
     @property
     def sigma(self) -> float:
-        _, own, family = self.mapping, self.scales.sigma, self.world.support.family
-        _require(not self.scales.has_heavy_tails, f"{family} rewards are not sub-Gaussian")
+        self.require_value_map()
+        own, family = self.scales.sigma, self.world.support.family
+        require(not self.scales.has_heavy_tails, f"{family} rewards are not sub-Gaussian")
         if self._sigma is None:
-            _require(isfinite(own), "the noise scale has no limit in the model: give sigma=")
+            require(isfinite(own), "the noise scale has no limit in the model: give sigma=")
             return own
-        _require(
+        require(
             not isfinite(own) or self._sigma >= own, f"sigma is below the rewards' scale, {own:g}"
         )
         return self._sigma
@@ -81,19 +80,19 @@ class _Setting:
 
     @property
     def fixed_gaps(self) -> np.ndarray:
-        _ = self.mapping
-        _require(is_fixed(self.world.graph), "it needs a fixed θ*: give world=pm.do(model, {...})")
+        self.require_value_map()
+        require(is_fixed(self.world.graph), "it needs a fixed θ*: give world=pm.do(model, {...})")
         return self.gaps[0]
 
     def require_true_prior(self) -> None:
-        _ = self.mapping
+        self.require_value_map()
         is_own = same_model(self.problem, self.world)
-        _require(is_own, "the world is not drawn from the model's own prior")
+        require(is_own, "the world is not drawn from the model's own prior")
 
     def require_unit_rewards(self) -> None:
         self.require_true_prior()
         low, high = self.scales.rewards
-        _require(0 <= low <= high <= 1, "rewards do not lie in [0, 1]")
+        require(0 <= low <= high <= 1, "rewards do not lie in [0, 1]")
 
     @property
     def entropy(self) -> float:
@@ -102,7 +101,7 @@ class _Setting:
     @property
     def predictive_variance(self) -> float:
         """s²: the least known limit on a reward's predictive scale, under every posterior."""
-        problem, scale = self.problem, self.mapping.scale
+        problem, scale = self.problem, self.require_value_map().scale
         low, high = self.scales.rewards
         variances = [(high - low) ** 2 / 4]
         match = direct_match(problem)
@@ -112,7 +111,7 @@ class _Setting:
         elif not isfinite(variances[0]):
             sigma = min(self.sigma, self.scales.sigma)
             reason = "the predictive scale has no limit: the prior is neither Gaussian nor bounded"
-            _require(isfinite(self.value_range), reason)
+            require(isfinite(self.value_range), reason)
             variances.append(sigma**2 + self.value_range**2 / 4)
         return float(min(variances))
 
@@ -165,10 +164,8 @@ def _entropy_simple(s: _Setting, t: np.ndarray) -> np.ndarray:
 @_bound("high-probability", "HoeffdingUCB", "frequentist", "Hoeffding's inequality, a union bound")
 def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     widths = 8 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
-    _require(
-        _same_values(s.problem, s.world), "the agent values rewards differently from the world"
-    )
-    _require(
+    require(_same_values(s.problem, s.world), "the agent values rewards differently from the world")
+    require(
         s.failure + _GAP_RISK < 1, "with this many arms it may fail with probability 1: lower delta"
     )
     if isfinite(s.value_range) and not is_fixed(s.world.graph):
@@ -180,7 +177,7 @@ def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
 def _posterior_sampling(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
     widths = 16 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
-    _require(isfinite(s.value_range), "the arms' values have no known range")
+    require(isfinite(s.value_range), "the arms' values have no known range")
     return widths + s.value_range * (s.n_arms + 2 * t * s.failure)
 
 
@@ -194,16 +191,14 @@ def _prior_free(s: _Setting, t: np.ndarray) -> np.ndarray:
 def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
     gaps, family = s.fixed_gaps, s.world.support.family
     parameters = fixed_parameters(s.world.graph, s.world.graph.outcome)
-    _require(
-        family in _DIVERGENCES and parameters, f"the divergence of {family} rewards is not known"
-    )
-    _require(s.problem.support.family == family, "the model's likelihood is not the world's")
+    if family not in _DIVERGENCES or not parameters:
+        raise UnmetError(f"the divergence of {family} rewards is not known")
+    require(s.problem.support.family == family, "the model's likelihood is not the world's")
     if not is_fixed(s.problem.graph):
         density = density_of(s.problem)
         is_simple = density.arms_are_independent and density.block_size == 1
-        _require(is_simple, "arms are not independent, with one parameter each")
-    assert parameters is not None
-    scale, shift = s.mapping
+        require(is_simple, "arms are not independent, with one parameter each")
+    scale, shift = s.require_value_map()
     values = s.world.values(np.zeros((1, 1, s.world.layout.size)), NO_CONTEXT)[0, 0]
     with np.errstate(all="ignore"):
         # How hard it is to tell each arm from a version of it that would be the best.
@@ -297,9 +292,9 @@ def regret_bounds(
     rows = {}
     for name, bound in BOUNDS.items():
         try:
-            _require(not doubt, doubt)
+            require(not doubt, doubt)
             value, reason = float(bound.formula(setting, np.array([float(horizon)]))[0]), ""
-        except _UnmetError as error:
+        except UnmetError as error:
             value, reason = np.nan, str(error)
         rows[name] = {
             "value": value,
@@ -319,7 +314,7 @@ def predictive_variance(problem: Problem) -> float:
     """A limit on the variance of a reward under any posterior, or infinity."""
     try:
         return _Setting(problem, problem, HoeffdingUCB()).predictive_variance
-    except _UnmetError:
+    except UnmetError:
         return np.inf
 
 
@@ -336,6 +331,6 @@ def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
         return result
     for row, bound in zip(result, BOUNDS.values(), strict=True):
         if bound.policy == type(rule).__name__:
-            with suppress(_UnmetError):
+            with suppress(UnmetError):
                 row[:] = bound.formula(setting, t.astype(float))
     return result

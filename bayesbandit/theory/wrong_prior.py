@@ -19,7 +19,7 @@ from bayesbandit.model.distributions.traits import fixed_parameters, reward_meas
 from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import distribution_of, same_likelihood, same_model
 from bayesbandit.randomness import generator
-from bayesbandit.theory.bounds import regret_bounds
+from bayesbandit.theory.bounds import UnmetError, regret_bounds, require
 
 if TYPE_CHECKING:
     from bayesbandit.bandit.live import Bandit
@@ -91,7 +91,7 @@ def wrong_prior_bound(
                 np.exp(_log_ratio(read_model(true, context), read_model(assumed, context)))
             )
         reason = "" if ratio < np.inf else "the assumed prior has a thinner tail than the true one"
-    except NotImplementedError as error:
+    except UnmetError as error:
         ratio, reason = np.nan, str(error)
     if regret is None and horizon is not None:
         bounds = regret_bounds(assumed, horizon, context=context)
@@ -106,18 +106,22 @@ def wrong_prior_bound(
 def _log_ratio(true: Problem, assumed: Problem) -> float:
     if same_model(true, assumed):
         return 0.0
-    if not same_likelihood(true, assumed):
-        raise NotImplementedError(
-            "the models differ in their likelihood, arms or parameters, not only their prior"
-        )
-    if not all(model.prior.is_reference for model in (true, assumed)):
-        raise NotImplementedError("a prior has a normalising constant that is not known exactly")
+    require(
+        same_likelihood(true, assumed),
+        "the models differ in their likelihood, arms or parameters, not only their prior",
+    )
+    require(
+        true.prior.is_reference and assumed.prior.is_reference,
+        "a prior has a normalising constant that is not known exactly",
+    )
     own, other = direct_match(true), direct_match(assumed)
     if isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch):
         if own.factor.shape == other.factor.shape and not (own.n_shared or other.n_shared):
             return sum(map(_gaussian, own.centre, own.factor, other.centre, other.factor))
-        if true.layout.size > LARGEST_BLOCK:
-            raise NotImplementedError(f"the priors have over {LARGEST_BLOCK:,} joint parameters")
+        require(
+            true.layout.size <= LARGEST_BLOCK,
+            f"the priors have over {LARGEST_BLOCK:,} joint parameters",
+        )
         return _gaussian(*own.joint(), *other.joint())
     if isinstance(own, ArmMatch) and isinstance(other, ArmMatch) and own.family == other.family:
         return float(np.sum(_CONJUGATE[own.family](own.prior.T, other.prior.T)))
@@ -129,7 +133,7 @@ def _log_ratio(true: Problem, assumed: Problem) -> float:
         families = family_name(first), family_name(second)
         parameters = fixed_parameters(true.graph, first), fixed_parameters(assumed.graph, second)
         if families not in _PAIRS or parameters[0] is None or parameters[1] is None:
-            raise NotImplementedError(
+            raise UnmetError(
                 f"no closed form for {first.name!r}, {families[0]} against {families[1]}, "
                 "and a maximum over samples would not be a bound"
             )
@@ -193,7 +197,7 @@ def _gaussian(
     mean: np.ndarray, root: np.ndarray, other_mean: np.ndarray, other_root: np.ndarray
 ) -> float:
     if np.linalg.cond(other_root) > _LARGEST_CONDITION:
-        raise NotImplementedError("the assumed prior is too near singular for an exact ratio")
+        raise UnmetError("the assumed prior is too near singular for an exact ratio")
     axes, deviations, _ = np.linalg.svd(np.linalg.solve(other_root, root))
     gaps = axes.T @ np.linalg.solve(other_root, mean - other_mean)
     deviations[np.isclose(deviations, 1, rtol=_SAME_AFTER_SOLVING, atol=0)] = 1.0

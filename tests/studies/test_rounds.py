@@ -267,3 +267,5 @@ def test_a_copy_that_has_lost_its_contexts_is_asked_for_them():
     mended = simulate(blind, copy, contexts=model.contexts, **options)
     xr.testing.assert_equal(mended, simulate(blind, model, **options))
     assert not simulate(copy, copy, contexts={}, **options)["regret"].any()
+    with pytest.raises(bb.ModelError, match=r"contexts=original\.contexts"):
+        simulate(blind, pm.do(model, {"weights": np.eye(3, 2)}), **options)
