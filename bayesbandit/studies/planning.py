@@ -146,16 +146,12 @@ class _Reader:
             return read_model(model, context, outcomes=self._outcomes_of(model), is_world=is_world)
 
     def _may_hide_context(self, world: Problem) -> bool:
-        """Whether it has a ``pm.Data`` that no agent speaks for, as a parameter or as its own.
+        """Whether it has a ``pm.Data`` of zeros, the usual placeholder, that no agent speaks for.
 
-        A world with no parameters left has those that ``pm.do`` has fixed, which look just like
-        contexts. There, only a placeholder of zeros raises the question.
+        Other values raise no question: a parameter that ``pm.do`` has fixed looks just the same.
         """
-        return any(
-            world.layout.size or not np.any(data_value(data))
-            for data in world.graph.source.data_vars
-            if not any(data_among([data.name], agent) for agent in self._agents)
-        )
+        blank = [data.name for data in world.graph.source.data_vars if not np.any(data_value(data))]
+        return bool(set(blank).difference(*(data_among(blank, agent) for agent in self._agents)))
 
     def _outcomes_of(self, model: Any) -> Sequence[str]:
         """Those that it has of the names given, or else of its own, or else of the others'."""

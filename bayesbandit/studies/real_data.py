@@ -96,7 +96,7 @@ def world_from_table(
         if trials:
             mean = _true_means(means, counts, noise, chosen)
         else:
-            mean = pm.Deterministic("mean", pm.math.constant(means)[chosen], dims="arm")
+            mean = pm.Deterministic("mean", pm.Data("means", means)[chosen], dims="arm")
         if noise is None:
             pm.Bernoulli("reward", mean, dims="arm")
         else:
