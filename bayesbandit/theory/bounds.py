@@ -86,8 +86,11 @@ class _Setting:
 
     def require_true_prior(self) -> None:
         self.require_value_map()
-        is_own = same_model(self.problem, self.world)
-        require(is_own, "the world is not drawn from the model's own prior")
+        require(self._is_own_prior, "the world is not drawn from the model's own prior")
+
+    @cached_property
+    def _is_own_prior(self) -> bool:
+        return same_model(self.problem, self.world)
 
     def require_unit_rewards(self) -> None:
         self.require_true_prior()
