@@ -7,7 +7,6 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from bayesbandit.inference.nuts.posterior import NutsPosterior
 from helpers import ARM, assert_mean, build, draws_of, frequencies, grid_prob_best
 from scipy import special, stats
 

@@ -225,8 +225,9 @@ class Update:
         if has_rivals or found.is_missed:
             start = self._weighted(index, rows := rows_of(self.density, self.past, index))
             if found.successor is not None:
-                position = self.rng.normal(*found.successor, (self._n, self.density.block_size)).T
-                start = Particles(position.copy(), Tuning(), True), np.zeros(self._n)
+                means, widths = found.successor[..., None]
+                position = means + widths * self.rng.standard_normal((len(means), self._n))
+                start = Particles(position, Tuning(), True), np.zeros(self._n)
             self._moved(index, lambda sampler: sampler.reweigh(*start, rows), is_fit=True)
 
     def sampler(self, index: int) -> Sampler:
