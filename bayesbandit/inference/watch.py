@@ -17,7 +17,7 @@ import numpy as np
 
 from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.landmarks import landmarks
+from bayesbandit.inference.density.modes import landmarks
 from bayesbandit.schema.rows import Rows
 
 _OUTLIER = 4.0  # In nats below the best row. Of Student-t rewards, 2% are.

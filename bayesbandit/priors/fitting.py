@@ -11,7 +11,7 @@ import pymc as pm
 import xarray as xr
 
 from bayesbandit.errors import InferenceError, whole_number
-from bayesbandit.inference.density.standardised import StandardisedPrior
+from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.log.reading import Table
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.model.sharing import split_shared

@@ -24,7 +24,7 @@ from bayesbandit.graph.algebra import drop_settled_switches
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, static_shape
 from bayesbandit.graph.program import export_rewrites, rewrite, switch_rewrites
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.inference.density.standardised import StandardisedPrior, changes_of_variable
+from bayesbandit.inference.density.coordinates import StandardisedPrior, changes_of_variable
 from bayesbandit.inference.density.terms import ArmSlices, log_likelihood
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import Prior

@@ -7,7 +7,7 @@ from helpers import ARM, assert_mean, build
 from scipy import stats
 
 from bayesbandit.inference.density.blocks import Target
-from bayesbandit.inference.density.landmarks import landmarks
+from bayesbandit.inference.density.modes import landmarks
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.smc import kernels, proposals, smc
 from bayesbandit.inference.smc.tuning import Tuning

@@ -12,7 +12,7 @@ from helpers import ARM, assert_mean, build, draws_of
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.inference.density.standardised import StandardisedPrior
+from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.problem import read_model
 from bayesbandit.model.sharing import split_shared
 from bayesbandit.priors.hierarchy import Hierarchy

@@ -18,7 +18,7 @@ from bayesbandit.graph.algebra import violation
 from bayesbandit.graph.program import BatchShape, Program, compile_batched, compile_gradient
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density import modes
-from bayesbandit.inference.density.standardised import StandardisedPrior
+from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.inference.density.terms import Terms
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import Prior

@@ -1,5 +1,12 @@
-"""What a model's structure says about its modes. A wrong yes costs only time."""
+"""What a model's structure says about its modes, and landmarks from which to find a lost one.
 
+A wrong yes costs only time.
+"""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -15,6 +22,9 @@ from bayesbandit.graph.nodes import core_op
 from bayesbandit.graph.pymc_internals import AnyMixtureRV
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.reading.model_graph import ModelGraph
+
+if TYPE_CHECKING:
+    from bayesbandit.inference.density.blocks import Density
 
 # Where PyMC's plain families are defined: not mixtures, censored or custom distributions.
 _PLAIN_MODULES = {
@@ -97,3 +107,46 @@ def _folds(model: ModelGraph) -> bool:
             ):
                 return True
     return False
+
+
+_LANDMARKS = 64  # Enough to put a few in a mode that has a thousandth of the mass.
+_FLATTENING = 0.1  # At this power of the density, that mode has a third of the mass.
+_SURVEY_DRAWS, _MOST_NUMBERS = 20_000, 2_000_000  # The second bounds the size of any array here.
+HUGE = 1e50  # Numbers are clipped here so that their squares can be summed.
+
+
+def robust_spread(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The median and about one standard deviation along the last axis, whatever the tails."""
+    ordered, n = np.sort(points, axis=-1), points.shape[-1]
+    median, spread = ordered[..., n // 2], (ordered[..., -1 - n // 6] - ordered[..., n // 6]) / 2
+    if not spread.all():
+        spread = np.where(spread > 0, spread, (ordered[..., -1] - ordered[..., 0]) / 4)
+    return median[..., None], np.maximum(spread, resolution(median))[..., None]
+
+
+def resolution(points: np.ndarray) -> np.ndarray:
+    """A distance from each point that is safely more than rounding error."""
+    return 1e-13 * np.abs(points) + HUGE**-2
+
+
+@lru_cache(maxsize=32)
+def landmarks(density: "Density") -> np.ndarray:
+    """Points that cover a prior's rare modes and tails, shaped (block, coordinate, landmark)."""
+    rng, half = np.random.default_rng(0), _LANDMARKS // 2
+    n = np.clip(_MOST_NUMBERS // max(density.prior.layout.size, 1), _LANDMARKS, _SURVEY_DRAWS)
+    survey = density.draw_reference(int(n), rng).clip(-HUGE, HUGE)
+    chosen = np.empty((*survey.shape[:2], _LANDMARKS))
+    # Half are quantiles of each coordinate's flattened density.
+    for index in np.ndindex(survey.shape[:2]):
+        gaps = np.diff(ordered := np.sort(survey[index]))
+        ends = np.cumsum(np.minimum(gaps[1:], gaps[:-1]) ** (1 - _FLATTENING))
+        levels = (rng.permutation(half) + 0.5) / half
+        chosen[index][:half] = ordered[1 + ends.searchsorted(levels * ends[-1])]
+    # The others are whole draws, each the furthest from those before it.
+    median, spread = robust_spread(survey)
+    tamed, distances = np.arcsinh((survey - median) / spread), np.full((len(survey), n), np.inf)
+    for landmark in range(half, _LANDMARKS):
+        furthest = np.arange(len(survey)), slice(None), distances.argmax(axis=1)
+        chosen[..., landmark] = survey[furthest]
+        distances = np.minimum(distances, np.square(tamed - tamed[furthest][..., None]).sum(axis=1))
+    return chosen

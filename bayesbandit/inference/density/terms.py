@@ -14,7 +14,7 @@ from pytensor.graph import Variable, ancestors
 from bayesbandit.graph.algebra import drop_settled_switches
 from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.inference.density.standardised import StandardisedPrior
+from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.model_graph import ModelGraph
 

@@ -1,7 +1,7 @@
 """Compare the density that a sampler is given with the one that PyMC would sample."""
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pytensor.tensor as pt
@@ -10,7 +10,7 @@ from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import toposort
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.program import Program
+from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.simplify import conditions_of
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.model.prior import Prior
@@ -98,3 +98,37 @@ def _check_parameters(density: Density, rv: Variable, logp: Variable) -> None:
             conditions = density.model.plain(conditions, density.prior.values)
             if any(isinstance(c, Constant) and not c.data.all() for c in conditions):
                 raise ModelError(f"{rv.name!r} has invalid parameters. It needs {node.op.msg}.")
+
+
+_NUMBERS_AT_ONCE = 16_000  # Temporaries of this size stay in the processor's cache.
+
+
+@lru_cache(maxsize=32)
+def stacked_likelihood(density: Density) -> "StackedLikelihood":
+    return StackedLikelihood(density)
+
+
+class StackedLikelihood:
+    def __init__(self, density: Density) -> None:
+        self._density, terms = density, density.terms
+        coordinates = [*terms.shared, *terms.local.slices.values()]
+        inputs: dict[object, BatchShape] = dict.fromkeys(coordinates, (None, None))
+        inputs |= dict.fromkeys(density.model.row_inputs, (None, 1))
+        self._program = compile_batched(inputs, [terms.likelihood])
+
+    @np.errstate(all="ignore")
+    def __call__(self, points: np.ndarray, populations: np.ndarray, rows: Rows) -> np.ndarray:
+        """For points shaped (population, coordinate, particle), and a row for each one listed."""
+        density, n_shared = self._density, self._density.shared.size
+        first = n_shared + rows.arm[:, None] * (not density.arms_are_independent)
+        own = first + len(density.blocks[0]) * np.arange(density.local.size)
+        result = np.empty((len(rows), points.shape[-1]))
+        step = max(_NUMBERS_AT_ONCE // points.shape[-1], 1)
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
+            shared = density.shared.split(points[populations[some], :n_shared].mT)
+            local = density.local.split(points[populations[some, None], own[some]].mT)
+            *columns, weight = density.columns(rows[some])
+            np.multiply(self._program(*shared, *local, *columns)[0], weight, out=result[some])
+        result[rows.weight == 0] = 0.0
+        return result

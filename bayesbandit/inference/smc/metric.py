@@ -13,7 +13,7 @@ import copy
 
 import numpy as np
 
-from bayesbandit.inference.density.landmarks import HUGE, robust_spread
+from bayesbandit.inference.density.modes import HUGE, robust_spread
 
 PARTICLES_PER_DIMENSION = 3  # With fewer, correlations are mostly noise, and the fit is diagonal.
 _OUTLIER = 4  # A particle this many times the usual squared distance away counts for less.

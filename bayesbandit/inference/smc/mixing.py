@@ -9,7 +9,7 @@ from math import log, sqrt
 
 import numpy as np
 
-from bayesbandit.inference.density.landmarks import HUGE, robust_spread
+from bayesbandit.inference.density.modes import HUGE, robust_spread
 from bayesbandit.inference.smc.kernels import Evaluated
 
 _CLIP = 3  # In standard deviations. Beyond it, a few particles would decide a correlation.

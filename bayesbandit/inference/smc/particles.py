@@ -25,8 +25,8 @@ from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
 from bayesbandit.inference import laplace
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.landmarks import landmarks
-from bayesbandit.inference.density.stacked import stacked_likelihood
+from bayesbandit.inference.density.modes import landmarks
+from bayesbandit.inference.density.verification import stacked_likelihood
 from bayesbandit.inference.past import Past, by_arm
 from bayesbandit.inference.reuse import redundancy, systematic
 from bayesbandit.inference.smc import independence

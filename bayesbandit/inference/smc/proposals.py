@@ -12,7 +12,7 @@ that a lost mode can be found again. Where they lie never changes what the sampl
 import numpy as np
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.density.landmarks import HUGE, resolution
+from bayesbandit.inference.density.modes import HUGE, resolution
 
 _CENTRES, _LANDMARK_CENTRES = 16, 8  # They are chosen anew each time, so a few are enough.
 _CANDIDATES = 64  # Neighbours are sought among this many, since kernels should be wide.

@@ -13,7 +13,7 @@ import numpy as np
 
 from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.landmarks import landmarks
+from bayesbandit.inference.density.modes import landmarks
 from bayesbandit.inference.smc import kernels, smc
 from bayesbandit.inference.smc.smc import Kernels, Particles, Result, Statistics
 from bayesbandit.inference.smc.tempering import CollapseError, Path, UnreachableError, temper
