@@ -18,6 +18,7 @@ from pymc.distributions.continuous import InterpolatedRV
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.dist_math import SplineWrapper
 from pymc.distributions.multivariate import CARRV, LKJCorrRV, StickBreakingWeightsRV
+from pymc.distributions.timeseries import AutoRegressiveRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
 from pytensor import sparse
@@ -35,6 +36,7 @@ from pytensor.tensor.math import All
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, unflatten_index_variables
+from scipy import linalg
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import inner_graph, positions_in, static_shape
@@ -44,6 +46,8 @@ from bayesbandit.graph.reference import Reference
 
 # About a tenth of a second of draws, which is also as many as are held at once.
 _MOST_TRIES = 1_000_000
+# A matrix of this many numbers takes 200 MB.
+_LARGEST_MATRIX = 25_000_000
 
 
 def simplify(
@@ -234,6 +238,24 @@ def _(op: CARRV, node: Apply, *inputs: Variable) -> list[Variable]:
     rng, standard = pt.random.normal(size=shape, rng=rng, return_next_rng=True)
     deviations = pt.linalg.solve_triangular(factor.T, standard, lower=False, b_ndim=1)
     return [rng, mean + deviations / pt.sqrt(tau.squeeze().astype("float64"))]
+
+
+@batchable.register
+def _(op: AutoRegressiveRV, node: Apply, *inputs: Variable) -> list[Variable] | None:
+    """With known coefficients, PyMC's loop is a fixed matrix times the start and the shocks."""
+    rhos, sigma, start, _, rng = inputs
+    *batch, n = static_shape(node.outputs[-1])
+    if not isinstance(rhos, Constant) or prod(rhos.data.shape[:-1]) * n**2 > _LARGEST_MATRIX:
+        return None
+    order, rhos = op.ar_order, rhos.data.astype(float)
+    lags = sum(rhos[..., -1 - k, None, None] * np.eye(n, k=k - order) for k in range(order))
+    lags[..., :order, :] = 0.0
+    response = linalg.solve_triangular(np.eye(n) - lags, np.eye(n), lower=True)
+    drift, size = rhos[..., :1] * op.constant_term, (*batch, n - order)
+    rng, shocks = pt.random.normal(
+        drift, sigma[..., None], size=size, rng=rng, return_next_rng=True
+    )
+    return [rng, pt.matvec(response, pt.concatenate([start, shocks], axis=-1))]
 
 
 @batchable.register

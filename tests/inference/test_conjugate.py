@@ -203,7 +203,33 @@ def nested():
     return pm.Normal("mean", 2 * pm.Normal("middle", top, 0.5) - 1, [1, 2, 3], **ARM)
 
 
+def walk(sigma=0.7, start=lambda: pm.Normal.dist(1, 2), mu=0.5):
+    return pm.GaussianRandomWalk("m", mu, sigma, init_dist=start(), **ARM)
+
+
+def autoregression(rho=(0.6,), sigma=0.5, start=lambda: pm.Normal.dist(1, 2), **options):
+    return pm.AR("m", rho, sigma=sigma, init_dist=start(), **options, **ARM)
+
+
+STEPS = np.arange(3)
+WALK = 4 + 0.49 * np.minimum.outer(STEPS, STEPS)
+# Each arm in terms of independent standard normals.
+FIRST_ORDER = np.array([[2, 0, 0], [1.2, 0.5, 0], [0.72, 0.3, 0.5]])
+SECOND_ORDER = np.array([[2, 0, 0], [0, 2, 0], [-0.6, 1.2, 0.5]])
+
 GAUSSIAN = {
+    "random walk": (walk, 1 + 0.5 * STEPS, WALK),
+    "random walk with an unknown drift": (
+        lambda: walk(mu=pm.Normal("drift", 0.5, 3)),
+        1 + 0.5 * STEPS,
+        WALK + 9 * np.outer(STEPS, STEPS),
+    ),
+    "autoregression": (autoregression, 0.6**STEPS, FIRST_ORDER @ FIRST_ORDER.T),
+    "second order with a constant": (
+        lambda: autoregression([2, 0.6, -0.3], constant=True),
+        np.array([1, 1, 2.3]),
+        SECOND_ORDER @ SECOND_ORDER.T,
+    ),
     "covariance": (lambda: pm.MvNormal("m", PRIOR_MEAN, COVARIANCE, **ARM), PRIOR_MEAN, COVARIANCE),
     "precision": (
         lambda: pm.MvNormal("m", PRIOR_MEAN, tau=np.linalg.inv(COVARIANCE), **ARM),
@@ -249,6 +275,18 @@ def test_linear_gaussian_matches_conditioning(name, inference):
     evidence = stats.multivariate_normal(mean[seen], predictive).logpdf(rewards)
     tolerance = 1e-9 if inference == "conjugate" else 0.2
     assert bandit.view().refit.log_evidence == pytest.approx(evidence, abs=tolerance)
+
+
+def test_an_autoregression_for_each_arm_is_exact():
+    def body():
+        start, rho = pm.Normal.dist(1, 2), [[0.6], [0.0]]
+        path = pm.AR("m", rho, sigma=0.5, init_dist=start, shape=(2, 3))
+        pm.Normal("reward", path[:, -1], 1, **ARM)
+
+    tree, effective = tree_of(bb.Bandit(build(body, 2), inference="conjugate", random_seed=0))
+    deviations = draws_of(tree, "expected_reward") - [0.36, 0]
+    assert_mean(deviations, 0, effective)
+    assert_mean(deviations**2, [FIRST_ORDER[-1] @ FIRST_ORDER[-1], 0.25], effective)
 
 
 @pytest.mark.parametrize("inference", both_paths)
@@ -383,6 +421,25 @@ NEAR_MISSES = {
     "a variance in place of a deviation": unmatched_variance,
     "a truncated reward": lambda: pm.TruncatedNormal("reward", mu(), 1, lower=0, **ARM),
     "a LogNormal prior": normal(lambda: pm.LogNormal("mu", **ARM)),
+    "a walk of unknown spread": normal(lambda: walk(pm.HalfNormal("step"))),
+    "a walk from a heavy tail": normal(lambda: walk(start=lambda: pm.StudentT.dist(3))),
+    "a walk of heavy steps": normal(
+        lambda: pm.RandomWalk(
+            "m", init_dist=pm.Normal.dist(), innovation_dist=pm.Laplace.dist(0, 1), **ARM
+        )
+    ),
+    "an unknown coefficient": normal(lambda: autoregression(pm.Normal("rho", 0, 0.3, shape=1))),
+    "shocks of unknown size": normal(lambda: autoregression(sigma=pm.HalfNormal("shock"))),
+    "a heavy first term": normal(lambda: autoregression(start=lambda: pm.StudentT.dist(3))),
+    "Normal draws under another density": normal(
+        lambda: pm.CustomDist(
+            "m",
+            0.0,
+            dist=lambda at, size: pm.Normal.dist(at, size=size),
+            logp=lambda x, at: pm.logp(pm.Laplace.dist(at, 1), x),
+            **ARM,
+        )
+    ),
     "a zero-sum prior": normal(lambda: pm.ZeroSumNormal("mu", **ARM)),
 }
 

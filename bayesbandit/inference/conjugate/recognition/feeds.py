@@ -190,7 +190,7 @@ class Feed:
         return table[..., :-3], table[..., -3].astype(np.int64)
 
 
-class Cells:
+class OneCell:
     """Plain graphs, rewritten with a scalar ``own[rv]`` in place of each variable's element.
 
     This proves that a row bears on just one element, its *cell*. That is usually the arm, and in

@@ -1,7 +1,8 @@
 """Recognise a jointly Gaussian prior with a Gaussian reward whose mean is affine in it.
 
 Every such prior is ``parameters = centre + factor @ ε`` with standard normal ε, nested ones
-included. The reward's mean is then ``offset + design @ ε``, and the posterior is over ε.
+included: a variable qualifies if PyMC draws it by an affine function of Normal draws, as it does a
+random walk. The reward's mean is then ``offset + design @ ε``, and the posterior is over ε.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,13 +16,15 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import is_affine
 from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.simplify import broadcast, simplify
-from bayesbandit.inference.conjugate.recognition.feeds import Cells, Feed, Known
+from bayesbandit.inference.conjugate.recognition.feeds import Feed, Known, OneCell
 from bayesbandit.inference.conjugate.recognition.observations import NotConjugateError, Observation
 from bayesbandit.inference.density.terms import ArmSlices
 from bayesbandit.model.distributions.families import parameters_of
@@ -43,6 +46,9 @@ _STEP = 2.0**100
 # A covariance that is worked out in floating point is this far from positive definite, at most.
 _ROUNDING = 1e-8
 
+type Claims = dict[Variable, tuple[list[Variable], list[Any]]]
+"""For each variable, graphs of PyMC's and what a match takes the last of them to be."""
+
 
 @dataclass(frozen=True)
 class GaussianMatch:
@@ -55,7 +61,8 @@ class GaussianMatch:
     feeds : list of Feed
         Each knows the noise's standard deviation, the offset, and the design in the arm's block.
     roots : list of ndarray
-        Each variable's standard deviation given its parents, or a root of its covariance.
+        Each variable's standard deviation given its parents, or a root of its covariance. For one
+        that is made of several draws, that of the last.
     n_shared : int
         The last so many ε of every block are the same ones, which all arms share.
     """
@@ -102,8 +109,8 @@ class GaussianMatch:
 
     def claims(
         self, model: ModelGraph, latents: list[Variable]
-    ) -> tuple[np.ndarray, dict[Variable, list[Any]], Callable[..., list[Any]]]:
-        """Draws of the prior, and each distribution's mean and spread at them.
+    ) -> tuple[np.ndarray, Claims, Callable[..., list[Any]]]:
+        """Draws of the prior, and each distribution's mean and spread at them, or else its density.
 
         The likelihood's are a function of a feed's numbers and cells.
         """
@@ -111,11 +118,15 @@ class GaussianMatch:
         noise = np.random.default_rng(0).standard_normal((len(model.probes), layout.size))
         by_block, draws = noise[:, self.positions], np.empty_like(noise)
         draws[:, self.positions] = self.centre + np.matvec(self.factor, by_block)
-        priors, parts = {}, (layout.split(draws), layout.split(noise))
+        priors: Claims = {}
+        parts = layout.split(draws), layout.split(noise)
         for rv, root, draw, standard in zip(latents, self.roots, *parts, strict=True):
-            is_scalar = isinstance(rv.owner.op, pm.Normal)
-            deviation = root * standard if is_scalar else np.matvec(root, standard)
-            priors[rv] = [draw - deviation, root if is_scalar else root @ root.mT]
+            if isinstance(rv.owner.op, pm.Normal):
+                priors[rv] = parameters_of(rv), [draw - root * standard, root]
+            elif isinstance(rv.owner.op, pm.MvNormal):
+                priors[rv] = parameters_of(rv), [draw - np.matvec(root, standard), root @ root.mT]
+            else:
+                priors[rv] = self._density_claim(model, layout, rv, standard)
 
         def likelihood(known: np.ndarray, cells: np.ndarray) -> list[Any]:
             points = np.arange(len(noise)).reshape(-1, *[1] * (cells.ndim - 1))
@@ -123,6 +134,45 @@ class GaussianMatch:
             return [known[..., 1] + np.vecdot(known[..., 2:], own), known[..., 0]]
 
         return draws, priors, likelihood
+
+    def _density_claim(
+        self, model: ModelGraph, layout: Layout, rv: Variable, standard: np.ndarray
+    ) -> tuple[list[Variable], list[Any]]:
+        """The log density falls from its peak by half the square of the variable's own ε."""
+        inputs = dict(zip(model.layout.shapes, model.parameters, strict=True))
+        logp = pm.logp(model.with_inputs(rv), inputs[rv.name], warn_rvs=False).sum()
+        centres = np.empty((len(standard), layout.size))
+        centres[:, self.positions] = self.centre
+        peak = model.probes.evaluate(logp, {inputs[n]: c for n, c in layout.named(centres).items()})
+        return [logp], [peak - np.square(standard).reshape(len(peak), -1).sum(axis=1) / 2]
+
+
+def is_gaussian(model: ModelGraph, rv: Variable) -> bool:
+    """Whether it is unconstrained, and made of Normal draws with as many elements as it has."""
+    if model.source.rvs_to_transforms[rv] is not None:
+        return False
+    draws = _draws_in(*model.plain([model.drawn_afresh(rv)]))
+    are_normal = all(isinstance(draw.owner.op, pm.Normal | pm.MvNormal) for draw in draws)
+    return are_normal and sum(prod(static_shape(v)) for v in draws) == prod(static_shape(rv))
+
+
+def _draws_in(graph: Variable) -> list[Variable]:
+    return [n.default_output() for n in toposort([graph]) if isinstance(n.op, RandomVariable)]
+
+
+def _from_standard(name: str, graph: Variable, standard: Variable) -> tuple[Variable, np.ndarray]:
+    """The graph with a share of ``standard`` behind each draw, and the root of the last draw."""
+    draws, replaced = _draws_in(graph), dict[Variable, Variable]()
+    shares = Layout({str(i): static_shape(draw) for i, draw in enumerate(draws)})
+    for draw, where in zip(draws, shares.slices.values(), strict=True):
+        mean, spread = simplify(parameters_of(draw), replaced)
+        if not isinstance(spread, Constant):
+            raise NotConjugateError(f"the spread of {name!r} is not known")
+        is_scalar, shape = isinstance(draw.owner.op, pm.Normal), static_shape(draw)
+        root = _root(name, spread.data.astype(float), is_scalar)
+        own = standard if shape == standard.type.shape else standard.ravel()[where].reshape(shape)
+        [replaced[draw]] = simplify([mean + (root * own if is_scalar else pt.matvec(root, own))])
+    return simplify([graph], replaced)[0], root
 
 
 def match_gaussian(
@@ -133,15 +183,11 @@ def match_gaussian(
     parameters: dict[Variable, Variable] = {}
     roots = []
     for rv, standard in zip(latents, noise, strict=True):
-        mean, spread = simplify(model.plain(parameters_of(rv)), parameters)
-        if not isinstance(spread, Constant):
-            raise NotConjugateError(f"the spread of {rv.name!r} is not known")
-        if not is_affine(mean, noise):
+        [graph] = simplify(model.plain([model.drawn_afresh(rv)]), parameters)
+        parameters[inputs[rv]], root = _from_standard(rv.name, graph, standard)
+        if not is_affine(parameters[inputs[rv]], noise):
             raise NotConjugateError(f"the mean of {rv.name!r} is not affine in the parameters")
-        roots.append(root := _root(rv, spread.data.astype(float)))
-        is_scalar = isinstance(rv.owner.op, pm.Normal)
-        deviation = root * standard if is_scalar else pt.matvec(root, standard)
-        [parameters[inputs[rv]]] = simplify([mean + deviation])
+        roots.append(root)
     pairs = [simplify(observation.parameters, parameters) for observation in found]
     means, sigmas = zip(*pairs, strict=True)
     if depends_on(sigmas, noise):
@@ -185,11 +231,11 @@ def match_cell_by_cell(
     if prod(shape) <= _FEW_CELLS * len(model.arms):
         return None
     centre, spread = (p.data.astype(float) for p in model.plain(parameters_of(rv)))
-    root, feeds = _root(rv, spread), []
+    root, feeds = _root(rv.name, spread, is_scalar=True), []
     centres, roots = (np.broadcast_to(array, shape).flatten() for array in (centre, root))
     for observation in found:
         try:
-            cells = Cells.of(model, observation)
+            cells = OneCell.of(model, observation)
         except NotConjugateError:
             return None
         (mean, sigma), own = cells.graphs, cells.own[rv]
@@ -231,20 +277,20 @@ def _feed(
     return Feed(model, found, numbers, model.arm, found.value, found.weight, True, positive=True)
 
 
-def _root(rv: Variable, spread: np.ndarray) -> np.ndarray:
-    if isinstance(rv.owner.op, pm.Normal):
+def _root(name: str, spread: np.ndarray, is_scalar: bool) -> np.ndarray:
+    if is_scalar:
         if not np.all((spread > 0) & (spread < np.inf)):
-            raise NotConjugateError(f"the prior of {rv.name!r} has no positive scale")
+            raise NotConjugateError(f"the prior of {name!r} has no positive scale")
         return spread
     if not (np.isfinite(spread).all() and np.allclose(spread, spread.mT)):
-        raise NotConjugateError(f"the covariance of {rv.name!r} is not symmetric")
+        raise NotConjugateError(f"the covariance of {name!r} is not symmetric")
     # Unlike a Cholesky factor, this root exists for the singular covariance of a smooth process.
     scales = np.sqrt(np.abs(np.diagonal(spread, axis1=-2, axis2=-1)))[..., None]
     units = np.where(scales > 0, scales, 1.0)
     correlation = spread / units / units.mT
     eigenvalues, vectors = np.linalg.eigh(correlation)
     if eigenvalues.min() < -_ROUNDING * eigenvalues.max():
-        raise NotConjugateError(f"the covariance of {rv.name!r} is not positive definite")
+        raise NotConjugateError(f"the covariance of {name!r} is not positive definite")
     # A root would magnify the rounding in a zero, and tell apart elements that are the same.
     rounding = 4 * np.finfo(float).eps
     eigenvalues[eigenvalues < rounding * eigenvalues[..., -1:]] = 0.0

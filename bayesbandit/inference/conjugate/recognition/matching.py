@@ -17,9 +17,10 @@ from pytensor.graph import Constant, Variable, ancestors
 from bayesbandit.graph.algebra import exponent
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, positions_in, static_shape
 from bayesbandit.graph.simplify import broadcast, simplify
-from bayesbandit.inference.conjugate.recognition.feeds import Cells, Feed, Known
+from bayesbandit.inference.conjugate.recognition.feeds import Feed, Known, OneCell
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import (
     GaussianMatch,
+    is_gaussian,
     match_cell_by_cell,
     match_gaussian,
 )
@@ -141,7 +142,7 @@ def _factor(model: ModelGraph, latents: list[Variable], found: list[Observation]
     places = model.layout.positions()
     positions = np.concatenate([places[rv.name].ravel() for rv in latents])
     points = model.probes.parameters.copy()
-    if found[0].family == "Normal" and all(map(_is_normal, latents)):
+    if found[0].family == "Normal" and all(is_gaussian(model, rv) for rv in latents):
         match: Any = match_cell_by_cell(model, latents, found) or match_gaussian(
             model, latents, found
         )
@@ -150,11 +151,12 @@ def _factor(model: ModelGraph, latents: list[Variable], found: list[Observation]
     else:
         matches = [_MATCHERS[o.family](model, latents, o) for o in found]
         match, feeds = matches[0], [each.feed for each in matches]
-        priors, likelihood = _claims(model, match, latents)
+        numbers, likelihood = _claims(model, match, latents)
+        priors = {rv: (parameters_of(rv), claimed) for rv, claimed in numbers.items()}
 
     given = model.probes.at(points)
-    for rv, claimed in priors.items():
-        _confirm(model, rv.name, parameters_of(rv), claimed, given)
+    for rv, (graphs, claimed) in priors.items():
+        _confirm(model, rv.name, graphs, claimed, given)
     for feed in feeds:
         observation, outcomes = feed.observation, model.probes.outcomes.copy()
         opened = dict(given)
@@ -218,7 +220,7 @@ def _match_beta(model: ModelGraph, latents: list[Variable], found: Observation) 
         prior = np.ones_like(prior)
     else:
         raise NotConjugateError(f"the prior of {rv.name!r} is Uniform, but not from 0 to 1")
-    cells = Cells.of(model, found)
+    cells = OneCell.of(model, found)
     if not _is_chance(cells, rv):
         raise NotConjugateError(f"the success probability is not {rv.name!r} itself")
     trials = cells.graphs[0] if cells.graphs[1:] else _ONE
@@ -228,7 +230,7 @@ def _match_beta(model: ModelGraph, latents: list[Variable], found: Observation) 
 def _match_gamma(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
     [rv] = _of_families(latents, [_GAMMAS])
     prior, power = _gamma_prior(model, rv)
-    cells = Cells.of(model, found)
+    cells = OneCell.of(model, found)
     # PyMC gives an Exponential its scale.
     rate = cells.graphs[0] if found.family == "Poisson" else 1 / cells.graphs[0]
     problem = f"the rate is not a multiple of {rv.name!r}"
@@ -239,7 +241,7 @@ def _match_gamma(model: ModelGraph, latents: list[Variable], found: Observation)
 def _match_dirichlet(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
     """A count goes to whichever element gave its category's probability."""
     [rv] = _of_families(latents, [(pm.Dirichlet,)])
-    cells, n = Cells.of(model, found), static_shape(rv)[-1]
+    cells, n = OneCell.of(model, found), static_shape(rv)[-1]
     if not _is_chance(cells, rv):
         raise NotConjugateError(f"the category probabilities are not {rv.name!r} itself")
     shape, place, weight = found.outcome.shape, cells.place, found.weight
@@ -255,7 +257,7 @@ def _match_dirichlet(model: ModelGraph, latents: list[Variable], found: Observat
 
 def _match_normal(model: ModelGraph, latents: list[Variable], found: Observation) -> ArmMatch:
     if len(latents) != 2 or not isinstance(latents[1].owner.op, pm.Normal):
-        other = next(rv for rv in latents if not _is_normal(rv))
+        other = next(rv for rv in latents if not is_gaussian(model, rv))
         raise NotConjugateError(f"the prior of {other.name!r} is {family_name(other)}, not Normal")
     spread_rv, mean_rv = _of_families(latents, [_GAMMAS, (pm.Normal,)])
     gamma, power = _gamma_prior(model, spread_rv)
@@ -267,8 +269,8 @@ def _match_normal(model: ModelGraph, latents: list[Variable], found: Observation
     if not depends_on([prior_sigma], model.parameters):
         raise NotConjugateError(problem)
     within, cells = (
-        Cells(model, mean_rv.name, [broadcast(prior_sigma, shape)]),
-        Cells.of(model, found),
+        OneCell(model, mean_rv.name, [broadcast(prior_sigma, shape)]),
+        OneCell.of(model, found),
     )
     (mean, sigma), own = cells.graphs, cells.own[mean_rv]
     if mean is not own or not isinstance(centre, Constant) or depends_on([sigma], [own]):
@@ -297,10 +299,6 @@ _MATCHERS = {
 }
 
 
-def _is_normal(rv: Variable) -> bool:
-    return isinstance(rv.owner.op, pm.Normal | pm.MvNormal)
-
-
 def _of_families(latents: list[Variable], families: Sequence[tuple[type, ...]]) -> list[Variable]:
     if len(latents) != len(families):
         names = listing([rv.name for rv in latents])
@@ -313,7 +311,7 @@ def _of_families(latents: list[Variable], families: Sequence[tuple[type, ...]]) 
     return latents
 
 
-def _is_by_arm(model: ModelGraph, cells: Cells, rv: Variable) -> bool:
+def _is_by_arm(model: ModelGraph, cells: OneCell, rv: Variable) -> bool:
     is_per_arm = static_shape(rv)[: rv.ndim - rv.owner.op.ndim_supp] == (len(model.arms),)
     return is_per_arm and cells.is_at(positions_in(rv)[model.arm])
 
@@ -321,7 +319,7 @@ def _is_by_arm(model: ModelGraph, cells: Cells, rv: Variable) -> bool:
 def _feed(
     model: ModelGraph,
     found: Observation,
-    cells: Cells,
+    cells: OneCell,
     rv: Variable,
     number: Variable,
     positive: bool = False,
@@ -330,7 +328,7 @@ def _feed(
     return Feed(model, found, numbers, cells.place, found.value, found.weight, is_by_arm, positive)
 
 
-def _is_chance(cells: Cells, rv: Variable) -> bool:
+def _is_chance(cells: OneCell, rv: Variable) -> bool:
     """Whether the likelihood's last parameter is the variable itself, and no other uses it."""
     (*trials, p), own = cells.graphs, cells.own[rv]
     [factor] = simplify([p], {own: _ONE})
