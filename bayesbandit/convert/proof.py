@@ -1,6 +1,8 @@
 """Check that a converted model gives its data the density that the original does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -13,16 +15,14 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import in2out
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.reference import Reference
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.copying import evaluated
+from bayesbandit.model.reading.probes import disagreement
+from bayesbandit.model.reading.verification import LOG_DENSITY_ERROR
 from bayesbandit.schema.rows import Rows
 
 _DRAWS = 64
-_RELATIVE_ERROR = 1e-6
-# A difference is put down to rounding if exaggerated rounding makes a tenth of it.
-_JITTER_MARGIN = 10
 
 
 def prove(
@@ -47,24 +47,15 @@ def prove(
         values = problem.layout.split(parameters)
         ours = prior(rng, *values)
         ours += [likelihood[name][point, at] if len(at) else [] for name, (_, at) in places.items()]
-        terms = zip([*parts, *places], ours, theirs(rng, *values), strict=True)
-        for position, (name, own, other) in enumerate(terms):
-            # The elements of a vector outcome count together.
-            other = np.sum(other, axis=tuple(range(np.ndim(own), np.ndim(other))))
-            is_known = np.isfinite(own) & np.isfinite(other)
-            unproven -= {name} if is_known.any() else set()
-            with np.errstate(invalid="ignore"):
-                differs = is_known & ~np.isclose(own, other, _RELATIVE_ERROR, _RELATIVE_ERROR)
-                if differs.any():
-                    jittered = theirs(rng, *values, jitter=True)[position]
-                    jittered = np.reshape(jittered, (*other.shape, -1)).sum(axis=-1)
-                    differs &= np.abs(own - other) > _JITTER_MARGIN * np.abs(jittered - other)
-            if differs.any():
+        plain, jittered = theirs(rng, *values), partial(theirs, rng, *values, jitter=True)
+        for position, (name, own) in enumerate(zip([*parts, *places], ours, strict=True)):
+            other = partial(_comparable, own, position, plain, jittered)
+            unproven -= set() if np.isnan(other(False)).all() else {name}
+            if case := disagreement(own, other, LOG_DENSITY_ERROR, "the original"):
                 raise ModelError(
                     f"The model cannot be converted: taken a row at a time, {name!r} has a log "
-                    f"density of {np.asarray(own)[differs][0]:.9g} where the original has "
-                    f"{other[differs][0]:.9g}. Work out beforehand whatever a row takes from "
-                    "other rows, and give it as data."
+                    f"density of {case}. Work out beforehand whatever a row takes from other "
+                    "rows, and give it as data."
                 )
     if unproven:
         raise ModelError(
@@ -73,14 +64,22 @@ def prove(
         )
 
 
+def _comparable(
+    own: Any, position: int, plain: list[Any], jittered: Callable[[], list[Any]], jitter: bool
+) -> np.ndarray:
+    """A term of the original, or NaN where either is not finite. A vector's elements add up."""
+    term = (jittered() if jitter else plain)[position]
+    term = np.sum(term, axis=tuple(range(np.ndim(own), np.ndim(term))))
+    return np.where(np.isfinite(own) & np.isfinite(term), term, np.nan)
+
+
 def _points(problem: Problem) -> np.ndarray:
     """From the prior, from near its middle and from near zero, where little overflows."""
     prior = problem.prior
     draws = prior.draw_free(np.random.default_rng(0), _DRAWS)
     middle = np.median(draws, axis=0)
     free = np.vstack([draws[:2], middle + (draws[2] - middle) / 10, np.sin(draws[3]) / 10])
-    constrain = compile_batched(dict.fromkeys(prior.free, (None,)), [*prior.constrained.values()])
-    return problem.layout.join(constrain(*prior.layout.split(free)), (len(free),))
+    return prior.parameters(free)
 
 
 def _log_terms(model: pm.Model, latents: Sequence[str], names: Sequence[str]) -> Reference:

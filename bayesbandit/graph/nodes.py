@@ -92,6 +92,14 @@ def performed(node: Apply) -> Function:
     return perform
 
 
+def parts_in(flat: Variable, layout: Layout) -> list[Variable]:
+    """Each of its arrays, as a graph of the flat vector."""
+    return [
+        pt.specify_shape(flat[where].reshape(shape), shape) if shape else flat[where.start]
+        for where, shape in zip(layout.slices.values(), layout.shapes.values(), strict=True)
+    ]
+
+
 def inputs_for(layout: Layout) -> list[Variable]:
     """A symbolic input for each of its arrays."""
     return [pt.TensorType("float64", shape)(name) for name, shape in layout.shapes.items()]

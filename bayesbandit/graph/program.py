@@ -139,9 +139,24 @@ def _inline(fgraph: FunctionGraph, node: Any) -> list[Variable]:
     return inline_ofg_node(node)
 
 
-def rewrite(graph: FunctionGraph, *phases: str) -> None:
+def _rewrite(graph: FunctionGraph, *phases: str) -> None:
     rewrite_graph(graph, include=phases, exclude=_UNWANTED_REWRITES)
     in2out(_inline, ignore_newtrees=False).rewrite(graph)
+
+
+def stabilised(inputs: Sequence[Variable] | None, outputs: Sequence[Variable]) -> FunctionGraph:
+    """A copy of graphs of one case, on the same inputs, in the form that every program computes."""
+    graph = FunctionGraph(inputs, outputs, copy_inputs=False)
+    _rewrite(graph, "canonicalize", "stabilize")
+    _switch_rewrites.rewrite(graph)
+    return graph
+
+
+def exported(outputs: Sequence[Variable]) -> list[Variable]:
+    """Vectorised graphs, in a form that PyTensor's own backends run without a loop over rows."""
+    graph = FunctionGraph(outputs=outputs, copy_inputs=False)
+    _export_rewrites.rewrite(graph)
+    return graph.outputs
 
 
 @pytensor.config.change_flags(cxx="", on_opt_error="ignore")
@@ -149,9 +164,7 @@ def _batched_graph(
     inputs: Mapping[Variable, BatchShape], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> FunctionGraph | None:
     core = {variable: variable.type() for variable in inputs}
-    graph = FunctionGraph(list(core.values()), graph_replace(outputs, core, strict=False))
-    rewrite(graph, "canonicalize", "stabilize")
-    switch_rewrites.rewrite(graph)
+    graph = stabilised(list(core.values()), graph_replace(outputs, core, strict=False))
 
     batched = [
         pt.tensor(dtype=variable.dtype, shape=batch + variable.type.shape) if batch else variable
@@ -159,7 +172,7 @@ def _batched_graph(
     ]
     results = vectorize_graph(graph.outputs, dict(zip(graph.inputs, batched, strict=True)))
     graph = FunctionGraph(batched, results)
-    batch_rewrites.rewrite(graph)
+    _batch_rewrites.rewrite(graph)
     if wrt:
         targets = [new for old, new in zip(inputs, graph.inputs, strict=True) if old in wrt]
         try:
@@ -168,8 +181,8 @@ def _batched_graph(
             return None
         graph = FunctionGraph(graph.inputs, slopes)
     phases = ["ShapeOpt", "canonicalize", "stabilize", "specialize", "merge"]
-    rewrite(graph, *phases, "local_useless_unbatched_blockwise")
-    batch_rewrites.rewrite(graph)
+    _rewrite(graph, *phases, "local_useless_unbatched_blockwise")
+    _batch_rewrites.rewrite(graph)
     return None if wrt and not all(map(is_vectorised, graph.apply_nodes)) else graph
 
 
@@ -331,8 +344,8 @@ def _sum_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
 
 
 _rewriter = partial(EquilibriumGraphRewriter, max_use_ratio=10)
-export_rewrites = _rewriter([_gather, _sum_products])
-switch_rewrites = _rewriter([_share_branches, _indicator])
-# It is finite further out than PyMC's own form, so what is checked against PyMC goes without it.
+_export_rewrites = _rewriter([_gather, _sum_products])
+_switch_rewrites = _rewriter([_share_branches, _indicator])
+# It is finite further out than PyMC's own form, which only a chain gains from.
 survival_rewrites = _rewriter([_survival])
-batch_rewrites = _rewriter([_gather, _outer_matmul, local_blockwise_inc_subtensor])
+_batch_rewrites = _rewriter([_gather, _outer_matmul, local_blockwise_inc_subtensor])

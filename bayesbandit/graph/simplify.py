@@ -249,7 +249,7 @@ def _(op: AutoRegressiveRV, node: Apply, *inputs: Variable) -> list[Variable] | 
         return None
     order, rhos = op.ar_order, rhos.data.astype(float)
     lags = sum(rhos[..., -1 - k, None, None] * np.eye(n, k=k - order) for k in range(order))
-    lags[..., :order, :] = 0.0
+    lags = lags * (np.arange(n) >= order)[:, None]
     response = linalg.solve_triangular(np.eye(n) - lags, np.eye(n), lower=True)
     drift, size = rhos[..., :1] * op.constant_term, (*batch, n - order)
     rng, shocks = pt.random.normal(

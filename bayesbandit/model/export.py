@@ -13,7 +13,7 @@ from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.abstract import MeasurableOp
 from pymc.model.fgraph import fgraph_from_model, model_from_fgraph
 from pytensor.compile import ViewOp
-from pytensor.graph import Constant, FunctionGraph, Variable, ancestors
+from pytensor.graph import Constant, Variable, ancestors
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.tensor.basic import Alloc, Join, ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle
@@ -23,8 +23,8 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type_other import NoneTypeT
 
-from bayesbandit.graph.nodes import core_op, depends_on, static_shape
-from bayesbandit.graph.program import Program, export_rewrites
+from bayesbandit.graph.nodes import core_op, depends_on, parts_in, static_shape
+from bayesbandit.graph.program import Program, exported
 from bayesbandit.graph.simplify import dense
 from bayesbandit.model.distributions.families import (
     family_name,
@@ -133,9 +133,7 @@ def _batched(
     graphs: list[Variable], data: dict[Variable, Variable], parameters: dict[Variable, Variable]
 ) -> list[Variable]:
     """Graphs of one round, over all rounds and in terms of the new model's variables."""
-    batched = FunctionGraph(outputs=vectorize_graph(graphs, data), copy_inputs=False)
-    export_rewrites.rewrite(batched)
-    return graph_replace(batched.outputs, parameters, strict=False)
+    return graph_replace(exported(vectorize_graph(graphs, data)), parameters, strict=False)
 
 
 def _compound(
@@ -145,10 +143,7 @@ def _compound(
     model, likelihood = problem.graph, problem.likelihood
 
     def logp(value: Variable, flat: Variable, blank: Variable) -> Variable:
-        parts = {own: flat.ravel()[model.layout.slices[own.name]] for own in model.parameters}
-        parameters = {
-            v: pt.specify_shape(p.reshape(v.type.shape), v.type.shape) for v, p in parts.items()
-        }
+        parameters = dict(zip(model.parameters, parts_in(flat.ravel(), model.layout), strict=True))
         given = data | {outcome.seen: value.astype("float64")}
         return _batched([likelihood.terms[outcome.name]], given, parameters)[0]
 

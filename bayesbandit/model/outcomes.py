@@ -1,19 +1,30 @@
 """Check the outcomes that users pass against what the model can yield."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pytensor.graph import ancestors
 
 from bayesbandit.errors import DataError
-from bayesbandit.model.distributions.possibility import Possibility
+from bayesbandit.graph.nodes import all_ops, core_op, depends_on
+from bayesbandit.model.distributions.families import is_discrete
+from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.outcome import Outcome
 from bayesbandit.schema.fields import Field, Fields
 from bayesbandit.schema.labels import listing
 from bayesbandit.schema.rows import Rows
 
 _MOST_REMEMBERED = 1000
+# With these, a row may be impossible under some parameters and not under others.
+_THRESHOLDS = (ps.LogicalComparison, ps.Clip, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil)
 
 
 class Outcomes(Fields):
@@ -27,16 +38,15 @@ class Outcomes(Fields):
         For each outcome, the names of those that it depends on.
     """
 
-    def __init__(self, model: ModelGraph) -> None:
+    def __init__(self, model: ModelGraph, likelihood: Likelihood) -> None:
         super().__init__(model.outcome_fields)
         self.is_scalar = model.has_scalar_outcome
         self.needs = {o.name: [other.name for other in o.needs] for o in model.outcomes}
         self.supports = {o.name: o.support for o in model.outcomes}
         self.depends_on_parameters = any(s.depends_on_parameters for s in self.supports.values())
         self._in_order, self._first = model.outcomes_in_order, model.support
-        self._possibilities = [
-            Possibility(model, o) for o in self._in_order if Possibility.suits(model, o)
-        ]
+        self._tied = [o for o in self._in_order if _can_be_impossible(model, o)]
+        self._refuse_impossible = partial(_refuse_impossible, model, likelihood, self._tied)
         self._is_number = self.is_scalar and self[self.names[0]].levels is None
         self._are_apart = not any([*self.layout.shapes.values(), *self.needs.values()])
         self._passed: set[tuple[int, bytes, bytes]] = set()
@@ -82,12 +92,12 @@ class Outcomes(Fields):
             self._check_gaps(np.isnan(rows.outcomes))
         for outcome in self._in_order:
             outcome.support.check(rows)
-        for possibility in self._possibilities:
-            possibility.check(rows)
+        if self._tied:
+            self._refuse_impossible(rows)
 
     def contains(self, other: "Outcomes", positions: np.ndarray) -> bool:
         """Whether every round of ``other``, with its arms at ``positions``, is possible here."""
-        return not self._possibilities and all(
+        return not self._tied and all(
             other.layout.shapes.get(name) == self.layout.shapes[name]
             and support.contains(other.supports[name], positions)
             for name, support in self.supports.items()
@@ -154,3 +164,56 @@ class Outcomes(Fields):
 def _refuse(is_bad: np.ndarray, problem: str) -> None:
     if is_bad.any():
         raise DataError(problem, row=int(is_bad.argmax()))
+
+
+def _can_be_impossible(model: ModelGraph, outcome: Outcome) -> bool:
+    """Whether its rows are tried here. Others need no such check, or are left to the sampler."""
+    rv = outcome.rv
+    if not (outcome.needs or outcome.is_joint) or outcome.support.depends_on_parameters:
+        return False
+    arguments = [v for v in rv.owner.inputs if isinstance(v, pt.TensorVariable)]
+    known = [*model.latents, *(other.rv for other in outcome.needs)]
+    steps = [v for v in ancestors(arguments, known) if isinstance(core_op(v), _THRESHOLDS)]
+    return not (
+        depends_on(model.plain(steps), model.parameters)
+        or depends_on([rv], filter(is_discrete, model.latents))
+        or any(isinstance(op, CustomDistRV | CustomSymbolicDistRV) for op in all_ops([rv]))
+    )
+
+
+def _refuse_impossible(
+    model: ModelGraph, likelihood: Likelihood, outcomes: list[Outcome], rows: Rows
+) -> None:
+    """Refuse what no parameters could explain, though each number lies within its own limits.
+
+    Such are a purchase without a visit, and counts that do not add up to their total. Where the
+    likelihood is smooth, it is zero under a few parameters only if it is under all. A draw of a
+    vague prior may have underflowed, so its centre is tried too.
+    """
+    suspects, is_impossible = np.arange(len(rows)), np.ones((len(outcomes), len(rows)), dtype=bool)
+    for point in [*model.probes.parameters, *model.probes.centres]:
+        part = rows if len(suspects) == len(rows) else rows[suspects]
+        logps = likelihood.by_outcome(point[None], part)
+        is_impossible &= ~(np.vstack([logps[outcome.name] for outcome in outcomes]) > -np.inf)
+        if not (is_left := is_impossible.any(axis=0)).any():
+            return
+        suspects, is_impossible = suspects[is_left], is_impossible[:, is_left]
+    which, first = np.argwhere(is_impossible)[0]
+    row = int(suspects[first])
+    raise DataError(_explanation(model, outcomes[which], rows[row]), row=row)
+
+
+def _explanation(model: ModelGraph, outcome: Outcome, row: Rows) -> str:
+    shown = {
+        name: np.array2string(v, separator=", ", formatter={"float": "{:.15g}".format})
+        for name, v in model.outcome_layout.named(row.outcomes).items()
+    }
+    given = " and ".join(f"{o.name} is {shown[o.name]}" for o in outcome.needs)
+    remedy = "Correct the row, or leave out what was not seen."
+    if isinstance(outcome.rv.owner.op, pm.Multinomial | pm.DirichletMultinomial):
+        remedy = "Its counts must add up to n. If n varies, make it a context or an outcome."
+    return (
+        f"The {outcome.name} {shown[outcome.name]} is impossible for arm "
+        f"{model.arms.labels[row.arm]!r}{given and f' when {given}'}, under this "
+        f"{outcome.support.family} likelihood. {remedy}"
+    )

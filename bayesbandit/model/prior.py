@@ -17,13 +17,15 @@ from pytensor.scan.op import Scan
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import inputs_for, static_shape
+from bayesbandit.graph.program import Program, compile_batched
 from bayesbandit.graph.pymc_internals import default_transform
 from bayesbandit.graph.sampling import ForwardSampler
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import can_draw, is_discrete
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.model.reading.refusals import working_on
-from bayesbandit.model.reading.verification import DRAWS, verify_prior_draws
+from bayesbandit.model.reading.probes import Points
+from bayesbandit.model.reading.refusals import misread, working_on
+from bayesbandit.model.reading.verification import DRAWS, LOG_DENSITY_ERROR, verify_prior_draws
 from bayesbandit.schema.layout import Layout
 
 # A stand-in needs only a rough centre and scale, and tails heavier than those it stands for.
@@ -32,6 +34,8 @@ _PILOT_DRAWS, _REFERENCE_NU = 200, 4.0
 _HALF_CELL = 0.499
 # Draws that underflowed to the end of their support are put back this far out.
 _FURTHEST = 700.0
+# A transformed probe is kept this near the origin, where its inverse still has some digits.
+_FURTHEST_PROBE = 12.0
 
 
 class Prior:
@@ -93,6 +97,47 @@ class Prior:
             bridge += [reference[position], -log_stand_in]
             reference[position] = log_stand_in
         return reference, bridge
+
+    def parameters(self, free: np.ndarray) -> np.ndarray:
+        """The model's parameters at points shaped (point, free coordinate)."""
+        return self._model.layout.join(self._constrain(*self.layout.split(free)), free.shape[:1])
+
+    @cached_property
+    def _constrain(self) -> Program:
+        return compile_batched(dict.fromkeys(self.free, (None,)), list(self.constrained.values()))
+
+    @cached_property
+    def probed(self) -> np.ndarray:
+        """The points at which programs are verified, shaped (probe, free coordinate)."""
+        model, parts = self._model, []
+        for rv in model.latents:
+            drawn = np.nan_to_num(model.probes.evaluate(self.forward(rv, rv)))
+            furthest = np.inf if model.source.rvs_to_transforms[rv] is None else _FURTHEST_PROBE
+            parts.append(drawn.clip(-furthest, furthest))
+        return self.layout.join(parts, (len(model.probes),))
+
+    @cached_property
+    def at_probes(self) -> Points:
+        """What PyMC's variables, and its value variables, are at ``probed``."""
+        model, probes = self._model, self._model.probes
+        given = dict(zip(self.values, self.layout.split(self.probed), strict=True))
+        graphs = model.source.replace_rvs_by_values(model.latents)
+        latents = [probes.evaluate(graph, given) for graph in graphs]
+        return {**given, **probes.at(model.layout.join(latents, (len(probes),)))}
+
+    def verify(self, ours: np.ndarray, weight: np.ndarray | None = None) -> None:
+        """Refuse a log density at ``probed`` that is not PyMC's.
+
+        With a ``weight`` for each of a probe's rows, it includes their likelihood. A chain's
+        program may be finite further out than PyMC's graph is, which is no fault.
+        """
+        model, subject = self._model, "the prior"
+        total = pt.add(*(logp.sum() for logp in self.logps.values()))
+        if weight is not None:
+            total += (weight * pt.add(*model.logps.values())[model.probes.arms]).sum()
+            total, subject = pt.switch(pt.isinf(total), np.nan, total), "the posterior"
+        if case := model.probes.disagreement(total, ours, self.at_probes, LOG_DENSITY_ERROR):
+            raise misread(subject, f"a log density of {case}")
 
     def draw_free(self, rng: np.random.Generator, n: int) -> np.ndarray:
         """Draws from the reference, shaped (n, free coordinate)."""

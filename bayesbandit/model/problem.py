@@ -55,7 +55,8 @@ class Problem:
         self.derived: dict[Hashable, Any] = {}
         self.declared_context, self._is_world = context, is_world
         self.arms, self.contexts, self.layout = graph.arms, graph.contexts, graph.layout
-        self.outcomes = Outcomes(graph)
+        self.likelihood = Likelihood(graph)
+        self.outcomes = Outcomes(graph, self.likelihood)
         self.support, self.values = graph.support, graph.values
         self.values_across = graph.values_across
         self.schema = Schema(self.arms, self.outcomes, self.contexts)
@@ -69,10 +70,6 @@ class Problem:
     def prior(self) -> Prior:
         with working_on("The prior"):
             return Prior(self.graph)
-
-    @cached_property
-    def likelihood(self) -> Likelihood:
-        return Likelihood(self.graph)
 
     @cached_property
     def value_map(self) -> ValueMap | None:

@@ -17,7 +17,7 @@ from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.model.sharing import split_shared
 from bayesbandit.output import spinner
 from bayesbandit.priors import learnt
-from bayesbandit.priors.hierarchy import Hierarchy, Past
+from bayesbandit.priors.hierarchy import Experiments, Hierarchy
 from bayesbandit.priors.past import read_past
 from bayesbandit.randomness import RandomSeed, derived_seed, root_seed
 
@@ -91,7 +91,7 @@ def fit_prior(
     settings = {"draws": draws, "chains": chains, "progress_bar": progressbar}
     fits = [_sample(problem, hierarchy, table, derived_seed(seed, "written"), settings)]
     # With little data in each experiment, a centred hierarchy is a funnel.
-    if _doubts(fits[0][1]) and (form := StandardisedPrior(problem.graph, problem.prior)).differs:
+    if _doubts(fits[0][1]) and (form := StandardisedPrior(problem.graph, problem.prior)).changed:
         other = Hierarchy(problem, sharing, form)
         if other.takes_any_arms == hierarchy.takes_any_arms:
             fits.append(_sample(problem, other, table, derived_seed(seed, "standard"), settings))
@@ -116,7 +116,7 @@ def fit_prior(
 
 @spinner("Fitting")
 def _sample(
-    problem: Problem, hierarchy: Hierarchy, past: Past, seed: int, settings: dict[str, Any]
+    problem: Problem, hierarchy: Hierarchy, past: Experiments, seed: int, settings: dict[str, Any]
 ) -> tuple[np.ndarray, xr.DataTree]:
     """Unconstrained draws of the shared variables, and the fit for ArviZ. The rest are not kept."""
     density, size = hierarchy.density(past), hierarchy.shared.size

@@ -15,20 +15,21 @@ import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph import Variable
 from pytensor.graph.replace import vectorize_graph
 
 from bayesbandit.compiling import uninterrupted
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.algebra import drop_settled_switches
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, static_shape
-from bayesbandit.graph.program import export_rewrites, rewrite, switch_rewrites
+from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, parts_in, static_shape
+from bayesbandit.graph.program import exported, stabilised
+from bayesbandit.graph.reference import Reference
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.inference.density.coordinates import StandardisedPrior, changes_of_variable
+from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.inference.density.terms import ArmSlices, log_likelihood
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem
+from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.model.sharing import Sharing
 from bayesbandit.schema.layout import Layout
 from bayesbandit.schema.rows import Rows
@@ -37,8 +38,11 @@ from bayesbandit.schema.rows import Rows
 _MOST_STATES = 64
 _PILOT_DRAWS = 200
 
+type _State = dict[Variable, Variable]
+"""A value for each discrete variable of a cell."""
 
-class Past(NamedTuple):
+
+class Experiments(NamedTuple):
     """The rows of many experiments, with the position of each row's cell and cell's experiment."""
 
     rows: Rows
@@ -46,7 +50,7 @@ class Past(NamedTuple):
     experiment: np.ndarray
 
 
-class Density(NamedTuple):
+class PooledDensity(NamedTuple):
     """``function`` gives the log density at a flat point, and its gradient.
 
     The shared variables come first in a point. ``centre`` is a typical one under the prior, and
@@ -93,6 +97,19 @@ class Hierarchy:
         self._whole = [variable for variable in own if variable not in local.slices]
         self._states = self._discrete_states()
         self.takes_any_arms = not depends_on([self._by_cell, self._by_row], [model.arm])
+        with working_on("The model of all experiments"):
+            self._verify()
+
+    def _verify(self) -> None:
+        """One experiment that tried every arm is the model itself, with nothing summed out."""
+        probes, form, arms = self._model.probes, self._form, np.arange(len(self._model.arms))
+        points, log_jacobian = (form.probed, 0.0) if isinstance(form, Prior) else form.probed()
+        weight, ours = 1.0 + np.arange(len(probes.arms)), []
+        for i, free in enumerate(points):
+            past = Experiments(probes.rows(i).with_weight(weight), probes.arms, 0 * arms)
+            point, total, origins = self._graph(past, arms, [{}])
+            ours += Reference([point], [total])(np.random.default_rng(0), free[origins])
+        self._prior.verify(np.array(ours) - log_jacobian, weight)
 
     def _check_evidence(self, sharing: Sharing) -> None:
         source = self._model.source
@@ -113,7 +130,7 @@ class Hierarchy:
         (reference, bridge), free = self._form.terms, self._form.free
         owners = list(free)
         if isinstance(self._form, StandardisedPrior):
-            owners += [changed for changed, *_ in changes_of_variable(self._model, self._prior)]
+            owners += self._form.changed
         return [(term, {owner}) for term, owner in zip(reference, owners, strict=True)] + [
             (term, {v for v in free if depends_on([term], [v])}) for term in bridge
         ]
@@ -131,7 +148,7 @@ class Hierarchy:
         needed = [*whole, *source.potentials, *source.observed_RVs]
         return {variable for variable in local if depends_on(needed, [source[variable.name]])}
 
-    def _discrete_states(self) -> list[dict[Variable, Variable]]:
+    def _discrete_states(self) -> list[_State]:
         """Each joint value that a cell's discrete variables can take."""
         model = self._model
         values: dict[Variable, list[Variable]] = {}
@@ -151,30 +168,15 @@ class Hierarchy:
                 values[part] = [pt.constant(x, dtype="float64") for x in np.arange(low, high + 1)]
         return [dict(zip(values, state, strict=True)) for state in product(*values.values())]
 
-    def density(self, past: Past) -> Density:
+    def density(self, past: Experiments) -> PooledDensity:
         pilot = self._prior.draw_free(np.random.default_rng(0), _PILOT_DRAWS)
         if isinstance(self._form, StandardisedPrior):
             pilot = self._form.standardise(pilot)
         low, middle, high = np.nanquantile(pilot, [0.25, 0.5, 0.75], axis=0)
         arms = np.empty(len(past.experiment), np.int64)
         arms[past.cell] = past.rows.arm
-        # For each element of a point, which of the model's it is a copy of.
-        own, n_experiments = self._prior.layout.positions(), past.experiment.max() + 1
-        copies = {v: own[v.name] for v in self._shared}
-        copies |= {v: np.stack([own[v.name]] * n_experiments) for v in self._whole}
-        copies |= {
-            part: np.moveaxis(own[v.name], self._local.axes[v], 0)[arms]
-            for v, part in self._local.slices.items()
-            if part not in self._states[0]
-        }
-        origins = np.concatenate([np.ravel(positions) for positions in copies.values()])
-        point = pt.tensor("point", dtype="float64", shape=origins.shape)
-        layout = Layout({v.name: np.shape(positions) for v, positions in copies.items()})
-        parts = {v: point[layout.slices[v.name]].reshape(layout.shapes[v.name]) for v in copies}
         with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
-            graph = FunctionGraph([point], [self._log_density(parts, past, arms)])
-            export_rewrites.rewrite(graph)
-            [point], [total] = graph.inputs, graph.outputs
+            point, total, origins = self._graph(past, arms, self._states)
             outputs = [total, pytensor.grad(total, point)]
             with uninterrupted():
                 compiled = pytensor.function([point], outputs, "NUMBA").vm.jit_fn
@@ -185,10 +187,33 @@ class Hierarchy:
             logp, gradient = compiled(point)
             return logp.item(), np.ascontiguousarray(gradient)
 
-        return Density(function, middle[origins], (high - low)[origins])
+        return PooledDensity(function, middle[origins], (high - low)[origins])
+
+    @pytensor.config.change_flags(cxx="", on_opt_error="ignore")
+    def _graph(
+        self, past: Experiments, arms: np.ndarray, states: list[_State]
+    ) -> tuple[Variable, Variable, np.ndarray]:
+        """A flat point, its log density, and which of the model's elements each is a copy of."""
+        own, n_experiments = self._prior.layout.positions(), past.experiment.max() + 1
+        copies = {v: own[v.name] for v in self._shared}
+        copies |= {v: np.stack([own[v.name]] * n_experiments) for v in self._whole}
+        copies |= {
+            part: np.moveaxis(own[v.name], self._local.axes[v], 0)[arms]
+            for v, part in self._local.slices.items()
+            if part not in states[0]
+        }
+        origins = np.concatenate([np.ravel(positions) for positions in copies.values()])
+        point = pt.tensor("point", dtype="float64", shape=origins.shape)
+        layout = Layout({v.name: np.shape(positions) for v, positions in copies.items()})
+        parts = dict(zip(copies, parts_in(point, layout), strict=True))
+        return point, exported([self._log_density(parts, past, arms, states)])[0], origins
 
     def _log_density(
-        self, parts: dict[Variable, Variable], past: Past, arms: np.ndarray
+        self,
+        parts: dict[Variable, Variable],
+        past: Experiments,
+        arms: np.ndarray,
+        states: list[_State],
     ) -> Variable:
         model = self._model
         shared = {v: parts[v] for v in self._shared}
@@ -204,22 +229,18 @@ class Hierarchy:
         total = self._over(self._once, shared, ())
         total += self._over(self._by_experiment, experiments, (past.experiment.max() + 1,)).sum()
         by_state = []
-        for state in self._states:
+        for state in states:
             by_cell, by_row = simplify([self._by_cell, self._by_row], state)
             by_cell = self._over(by_cell, cells, arms.shape)
             by_row = past.rows.weight * self._over(by_row, rows, past.rows.shape)
-            if len(self._states) == 1:
+            if len(states) == 1:
                 return total + by_cell.sum() + by_row.sum()
             by_state.append(by_cell[past.cell].inc(by_row))
         return total + pt.logsumexp(pt.stack(by_state), axis=0).sum()
 
     def _over(self, term: Variable, batched: dict[Variable, Variable], shape: Any) -> Variable:
         """A scalar graph, made stable and then worked out for each of a batch."""
-        stable = FunctionGraph(
-            outputs=drop_settled_switches([term], self._model.row_bounds), copy_inputs=False
-        )
-        rewrite(stable, "canonicalize", "stabilize")
-        switch_rewrites.rewrite(stable)
+        stable = stabilised(None, self._model.for_valid_rows([term]))
         return pt.broadcast_to(vectorize_graph(stable.outputs[0], batched), shape)
 
     def unconstrained(self, draws: np.ndarray) -> np.ndarray:

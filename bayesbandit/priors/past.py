@@ -13,7 +13,7 @@ from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.tables import Naming, read_batch
 from bayesbandit.log.totals import checked, stand_ins
 from bayesbandit.model.problem import Problem
-from bayesbandit.priors.hierarchy import Past
+from bayesbandit.priors.hierarchy import Experiments
 from bayesbandit.schema.cells import label_texts
 from bayesbandit.schema.rows import rows_of
 
@@ -29,7 +29,7 @@ def read_past(
     context: Any = None,
     check_sums: bool = True,
     **others: str | None,
-) -> Past:
+) -> Experiments:
     """If the model ``takes_any_arms``, all rows count as its first arm's, in cells of their own."""
     named = context if isinstance(context, Mapping) and context else None
     naming = Naming.of(problem, arm, reward, named, **others)
@@ -61,7 +61,7 @@ def read_past(
     arms[cell] = rows.arm
     merged = replace(rows, arm=cell).merged()
     by_cell = cells.get_level_values(0).factorize()[0]
-    return Past(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
+    return Experiments(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
 
 
 def _known(cells: pd.Series, problem: Problem) -> np.ndarray:

@@ -13,9 +13,13 @@ import bayesbandit as bb
 from bayesbandit.graph import axes, numpy_ops, program, reference
 from bayesbandit.inference.conjugate.recognition import feeds, linear_gaussian, matching
 from bayesbandit.inference.conjugate.recognition.matching import conjugacy
-from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.density import coordinates, joint
+from bayesbandit.inference.density.joint import joint_density_of
+from bayesbandit.inference.density.verification import density_of, stacked_likelihood
 from bayesbandit.model.distributions import families, means
 from bayesbandit.model.problem import read_model
+from bayesbandit.model.sharing import split_shared
+from bayesbandit.priors import hierarchy
 
 
 @pytest.fixture
@@ -70,6 +74,82 @@ def test_a_wrong_operation_is_refused(plant, body, part):
     model = build(body)
     with pytest.raises(bb.ModelError, match=f"cannot follow {part}"):
         bb.Bandit(model, context=["x"] if "x" in model.named_vars else None)
+
+
+def centred_hierarchy():
+    w = pm.Normal("w", pm.Normal("top"), pm.HalfNormal("spread"), **ARM)
+    pm.Bernoulli("reward", logit_p=w, **ARM)
+
+
+def test_a_wrong_stacked_likelihood_is_refused(plant):
+    density = density_of(read_model(build(centred_hierarchy)))
+    plant(numpy_ops._SCALAR_FUNCTIONS, ps.Softplus, lambda f, x: f(1.001 * x))
+    with pytest.raises(bb.ModelError, match="cannot follow the likelihood"):
+        stacked_likelihood(density)
+
+
+def with_wrong_inverse(original, *inputs):
+    change = original(*inputs)
+    return change._replace(standard=1.001 * change.standard)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda problem: density_of(problem).standardised,
+        pytest.param(joint_density_of, marks=pytest.mark.slow),
+    ],
+    ids=["particles", "chains"],
+)
+def test_a_wrong_non_centred_form_is_dropped(plant, program):
+    assert program(read_model(build(centred_hierarchy)))
+    plant(coordinates, "_shift_and_scale", with_wrong_inverse)
+    assert program(read_model(build(centred_hierarchy))) is None
+
+
+@pytest.mark.slow
+def test_a_wrong_prior_of_the_chains_is_dropped(plant):
+    plant(joint, "stabilised", lambda f, inputs, terms: f(inputs, [1.001 * terms[0], terms[1]]))
+    assert joint_density_of(read_model(build(centred_hierarchy))) is None
+
+
+def test_a_change_of_variable_adds_its_log_jacobian():
+    def body():
+        scale, start = pm.HalfNormal("scale"), pm.Normal.dist()
+        root, *_ = pm.LKJCholeskyCov("root", n=3, eta=2, sd_dist=pm.Exponential.dist(1))
+        mean = pm.MvNormal("v", np.zeros(3), chol=root) + pm.ZeroSumNormal("z", scale, **ARM)
+        mean += pm.GaussianRandomWalk("walk", sigma=scale, init_dist=start, **ARM)
+        pm.Normal("reward", pm.Normal("w", mean, scale, **ARM), **ARM)
+
+    problem = read_model(build(body))
+    form = coordinates.StandardisedPrior(problem.graph, problem.prior)
+    steps = 1e-6 * np.eye(form.layout.size)
+    assert len(form.changed) == 5
+    for point, log_jacobian in zip(*form.probed(), strict=True):
+        slopes = (form.centre(point + steps) - form.centre(point - steps)) / 2e-6
+        assert np.linalg.slogdet(slopes)[1] == pytest.approx(log_jacobian, abs=1e-4)
+
+
+@pytest.mark.parametrize("part", ["_total", "log_likelihood"])
+def test_a_wrong_density_of_many_experiments_is_refused(plant, part):
+    problem = read_model(build(centred_hierarchy))
+    sharing = split_shared(problem, ["top", "spread"])
+    assert hierarchy.Hierarchy(problem, sharing, problem.prior)
+    plant(hierarchy, part, lambda f, *inputs: 1.001 * f(*inputs))
+    with pytest.raises(bb.ModelError, match="cannot follow the posterior"):
+        hierarchy.Hierarchy(problem, sharing, problem.prior)
+
+
+def test_rows_are_not_judged_by_a_wrong_likelihood(plant):
+    def body():
+        visit = pm.Bernoulli("visit", p := pm.Beta("p", 2, 2, **ARM), **ARM)
+        pm.Bernoulli("buy", visit * p, **ARM)
+        pm.Deterministic("expected_reward", p, **ARM)
+
+    problem = read_model(build(body), outcomes=["visit", "buy"])
+    plant(type(problem.graph), "row_logp", lambda f, *inputs: 1.001 * f(*inputs))
+    with pytest.raises(bb.ModelError, match="cannot follow the likelihood"):
+        problem.outcomes.check(problem.graph.probes.rows(0))
 
 
 def test_a_wrong_deterministic_is_refused(plant):

@@ -8,12 +8,14 @@ axis, NumPy's inner loops are long.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from pytensor.graph import Variable
 
+from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import violation
 from bayesbandit.graph.program import BatchShape, Program, compile_batched, compile_gradient
 from bayesbandit.graph.simplify import simplify
@@ -123,8 +125,7 @@ class Density:
 
     def parameters(self, blocks: np.ndarray) -> np.ndarray:
         """The model's parameters at each particle, shaped (particle, parameter)."""
-        parts = self._constrain(*self.prior.layout.split(self.to_free(blocks)))
-        parameters = self.model.layout.join(parts, blocks.shape[-1:])
+        parameters = self.prior.parameters(self.to_free(blocks))
         return np.where(np.abs(parameters) < _UNDERFLOW, 0.0, parameters)
 
     def values(self, blocks: np.ndarray, contexts: np.ndarray) -> np.ndarray:
@@ -143,10 +144,15 @@ class Density:
 
     @cached_property
     def standardised(self) -> "Density | None":
-        """The same density in non-centred coordinates, where a shared scale makes them differ."""
-        if not self.shared.size or not self._non_centred.differs:
-            return None
-        return Density(self.model, self.prior, self._non_centred)
+        """The same density in non-centred coordinates, where a shared scale makes them differ.
+
+        Moves can do without it, so one that is refused, or loses the gradient, is dropped.
+        """
+        if self.shared.size and self._non_centred.changed:
+            with suppress(ModelError):
+                other = type(self)(self.model, self.prior, self._non_centred)
+                return other if self.gradient is None or other.gradient else None
+        return None
 
     @cached_property
     def _non_centred(self) -> StandardisedPrior:
@@ -161,11 +167,6 @@ class Density:
         assert self.standardised is not None
         free = self._non_centred.centre(self.standardised.to_free(particles[None]))
         return self.to_blocks(free)[0]
-
-    @cached_property
-    def _constrain(self) -> Program:
-        inputs: dict[Variable, BatchShape] = dict.fromkeys(self.prior.free, (None,))
-        return compile_batched(inputs, list(self.prior.constrained.values()))
 
     def _compile(self, graphs: Sequence[Variable], gradient: bool = False) -> list[Any]:
         """Compile three graphs, each batched as (row or arm, particle)."""

@@ -5,7 +5,7 @@ it. In terms of (θ - location) / scale it is nearly Gaussian. With much data th
 the sampler moves in both.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -37,46 +37,80 @@ class _Change(NamedTuple):
 
 
 class StandardisedPrior:
-    """A ``Prior``'s graphs, with ``free`` standing for the standardised variables."""
+    """A ``Prior``'s graphs, with ``free`` standing for the standardised variables.
 
-    def __init__(self, model: ModelGraph, prior: Prior) -> None:
+    With ``masks``, an input beside each of ``free``, only where those are positive. Its methods
+    then take their values too, as one flat vector.
+
+    Attributes
+    ----------
+    changed : dict
+        For each input that has two forms, whether its elements can change form one by one. The
+        first of ``terms`` ends with a log Jacobian for each.
+    """
+
+    def __init__(self, model: ModelGraph, prior: Prior, masks: Sequence[Variable] = ()) -> None:
+        self._model, self._prior, self.masks = model, prior, masks
         self.layout, self.free = prior.layout, prior.free
+        self.changed: dict[Variable, bool] = {}
         centred: dict[Variable, Variable] = {}
-        standard, log_jacobians = dict(zip(prior.free, prior.free, strict=True)), []
-        for free, parameters, change, _ in changes_of_variable(model, prior):
-            [standard[free]] = simplify([change(free, *parameters).standard])
-            forward = change(free, *simplify(parameters, centred))
-            centred[free], log_jacobian = simplify([forward.centred, forward.log_jacobian])
-            log_jacobians.append(log_jacobian)
-        self.differs = bool(centred)
-        if not self.differs:
-            return
-        reference, bridge = prior.terms
-        self.terms = simplify(reference, centred) + log_jacobians, simplify(bridge, centred)
-        graphs = simplify(list(prior.constrained.values()), centred)
-        self.constrained = dict(zip(prior.constrained, graphs, strict=True))
-        inputs = dict.fromkeys(prior.free, (None,))
-        self._centre = compile_batched(inputs, [centred.get(free, free) for free in prior.free])
-        self._standardise = compile_batched(inputs, list(standard.values()))
+        standard, self._log_jacobians = dict(zip(prior.free, prior.free, strict=True)), []
+        for rv, free in zip(model.latents, prior.free, strict=True):
+            parameters, change = _change_for(rv)
+            parameters = simplify(model.plain(parameters), prior.constrained)
+            has_funnel = change is _scale_rows or depends_on(parameters[-1:], prior.free)
+            if has_funnel and prior.is_regular(rv):
+                is_on = masks[prior.free.index(free)] > 0 if masks else np.array(True)
+                forward = change(free, *simplify(parameters, centred))
+                standard[free], centred[free], log_jacobian = simplify(
+                    [
+                        pt.switch(is_on, change(free, *parameters).standard, free),
+                        pt.switch(is_on, forward.centred, free),
+                        pt.switch(is_on, forward.log_jacobian, 0.0),
+                    ]
+                )
+                self._log_jacobians.append(log_jacobian)
+                self.changed[free] = change is _shift_and_scale
+        self._centred, self._standard = centred, list(standard.values())
 
-    def centre(self, points: np.ndarray) -> np.ndarray:
-        return self.layout.join(self._centre(*self.layout.split(points)), points.shape[:1])
+    @cached_property
+    def terms(self) -> tuple[list[Variable], list[Variable]]:
+        reference, bridge = (simplify(part, self._centred) for part in self._prior.terms)
+        return reference + self._log_jacobians, bridge
 
-    def standardise(self, points: np.ndarray) -> np.ndarray:
-        return self.layout.join(self._standardise(*self.layout.split(points)), points.shape[:1])
+    @cached_property
+    def constrained(self) -> dict[Variable, Variable]:
+        graphs = self._prior.constrained
+        return dict(zip(graphs, simplify(list(graphs.values()), self._centred), strict=True))
 
+    def centre(self, points: np.ndarray, *mask: np.ndarray) -> np.ndarray:
+        return self.layout.join(self._centre(*self._split(points, *mask)), points.shape[:1])
 
-def changes_of_variable(
-    model: ModelGraph, prior: Prior
-) -> Iterator[tuple[Variable, list[Variable], Callable[..., _Change], bool]]:
-    """Each input that may lie in a funnel, the change's parameters, the change, and whether it
-    acts on each element alone."""
-    for rv, free in zip(model.latents, prior.free, strict=True):
-        parameters, change = _change_for(rv)
-        parameters = simplify(model.plain(parameters), prior.constrained)
-        has_funnel = change is _scale_rows or depends_on(parameters[-1:], prior.free)
-        if has_funnel and prior.is_regular(rv):
-            yield free, parameters, change, change is _shift_and_scale
+    def standardise(self, points: np.ndarray, *mask: np.ndarray) -> np.ndarray:
+        return self.layout.join(self._standardise(*self._split(points, *mask)), points.shape[:1])
+
+    def probed(self, *mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The prior's probes in these coordinates, and what the change adds to the log density."""
+        points = self.standardise(self._prior.probed, *mask)
+        values = self._split(points, *(np.tile(own, (len(points), 1)) for own in mask))
+        given = dict(zip([*self.free, *self.masks], values, strict=True))
+        total = sum((term.sum() for term in self._log_jacobians), pt.zeros(()))
+        return points, self._model.probes.evaluate(total, given)
+
+    def _split(self, *flat: np.ndarray) -> list[np.ndarray]:
+        return [part for array in flat for part in self.layout.split(array)]
+
+    def _compile(self, graphs: Iterable[Variable]) -> Program:
+        inputs: dict[Variable, BatchShape] = dict.fromkeys(self.free, (None,))
+        return compile_batched(inputs | dict.fromkeys(self.masks, ()), list(graphs))
+
+    @cached_property
+    def _centre(self) -> Program:
+        return self._compile(self._centred.get(free, free) for free in self.free)
+
+    @cached_property
+    def _standardise(self) -> Program:
+        return self._compile(self._standard)
 
 
 def _change_for(rv: Variable) -> tuple[list[Variable], Callable[..., _Change]]:
@@ -119,7 +153,7 @@ def _scale_rows(free: Variable) -> _Change:
     return _shift_and_scale(free, pt.zeros(()), pt.exp(diagonal * (rows != columns)))
 
 
-class MixedCoordinates:
+class MixedCoordinates(StandardisedPrior):
     """Each coordinate is non-centred where a ``mask`` says so, and as the user wrote it elsewhere.
 
     The mask is an input of the graphs, so a sampler can change it without compiling again.
@@ -128,63 +162,33 @@ class MixedCoordinates:
     ----------
     groups : ndarray
         Coordinates with the same number must switch together. Those with -1 have only one form.
-    log_prior, constrained
-        The prior's scalar log density and the parameters, given ``prior.free`` and ``masks``.
     """
 
     def __init__(self, model: ModelGraph, prior: Prior) -> None:
-        self._layout, self._model = prior.layout, model
-        self.masks = [free.type(f"{free.name}_mask") for free in prior.free]
+        super().__init__(model, prior, [free.type(f"{free.name}_mask") for free in prior.free])
         self.groups = np.full(prior.layout.size, -1)
-        centred: dict[Variable, Variable] = {}
-        mixed, terms = dict(zip(prior.free, prior.free, strict=True)), []
-        for free, parameters, change, is_elementwise in changes_of_variable(model, prior):
-            is_on = self.masks[prior.free.index(free)] > 0
-            forward = change(free, *simplify(parameters, centred))
-            mixed[free], centred[free], log_jacobian = simplify(
-                [
-                    pt.switch(is_on, change(free, *parameters).standard, free),
-                    pt.switch(is_on, forward.centred, free),
-                    pt.switch(is_on, forward.log_jacobian, 0.0),
-                ]
-            )
-            terms.append(log_jacobian)
+        for free, is_elementwise in self.changed.items():
             where = prior.layout.slices[free.name]
-            self.groups[where] = (
-                np.arange(where.start, where.stop) if is_elementwise else where.start
-            )
-        terms += simplify([*prior.terms[0], *prior.terms[1]], centred)
-        self.log_prior = sum(term.sum() for term in terms)
-        graphs = simplify(list(prior.constrained.values()), centred)
-        self.constrained = dict(zip(prior.constrained, graphs, strict=True))
-        inputs: dict[Variable, BatchShape] = dict.fromkeys(prior.free, (None,))
-        inputs |= dict.fromkeys(self.masks, ())
-        self._graphs = inputs, [centred.get(free, free) for free in prior.free], [*mixed.values()]
-        self._constrain = compile_batched(inputs, graphs)
+            self.groups[where] = np.r_[where] if is_elementwise else where.start
+        self._constrain = self._compile(self.constrained.values())
 
     def parameters(self, points: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """The model's parameters at points shaped (point, coordinate)."""
-        parts = self._constrain(*self._layout.split(points), *self._layout.split(mask))
+        parts = self._constrain(*self._split(points, mask))
         return self._model.layout.join(parts, points.shape[:1])
 
     def values(self, point: np.ndarray, mask: np.ndarray, context: np.ndarray) -> np.ndarray:
         """The arms' values at one point, shaped (1, arm), in one pass: this runs every round."""
-        split, contexts = self._layout.split, self._model.contexts.layout.split(context[0])
-        [values] = self._values(*split(point), *split(mask), *contexts)
+        contexts = self._model.contexts.layout.split(context[0])
+        [values] = self._values(*self._split(point, mask), *contexts)
         return np.broadcast_to(values, (1, len(self._model.arms)))
 
     @cached_property
     def _values(self) -> Program:
-        inputs: dict[Variable, BatchShape] = dict.fromkeys(
-            [*self._graphs[0], *self._model.context_inputs], ()
-        )
+        inputs = dict.fromkeys([*self.free, *self.masks, *self._model.context_inputs], ())
         return compile_batched(inputs, simplify([self._model.value], self.constrained))
 
     def converted(self, points: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         """The same points under another mask."""
-        inputs, *steps = self._graphs
-        for graphs, mask in zip(steps, (old, new), strict=True):
-            if mask.any():
-                program, split = compile_batched(inputs, graphs), self._layout.split
-                points = self._layout.join(program(*split(points), *split(mask)), points.shape[:1])
-        return points
+        points = self.centre(points, old) if old.any() else points
+        return self.standardise(points, new) if new.any() else points

@@ -15,20 +15,14 @@ import pytensor
 import pytensor.tensor as pt
 from numba.core.errors import NumbaError
 from pytensor.gradient import NullTypeGradError
-from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph import Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import toposort
 
 from bayesbandit.compiling import boxed, kernel, uninterrupted
-from bayesbandit.graph.algebra import drop_settled_switches
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, static_shape
-from bayesbandit.graph.program import (
-    compile_batched,
-    export_rewrites,
-    rewrite,
-    survival_rewrites,
-    switch_rewrites,
-)
+from bayesbandit.errors import ModelError
+from bayesbandit.graph.nodes import PYTENSOR_LOCK, parts_in, static_shape
+from bayesbandit.graph.program import compile_batched, exported, stabilised, survival_rewrites
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import MixedCoordinates
 from bayesbandit.model.likelihood import Likelihood
@@ -69,6 +63,9 @@ class JointDensity:
             self.coordinates = MixedCoordinates(model, prior)
             self._function = _compiled(*self._graph(likelihood))
         self.boxed = boxed(self._function, numba.types.FunctionType(SIGNATURE))
+        self._verify(np.zeros(self.size))
+        if self.coordinates.changed:
+            self._verify((self.coordinates.groups >= 0).astype(float))
 
     def __call__(
         self, point: np.ndarray, mask: np.ndarray, features: Features
@@ -95,17 +92,20 @@ class JointDensity:
             flat.append(np.concatenate(parts) if parts else features[kind])
         return Features(flat[0], flat[1], np.concatenate([features.weight, rows.weight]))
 
+    def _verify(self, mask: np.ndarray) -> None:
+        probes, coordinates = self._model.probes, self.coordinates
+        points, log_jacobian = coordinates.probed(mask)
+        weight = 1.0 + np.arange(len(probes.arms))
+        features = [self.features(probes.rows(i).with_weight(weight)) for i in range(len(probes))]
+        ours = [self(x.copy(), mask, own)[0] for x, own in zip(points, features, strict=True)]
+        self.prior.verify(np.array(ours) - log_jacobian, weight)
+
     def _graph(self, likelihood: Likelihood) -> tuple[list[Variable], list[Variable]]:
         model, coordinates = self._model, self.coordinates
         unknowns = [*self.prior.free, *coordinates.masks]
-        terms = [coordinates.log_prior, *simplify([likelihood.graph], coordinates.constrained)]
-        stable = FunctionGraph(
-            [*unknowns, *self._row],
-            drop_settled_switches(terms, model.row_bounds),
-            copy_inputs=False,
-        )
-        rewrite(stable, "canonicalize", "stabilize")
-        switch_rewrites.rewrite(stable)
+        log_prior = sum(term.sum() for part in coordinates.terms for term in part)
+        terms = [log_prior, *simplify([likelihood.graph], coordinates.constrained)]
+        stable = stabilised([*unknowns, *self._row], model.for_valid_rows(terms))
         survival_rewrites.rewrite(stable)
         log_prior, logp = stable.outputs
 
@@ -125,16 +125,15 @@ class JointDensity:
             for old, new in zip(own.values(), _columns(array, layout, weight.size), strict=True):
                 columns[old] = new.astype(old.dtype)
 
-        flat = [*_split(point, self.prior.layout), *_split(mask, self.prior.layout)]
+        flat = [*parts_in(point, self.prior.layout), *parts_in(mask, self.prior.layout)]
         [total] = graph_replace(
             [log_prior + (weight * vectorize_graph(logp, columns)).sum()],
             dict(zip(unknowns, flat, strict=True)),
             strict=False,
         )
-        graph = FunctionGraph([point, mask, *arrays, weight], [total])
-        export_rewrites.rewrite(graph)
-        [total] = graph.outputs
-        return graph.inputs, [pt.concatenate([pytensor.grad(total, graph.inputs[0]), total[None]])]
+        [total] = exported([total])
+        outputs = [pt.concatenate([pytensor.grad(total, point), total[None]])]
+        return [point, mask, *arrays, weight], outputs
 
 
 @kernel()
@@ -155,10 +154,10 @@ class JointTarget(NamedTuple):
 
 @per_problem
 def joint_density_of(problem: Problem) -> JointDensity | None:
-    """None where the graph is beyond Numba."""
+    """None where the graph is beyond Numba, or its program disagrees with PyMC."""
     try:
         return JointDensity(problem.graph, problem.prior, problem.likelihood)
-    except (NumbaError, NullTypeGradError, NotImplementedError, UserWarning):
+    except (ModelError, NumbaError, NullTypeGradError, NotImplementedError, UserWarning):
         return None
 
 
@@ -195,13 +194,6 @@ def _columns(flat: Any, layout: Layout, n_rows: Any) -> list[Any]:
     return [
         part.reshape((n_rows, *shape)) if shape else part
         for part, shape in zip(parts, layout.shapes.values(), strict=True)
-    ]
-
-
-def _split(flat: Variable, layout: Layout) -> list[Variable]:
-    return [
-        pt.specify_shape(flat[where].reshape(shape), shape) if shape else flat[where.start]
-        for where, shape in zip(layout.slices.values(), layout.shapes.values(), strict=True)
     ]
 
 

@@ -11,7 +11,6 @@ from functools import reduce
 import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
 
-from bayesbandit.graph.algebra import drop_settled_switches
 from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import StandardisedPrior
@@ -82,8 +81,8 @@ class Terms:
             base + pt.switch(weight > 0, weight * extra, 0.0) if bridge else base
             for base, extra in zip(*parts, strict=True)
         ]
-        self.shared_prior, self.arm_prior, self.likelihood = drop_settled_switches(
-            [*graphs, likelihood], model.row_bounds
+        self.shared_prior, self.arm_prior, self.likelihood = model.for_valid_rows(
+            [*graphs, likelihood]
         )
 
     def _split(self, terms: list[Variable]) -> tuple[Variable, Variable]:

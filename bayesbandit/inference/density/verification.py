@@ -1,10 +1,9 @@
-"""Compare the density that a sampler is given with the one that PyMC would sample."""
+"""The densities that samplers are given, each compared with the one that PyMC would sample."""
 
 from contextlib import suppress
 from functools import cached_property, lru_cache
 
 import numpy as np
-import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import toposort
@@ -13,17 +12,17 @@ from bayesbandit.errors import ModelError
 from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.simplify import conditions_of
 from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.model.reading.refusals import misread, working_on
-from bayesbandit.model.reading.verification import LOG_DENSITY_ERROR, verify_likelihood
+from bayesbandit.model.reading.refusals import working_on
+from bayesbandit.model.reading.verification import verify_likelihood
 from bayesbandit.schema.rows import Rows
 
-# A transformed draw is kept this near the origin, where its inverse still has some digits.
-_FURTHEST = 12.0
 # Steps of finite differences, and an error in a slope that no rounding explains.
 _STEPS, _SLOPE_ERROR = np.array([1e-5, 1e-6]), 1e-2
+_NUMBERS_AT_ONCE = 16_000  # Temporaries of this size stay in the processor's cache.
 
 
 @per_problem
@@ -35,28 +34,17 @@ def density_of(problem: Problem) -> Density:
 class VerifiedDensity(Density):
     """A wrong density is refused. A wrong gradient is dropped, since moves can do without."""
 
-    def __init__(self, model: ModelGraph, prior: Prior) -> None:
-        super().__init__(model, prior)
-        for rv, logp in (prior.logps | {o.rv: model.logp(o) for o in model.outcomes}).items():
+    def __init__(
+        self, model: ModelGraph, prior: Prior, standardised: StandardisedPrior | None = None
+    ) -> None:
+        super().__init__(model, prior, standardised)
+        for rv, logp in (prior.logps | model.logps).items():
             _check_parameters(self, rv, logp)
-
-        source, probes, given = model.source, model.probes, {}
-        for rv in model.latents:
-            drawn = np.nan_to_num(probes.evaluate(prior.forward(rv, rv)))
-            furthest = np.inf if source.rvs_to_transforms[rv] is None else _FURTHEST
-            given[source.rvs_to_values[rv]] = drawn.clip(-furthest, furthest)
-        self._probed = self.to_blocks(prior.layout.join(given.values(), (len(probes),)))
-
-        no_rows = Rows.empty(model.contexts.layout.size, model.outcome_layout.size)
-        ours = np.vstack([Target(self, b, no_rows).terms(x) for b, x in enumerate(self._probed)])
-        total = pt.add(*(logp.sum() for logp in prior.logps.values()))
-        if case := probes.disagreement(total, ours.sum(axis=0), given, LOG_DENSITY_ERROR):
-            raise misread("the prior", f"a log density of {case}")
-
-        latents = [probes.evaluate(v, given) for v in source.replace_rvs_by_values(model.latents)]
-        verify_likelihood(
-            model, self._by_row, probes.at(model.layout.join(latents, (len(probes),)))
-        )
+        free, log_jacobian = standardised.probed() if standardised else (prior.probed, 0.0)
+        self._probed = self.to_blocks(free)
+        terms = np.vstack([Target(self, b).terms(x) for b, x in enumerate(self._probed)])
+        prior.verify(terms.sum(axis=0) - log_jacobian)
+        verify_likelihood(model, self._by_row, prior.at_probes)
 
     @cached_property
     def gradient(self) -> list[Program] | None:
@@ -100,21 +88,26 @@ def _check_parameters(density: Density, rv: Variable, logp: Variable) -> None:
                 raise ModelError(f"{rv.name!r} has invalid parameters. It needs {node.op.msg}.")
 
 
-_NUMBERS_AT_ONCE = 16_000  # Temporaries of this size stay in the processor's cache.
-
-
 @lru_cache(maxsize=32)
 def stacked_likelihood(density: Density) -> "StackedLikelihood":
     return StackedLikelihood(density)
 
 
 class StackedLikelihood:
+    """The likelihood of a different row for each of many populations, in one pass."""
+
     def __init__(self, density: Density) -> None:
         self._density, terms = density, density.terms
         coordinates = [*terms.shared, *terms.local.slices.values()]
         inputs: dict[object, BatchShape] = dict.fromkeys(coordinates, (None, None))
         inputs |= dict.fromkeys(density.model.row_inputs, (None, 1))
         self._program = compile_batched(inputs, [terms.likelihood])
+        verify_likelihood(density.model, self._at_probe, density.prior.at_probes)
+
+    def _at_probe(self, point: int, rows: Rows) -> np.ndarray:
+        density = self._density
+        blocks = rows.arm * density.arms_are_independent
+        return self(density.to_blocks(density.prior.probed), blocks, rows)[:, point]
 
     @np.errstate(all="ignore")
     def __call__(self, points: np.ndarray, populations: np.ndarray, rows: Rows) -> np.ndarray:

@@ -74,7 +74,7 @@ class Nuts:
 
         target = self._target(rows)
         chains, do_agree = cold_start(target, watched, stream, warm.chains if warm else None)
-        if chains is None or not self._is_faithful(chains, rows[:: len(rows) // _BATCH + 1]):
+        if chains is None:
             return None, False
         return Walk(chains, target.features, len(rows)), do_agree
 
@@ -173,9 +173,3 @@ class Nuts:
         points = trace.points.reshape(-1, self.density.size)
         parameters = self.density.coordinates.parameters(points, chains.mask)
         return parameters, log_normalisers(chains, target, trace, rng)
-
-    def _is_faithful(self, chains: Ensemble, rows: Rows) -> bool:
-        """Whether the compiled likelihood agrees with the one that was checked against PyMC."""
-        parameters, compiled = self.likelihood(chains, self.density.features(rows))
-        checked = self._problem.likelihood.pointwise(parameters, rows) @ rows.weight
-        return np.allclose(compiled, checked, rtol=1e-6, atol=1e-6)

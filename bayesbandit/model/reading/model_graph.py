@@ -11,7 +11,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.algebra import Intervals
+from bayesbandit.graph.algebra import Intervals, drop_settled_switches
 from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
 from bayesbandit.graph.program import BatchShape, Program, compile_batched
@@ -126,12 +126,10 @@ class ModelGraph:
         outcomes = self.outcome_layout.split(rows.outcomes)
         return [rows.arm, *outcomes, *self.contexts.layout.split(rows.contexts)]
 
-    @property
-    def row_bounds(self) -> Intervals:
-        """Of outcomes that have passed the checks."""
-        return Intervals(
-            {o.seen: (o.support.lower.min(), o.support.upper.max()) for o in self.outcomes}
-        )
+    def for_valid_rows(self, graphs: Sequence[Variable]) -> list[Variable]:
+        """Graphs of one row, without the checks that its outcomes have passed already."""
+        bounds = {o.seen: (o.support.lower.min(), o.support.upper.max()) for o in self.outcomes}
+        return drop_settled_switches(graphs, Intervals(bounds))
 
     @cached_property
     def distributions(self) -> list[Variable]:
@@ -201,8 +199,12 @@ class ModelGraph:
         [logp] = simplify([logp], given)
         return pt.switch(is_missing.any(axis=tuple(range(logp.ndim, is_missing.ndim))), 0.0, logp)
 
-    def logp(self, outcome: Outcome) -> Variable:
-        """PyMC's own log probability of an outcome's ``every_arm``, for each arm."""
+    @cached_property
+    def logps(self) -> dict[Variable, Variable]:
+        """PyMC's own log probability of each outcome's ``every_arm``, for each arm."""
+        return {outcome.rv: self._logp(outcome) for outcome in self.outcomes}
+
+    def _logp(self, outcome: Outcome) -> Variable:
         rv = self.with_inputs(outcome.rv)
         logp = pm.logp(rv, outcome.every_arm.astype(rv.dtype), warn_rvs=False)
         return logp.sum(axis=tuple(range(1, logp.ndim))) if logp.ndim > 1 else logp

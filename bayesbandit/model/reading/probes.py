@@ -4,9 +4,9 @@ Whatever we derive from a model is compared with these before it is used.
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,25 +112,11 @@ class Probes:
                 [results[point]] = reference(self._rng, *values, jitter=jitter)
         return np.array(np.broadcast_arrays(*results), dtype=float)
 
-    @np.errstate(all="ignore")
     def disagreement(
         self, graph: Variable, ours: np.ndarray, given: Points | None = None, absolute: float = 0.0
     ) -> str | None:
-        """A case in which ``ours`` is not PyTensor's value, beyond what rounding explains."""
-        theirs = self.evaluate(graph, given)
-        ours, theirs = np.broadcast_arrays(ours, theirs)
-        differs = ~np.isclose(ours, theirs, _RELATIVE_ERROR, absolute) & (theirs < np.inf)
-        # To a sampler, a log density that is undefined is one that is impossible.
-        differs &= (ours < np.inf) | (theirs > -np.inf)
-        for _ in range(_JITTERS):
-            if differs.any():
-                jittered = self.evaluate(graph, given, jitter=True)
-                rounding = np.where(jittered == theirs, 0.0, np.abs(jittered - theirs))
-                differs &= np.isfinite(rounding)
-                differs &= ~(np.abs(ours - theirs) <= _JITTER_MARGIN * rounding)
-        if not differs.any():
-            return None
-        return f"{ours[differs][0]:.9g} where PyMC has {theirs[differs][0]:.9g}"
+        """A case in which ``ours`` is not PyTensor's value of the graph."""
+        return disagreement(ours, partial(self.evaluate, graph, given), absolute)
 
     def _in_contexts(self, contexts: np.ndarray) -> Points:
         model = self._model
@@ -175,6 +161,29 @@ class Probes:
             kinds = self._rng.integers(len(_CONTEXT_RANGES), size=kinds.shape) if attempt else kinds
         found[is_missing] = found[is_missing.argmin()]
         return found
+
+
+@np.errstate(all="ignore")
+def disagreement(
+    ours: np.ndarray, evaluate: Callable[[bool], np.ndarray], absolute: float, who: str = "PyMC"
+) -> str | None:
+    """A case in which ``ours`` is not what ``evaluate`` gives, beyond what rounding explains.
+
+    ``evaluate`` is told whether to exaggerate its rounding. Its NaN says nothing.
+    """
+    ours, theirs = np.broadcast_arrays(ours, evaluate(False))
+    differs = ~np.isclose(ours, theirs, _RELATIVE_ERROR, absolute) & (theirs < np.inf)
+    # To a sampler, a log density that is undefined is one that is impossible.
+    differs &= (ours < np.inf) | (theirs > -np.inf)
+    for _ in range(_JITTERS):
+        if differs.any():
+            jittered = evaluate(True)
+            rounding = np.where(jittered == theirs, 0.0, np.abs(jittered - theirs))
+            differs &= np.isfinite(rounding)
+            differs &= ~(np.abs(ours - theirs) <= _JITTER_MARGIN * rounding)
+    if not differs.any():
+        return None
+    return f"{ours[differs][0]:.9g} where {who} has {theirs[differs][0]:.9g}"
 
 
 def _without_rejection(graph: Variable, latents: Sequence[Variable]) -> Variable:

@@ -89,7 +89,7 @@ def verify_likelihood(
     """``ours`` gives the log probability of each of some rows, at the probe of that number."""
     probes = model.probes
     found = [ours(point, probes.rows(point)) for point in range(len(probes))]
-    logp = pt.add(*map(model.logp, model.outcomes))[probes.arms]
+    logp = pt.add(*model.logps.values())[probes.arms]
     if case := probes.disagreement(logp, np.array(found), given, LOG_DENSITY_ERROR):
         names = listing([outcome.name for outcome in model.outcomes])
         raise misread(f"the likelihood of {names}", f"a log probability of {case}")
