@@ -16,8 +16,7 @@ from bayesbandit.errors import DataError, number_in
 from bayesbandit.inference.look import FEW, Look
 from bayesbandit.inference.posterior import best_shares
 from bayesbandit.inference.reuse import N_CHAINS
-from bayesbandit.model.negation import is_minimized
-from bayesbandit.model.problem import Problem
+from bayesbandit.model.problem import Problem, is_minimized
 from bayesbandit.model.value import ValueMap
 from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.contexts import Context

@@ -22,7 +22,7 @@ from bayesbandit.analysis.summary import (
 )
 from bayesbandit.analysis.wording import chance, context_in_words, counted, is_share, told_apart
 from bayesbandit.errors import number_in
-from bayesbandit.model.negation import is_minimized
+from bayesbandit.model.problem import is_minimized
 from bayesbandit.randomness import generator
 
 _CLEAR_LEAD = 0.95

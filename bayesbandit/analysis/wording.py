@@ -8,8 +8,7 @@ import numpy as np
 from bayesbandit.agent.view import View
 from bayesbandit.inference.engines import why_chosen
 from bayesbandit.model.export import formulas
-from bayesbandit.model.negation import is_minimized
-from bayesbandit.model.problem import Problem
+from bayesbandit.model.problem import Problem, is_minimized
 from bayesbandit.schema.contexts import Contexts
 from bayesbandit.schema.labels import listing
 

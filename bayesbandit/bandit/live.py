@@ -35,8 +35,7 @@ from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.tables import Batch, Named, Naming, read_batch
 from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.export import observed_model
-from bayesbandit.model.negation import is_minimized, minimized
-from bayesbandit.model.problem import read_model
+from bayesbandit.model.problem import is_minimized, minimized, read_model
 from bayesbandit.output import locked, spinner
 from bayesbandit.policies import Policy, Thompson
 from bayesbandit.policies.base import choose_slate

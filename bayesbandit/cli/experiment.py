@@ -28,8 +28,7 @@ from bayesbandit.log.job import Job
 from bayesbandit.log.provenance import Provenance
 from bayesbandit.log.reading import Sheet
 from bayesbandit.log.record import History, Log
-from bayesbandit.model.negation import negated
-from bayesbandit.model.problem import read_model
+from bayesbandit.model.problem import negated, read_model
 from bayesbandit.policies import MinimumShare, Policy, Thompson, policy_from_data
 from bayesbandit.randomness import root_seed
 from bayesbandit.schema.cells import with_labels_of

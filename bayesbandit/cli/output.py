@@ -16,7 +16,7 @@ from bayesbandit.analysis.wording import counted, number
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli import printable
 from bayesbandit.log.job import Job
-from bayesbandit.model.negation import is_minimized
+from bayesbandit.model.problem import is_minimized
 from bayesbandit.studies import summarize
 from bayesbandit.theory import regret_bounds
 

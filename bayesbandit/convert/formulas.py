@@ -21,7 +21,7 @@ from bayesbandit.errors import DataError, ModelError
 from bayesbandit.model.distributions.custom import censored_by_status
 from bayesbandit.model.distributions.families import family_name, is_discrete
 from bayesbandit.model.reading.copying import Assembly, Copier, data_like, evaluated, with_size
-from bayesbandit.model.reading.origin import Origin
+from bayesbandit.model.reading.fields import Origin
 from bayesbandit.schema.labels import Labels, listing
 
 _ROWS = "__obs__"

@@ -13,8 +13,8 @@ from bayesbandit.convert.row_axis import RowAxis, rows_depend
 from bayesbandit.convert.worth import ExpectedReward, value_of
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import depends_on, static_shape
-from bayesbandit.model.context_uses import dims_of, indices_in, unwrapped
 from bayesbandit.model.reading.copying import Assembly, Copier, evaluated
+from bayesbandit.model.reading.fields import dims_of, indices_in, unwrapped
 from bayesbandit.model.reading.refusals import refuse_minibatches
 from bayesbandit.schema.labels import listing
 from bayesbandit.schema.names import VALUE

@@ -13,10 +13,10 @@ from pytensor.graph.replace import graph_replace
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.graph.pymc_internals import AnyMixtureRV
-from bayesbandit.model.context_uses import unwrapped
 from bayesbandit.model.distributions.custom import is_censored_by_status
 from bayesbandit.model.distributions.families import parameters_of
 from bayesbandit.model.distributions.means import Mean, NoMeanError
+from bayesbandit.model.reading.fields import unwrapped
 from bayesbandit.schema.labels import listing
 
 type ExpectedReward = str | Mapping[Hashable, float] | None

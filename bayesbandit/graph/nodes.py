@@ -1,18 +1,29 @@
-"""Questions about graphs, and a way to run any node as PyTensor itself would."""
+"""Questions about graphs, and a way to run one just as it was written, by PyTensor's own code.
+
+That is slow, and is the reference that our interpreter is checked against.
+"""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import constant_fold
+from pytensor.compile import SharedVariable
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.rewriting import inline_ofg_node
+from pytensor.conditional.op import IfElse
 from pytensor.graph import Apply, Op, Variable, ancestors
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
@@ -26,6 +37,11 @@ SELECTING = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, Reshape, SpecifySh
 
 PYTENSOR_LOCK = threading.RLock()
 """PyTensor's settings are global, and its loops keep their working arrays on the operation."""
+
+_ROUNDING = (ps.ScalarOp, Dot, Sum)
+_EXACT = (ps.Switch, ps.Second, ps.Identity, ps.Clip, ps.Maximum, ps.Minimum)
+# Enough units in the last place to stand out from the rounding that they mimic.
+_JITTER_ULPS = 64
 
 
 def depends_on(outputs: Iterable[Variable], variables: Iterable[Variable]) -> bool:
@@ -103,3 +119,69 @@ def parts_in(flat: Variable, layout: Layout) -> list[Variable]:
 def inputs_for(layout: Layout) -> list[Variable]:
     """A symbolic input for each of its arrays."""
     return [pt.TensorType("float64", shape)(name) for name, shape in layout.shapes.items()]
+
+
+class Reference:
+    """``outputs`` as a function of ``inputs``, which may be anywhere in the graph."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        self._inputs, self._outputs = list(inputs), list(outputs)
+        self._steps = [(node, _step(node)) for node in toposort(outputs, blockers=inputs)]
+
+    @np.errstate(all="ignore")
+    def __call__(self, rng: np.random.Generator, *values: Any, jitter: bool = False) -> list[Any]:
+        """With ``jitter``, rounding errors are exaggerated, to show how much they matter."""
+        known = dict(zip(self._inputs, values, strict=True))
+        for node, step in self._steps:
+            arguments = [_value(variable, known, rng) for variable in node.inputs]
+            if isinstance(step, Reference):
+                results = step(rng, *arguments, jitter=jitter)
+            else:
+                results = step(*arguments) if len(node.outputs) > 1 else [step(*arguments)]
+            for output, result in zip(node.outputs, results, strict=True):
+                known.setdefault(
+                    output, jittered(output, result, rng) if jitter and _rounds(output) else result
+                )
+        return [_value(output, known, rng) for output in self._outputs]
+
+
+def _step(node: Apply) -> Any:
+    if isinstance(node.op, OpFromGraph):
+        return Reference(*inner_graph(node))
+    if isinstance(node.op, IfElse):
+        n = len(node.outputs)
+        return lambda test, *both: (both[:n] if test else both[n:])[slice(None) if n > 1 else 0]
+    if isinstance(node.op, CheckParameterValue):
+        # One invalid parameter fails the whole array, which then says nothing of its elements.
+        return lambda logp, *checks: logp if all(checks) else np.full(np.shape(logp), np.nan)
+    if isinstance(node.op, Sum) and not node.inputs[0].ndim:
+        return lambda x: x  # PyTensor counts on a rewrite to remove it.
+    if isinstance(core_op(node.outputs[0]), HasInnerGraph):
+        # A loop would compile its body to C.
+        with PYTENSOR_LOCK, pytensor.config.change_flags(cxx=""):
+            return performed(node)
+    return performed(node)
+
+
+def _value(variable: Variable, known: Mapping[Variable, Any], rng: np.random.Generator) -> Any:
+    if variable in known:
+        return known[variable]
+    if isinstance(variable.type, RandomType):
+        # A node draws from a copy of its generator, so each needs a new one.
+        return np.random.default_rng(rng.integers(2**63))
+    return variable.get_value() if isinstance(variable, SharedVariable) else variable.data
+
+
+def _rounds(variable: Variable) -> bool:
+    op = core_op(variable)
+    return isinstance(op, _ROUNDING) and not isinstance(op, _EXACT)
+
+
+def jittered(variable: Variable, value: Any, rng: np.random.Generator) -> Any:
+    if "float" not in variable.dtype:
+        return value
+    # Towards zero, so that a probability that was rounded to 1 comes off it; likewise one at 0,
+    # and an overflow.
+    limits = np.finfo(variable.dtype)
+    shrink = 1 - _JITTER_ULPS * float(limits.eps) * rng.uniform(0.5, 1, np.shape(value))
+    return np.asarray(np.minimum(value, limits.max) * shrink + limits.tiny, variable.dtype)

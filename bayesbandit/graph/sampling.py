@@ -14,9 +14,8 @@ from scipy import stats
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import TINY, Intervals, drop_settled_switches
-from bayesbandit.graph.nodes import static_shape
+from bayesbandit.graph.nodes import Reference, static_shape
 from bayesbandit.graph.program import Program, compile_batched
-from bayesbandit.graph.reference import Reference
 from bayesbandit.graph.simplify import simplify
 
 # These are drawn by shifting a standard Normal and by SciPy's quantiles. PyMC's quantiles of the

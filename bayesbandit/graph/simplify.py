@@ -39,10 +39,9 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, unflatten_index_vari
 from scipy import linalg
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import inner_graph, positions_in, static_shape
+from bayesbandit.graph.nodes import Reference, inner_graph, positions_in, static_shape
 from bayesbandit.graph.numpy_ops import numpy_function
 from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
-from bayesbandit.graph.reference import Reference
 
 # About a tenth of a second of draws, which is also as many as are held at once.
 _MOST_TRIES = 1_000_000

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.errors import DataError
-from bayesbandit.model.distributions.support import OutcomeSupport
 from bayesbandit.model.distributions.traits import Needs, needs_of
 from bayesbandit.model.problem import Problem
+from bayesbandit.model.reading.outcome import OutcomeSupport
 from bayesbandit.schema.cells import EMPTY_NUMBER
 from bayesbandit.schema.names import RESERVED, TOTALS
 from bayesbandit.schema.rows import Columns, Rows, columns_of, rows_of, taken

@@ -11,8 +11,8 @@ from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.sampling import ForwardSampler
 from bayesbandit.model.distributions.families import can_draw
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.probes import verify_draws, verify_likelihood
 from bayesbandit.model.reading.refusals import working_on
-from bayesbandit.model.reading.verification import verify_draws, verify_likelihood
 from bayesbandit.schema.rows import Rows
 
 # Temporaries of this size stay in the processor's cache.

@@ -23,9 +23,8 @@ from bayesbandit.graph.sampling import ForwardSampler
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import can_draw, is_discrete
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.model.reading.probes import Points
+from bayesbandit.model.reading.probes import DRAWS, LOG_DENSITY_ERROR, Points, verify_prior_draws
 from bayesbandit.model.reading.refusals import misread, working_on
-from bayesbandit.model.reading.verification import DRAWS, LOG_DENSITY_ERROR, verify_prior_draws
 from bayesbandit.schema.layout import Layout
 
 # A stand-in needs only a rough centre and scale, and tails heavier than those it stands for.

@@ -8,23 +8,25 @@ from typing import Any, Concatenate
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.model.fgraph import clone_model
 from pytensor.compile import SharedVariable
 from pytensor.graph import ancestors
 
-from bayesbandit.model.context_uses import has_limit
+from bayesbandit.model.distributions.means import Mean
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.outcomes import Outcomes
 from bayesbandit.model.prior import Prior
-from bayesbandit.model.reading import contract
-from bayesbandit.model.reading.copying import dump_model, load_model, snapshot
+from bayesbandit.model.reading.copying import copying, dump_model, load_model, snapshot
 from bayesbandit.model.reading.dims import lowered
+from bayesbandit.model.reading.fields import has_limit, origin_of
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.model.reading.origin import origin_of
-from bayesbandit.model.reading.refusals import working_on
+from bayesbandit.model.reading.refusals import check_outline, working_on
 from bayesbandit.model.value import Scales, ValueMap, read_scales, value_map, valued_outcome
-from bayesbandit.schema.names import DEFAULT_OUTCOME
+from bayesbandit.schema.names import DEFAULT_OUTCOME, VALUE
 from bayesbandit.schema.rows import Rows
 from bayesbandit.schema.schema import Schema
+
+_COST = "minimized_metric"
 
 
 class Problem:
@@ -125,7 +127,7 @@ def read_model(
     """Read a model, or reuse the last reading if the model has not changed since."""
     outcomes = outcomes_of(model) if outcomes is None else _names(outcomes)
     model = lowered(model)
-    contract.check_outline(model, outcomes)
+    check_outline(model, outcomes)
     context = None if context is None else _names(context)
     version, key = _version(model), (outcomes, context, is_world)
     with working_on("The model"):
@@ -167,3 +169,33 @@ def _unpickled(
     dumped: bytes, outcomes: tuple[str, ...], context: tuple[str, ...] | None, is_world: bool
 ) -> Problem:
     return Problem(load_model(dumped), outcomes, context, is_world)
+
+
+def is_minimized(problem: Problem) -> bool:
+    """Whether its model was made by ``negated``."""
+    return _COST in problem.graph.source.named_vars
+
+
+def minimized(problem: Problem) -> Problem:
+    """The same problem with lower values better, unless that is so already."""
+    if is_minimized(problem):
+        return problem
+    return read_model(negated(problem), problem.declared_context)
+
+
+def negated(problem: Problem) -> pm.Model:
+    """A copy of the problem's model, in which each arm's value has the opposite sign."""
+    source = problem.graph.source
+    with copying():
+        model = clone_model(source)
+    vars(model).update({name: own for name, own in vars(source).items() if name not in vars(model)})
+    model.outcomes = problem.outcomes.names
+    if VALUE in model.named_vars:
+        cost = model.named_vars[_COST] = model.named_vars.pop(VALUE)
+        model.named_vars_to_dims[_COST] = model.named_vars_to_dims.pop(VALUE, ("arm",))
+        cost.name = _COST
+    else:
+        mean = Mean(model[problem.outcomes.names[0]]).graph
+        cost = pm.Deterministic(_COST, mean, model=model, dims="arm")
+    pm.Deterministic(VALUE, -cost, model=model, dims="arm")
+    return model

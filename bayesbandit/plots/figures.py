@@ -16,7 +16,7 @@ from matplotlib.ticker import PercentFormatter
 from bayesbandit.analysis.summary import CI_PROB, Standing
 from bayesbandit.analysis.wording import number
 from bayesbandit.bandit.live import Bandit
-from bayesbandit.model.negation import is_minimized
+from bayesbandit.model.problem import is_minimized
 from bayesbandit.plots.style import (
     COLOURS,
     GREY,

@@ -20,9 +20,8 @@ from pytensor.graph.replace import vectorize_graph
 
 from bayesbandit.compiling import uninterrupted
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, parts_in, static_shape
+from bayesbandit.graph.nodes import PYTENSOR_LOCK, Reference, depends_on, parts_in, static_shape
 from bayesbandit.graph.program import exported, stabilised
-from bayesbandit.graph.reference import Reference
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.inference.density.terms import ArmSlices, log_likelihood

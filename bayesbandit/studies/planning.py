@@ -11,9 +11,9 @@ from bayesbandit.agent.settings import Agent
 from bayesbandit.agent.view import View
 from bayesbandit.errors import DataError, ModelError, declaring_contexts
 from bayesbandit.log.record import Log
-from bayesbandit.model.context_uses import limits_on
 from bayesbandit.model.problem import Problem, data_among, outcomes_of, read_model
-from bayesbandit.model.reading.contract import check_outline
+from bayesbandit.model.reading.fields import limits_on
+from bayesbandit.model.reading.refusals import check_outline
 from bayesbandit.model.sharing import own_sampler, parameters_among
 from bayesbandit.policies import Cascade, Thompson
 from bayesbandit.policies.base import check_slate

@@ -19,9 +19,8 @@ from scipy import sparse
 from bayesbandit.graph import numpy_ops
 from bayesbandit.graph.algebra import Intervals, is_affine
 from bayesbandit.graph.axes import Picker
-from bayesbandit.graph.nodes import all_ops
+from bayesbandit.graph.nodes import Reference, all_ops
 from bayesbandit.graph.program import compile_batched, compile_gradient
-from bayesbandit.graph.reference import Reference
 from bayesbandit.graph.simplify import batchable, simplify
 
 EDGES = {

@@ -10,7 +10,7 @@ from pytensor.graph import Apply, Op
 from pytensor.link.c.basic import CLinker
 
 import bayesbandit as bb
-from bayesbandit.graph import axes, numpy_ops, program, reference
+from bayesbandit.graph import axes, nodes, numpy_ops, program
 from bayesbandit.inference.conjugate.recognition import feeds, linear_gaussian, matching
 from bayesbandit.inference.conjugate.recognition.matching import conjugacy
 from bayesbandit.inference.density import coordinates, joint
@@ -366,7 +366,7 @@ def test_rounding_is_not_taken_for_a_fault(monkeypatch, name):
 def test_checking_a_conjugate_model_takes_a_few_steps(plant, arms):
     steps = []
     plant(CLinker, "make_thunk", lambda *inputs, **options: pytest.fail("C was compiled."))
-    plant(reference, "performed", lambda f, node: steps.append(node) or f(node))
+    plant(nodes, "performed", lambda f, node: steps.append(node) or f(node))
     assert bb.Bandit(bb.models.beta_bernoulli(arms)).inference == "conjugate"
     assert 0 < len(steps) < 40
 

@@ -6,10 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bayesbandit.inference.conjugate.beta import BetaFamily
-from bayesbandit.inference.conjugate.dirichlet import DirichletFamily
-from bayesbandit.inference.conjugate.family import Family
-from bayesbandit.inference.conjugate.gamma import GammaFamily
+from bayesbandit.inference.conjugate.family import BetaFamily, DirichletFamily, Family, GammaFamily
 from bayesbandit.inference.conjugate.gaussian import GaussianFamily, averaged_by_arm
 from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaFamily
 from bayesbandit.inference.conjugate.recognition.matching import Conjugacy, conjugacy

@@ -1,4 +1,4 @@
-"""What the conjugate families have in common."""
+"""What the conjugate families have in common, and those whose state is a sum over rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -6,9 +6,13 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy import special, stats
 
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.marginals import Marginals
+
+# A Gamma variable of very small shape underflows, and its reciprocal must not divide by zero.
+SMALLEST_DRAW = 1e-300
 
 
 class Family(ABC):
@@ -94,3 +98,161 @@ def _add(
             for j in range(2):
                 step = steps[j, 0] + steps[j, 1] * y + c * (steps[j, 2] + steps[j, 3] * y)
                 state[r, arm, j] += weights[r, i] * step
+
+
+class BetaFamily(AdditiveFamily):
+    """The state is (α, β): the prior's, plus successes and failures."""
+
+    name = "Beta"
+    increments = {  # noqa: RUF012
+        "Bernoulli": [[0, 1, 0, 0], [1, -1, 0, 0]],
+        "Binomial": [[0, 1, 0, 0], [0, -1, 1, 0]],
+        "Geometric": [[1, 0, 0, 0], [-1, 1, 0, 0]],
+        "NegativeBinomial": [[0, 0, 1, 0], [0, 1, 0, 0]],
+    }
+
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        _draw_beta(hyper, boxed_rng, draws := np.empty((len(hyper), n, hyper.shape[1])))
+        return draws
+
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
+        shapes = alpha, beta = hyper[..., 0], hyper[..., 1]
+        trials = known[..., 0]
+        functions = _beta_cdf, special.betaincinv
+        if self.match.likelihood in ("Bernoulli", "Binomial"):
+            return Marginals(functions, shapes, alpha / (alpha + beta), trials)
+        # The wait for n successes is n / p, and a NegativeBinomial counts only the failures.
+        with np.errstate(divide="ignore", invalid="ignore"):
+            reciprocal_mean = np.where(alpha > 1, (alpha + beta - 1) / (alpha - 1), np.inf)
+        shift = -trials if self.match.likelihood == "NegativeBinomial" else 0.0
+        return Marginals(functions, shapes, reciprocal_mean, trials, shift, is_reciprocal=True)
+
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        p = special.expit(np.log(state[:, 0] / state[:, 1]) + tilt)
+        prior, posterior = (stats.beta.logpdf(p, *s.T) for s in (self.prior, state))
+        return p, np.sum(posterior - prior)
+
+
+def _beta_cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return special.betainc(alpha, beta, x.clip(0, 1))
+
+
+@kernel(error_model="numpy")
+def _draw_beta(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
+    """It fills ``draws``, since returning an array would take Numba as long as the draws do."""
+    rng, n = boxed_rng.item, draws.shape[1]
+    for r in range(len(state)):
+        for arm in range(state.shape[1]):
+            alpha, beta = state[r, arm, 0], state[r, arm, 1]
+            for i in range(n):
+                if alpha < 1 or beta < 1:
+                    draws[r, i, arm] = rng.beta(alpha, beta)
+                else:
+                    # Twice as fast as rng.beta, where a study spends most of its time.
+                    successes = _standard_gamma(rng, alpha)
+                    draws[r, i, arm] = successes / (successes + _standard_gamma(rng, beta))
+
+
+@kernel(inline="always")
+def _standard_gamma(rng: np.random.Generator, shape: float) -> float:
+    """Marsaglia and Tsang's method, for a shape of at least 1."""
+    d = shape - 1 / 3
+    c = 1 / np.sqrt(9 * d)
+    while True:
+        x, u = rng.standard_normal(), rng.random()
+        root = 1 + c * x
+        v = root**3
+        # Taylor's remainder bounds the test below, and spares its logarithms more often than the
+        # usual squeeze does.
+        if x**4 < 108 * d * (1 - u) * min(root, 1.0):
+            return d * v
+        if v > 0 and np.log(u) < x**2 / 2 + d * (1 - v + np.log(v)):
+            return d * v
+
+
+class GammaFamily(AdditiveFamily):
+    """The state is (shape, rate): the prior's, plus events and exposure."""
+
+    name = "Gamma"
+    increments = {  # noqa: RUF012
+        "Poisson": [[0, 1, 0, 0], [0, 0, 1, 0]],
+        "Exponential": [[1, 0, 0, 0], [0, 0, 0, 1]],
+    }
+
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        _draw_gamma(hyper, boxed_rng, rates := np.empty((len(hyper), n, hyper.shape[1])))
+        return rates if self.match.power == 1 else 1 / rates
+
+    @np.errstate(divide="ignore")
+    def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
+        shape, rate, exposure = hyper[..., 0], hyper[..., 1], known[..., 0]
+        functions = _gamma_cdf, special.gammaincinv
+        if self.match.likelihood == "Poisson":
+            return Marginals(functions, (shape,), shape, exposure / rate)
+        reciprocal_mean = 1 / (shape - 1).clip(0)
+        return Marginals(functions, (shape,), reciprocal_mean, rate / exposure, is_reciprocal=True)
+
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        rate = np.exp(tilt) * state[:, 0] / state[:, 1]
+        prior, posterior = (gamma_logpdf(rate, *own.T) for own in (self.prior, state))
+        return rate**self.match.power, np.sum(posterior - prior)
+
+
+def gamma_logpdf(x: np.ndarray, shape: np.ndarray, rate: np.ndarray) -> np.ndarray:
+    return stats.gamma.logpdf(x, shape, scale=1 / rate)
+
+
+def _gamma_cdf(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return special.gammainc(shape, x.clip(0))
+
+
+@kernel()
+def _draw_gamma(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
+    rng = boxed_rng.item
+    for r, i, arm in np.ndindex(draws.shape):
+        draws[r, i, arm] = max(
+            rng.standard_gamma(state[r, arm, 0]) / state[r, arm, 1], SMALLEST_DRAW
+        )
+
+
+class DirichletFamily(Family):
+    """The state is the prior's concentration plus the count of each category."""
+
+    name, is_additive = "Dirichlet", True
+
+    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
+        _count(state, *entries[:3])
+
+    def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
+        _draw_dirichlet(hyper, boxed_rng, draws := np.empty((len(hyper), n, *hyper.shape[1:])))
+        return draws.reshape(len(hyper), n, -1)
+
+    def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
+        p = special.softmax(np.log(state) + np.linspace(0, tilt, state.shape[1]), 1)
+        return p.ravel(), _dirichlet_logpdf(p, state) - _dirichlet_logpdf(p, self.prior)
+
+
+def _dirichlet_logpdf(p: np.ndarray, concentration: np.ndarray) -> float:
+    terms = special.xlogy(concentration - 1, p) - special.gammaln(concentration)
+    return float(terms.sum() + special.gammaln(concentration.sum(axis=1)).sum())
+
+
+@kernel()
+def _count(state: np.ndarray, arms: np.ndarray, outcomes: np.ndarray, weights: np.ndarray) -> None:
+    for r, i in np.ndindex(arms.shape):
+        if weights[r, i]:
+            state[r, arms[r, i], int(outcomes[r, i, 0])] += weights[r, i]
+
+
+@kernel()
+def _draw_dirichlet(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
+    rng = boxed_rng.item
+    for r, i, arm in np.ndindex(draws.shape[:3]):
+        p = draws[r, i, arm]
+        for k, shape in enumerate(state[r, arm]):
+            # Gamma(a) is Gamma(a + 1) · U^(1/a), whose log survives where a tiny shape underflows.
+            p[k] = np.log(rng.standard_gamma(shape + 1)) - rng.standard_exponential() / shape
+        largest = p.max()
+        for k in range(len(p)):
+            p[k] = np.exp(p[k] - largest)
+        p /= p.sum()

@@ -7,8 +7,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.family import Family, known_for
-from bayesbandit.inference.conjugate.gamma import SMALLEST_DRAW, gamma_logpdf
+from bayesbandit.inference.conjugate.family import SMALLEST_DRAW, Family, gamma_logpdf, known_for
 from bayesbandit.inference.marginals import Marginals
 
 

@@ -36,6 +36,11 @@ _ROBUST = (
     *(CustomDistRV, CustomSymbolicDistRV),
 )
 
+_LANDMARKS = 64  # Enough to put a few in a mode that has a thousandth of the mass.
+_FLATTENING = 0.1  # At this power of the density, that mode has a third of the mass.
+_SURVEY_DRAWS, _MOST_NUMBERS = 20_000, 2_000_000  # The second bounds the size of any array here.
+HUGE = 1e50  # Numbers are clipped here so that their squares can be summed.
+
 
 def prior_has_modes(model: ModelGraph) -> bool:
     """False only if every variable is of a continuous family that has one mode."""
@@ -107,12 +112,6 @@ def _folds(model: ModelGraph) -> bool:
             ):
                 return True
     return False
-
-
-_LANDMARKS = 64  # Enough to put a few in a mode that has a thousandth of the mass.
-_FLATTENING = 0.1  # At this power of the density, that mode has a third of the mass.
-_SURVEY_DRAWS, _MOST_NUMBERS = 20_000, 2_000_000  # The second bounds the size of any array here.
-HUGE = 1e50  # Numbers are clipped here so that their squares can be summed.
 
 
 def robust_spread(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

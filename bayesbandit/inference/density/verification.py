@@ -16,8 +16,8 @@ from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.probes import verify_likelihood
 from bayesbandit.model.reading.refusals import working_on
-from bayesbandit.model.reading.verification import verify_likelihood
 from bayesbandit.schema.rows import Rows
 
 # Steps of finite differences, and an error in a slope that no rounding explains.

@@ -24,9 +24,8 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
-from bayesbandit.graph.nodes import all_ops, inner_graph, static_shape
+from bayesbandit.graph.nodes import Reference, all_ops, inner_graph, static_shape
 from bayesbandit.graph.pymc_internals import DISPATCHERS, model_with
-from bayesbandit.graph.reference import Reference
 from bayesbandit.model.distributions.custom import is_misread, reread
 from bayesbandit.model.distributions.families import has_atoms, is_discrete
 

@@ -22,13 +22,10 @@ from bayesbandit.model.distributions.families import (
     parameters_of,
     support_of,
 )
-from bayesbandit.model.distributions.support import OutcomeSupport
-from bayesbandit.model.reading import contract
 from bayesbandit.model.reading.fields import note_uses, read_fields
-from bayesbandit.model.reading.outcome import Outcome
-from bayesbandit.model.reading.probes import Probes
-from bayesbandit.model.reading.refusals import refuse_unsupported
-from bayesbandit.model.reading.verification import verify_supports, verify_value
+from bayesbandit.model.reading.outcome import Outcome, OutcomeSupport
+from bayesbandit.model.reading.probes import Probes, verify_supports, verify_value
+from bayesbandit.model.reading.refusals import MAX_PARAMETERS, check_graph, refuse_unsupported
 from bayesbandit.model.value import read_worth
 from bayesbandit.schema.labels import Arms
 from bayesbandit.schema.layout import Layout
@@ -71,7 +68,7 @@ class ModelGraph:
     ) -> None:
         self.arms = Arms(source.coords["arm"])
         self.source = source
-        contract.check_graph(source, outcomes, context, is_world)
+        check_graph(source, outcomes, context, is_world)
         self.outcomes = [Outcome(source[name], is_alone=len(outcomes) == 1) for name in outcomes]
         self.outcomes_in_order = sorted(self.outcomes, key=lambda o: source.free_RVs.index(o.rv))
         self.outcome_layout = Layout({o.name: o.shape for o in self.outcomes})
@@ -79,10 +76,10 @@ class ModelGraph:
         self.has_scalar_outcome = list(self.outcome_layout.shapes.values()) == [()]
         self.latents = [rv for rv in source.free_RVs if rv.name not in outcomes]
         self.layout = Layout({rv.name: static_shape(rv) for rv in self.latents})
-        if self.layout.size > contract.MAX_PARAMETERS:
+        if self.layout.size > MAX_PARAMETERS:
             raise ModelError(
                 f"The model has {self.layout.size:,} parameters; the limit is "
-                f"{contract.MAX_PARAMETERS:,}. Use fewer arms or features."
+                f"{MAX_PARAMETERS:,}. Use fewer arms or features."
             )
         self.parameters = inputs_for(self.layout)
         self.outcome_fields, self.contexts = read_fields(source, outcomes, context or ())
