@@ -249,9 +249,8 @@ def _response(
             )
         status = str(call.args[1])
         sides = pt.constant([_SIDES[str(label)] for label in columns.labels[status]])
-        return censored_by_status(copy(rv.owner.inputs[0]), sides[columns.positions(status)]), str(
-            call.args[0]
-        )
+        uncensored = copy(rv.owner.inputs[0])
+        return censored_by_status(uncensored, sides[columns.positions(status)]), str(call.args[0])
     if response.is_truncated or response.is_constrained:
         inputs = [copy(given) for given in rv.owner.inputs]
         limits = dict(zip(["x", "lb", "ub"], call.args, strict=False)) | call.kwargs

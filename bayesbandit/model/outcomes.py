@@ -190,6 +190,8 @@ def _refuse_impossible(
     likelihood is smooth, it is zero under a few parameters only if it is under all. A draw of a
     vague prior may have underflowed, so its centre is tried too.
     """
+    if likelihood.pointwise(model.probes.parameters[:1], rows).min(initial=0.0) > -np.inf:
+        return  # The usual case, which a live round waits for.
     suspects, is_impossible = np.arange(len(rows)), np.ones((len(outcomes), len(rows)), dtype=bool)
     for point in [*model.probes.parameters, *model.probes.centres]:
         part = rows if len(suspects) == len(rows) else rows[suspects]

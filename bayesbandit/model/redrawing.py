@@ -24,9 +24,8 @@ def better_redrawn(problem: Problem, draw: np.ndarray, rows: Rows) -> list[str]:
     for rv in filter(is_discrete, graph.latents):
         if depends_on([outcome.rv for outcome in graph.outcomes], [rv]):
             where, points = problem.layout.slices[rv.name], np.tile(draw, (1 + _REDRAWS, 1))
-            points[1:, where] = problem.prior.draw_parameters(np.random.default_rng(0), _REDRAWS)[
-                :, where
-            ]
+            fresh = problem.prior.draw_parameters(np.random.default_rng(0), _REDRAWS)
+            points[1:, where] = fresh[:, where]
             logp = np.fmax(problem.likelihood.pointwise(points, rows), -np.inf)
             redrawn = special.logsumexp(logp, axis=0, b=1 / len(points))
             if (redrawn - logp[0]) @ rows.weight > _DECISIVE_GAIN:

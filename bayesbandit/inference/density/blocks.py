@@ -29,7 +29,7 @@ from bayesbandit.schema.layout import Layout
 from bayesbandit.schema.rows import Rows
 
 # Temporaries of this many numbers stay in the processor's cache.
-_CHUNK = 16_000
+NUMBERS_AT_ONCE = 16_000
 # Prior draws that underflowed are put back just below this, and must tie with those further out.
 _UNDERFLOW = 1e-300
 # Rays are followed for 2^40 times their first length. On a log scale they overflow after 2^7.
@@ -321,7 +321,7 @@ class Target:
     def _chunks(
         self, shared: list[np.ndarray], local: list[np.ndarray], n_particles: int
     ) -> Iterator[tuple[Rows, float, list[np.ndarray]]]:
-        length = max(_CHUNK // n_particles, 4)
+        length = max(NUMBERS_AT_ONCE // n_particles, 4)
         for factor, power in self._factors:
             for start in range(0, len(factor), length):
                 rows = factor[start : start + length]

@@ -11,7 +11,7 @@ from pytensor.graph.traversal import toposort
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.simplify import conditions_of
-from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.blocks import NUMBERS_AT_ONCE, Density, Target
 from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem, per_problem
@@ -22,7 +22,6 @@ from bayesbandit.schema.rows import Rows
 
 # Steps of finite differences, and an error in a slope that no rounding explains.
 _STEPS, _SLOPE_ERROR = np.array([1e-5, 1e-6]), 1e-2
-_NUMBERS_AT_ONCE = 16_000  # Temporaries of this size stay in the processor's cache.
 
 
 @per_problem
@@ -116,7 +115,7 @@ class StackedLikelihood:
         first = n_shared + rows.arm[:, None] * (not density.arms_are_independent)
         own = first + len(density.blocks[0]) * np.arange(density.local.size)
         result = np.empty((len(rows), points.shape[-1]))
-        step = max(_NUMBERS_AT_ONCE // points.shape[-1], 1)
+        step = max(NUMBERS_AT_ONCE // points.shape[-1], 1)
         for start in range(0, len(rows), step):
             some = slice(start, start + step)
             shared = density.shared.split(points[populations[some], :n_shared].mT)
