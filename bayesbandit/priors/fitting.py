@@ -96,12 +96,14 @@ def fit_prior(
 
     settings = {"draws": draws, "chains": chains, "progress_bar": progressbar}
     fits = [_sample(problem, hierarchy, table, derived_seed(seed, "written"), settings)]
-    # With little data in each experiment, a centred hierarchy is a funnel.
-    if _doubts(fits[0][1]) and (form := StandardisedPrior(problem.graph, problem.prior)).changed:
+    # With little data in each experiment, a centred hierarchy is a funnel. Chains can miss its
+    # neck with only a few divergences to show for it.
+    form = StandardisedPrior(problem.graph, problem.prior)
+    if form.changed and any(_trouble(fits[0][1])):
         other = Hierarchy(problem, sharing, form)
         if other.takes_any_arms == hierarchy.takes_any_arms:
             fits.append(_sample(problem, other, table, derived_seed(seed, "standard"), settings))
-    free, idata = min(fits, key=lambda fit: len(_doubts(fit[1])))
+    free, idata = min(fits, key=lambda fit: _trouble(fit[1]))
     if doubts := _doubts(idata):
         warnings.warn(
             f"The fit may be wrong: {', and '.join(doubts)}. Give more draws, or narrower priors "
@@ -167,6 +169,11 @@ def _sample(
     )
     idata["sample_stats"] = trace["sample_stats"]
     return free, idata
+
+
+def _trouble(idata: xr.DataTree) -> tuple[int, int]:
+    """How many doubts there are, and how many divergences."""
+    return len(_doubts(idata)), int(idata["sample_stats"]["diverging"].sum())
 
 
 @np.errstate(invalid="ignore", divide="ignore")
