@@ -44,7 +44,9 @@ def summarise(draws: np.ndarray) -> BentNormal:
         score = special.ndtri((stats.rankdata(draws[:, i]) - 0.5) / len(draws))
         curve = np.logaddexp(score, -score)
         basis = np.column_stack([np.ones(len(draws)), score, curve])
-        _, scale, lean = np.linalg.lstsq(basis, draws[:, i])[0]
+        # The few draws far down a log's tail would otherwise set the bend.
+        weight = np.sqrt(stats.norm.pdf(score, scale=np.sqrt(2)))
+        _, scale, lean = np.linalg.lstsq(basis * weight[:, None], draws[:, i] * weight)[0]
         bend[i] = np.clip(lean / scale, -_MOST_BEND, _MOST_BEND)
         straight[:, i] = draws[:, i].mean() + scale * (score - bend[i] * curve.mean())
     return BentNormal(straight.mean(axis=0), np.atleast_2d(np.cov(straight.T)), bend)
