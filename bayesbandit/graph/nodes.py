@@ -5,6 +5,7 @@ That is slow, and is the reference that our interpreter is checked against.
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -185,3 +186,12 @@ def jittered(variable: Variable, value: Any, rng: np.random.Generator) -> Any:
     limits = np.finfo(variable.dtype)
     shrink = 1 - _JITTER_ULPS * float(limits.eps) * rng.uniform(0.5, 1, np.shape(value))
     return np.asarray(np.minimum(value, limits.max) * shrink + limits.tiny, variable.dtype)
+
+
+def numbers_computed(graphs: Iterable[Variable], inputs: Iterable[Variable]) -> int:
+    """How many intermediate results depend on some inputs. An unknown length counts as one."""
+    varying = set(inputs)
+    for node in toposort(graphs):
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    return sum(prod(filter(None, getattr(v.type, "shape", ()))) for v in varying)

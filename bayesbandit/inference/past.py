@@ -22,15 +22,18 @@ class Past(NamedTuple):
         The latest, each shaped (replication, row).
     scale : float
         Every weight counts this many times, so that a discount need not touch them.
+    is_normal : bool
+        Whether the one outcome is Normal, so that rows may be ``condensed``.
     """
 
     merged: tuple[Rows, ...]
     recent: tuple[Rows, ...] = ()
     n_recent: int = 0
     scale: float = 1.0
+    is_normal: bool = False
 
     def faded(self, discount: float) -> "Past":
-        past = Past(self.merged, self.recent, self.n_recent, self.scale * discount)
+        past = Past(self.merged, self.recent, self.n_recent, self.scale * discount, self.is_normal)
         return past if past.scale > _SMALLEST_SCALE else past._flushed()
 
     def extended(self, rows: Rows) -> "Past":
@@ -41,7 +44,7 @@ class Past(NamedTuple):
         recent, n_recent = (*self.recent, own), self.n_recent + rows.shape[1]
         if len(recent) > _MOST_PARTS:
             recent = (Rows.concatenate(recent, axis=1),)
-        past = Past(self.merged, recent, n_recent, self.scale)
+        past = Past(self.merged, recent, n_recent, self.scale, self.is_normal)
         is_due = n_recent > max(_LEAST_WAITING, len(self.merged[0]) // 4)
         return past._flushed() if is_due else past
 
@@ -60,13 +63,38 @@ class Past(NamedTuple):
             [latest] = self.joined().recent
             latest = latest[replication]
             latest = latest if arm is None else latest[latest.arm == arm]
-            rows = Rows.concatenate([rows, latest]).merged()
+            rows = Rows.concatenate([rows, latest])
+            rows = (condensed(rows) if self.is_normal else rows).merged()
         weight = self.scale * rows.weight
         counts = weight > FORGOTTEN
         return rows.with_weight(weight) if counts.all() else rows.with_weight(weight)[counts]
 
     def _flushed(self) -> "Past":
-        return Past(tuple(map(self.joined().of, range(len(self.merged)))))
+        return Past(tuple(map(self.joined().of, range(len(self.merged)))), is_normal=self.is_normal)
+
+
+def condensed(rows: Rows) -> Rows:
+    """For each arm and context, two rows with the same count, mean and variance as all of its.
+
+    A Normal likelihood cannot tell them apart, and then costs the same however long the log is.
+    """
+    if len(rows := rows[rows.weight != 0]) < 3:
+        return rows
+    order, starts = rows.runs()
+    if 2 * len(starts) >= len(rows):
+        return rows
+    rows = rows[order]
+    # Deviations are taken from near the mean, so that their squares keep their digits.
+    gaps = rows.reward - rows.reward[starts].repeat(np.diff(starts, append=len(rows)))
+    n, size, sums, squares = np.add.reduceat(
+        [rows.weight, abs(rows.weight), rows.weight * gaps, rows.weight * gaps**2], starts, axis=1
+    )
+    is_left = n > FORGOTTEN * size
+    mean, square = sums[is_left] / n[is_left], squares[is_left] / n[is_left]
+    spread = np.sqrt((square - mean**2).clip(0))
+    pairs = rows[starts[is_left].repeat(2)].with_weight(n[is_left].repeat(2) / 2)
+    pairs.reward[:] += np.column_stack([mean - spread, mean + spread]).ravel()
+    return pairs
 
 
 def by_arm(rows: Rows) -> dict[int, Rows]:

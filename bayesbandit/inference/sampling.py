@@ -22,15 +22,16 @@ from bayesbandit.inference.density.joint import joint_density_of
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.engine import Chains, Draws, Engine, Refit, prior_chains
 from bayesbandit.inference.nuts.sampler import FORGETTING, Nuts, Walk
-from bayesbandit.inference.past import Past
+from bayesbandit.inference.past import Past, condensed
 from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.inference.smc import chains, particles
 from bayesbandit.inference.smc.particles import Cloud, Update
-from bayesbandit.inference.smc.sampler import CALL, Budget, OverBudgetError
+from bayesbandit.inference.smc.sampler import CALL, Budget, OverBudgetError, work_at_a_point
 from bayesbandit.inference.smc.smc import Particles
 from bayesbandit.inference.smc.tuning import Tuning
 from bayesbandit.inference.state import Memo
 from bayesbandit.inference.watch import Watch
+from bayesbandit.model.distributions.traits import is_normal
 from bayesbandit.output import spinner
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.rows import Rows
@@ -38,7 +39,7 @@ from bayesbandit.schema.rows import Rows
 # Work is counted in likelihoods of one row at one point, each of which takes about 10 ns.
 _COMPILING = 1.5e8
 _TRANSITION, _WARM_UP = 8, 2000  # For each row: a transition, and the transitions of a warm-up.
-_LOOK = 10  # A batch is as a rule followed by a look, which takes particles so many times as long.
+_LOOKS = 100  # A large batch is as a rule followed by a look, which takes about so many steps.
 # Chains cannot weigh modes, but with so many coupled parameters nor can particles. Beyond the
 # second number, even chains that mix poorly are the better bet.
 _WIDE, _BEYOND_PARTICLES = 40, 200
@@ -62,6 +63,7 @@ class Anchor(NamedTuple):
 
     sampler: Cloud | Walk | None
     past: Past
+    rounds: float
     seed: int
     memo: Memo
 
@@ -89,7 +91,7 @@ class Sampled(NamedTuple):
     debt: float = 0.0
 
     def anchored(self) -> "Sampled":
-        anchor = Anchor(self.sampler, self.past, self.anchor.seed + 1, Memo())
+        anchor = Anchor(self.sampler, self.past, self.rounds, self.anchor.seed + 1, Memo())
         return Sampled(self.sampler, self.past, self.watch, anchor, (), *self[5:])
 
 
@@ -104,8 +106,8 @@ class SamplingEngine(Engine[Sampled]):
 
     def init(self, replications: int, stream: Stream) -> Sampled:
         cloud = particles.at_prior(self._density, replications, stream.rng)
-        past = Past((self.problem.no_rows,) * replications)
-        anchor = Anchor(cloud, past, int(stream.rng.integers(2**62)), Memo())
+        past = Past((self.problem.no_rows,) * replications, is_normal=is_normal(self.problem.graph))
+        anchor = Anchor(cloud, past, 0.0, int(stream.rng.integers(2**62)), Memo())
         debt = 0.0 if replications == 1 and self._suits_nuts else np.nan
         return Sampled(
             cloud, past, Watch.start(replications, len(self.problem.arms)), anchor, debt=debt
@@ -116,6 +118,8 @@ class SamplingEngine(Engine[Sampled]):
     ) -> Sampled:
         """Rows that a lone replication's sampler fails on are kept."""
         failure = None
+        if state.past.is_normal and len(rows) == 1 < rows.shape[1] and rows.weight.min() >= 0:
+            rows = condensed(rows[0])[None]
         if state.sampler is not None:
             try:
                 return self._observed(state, rows, stream, discount, donate and len(rows) > 1)
@@ -246,10 +250,10 @@ class SamplingEngine(Engine[Sampled]):
             if state.watch.slack.min() < 0:
                 state, has_rivals = self._inspected(state, stream)
                 may_reuse &= not has_rivals
-        if may_reuse and state.rounds > added and type(state.sampler) is type(old):
-            n_pending = sum(float(own.weight.sum()) for own in state.pending) + added
-            if n_pending <= reuse.most_pending(self.problem, state.rounds):
-                return state._replace(pending=(*state.pending, rows[0].copy()))
+        may_reuse &= bool(state.anchor.rounds) and type(state.sampler) is type(old)
+        most = reuse.most_pending(self.problem, state.rounds)
+        if may_reuse and state.rounds - state.anchor.rounds <= most:
+            return state._replace(pending=(*state.pending, rows[0].copy()))
         return state.anchored()
 
     def _absorbed(
@@ -257,7 +261,8 @@ class SamplingEngine(Engine[Sampled]):
     ) -> tuple[Sampled, np.ndarray | None]:
         """Also returns the rows' fits for the watch, if they came at no cost."""
         sampler, n_rows = state.sampler, len(state.past.merged[0]) + state.past.n_recent
-        transition = 2 * CALL + _TRANSITION * (n_rows + self.problem.layout.size)
+        overhead = work_at_a_point(self._density)
+        transition = 2 * CALL + _TRANSITION * (n_rows + overhead)
         if isinstance(sampler, Walk):
             past = state.past.faded(discount).extended(rows)
             # Particles last for a number of rounds in proportion to the rows.
@@ -274,8 +279,8 @@ class SamplingEngine(Engine[Sampled]):
             return state, None
         assert sampler is not None
         price = _COMPILING + _WARM_UP * _TRANSITION * (n_rows + rows.shape[1]) - state.debt
-        budget = Budget(np.inf if np.isnan(price) else price / (_LOOK if rows.shape[1] > 1 else 1))
-        if sampler.populations[0].peaks is not None:
+        budget = Budget(price, 1 + _LOOKS * max(rows.weight[0].sum() - 1, 0) / max(state.rounds, 1))
+        if np.isnan(price) or sampler.populations[0].peaks is not None:
             budget.limit = np.inf
         update = Update(
             self._density, sampler if donate else sampler.copy(), state.past, stream.rng, budget
@@ -285,6 +290,7 @@ class SamplingEngine(Engine[Sampled]):
                 update.fade(discount)
             fits = update.absorb(rows)
             update.move_due()
+            budget.check(budget.latest)
         except OverBudgetError:
             later = state._replace(past=state.past.faded(discount).extended(rows))
             if started := self._started_cold(later, stream):

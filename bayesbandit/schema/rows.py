@@ -79,19 +79,23 @@ class Rows:
         """
         if len(self) < 2:
             return self.copy()
-        keys = [*np.where(np.isnan(self.outcomes), np.inf, self.outcomes).T, self.arm]
-        if self.contexts.size:
-            # Sorting each context as one string of bytes is exact, and far faster than by column.
-            packed = np.ascontiguousarray(self.contexts).view(f"V{self.contexts[0].nbytes}")
-            keys.insert(0, np.unique(packed[:, 0], return_inverse=True)[1])
-        order = np.lexsort(keys)
-        differs = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
-        starts = np.flatnonzero(np.concatenate([[True], differs]))
+        order, starts = self.runs(*np.where(np.isnan(self.outcomes), np.inf, self.outcomes).T)
         merged = self[order[starts]].with_weight(np.add.reduceat(self.weight[order], starts))
         if self.weight.min() >= 0:
             return merged
         sizes = np.add.reduceat(np.abs(self.weight[order]), starts)
         return merged[np.abs(merged.weight) > FORGOTTEN * sizes]
+
+    def runs(self, *keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An order by arm, and where in it the arm, the context or one of ``keys`` changes."""
+        keys = (*keys, self.arm)
+        if self.contexts.size:
+            # Sorting each context as one string of bytes is exact, and far faster than by column.
+            packed = np.ascontiguousarray(self.contexts).view(f"V{self.contexts[0].nbytes}")
+            keys = (np.unique(packed[:, 0], return_inverse=True)[1], *keys)
+        order = np.lexsort(keys)
+        differs = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
+        return order, np.flatnonzero(np.concatenate([[True], differs]))
 
 
 def columns_of(rows: Rows) -> Columns:

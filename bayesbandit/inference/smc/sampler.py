@@ -6,12 +6,13 @@ cheap if they see only a random part of the rows.
 """
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from bayesbandit.errors import InferenceError, ModelError
+from bayesbandit.graph.nodes import numbers_computed
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
 from bayesbandit.inference.smc import kernels, smc
@@ -31,7 +32,16 @@ _STUCK_PARTICLES = 2000  # Where only resampling weighs the modes, so many give 
 CALL = 10_000
 """The overhead of a call to a density, in the unit of work: one row's likelihood at one point."""
 
-_GRADIENT, _USUAL_CALLS = 3, 10  # A gradient, and an easy step, cost about so many densities.
+_NUMBERS_PER_ROW = 8  # The intermediate results in a usual likelihood.
+_GRADIENT, _USUAL_CALLS = 3, 10  # In densities. A step also takes a gradient for each coordinate.
+
+
+@lru_cache(maxsize=32)
+def work_at_a_point(density: Density) -> float:
+    """What a block's density takes beside its rows, as for a Gaussian process's covariance."""
+    terms = density.terms
+    graphs = [terms.shared_prior, terms.arm_prior, terms.likelihood]
+    return density.block_size + numbers_computed(graphs, terms.shared) / _NUMBERS_PER_ROW
 
 
 class OverBudgetError(Exception):
@@ -40,13 +50,15 @@ class OverBudgetError(Exception):
 
 @dataclass
 class Budget:
-    """Work, counted as for ``CALL``."""
+    """Work, counted as for ``CALL``. Some steps are foreseen, each like the latest."""
 
     limit: float = np.inf
+    steps_ahead: float = 1.0
     spent: float = 0.0
+    latest: float = 0.0
 
-    def check(self, work: float) -> None:
-        if self.spent + work > self.limit:
+    def check(self, step: float) -> None:
+        if self.spent + self.steps_ahead * step > self.limit:
             raise OverBudgetError
 
 
@@ -88,12 +100,13 @@ class Sampler:
         self, particles: Particles, log_weights: np.ndarray, target: Target, **options: Any
     ) -> Result:
         n_rows, budget = sum(map(len, target.tables)), self.budget or Budget()
-        price = particles.size * (n_rows + self.density.block_size) + CALL
-        budget.check(_USUAL_CALLS * price)
+        price = particles.size * (n_rows + work_at_a_point(self.density)) + CALL
+        budget.check((_USUAL_CALLS + _GRADIENT * self.density.block_size) * price)
         particles, info = smc.step(
             particles, log_weights, target, self._kernels, self.rng, **options
         )
-        budget.spent += price * (info.density_evaluations + _GRADIENT * info.gradient_evaluations)
+        budget.latest = price * (info.density_evaluations + _GRADIENT * info.gradient_evaluations)
+        budget.spent += budget.latest
         if particles.state and not np.isfinite(particles.state.log_density).all():
             raise CollapseError("the log density is not finite at some draws of the prior")
         if not info.is_settled:

@@ -122,3 +122,8 @@ def tells_evidence(outcome: Outcome, has_spread: bool) -> bool:
 def _has_two_values(outcome: Outcome) -> bool:
     support = outcome.support
     return support.is_discrete and bool(np.all(support.upper - support.lower <= 1))
+
+
+def is_normal(model: ModelGraph) -> bool:
+    """Whether a round is one Normal number."""
+    return model.has_scalar_outcome and isinstance(model.outcome.owner.op, pm.Normal)
