@@ -56,18 +56,27 @@ class Past(NamedTuple):
 
     def of(self, replication: int = 0, arm: int | None = None) -> Rows:
         """Merged, and so in order of arm."""
-        rows = self.merged[replication]
-        if arm is not None:
-            rows = rows[slice(*rows.arm.searchsorted([arm, arm + 1]))]
-        if self.recent:
-            [latest] = self.joined().recent
-            latest = latest[replication]
-            latest = latest if arm is None else latest[latest.arm == arm]
-            rows = Rows.concatenate([rows, latest])
+        rows, *latest = self._parts(replication, arm)
+        if latest:
+            rows = Rows.concatenate([rows, *latest])
             rows = (condensed(rows) if self.is_normal else rows).merged()
         weight = self.scale * rows.weight
         counts = weight > FORGOTTEN
         return rows.with_weight(weight) if counts.all() else rows.with_weight(weight)[counts]
+
+    def rounds(self, replication: int = 0, arm: int | None = None) -> float:
+        """The summed weight, without the cost of merging."""
+        return self.scale * sum(float(part.weight.sum()) for part in self._parts(replication, arm))
+
+    def _parts(self, replication: int, arm: int | None) -> list[Rows]:
+        merged, latest = (
+            self.merged[replication],
+            [own[replication] for own in self.joined().recent],
+        )
+        if arm is None:
+            return [merged, *latest]
+        span = slice(*merged.arm.searchsorted([arm, arm + 1]))
+        return [merged[span], *(own[own.arm == arm] for own in latest)]
 
     def _flushed(self) -> "Past":
         return Past(tuple(map(self.joined().of, range(len(self.merged)))), is_normal=self.is_normal)

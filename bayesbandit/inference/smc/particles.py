@@ -122,8 +122,13 @@ def n_particles(density: Density) -> int:
 
 def rows_of(density: Density, past: Past, index: int) -> Rows:
     """Those of one population."""
+    return past.of(*place_of(density, index))
+
+
+def place_of(density: Density, index: int) -> tuple[int, int | None]:
+    """A population's replication, and its arm if it has just one."""
     replication, block = divmod(index, len(density.blocks))
-    return past.of(replication, block if density.arms_are_independent else None)
+    return replication, block if density.arms_are_independent else None
 
 
 def by_block(density: Density, rows: Rows) -> dict[int, Rows]:
@@ -357,25 +362,25 @@ class Update:
     def _add(self, index: int, before: Past, new: Rows, is_hard: bool, cusum: float) -> None:
         """Answer an alarm, and take in new rows if they were too hard for weights."""
         density, cloud = self.density, self.cloud
-        population, rows = cloud.populations[index], rows_of(density, self.past, index)
-        old = rows_of(density, before, index) if is_hard else rows
+        population, earlier = cloud.populations[index], before.rounds(*place_of(density, index))
         is_searchable = density.prior_has_modes and density.block_size <= _SEARCHABLE
-        quiet = _QUIET_ALARM + log(max(rows.weight.sum(), 1))
+        quiet = _QUIET_ALARM + log(max(earlier, 1))
         is_multimodal = population.particles.is_multimodal
         limit = _SEARCH_ALARM if is_searchable else _ALARM if is_multimodal else quiet
         # With no earlier rows to have misled the particles, tempering is a fit from the prior.
-        if is_alarmed := cusum > limit and len(old) > 0:
+        if is_alarmed := cusum > limit and earlier > 0:
             # What is left lets a mode that goes on gaining raise the alarm again.
             scores = cloud.scores[index, self._n :]
             scores[:] = np.maximum(scores - (cusum - limit + _ALARM), 0)
             if is_searchable and cusum < quiet and not is_hard:
+                rows = rows_of(density, self.past, index)
                 return self._moved(index, lambda s: s.search(*self._weighted(index, rows), rows))
             cloud.populations[index] = population._replace(is_in_doubt=True)
         if not is_hard:
-            is_affordable = rows.weight.sum() < _AFFORDABLE * new.weight.sum()
+            is_affordable = earlier < _AFFORDABLE * new.weight.sum()
             return self._moved(index) if is_alarmed and (is_affordable or is_multimodal) else None
         try:
-            start = self._weighted(index, old)
+            start = self._weighted(index, old := rows_of(density, before, index))
             return self._moved(
                 index, lambda sampler: sampler.add(*start, old, new), not len(old), True
             )
