@@ -171,7 +171,8 @@ def survey(
             return Survey(scouts[:, 1 + n_held], np.full(len(by_arm), np.inf))
 
     scouts, widths, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
-    by_arm, whole = _rivals(target, scouts, 1 + n_held)
+    if can_ignore_arms(density):
+        whole = _rivals(target, scouts, 1 + n_held)[1]
     (held, free), of_held = np.split(scouts, [1 + n_held], axis=1), masses[1:, : 1 + n_held]
     of_free = masses[:, 1 + n_held :].sum(axis=0)
     arm_lags = np.where(by_arm, of_held[:, :1] - of_held, np.inf)

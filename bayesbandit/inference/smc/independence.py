@@ -37,7 +37,7 @@ def move(
     position = np.take_along_axis(position, kept[:, None], axis=2)
     log_density = np.take_along_axis(log_density, kept, axis=1)
 
-    n_fitted = min(max(4 * PARTICLES_PER_DIMENSION * size // 2 * 2, _LEAST_FITTED), n)
+    n_fitted = min(max(2 * (PARTICLES_PER_DIMENSION + 1) * size, _LEAST_FITTED), n)
     some = position[..., ((np.arange(n_fitted) + 0.5) * n / n_fitted).astype(int)]
     metric = Whitening(
         some, np.array([t.gradient(own) for t, own in zip(targets, some, strict=True)])

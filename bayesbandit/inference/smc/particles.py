@@ -16,6 +16,7 @@ modes of discrete and mixed priors. After an alarm, the next move is a fit from 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from math import log, sqrt
 from typing import Any, NamedTuple
 
@@ -283,15 +284,18 @@ class Update:
         gains = stacked_likelihood(density)(cloud.points, own, new)
         is_hard, cusums, predicted = self._reweight(own, gains)
         self.past = before.extended(column)
-        if is_hard.any() or cusums.max() > _ALARM:
-            is_left = is_hard | (cusums > _ALARM)
-            is_sharp = [is_hard[r] and self._is_plain(i) for r, i in enumerate(own.tolist())]
-            if len(sharp := np.flatnonzero(is_sharp & (cusums < _QUIET_ALARM))):
-                is_left[sharp] = ~self._temper(
-                    own[sharp], before.joined(), new[sharp], gains[sharp]
-                )
-            for r in np.flatnonzero(is_left).tolist():
-                self._add(own[r], before, new[r : r + 1], is_hard[r], cusums[r])
+        left, sharp = [], []
+        for r in (is_hard | (cusums > _ALARM)).nonzero()[0].tolist():
+            if cusums[r] >= _QUIET_ALARM or not self._is_plain(own[r]):
+                left.append(r)
+            elif is_hard[r]:
+                sharp.append(r)
+        if left or sharp:
+            before, self.past = before.joined(), self.past.joined()
+        if sharp:
+            left += compress(sharp, ~self._temper(own[sharp], before, new[sharp], gains[sharp]))
+        for r in left:
+            self._add(own[r], before, new[r : r + 1], is_hard[r], cusums[r])
         if not density.can_ignore_outliers:
             return np.empty((0, len(new)))
         with np.errstate(all="ignore"):
