@@ -6,10 +6,16 @@ from bayesbandit.errors import ModelError
 from bayesbandit.inference.conjugate.engine import ConjugateEngine
 from bayesbandit.inference.engine import Engine, engine_of
 from bayesbandit.inference.laplace import LaplaceEngine
+from bayesbandit.inference.quadrature import QuadratureEngine
 from bayesbandit.inference.sampling import SamplingEngine
 from bayesbandit.model.problem import Problem
 
-ENGINES: list[type[Engine[Any]]] = [ConjugateEngine, SamplingEngine, LaplaceEngine]
+ENGINES: list[type[Engine[Any]]] = [
+    ConjugateEngine,
+    QuadratureEngine,
+    SamplingEngine,
+    LaplaceEngine,
+]
 """In order of preference."""
 
 

@@ -1,0 +1,241 @@
+"""Posteriors that fall into blocks of at most one continuous parameter, each on its own grid."""
+
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesbandit.errors import DataError, InferenceError, ModelError
+from bayesbandit.inference import grid
+from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.stacked import stacked_likelihood
+from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.engine import Chains, Engine, engine_of, prior_chains
+from bayesbandit.inference.grid import LIKELIHOOD, MASS, PLACE
+from bayesbandit.inference.past import Past
+from bayesbandit.model.distributions.families import is_discrete
+from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.randomness import Stream
+from bayesbandit.schema.rows import Rows
+
+# The values that a block's discrete parameters may take, alone and beside a continuous one.
+# With more, a round would cost more than one of the samplers'.
+_MOST_VALUES, _MOST_SHEETS = 2048, 16
+_PRIOR_DRAWS = 2000  # They find any part of the prior that has over 0.3% of it, however narrow.
+_MISSING = 1e-3  # A grid may lack this share of the prior, which is far more than its own error.
+_ROOM = 1.25  # Grids are padded by this factor, so that refining seldom has to start again.
+_NUMBERS_AT_ONCE = 200_000
+_KEPT_DIGITS = 1e-6  # A subtraction that leaves less than this share has lost too many.
+_PROBES = np.array([0.1, 0.5, 0.9])
+
+
+class Grids(NamedTuple):
+    """A grid for each block of each replication, with its last node repeated to fill the array.
+
+    Attributes
+    ----------
+    rounds : ndarray
+        The discounted rounds that each grid has absorbed.
+    has_faded : bool
+        If so, ``past`` may have forgotten rows that the nodes remember.
+    """
+
+    nodes: np.ndarray
+    rounds: np.ndarray
+    past: Past
+    has_faded: bool = False
+
+
+class QuadratureEngine(Engine[Grids]):
+    """A round adds its log likelihood at its block's nodes. Only refining goes over the past."""
+
+    inference = "quadrature"
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._density = density = density_of(problem)
+        self._priors = [Target(density, block) for block in range(len(density.blocks))]
+        self._outlines: list[np.ndarray] = []
+        sheets = np.array(list(product(*_values(density))), dtype=float).T
+        draws = density.draw_reference(_PRIOR_DRAWS, np.random.default_rng(0))
+        grids: list[np.ndarray] = []
+        for block, prior in enumerate(self._priors):
+            # Arms with the same prior get the same grid, and so are treated exactly alike.
+            if block and self._has_last_prior(prior, grids[-1], draws[block]):
+                self._outlines.append(self._outlines[-1])
+                grids.append(grids[-1])
+            else:
+                self._outlines.append(grid.outline(density, block, sheets, draws[block]))
+                grids.append(grid.refined(self._outlines[-1], prior, problem.no_rows))
+        size = int(_ROOM * max(own.shape[1] for own in grids))
+        self._start = np.array([_padded(own, size) for own in grids])
+        self._log_masses = _log_masses(self._start)
+
+    @classmethod
+    def objection(cls, problem: Problem) -> str | None:
+        return _objection(problem)
+
+    @property
+    def reason(self) -> str:
+        whose = "each arm has" if self._density.arms_are_independent else "the model has"
+        return f"{whose} at most one continuous parameter"
+
+    def init(self, replications: int, stream: Stream) -> Grids:
+        nodes = np.tile(self._start, (replications, 1, 1))
+        return Grids(nodes, np.zeros(len(nodes)), Past((self.problem.no_rows,) * replications))
+
+    def observe(
+        self, state: Grids, rows: Rows, stream: Stream, discount: float, donate: bool
+    ) -> Grids:
+        nodes, rounds = state.nodes if donate else state.nodes.copy(), discount * state.rounds
+        if discount < 1:
+            nodes[:, LIKELIHOOD] *= discount
+        is_changed = np.full(len(nodes), discount < 1)
+        is_due = self._add(nodes, rounds, rows, is_changed)
+        grid.weigh_all(nodes, np.flatnonzero(is_changed), rounds, is_due)
+        past = state.past.faded(discount).extended(rows)
+        state = Grids(nodes, rounds, past, state.has_faded or discount < 1)
+        for index in np.flatnonzero(is_due).tolist():
+            state = self._refined(state, index, rows, state.has_faded)
+        return state
+
+    @np.errstate(invalid="ignore")
+    def amend(self, state: Grids, old: Rows, new: Rows, stream: Stream, discount: float) -> Grids:
+        nodes, rounds = state.nodes.copy(), state.rounds.copy()
+        is_changed, back = np.zeros(len(nodes), dtype=bool), old.with_weight(-old.weight)
+        self._add(nodes, rounds, back, is_changed)
+        changed = np.flatnonzero(is_changed)
+        before, after = state.nodes[changed, LIKELIHOOD], nodes[changed, LIKELIHOOD]
+        is_precise = _KEPT_DIGITS * np.abs(before) < 1 + np.abs(after)
+        state = Grids(nodes, rounds, state.past.extended(back), state.has_faded)
+        is_due = np.zeros(len(nodes), dtype=bool)
+        grid.weigh_all(nodes, changed, rounds, is_due)
+        is_due[changed] |= ~is_precise.all(axis=1)
+        for index in np.flatnonzero(is_due).tolist():
+            state = self._refined(state, index, old, True)
+        return self.observe(state, new, stream, discount, True)
+
+    def draw(self, state: Grids, n: int, stream: Stream, donate: bool) -> tuple[Grids, np.ndarray]:
+        parameters = self._density.parameters(self._points(state, n, stream))
+        return state, parameters.reshape(len(state.past.merged), n, -1)
+
+    def chains(self, state: Grids, seed: int) -> Chains:
+        if self.problem.prior.is_reference and not state.rounds.any():
+            return prior_chains(self.problem, seed)
+        return super().chains(state, seed)
+
+    def log_evidence(self, state: Grids, rows: Rows) -> float:
+        """The prior's own mass is known too, so it need not be normalised."""
+        return float(np.sum(_log_masses(state.nodes[: len(self._priors)]) - self._log_masses))
+
+    def absorbed_likelihood(self, state: Grids) -> tuple[np.ndarray, np.ndarray]:
+        grids = state.nodes[: len(self._priors)]
+        nodes = np.array([own[:, own[MASS].searchsorted(_PROBES)] for own in grids])
+        return self._density.parameters(nodes[:, :PLACE]), nodes[:, LIKELIHOOD].sum(axis=0)
+
+    def _has_last_prior(self, prior: Target, last: np.ndarray, draws: np.ndarray) -> bool:
+        points = np.hstack([last[:PLACE], draws])
+        theirs = self._priors[prior.block - 1].log_density(points)
+        return np.array_equal(prior.log_density(points), theirs)
+
+    def _points(self, state: Grids, n: int, stream: Stream) -> np.ndarray:
+        replications, n_blocks = len(state.past.merged), len(self._priors)
+        points = np.empty((n_blocks, self._density.block_size, replications, n))
+        grid.quantiles(state.nodes, stream.rng.random((replications, n_blocks, n)), points)
+        return points.reshape(*points.shape[:2], -1)
+
+    def _add(
+        self, nodes: np.ndarray, rounds: np.ndarray, rows: Rows, is_changed: np.ndarray
+    ) -> np.ndarray:
+        """Absorb rows in place. Returns whether each grid has had a node ruled out."""
+        where = np.nonzero(rows.weight)
+        rows, likelihood = rows[where], stacked_likelihood(self._density)
+        owners = where[0] * len(self._priors) + rows.arm * self._density.arms_are_independent
+        is_changed[owners] = True
+        rounds += np.bincount(owners, rows.weight, len(rounds))
+        is_cut, step = np.zeros(len(nodes), dtype=bool), _NUMBERS_AT_ONCE // nodes.shape[2] + 1
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
+            grid.add_rows(nodes, owners[some], likelihood(nodes, owners[some], rows[some]), is_cut)
+        # Any likelihood may overflow far out. Only a wall can leave mass between two lost nodes.
+        return is_cut & self.problem.outcomes.depends_on_parameters
+
+    def _refined(self, state: Grids, index: int, new: Rows, is_afresh: bool) -> Grids:
+        """In place, if it fits. A grid that starts afresh sheds the nodes that it has outlived."""
+        nodes, past, (replication, block) = (
+            state.nodes,
+            state.past.joined(),
+            divmod(index, len(self._priors)),
+        )
+        prior = self._priors[block]
+        rows = past.of(replication, block if self._density.arms_are_independent else None)
+        own = nodes[index, :, : np.flatnonzero(np.diff(nodes[index, PLACE]))[-1] + 2]
+        if is_afresh or (own := grid.refined(own, prior, rows)).shape[1] > nodes.shape[2]:
+            own = self._outlines[block].copy()
+            own[LIKELIHOOD] = grid.log_likelihood(own, Target(self._density, block, rows))
+            own = grid.refined(own, prior, rows)
+        if not own[MASS, -1] > 0:
+            raise self._impossible(new[replication])
+        if own.shape[1] > nodes.shape[2]:
+            nodes = _padded(nodes, int(_ROOM * own.shape[1]))
+        nodes[index] = _padded(own, nodes.shape[2])
+        return Grids(nodes, state.rounds, past, state.has_faded)
+
+    def _impossible(self, rows: Rows) -> DataError:
+        what = "These rewards are"
+        if rows.outcomes.size == 1:
+            label = self.problem.arms.labels[int(rows.arm[0])]
+            what = f"The reward {rows.reward[0]:.15g} for arm {label!r} is"
+        return DataError(
+            f"{what} impossible under every value of the parameters that could be found, given "
+            "the earlier data. Check the data, or widen the likelihood's support or the priors."
+        )
+
+
+@per_problem
+def _objection(problem: Problem) -> str | None:
+    graph, coupled = problem.graph, "it has continuous parameters that must be inferred together"
+    shapes = problem.layout.shapes.values()
+    sizes = [prod(s) for s, rv in zip(shapes, graph.latents, strict=True) if not is_discrete(rv)]
+    # Most models are turned away here, before anything is compiled.
+    if sum(sizes) > max(len(problem.arms), 2):
+        return coupled
+    try:
+        density = density_of(problem)
+        if (n_continuous := np.sum(~density.is_discrete)) > 1 or not density.block_size:
+            return coupled if n_continuous else "it has no parameters"
+        if prod(map(len, _values(density))) > (_MOST_SHEETS if n_continuous else _MOST_VALUES):
+            return "its discrete parameters take too many values"
+        engine = engine_of(problem, QuadratureEngine)
+    except (ModelError, InferenceError) as error:
+        return str(error).rstrip(".")
+    masses, grids = engine._log_masses, engine._start  # noqa: SLF001
+    is_whole = np.abs(masses).max() < _MISSING or not problem.prior.is_normalised
+    is_beyond = np.abs(grids[:, PLACE, 1:]) > grid.HORIZON
+    if not (is_whole and np.sum(np.diff(grids[:, MASS]) * is_beyond, axis=1).max() < _MISSING):
+        return "its prior has mass that no grid can hold, at a point or beyond floating point"
+    return None
+
+
+def _values(density: Density) -> list[range]:
+    """The integers that each of a block's coordinates may take. A continuous one has only zero."""
+    model, layout = density.model, density.prior.layout
+    ends = [
+        np.multiply.outer(model.bounds[parameter], np.ones(shape))
+        for parameter, shape in zip(model.parameters, layout.shapes.values(), strict=True)
+    ]
+    bounds = np.where(
+        density.is_discrete[:, None], density.to_blocks(layout.join(ends, (2,)))[0], 0
+    )
+    # An endless range need only be too long.
+    return [range(int(low), int(high) + 1) for low, high in bounds.clip(-(2**53), 2**53)]
+
+
+def _padded(nodes: np.ndarray, size: int) -> np.ndarray:
+    return nodes.take(np.arange(size), axis=-1, mode="clip")
+
+
+def _log_masses(grids: np.ndarray) -> np.ndarray:
+    doubts = np.empty(grids.shape[2] - 1)
+    return np.array([grid.weigh(own.copy(), 0.0, doubts) for own in grids])
