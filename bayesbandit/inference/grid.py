@@ -8,6 +8,7 @@ Within a cell the log density is taken to be linear.
 """
 
 import numpy as np
+from numba.extending import register_jitable
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import InferenceError
@@ -18,20 +19,22 @@ from bayesbandit.schema.rows import Rows
 PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
 """``PRIOR`` and ``LIKELIHOOD`` are logs. ``MASS`` is the share that lies before a node."""
 
-MOST_DOUBT = 0.005
-"""A Gaussian meets this with cells a quarter of a deviation wide. Its CDF is then right to 1e-4."""
+MOST_DOUBT = 0.03
+"""A Gaussian meets this with cells 0.4 deviations wide. Its CDF is then right to 3e-4."""
 
 HORIZON = 1e50
 """A prior that has mass beyond this is improper, or as good as improper."""
 
-_AIM = MOST_DOUBT / 16  # A grid that is refined this far lasts until the rows are many times more.
-_PARTS = np.arange(1, 4) / 4  # Quarters take half as many passes over the rows as halves.
+_AIM = MOST_DOUBT / 100  # A grid that is refined this far lasts until the rows are many times more.
+_ENOUGH = MOST_DOUBT / 4  # Another pass over the rows is not worth making for less.
+_MOST_PARTS = 8  # A cell in great doubt says little about where in it the nodes are needed.
 _MOST_NODES = 100_000  # Only a density that is rough everywhere needs more.
-_WALL = 50.0  # What a wall counts as a bend, so that its cell has under 1e-4 of the mass.
+_WALL = 300.0  # What a wall counts as a bend, so that its cell has under 1e-4 of the mass.
 # A cluster of heavy-tailed rewards in a wide cell makes a spike that rises above its nodes by the
 # log of their ratio of widths, times the bend that it shows. No one round adds over so many nats.
 _SPIKE, _NATS_A_ROUND = 10.0, 100.0
 _NEGLIGIBLE = -60.0  # In nats below the peak. A Cauchy's tail has 1e-13 of its mass beyond.
+_LEVEL = 1e-5  # A cell whose ends differ by fewer nats is level, and differences would lose digits.
 _ROUNDING = 1e-12  # The relative error of a sum of many log densities.
 # Distances from the prior's centre in its own spreads: a third apart at first, and ever faster.
 _SURVEY = np.sinh(4 * np.sinh(np.linspace(-3.4, 3.4, 84 * 200 + 1)))
@@ -67,13 +70,14 @@ def refined(grid: np.ndarray, prior: Target, rows: Rows) -> np.ndarray:
         grid = _with_footholds(grid, prior, target)
     while grid.shape[1] < _MOST_NODES:
         weigh(grid, rounds, doubts := np.empty(grid.shape[1] - 1))
-        cells = np.flatnonzero(doubts > _AIM)
-        if not len(cells):
+        if not (doubts > _ENOUGH).any():
             return grid
-        left, right = grid[PLACE, cells, None], grid[PLACE, cells + 1, None]
-        places, cells = (left + (right - left) * _PARTS).ravel(), cells.repeat(len(_PARTS))
-        new = _measured(_nodes(prior.density, grid[:PLACE, cells], places), prior, target)
-        grid = np.ascontiguousarray(np.insert(grid, cells + 1, new, axis=1))
+        # Doubt falls as the cube of the width.
+        parts = np.ceil(np.cbrt(np.fmax(doubts / _AIM, 1))).clip(max=_MOST_PARTS).astype(int)
+        finer = np.empty((len(grid), parts.sum() + 1))
+        _split(grid, parts, finer, is_new := np.zeros(finer.shape[1], dtype=bool))
+        finer[:, is_new] = _measured(finer[:, is_new], prior, target)
+        grid = finer
     raise InferenceError("The posterior is too rough for quadrature. Use inference='mcmc'.")
 
 
@@ -123,50 +127,83 @@ def _with_footholds(grid: np.ndarray, prior: Target, target: Target) -> np.ndarr
     return np.ascontiguousarray(np.hstack(sheets))
 
 
+@kernel()
+def _split(grid: np.ndarray, parts: np.ndarray, finer: np.ndarray, is_new: np.ndarray) -> None:
+    node = 0
+    for cell, n_parts in enumerate(parts):
+        for part in range(n_parts):
+            for row in range(len(grid)):
+                step = (grid[row, cell + 1] - grid[row, cell]) * part / n_parts if part else 0.0
+                finer[row, node] = grid[row, cell] + step
+            is_new[node], node = part > 0, node + 1
+    for row in range(len(grid)):
+        finer[row, node] = grid[row, -1]
+
+
 @kernel(error_model="numpy")
 def weigh(grid: np.ndarray, rounds: float, doubts: np.ndarray) -> float:
     """Fill in ``MASS`` and each cell's doubt, and return the log of the whole mass.
 
-    A cell's *bend* is the log density's curvature times the square of its width. Its doubt is
-    its bend times the largest share of the mass that it might hold.
+    A cell's doubt is its bend times the largest share of the mass that it might hold.
     """
-    places, mass, n_cells = grid[PLACE], grid[MASS], len(doubts)
+    places, mass = grid[PLACE], grid[MASS]
     heights = grid[PRIOR] + grid[LIKELIHOOD]
+    bends, arches, rises = _shapes(places, heights, rounds)
+    top = -np.inf
+    for height in heights:
+        top = height if height > top else top
+    total, right = 0.0, np.exp(heights[0] - top)
+    for i in range(len(doubts)):
+        mass[i], doubts[i] = total, 0.0
+        width, high = places[i + 1] - places[i], max(heights[i], heights[i + 1]) - top
+        left, right = right, 0.0
+        if not high + rises[i] > _NEGLIGIBLE:
+            continue
+        right, gain = np.exp(heights[i + 1] - top), heights[i + 1] - heights[i]
+        if width > 0:
+            mean = (right - left) / gain if abs(gain) > _LEVEL else (left + right) / 2
+            total += width * mean * arches[i]
+            most = np.exp(high + rises[i]) if rises[i] else max(left, right)
+            doubts[i] = width * most * bends[i]
+    mass[-1] = total
+    for i in range(len(doubts)):
+        mass[i + 1] /= total
+        doubts[i] /= total
+    return top + np.log(total)
+
+
+@register_jitable(error_model="numpy")
+def _shapes(places: np.ndarray, heights: np.ndarray, rounds: float) -> tuple[np.ndarray, ...]:
+    """Three numbers for each cell, from loops without branches, which run on whole vectors.
+
+    Its *bend* is the log density's curvature times the square of its width, or zero if rounding
+    hides that. Its *arch* is the factor by which the curvature adds to its mass. Its *rise* is
+    how far a hidden peak might stand above its nodes.
+    """
+    n_cells, most_rise = len(places) - 1, _NATS_A_ROUND * (1 + rounds)
     # Cell i has slope i + 1, and its ends have curvatures i and i + 1.
     slopes, curvatures = np.full(n_cells + 2, np.nan), np.zeros(n_cells + 1)
     for i in range(n_cells):
         width = places[i + 1] - places[i]
         slopes[i + 1] = (heights[i + 1] - heights[i]) / width if width > 0 else np.nan
-    for i in range(1, n_cells):
-        curvature = 2 * (slopes[i] - slopes[i + 1]) / (places[i + 1] - places[i - 1])
-        curvatures[i] = curvature if abs(curvature) < np.inf else 0.0
-    top, total = heights.max(), 0.0
+    for i in range(n_cells - 1):
+        curvature = 2 * (slopes[i + 1] - slopes[i + 2]) / (places[i + 2] - places[i])
+        curvatures[i + 1] = curvature if abs(curvature) < np.inf else 0.0
+    bends, arches, rises = np.empty(n_cells), np.empty(n_cells), np.empty(n_cells)
     for i in range(n_cells):
-        mass[i], doubts[i] = total, 0.0
-        width, high = places[i + 1] - places[i], max(heights[i], heights[i + 1])
-        if not (width > 0 and high > -np.inf):
-            continue
         before, slope, after = slopes[i], slopes[i + 1], slopes[i + 2]
-        fall = abs(heights[i + 1] - heights[i])
-        if fall == np.inf:
-            bend, approach = _WALL, before if slope < 0 else -after
-            rise = approach * width if 0 < approach < np.inf else 0.0
-        else:
-            bend = max(abs(curvatures[i]), abs(curvatures[i + 1])) * width**2
-            rise = _SPIKE * max(max(curvatures[i], curvatures[i + 1]) * width**2 - 1, 0.0)
-            if not (before >= 0 >= slope or slope >= 0 >= after):
-                rise = min(rise, _NATS_A_ROUND * (1 + rounds))
-        if high - top + rise < _NEGLIGIBLE:
-            continue
-        most = width * np.exp(high - top)
-        arch = min(max((curvatures[i] + curvatures[i + 1]) / 2 * width**2, -1.0), 1.0)
-        total += most * (1 + arch / 12) * (-np.expm1(-fall) / fall if fall else 1.0)
-        if width > _ROUNDING * abs(places[i]) and (fall == np.inf or bend > _ROUNDING * abs(high)):
-            doubts[i] = min(bend, _WALL) * (width * np.exp(high - top + rise) if rise else most)
-    mass[-1] = total
-    mass /= total
-    doubts /= total
-    return top + np.log(total)
+        width, is_wall = places[i + 1] - places[i], abs(slope) == np.inf
+        left, right = curvatures[i] * width * width, curvatures[i + 1] * width * width
+        bend = _WALL if is_wall else min(max(abs(left), abs(right)), _WALL)
+        is_clear = is_wall | (max(abs(left), abs(right)) > _ROUNDING * abs(heights[i]))
+        bends[i] = bend if is_clear & (width > _ROUNDING * abs(places[i])) else 0.0
+        arches[i] = 1 + min(max((left + right) / 2, -1.0), 1.0) / 12
+        spike = _SPIKE * max(max(left, right) - 1, 0.0)
+        is_at_peak = ((before >= 0) & (slope <= 0)) | ((slope >= 0) & (after <= 0))
+        approach = (before if slope < 0 else -after) * width
+        rise = approach if is_wall else spike if is_at_peak else min(spike, most_rise)
+        rises[i] = rise if (rise > 0) & (bends[i] > 0) else 0.0
+    return bends, arches, rises
 
 
 @kernel(error_model="numpy")
@@ -194,15 +231,30 @@ def weigh_all(
 @kernel(error_model="numpy")
 def quantiles(grids: np.ndarray, levels: np.ndarray, points: np.ndarray) -> None:
     """From levels shaped (replication, block, n), to (block, coordinate, replication, n)."""
+    cells = _cells(grids, levels.reshape(len(grids), -1))
     for replication, block, draw in np.ndindex(levels.shape):
-        grid, level = grids[replication * len(points) + block], levels[replication, block, draw]
-        i = np.searchsorted(grid[MASS], level, side="right") - 1
+        index, level = replication * len(points) + block, levels[replication, block, draw]
+        grid, i = grids[index], cells[index, draw]
         share = (level - grid[MASS, i]) / (grid[MASS, i + 1] - grid[MASS, i])
         gain = grid[PRIOR, i + 1] + grid[LIKELIHOOD, i + 1] - grid[PRIOR, i] - grid[LIKELIHOOD, i]
-        if gain:
+        if abs(gain) > _LEVEL:
             # Measured from the higher end, so that nothing overflows.
-            share = np.log1p(share * np.expm1(-abs(gain))) / -abs(gain)
+            share = np.log(1 + share * (np.exp(-abs(gain)) - 1)) / -abs(gain)
         start, end = (i + 1, i) if gain > 0 else (i, i + 1)
         for row in range(points.shape[1]):
             step = grid[row, end] - grid[row, start]
             points[block, row, replication, draw] = grid[row, start] + share * step
+
+
+@register_jitable
+def _cells(grids: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Where each level falls. The bisections go in step, so that they wait for memory together."""
+    cells, span = np.zeros(levels.shape, np.int64), grids.shape[2]
+    while span > 1:
+        half = span // 2
+        span -= half
+        for draw in range(levels.shape[1]):
+            for index in range(len(grids)):
+                is_past = grids[index, MASS, cells[index, draw] + half] <= levels[index, draw]
+                cells[index, draw] += half * is_past
+    return cells
