@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import InferenceError
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.landmarks import robust_spread
+from bayesbandit.inference.density.landmarks import HUGE, robust_spread
 from bayesbandit.schema.rows import Rows
 
 PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
@@ -22,23 +22,21 @@ PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
 MOST_DOUBT = 0.03
 """A Gaussian meets this with cells 0.4 deviations wide. Its CDF is then right to 3e-4."""
 
-HORIZON = 1e50
-"""A prior that has mass beyond this is improper, or as good as improper."""
-
-_AIM = MOST_DOUBT / 100  # A grid that is refined this far lasts until the rows are many times more.
+_AIM = MOST_DOUBT / 64  # A grid that is refined this far lasts until the rows are many times more.
 _ENOUGH = MOST_DOUBT / 4  # Another pass over the rows is not worth making for less.
 _MOST_PARTS = 8  # A cell in great doubt says little about where in it the nodes are needed.
 _MOST_NODES = 100_000  # Only a density that is rough everywhere needs more.
 _WALL = 300.0  # What a wall counts as a bend, so that its cell has under 1e-4 of the mass.
 # A cluster of heavy-tailed rewards in a wide cell makes a spike that rises above its nodes by the
 # log of their ratio of widths, times the bend that it shows. No one round adds over so many nats.
-_SPIKE, _NATS_A_ROUND = 10.0, 100.0
+_SPIKE, _NATS_A_ROUND = 8.0, 100.0
+_MARGIN = 2.0  # Refining is so many times as cautious as checking, or each round would call for it.
 _NEGLIGIBLE = -60.0  # In nats below the peak. A Cauchy's tail has 1e-13 of its mass beyond.
 _LEVEL = 1e-5  # A cell whose ends differ by fewer nats is level, and differences would lose digits.
 _ROUNDING = 1e-12  # The relative error of a sum of many log densities.
 # Distances from the prior's centre in its own spreads: a third apart at first, and ever faster.
 _SURVEY = np.sinh(4 * np.sinh(np.linspace(-3.4, 3.4, 84 * 200 + 1)))
-_LADDER = np.concatenate([[-1e100], _SURVEY[::200], [1e100]])
+_LADDER = np.concatenate([[-(HUGE**2)], _SURVEY[::200], [HUGE**2]])
 _ZOOMS, _ZOOM = 16, np.linspace(0, 1, 33)  # Each is 16 times closer, so they exhaust a float.
 
 
@@ -64,21 +62,29 @@ def outline(density: Density, block: int, sheets: np.ndarray, draws: np.ndarray)
 
 def refined(grid: np.ndarray, prior: Target, rows: Rows) -> np.ndarray:
     """With cells split until none is in doubt. ``LIKELIHOOD`` must be that of the rows."""
-    target, rounds = Target(prior.density, prior.block, rows), rows.weight.sum()
-    grid = grid.copy()
+    grid, target = grid.copy(), Target(prior.density, prior.block, rows)
+    wariness = _MARGIN * caution(prior.density)
+    rounds = wariness * (1 + rows.weight.sum())
     if np.isinf(grid[LIKELIHOOD]).any():
         grid = _with_footholds(grid, prior, target)
     while grid.shape[1] < _MOST_NODES:
-        weigh(grid, rounds, doubts := np.empty(grid.shape[1] - 1))
+        weigh(grid, rounds, wariness, doubts := np.empty(grid.shape[1] - 1))
         if not (doubts > _ENOUGH).any():
             return grid
         # Doubt falls as the cube of the width.
-        parts = np.ceil(np.cbrt(np.fmax(doubts / _AIM, 1))).clip(max=_MOST_PARTS).astype(int)
+        parts = np.ceil(
+            np.cbrt(np.fmax(doubts, _AIM).clip(max=_AIM * _MOST_PARTS**3) / _AIM)
+        ).astype(int)
         finer = np.empty((len(grid), parts.sum() + 1))
         _split(grid, parts, finer, is_new := np.zeros(finer.shape[1], dtype=bool))
         finer[:, is_new] = _measured(finer[:, is_new], prior, target)
         grid = finer
     raise InferenceError("The posterior is too rough for quadrature. Use inference='mcmc'.")
+
+
+def caution(density: Density) -> float:
+    """How many times its bend a peak within a cell might rise. A parabola rises by an eighth."""
+    return _SPIKE if density.can_ignore_outliers else 1.0
 
 
 def log_likelihood(nodes: np.ndarray, target: Target) -> np.ndarray:
@@ -141,19 +147,21 @@ def _split(grid: np.ndarray, parts: np.ndarray, finer: np.ndarray, is_new: np.nd
 
 
 @kernel(error_model="numpy")
-def weigh(grid: np.ndarray, rounds: float, doubts: np.ndarray) -> float:
+def weigh(grid: np.ndarray, rounds: float, caution: float, doubts: np.ndarray) -> float:
     """Fill in ``MASS`` and each cell's doubt, and return the log of the whole mass.
 
     A cell's doubt is its bend times the largest share of the mass that it might hold.
     """
-    places, mass = grid[PLACE], grid[MASS]
-    heights = grid[PRIOR] + grid[LIKELIHOOD]
-    bends, arches, rises = _shapes(places, heights, rounds)
+    mass, size = grid[MASS], grid.shape[1]
+    while grid[PLACE, size - 1] == grid[PLACE, size - 2]:
+        size -= 1
+    places, heights = grid[PLACE, :size], grid[PRIOR, :size] + grid[LIKELIHOOD, :size]
+    bends, arches, rises = _shapes(places, heights, rounds, caution)
     top = -np.inf
     for height in heights:
         top = height if height > top else top
     total, right = 0.0, np.exp(heights[0] - top)
-    for i in range(len(doubts)):
+    for i in range(size - 1):
         mass[i], doubts[i] = total, 0.0
         width, high = places[i + 1] - places[i], max(heights[i], heights[i + 1]) - top
         left, right = right, 0.0
@@ -165,7 +173,7 @@ def weigh(grid: np.ndarray, rounds: float, doubts: np.ndarray) -> float:
             total += width * mean * arches[i]
             most = np.exp(high + rises[i]) if rises[i] else max(left, right)
             doubts[i] = width * most * bends[i]
-    mass[-1] = total
+    mass[size - 1 :], doubts[size - 1 :] = total, 0.0
     for i in range(len(doubts)):
         mass[i + 1] /= total
         doubts[i] /= total
@@ -173,7 +181,9 @@ def weigh(grid: np.ndarray, rounds: float, doubts: np.ndarray) -> float:
 
 
 @register_jitable(error_model="numpy")
-def _shapes(places: np.ndarray, heights: np.ndarray, rounds: float) -> tuple[np.ndarray, ...]:
+def _shapes(
+    places: np.ndarray, heights: np.ndarray, rounds: float, caution: float
+) -> tuple[np.ndarray, ...]:
     """Three numbers for each cell, from loops without branches, which run on whole vectors.
 
     Its *bend* is the log density's curvature times the square of its width, or zero if rounding
@@ -198,7 +208,7 @@ def _shapes(places: np.ndarray, heights: np.ndarray, rounds: float) -> tuple[np.
         is_clear = is_wall | (max(abs(left), abs(right)) > _ROUNDING * abs(heights[i]))
         bends[i] = bend if is_clear & (width > _ROUNDING * abs(places[i])) else 0.0
         arches[i] = 1 + min(max((left + right) / 2, -1.0), 1.0) / 12
-        spike = _SPIKE * max(max(left, right) - 1, 0.0)
+        spike = caution * max(max(left, right) - 1, 0.0)
         is_at_peak = ((before >= 0) & (slope <= 0)) | ((slope >= 0) & (after <= 0))
         approach = (before if slope < 0 else -after) * width
         rise = approach if is_wall else spike if is_at_peak else min(spike, most_rise)
@@ -220,11 +230,15 @@ def add_rows(grids: np.ndarray, owners: np.ndarray, gains: np.ndarray, is_cut: n
 
 @kernel(error_model="numpy")
 def weigh_all(
-    grids: np.ndarray, chosen: np.ndarray, rounds: np.ndarray, is_in_doubt: np.ndarray
+    grids: np.ndarray,
+    chosen: np.ndarray,
+    rounds: np.ndarray,
+    caution: float,
+    is_in_doubt: np.ndarray,
 ) -> None:
     doubts = np.empty(grids.shape[2] - 1)
     for index in chosen:
-        is_empty = not weigh(grids[index], rounds[index], doubts) > -np.inf
+        is_empty = not weigh(grids[index], rounds[index], caution, doubts) > -np.inf
         is_in_doubt[index] |= is_empty or (doubts > MOST_DOUBT).any()
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from bayesbandit.errors import DataError, InferenceError, ModelError
 from bayesbandit.inference import grid
 from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.landmarks import HUGE
+from bayesbandit.inference.density.modes import has_one_peak
 from bayesbandit.inference.density.stacked import stacked_likelihood
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.engine import Chains, Engine, engine_of, prior_chains
@@ -51,6 +53,7 @@ class QuadratureEngine(Engine[Grids]):
     """A round adds its log likelihood at its block's nodes. Only refining goes over the past."""
 
     inference = "quadrature"
+    widest = 125  # With more, the grids would not stay in the processor's cache.
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -81,6 +84,14 @@ class QuadratureEngine(Engine[Grids]):
         whose = "each arm has" if self._density.arms_are_independent else "the model has"
         return f"{whose} at most one continuous parameter"
 
+    @property
+    def holds_prior(self) -> bool:
+        """False if it is improper, underflows, or has a part too narrow to be found."""
+        is_beyond = np.abs(self._start[:, PLACE]) > HUGE
+        missing = np.diff(self._start[:, MASS]) * (is_beyond[:, 1:] | is_beyond[:, :-1])
+        is_whole = np.abs(self._log_masses).max() < _MISSING or not self.problem.prior.is_normalised
+        return bool(is_whole and missing.sum(axis=1).max() < _MISSING)
+
     def init(self, replications: int, stream: Stream) -> Grids:
         nodes = np.tile(self._start, (replications, 1, 1))
         return Grids(nodes, np.zeros(len(nodes)), Past((self.problem.no_rows,) * replications))
@@ -93,7 +104,9 @@ class QuadratureEngine(Engine[Grids]):
             nodes[:, LIKELIHOOD] *= discount
         is_changed = np.full(len(nodes), discount < 1)
         is_due = self._add(nodes, rounds, rows, is_changed)
-        grid.weigh_all(nodes, np.flatnonzero(is_changed), rounds, is_due)
+        grid.weigh_all(
+            nodes, np.flatnonzero(is_changed), rounds, grid.caution(self._density), is_due
+        )
         past = state.past.faded(discount).extended(rows)
         state = Grids(nodes, rounds, past, state.has_faded or discount < 1)
         for index in np.flatnonzero(is_due).tolist():
@@ -110,7 +123,7 @@ class QuadratureEngine(Engine[Grids]):
         is_precise = _KEPT_DIGITS * np.abs(before) < 1 + np.abs(after)
         state = Grids(nodes, rounds, state.past.extended(back), state.has_faded)
         is_due = np.zeros(len(nodes), dtype=bool)
-        grid.weigh_all(nodes, changed, rounds, is_due)
+        grid.weigh_all(nodes, changed, rounds, grid.caution(self._density), is_due)
         is_due[changed] |= ~is_precise.all(axis=1)
         for index in np.flatnonzero(is_due).tolist():
             state = self._refined(state, index, old, True)
@@ -163,11 +176,8 @@ class QuadratureEngine(Engine[Grids]):
 
     def _refined(self, state: Grids, index: int, new: Rows, is_afresh: bool) -> Grids:
         """In place, if it fits. A grid that starts afresh sheds the nodes that it has outlived."""
-        nodes, past, (replication, block) = (
-            state.nodes,
-            state.past.joined(),
-            divmod(index, len(self._priors)),
-        )
+        nodes, past = state.nodes, state.past.joined()
+        replication, block = divmod(index, len(self._priors))
         prior = self._priors[block]
         rows = past.of(replication, block if self._density.arms_are_independent else None)
         own = nodes[index, :, : np.flatnonzero(np.diff(nodes[index, PLACE]))[-1] + 2]
@@ -201,6 +211,8 @@ def _objection(problem: Problem) -> str | None:
     # Most models are turned away here, before anything is compiled.
     if sum(sizes) > max(len(problem.arms), 2):
         return coupled
+    if sizes and not all(has_one_peak(outcome.rv) for outcome in graph.outcomes):
+        return "a mixed or custom likelihood may have peaks that leave no trace on a grid"
     try:
         density = density_of(problem)
         if (n_continuous := np.sum(~density.is_discrete)) > 1 or not density.block_size:
@@ -210,12 +222,7 @@ def _objection(problem: Problem) -> str | None:
         engine = engine_of(problem, QuadratureEngine)
     except (ModelError, InferenceError) as error:
         return str(error).rstrip(".")
-    masses, grids = engine._log_masses, engine._start  # noqa: SLF001
-    is_whole = np.abs(masses).max() < _MISSING or not problem.prior.is_normalised
-    is_beyond = np.abs(grids[:, PLACE, 1:]) > grid.HORIZON
-    if not (is_whole and np.sum(np.diff(grids[:, MASS]) * is_beyond, axis=1).max() < _MISSING):
-        return "its prior has mass that no grid can hold, at a point or beyond floating point"
-    return None
+    return None if engine.holds_prior else "its prior has mass that a grid cannot hold"
 
 
 def _values(density: Density) -> list[range]:
@@ -238,4 +245,4 @@ def _padded(nodes: np.ndarray, size: int) -> np.ndarray:
 
 def _log_masses(grids: np.ndarray) -> np.ndarray:
     doubts = np.empty(grids.shape[2] - 1)
-    return np.array([grid.weigh(own.copy(), 0.0, doubts) for own in grids])
+    return np.array([grid.weigh(own.copy(), 0.0, 0.0, doubts) for own in grids])

@@ -68,10 +68,10 @@ def suits_a_chain(model: ModelGraph) -> bool:
     if model.source.potentials or any(o.support.depends_on_parameters for o in model.outcomes):
         return False
     rvs = model.source.basic_RVs
-    return not any(map(is_discrete, model.latents)) and all(map(_has_one_peak, rvs))
+    return not any(map(is_discrete, model.latents)) and all(map(has_one_peak, rvs))
 
 
-def _has_one_peak(rv: Variable) -> bool:
+def has_one_peak(rv: Variable) -> bool:
     """As far as its family tells. A hurdle is a mixture, but each reward has only one source."""
     op = rv.owner.op
     if isinstance(op, AnyMixtureRV):
