@@ -20,7 +20,7 @@ PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
 """``PRIOR`` and ``LIKELIHOOD`` are logs. ``MASS`` is the share that lies before a node."""
 
 MOST_DOUBT = 0.03
-"""A Gaussian meets this with cells 0.4 deviations wide. Its CDF is then right to 3e-4."""
+"""A Gaussian meets this with cells 0.4 deviations wide. Its CDF is then right to 0.001."""
 
 _AIM = MOST_DOUBT / 64  # A grid that is refined this far lasts until the rows are many times more.
 _ENOUGH = MOST_DOUBT / 4  # Another pass over the rows is not worth making for less.
@@ -31,6 +31,7 @@ _WALL = 300.0  # What a wall counts as a bend, so that its cell has under 1e-4 o
 # log of their ratio of widths, times the bend that it shows. No one round adds over so many nats.
 _SPIKE, _NATS_A_ROUND = 8.0, 100.0
 _MARGIN = 2.0  # Refining is so many times as cautious as checking, or each round would call for it.
+_WIDEST = 1e12  # A heavy tail is hollow for ever, so wider cells are split only if they bulge.
 _NEGLIGIBLE = -60.0  # In nats below the peak. A Cauchy's tail has 1e-13 of its mass beyond.
 _LEVEL = 1e-5  # A cell whose ends differ by fewer nats is level, and differences would lose digits.
 _ROUNDING = 1e-12  # The relative error of a sum of many log densities.
@@ -208,7 +209,9 @@ def _shapes(
         is_clear = is_wall | (max(abs(left), abs(right)) > _ROUNDING * abs(heights[i]))
         bends[i] = bend if is_clear & (width > _ROUNDING * abs(places[i])) else 0.0
         arches[i] = 1 + min(max((left + right) / 2, -1.0), 1.0) / 12
-        spike = caution * max(max(left, right) - 1, 0.0)
+        # The flank of one spike is hollow, and may mask the next.
+        hint = max(abs(left), abs(right)) if width < _WIDEST else max(left, right)
+        spike = caution * max(hint - 1, 0.0)
         is_at_peak = ((before >= 0) & (slope <= 0)) | ((slope >= 0) & (after <= 0))
         approach = (before if slope < 0 else -after) * width
         rise = approach if is_wall else spike if is_at_peak else min(spike, most_rise)
