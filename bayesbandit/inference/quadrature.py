@@ -27,9 +27,10 @@ _MOST_VALUES, _MOST_SHEETS = 2048, 16
 _PRIOR_DRAWS = 2000  # They find any part of the prior that has over 0.3% of it, however narrow.
 _MISSING = 1e-3  # A grid may lack this share of the prior, which is far more than its own error.
 _ROOM = 1.25  # Grids are padded by this factor, so that refining seldom has to start again.
-_NUMBERS_AT_ONCE = 200_000
+_NUMBERS_AT_ONCE = 200_000  # A long batch is absorbed in pieces of this size.
+_NUMBERS_HELD = 2_000_000  # A study's grids stay in the processor's cache if they are no more.
 _KEPT_DIGITS = 1e-6  # A subtraction that leaves less than this share has lost too many.
-_PROBES = np.array([0.1, 0.5, 0.9])
+_PROBES = np.array([0.1, 0.5, 0.9])  # The quantiles at which a check reads the likelihood.
 
 
 class Grids(NamedTuple):
@@ -53,7 +54,6 @@ class QuadratureEngine(Engine[Grids]):
     """A round adds its log likelihood at its block's nodes. Only refining goes over the past."""
 
     inference = "quadrature"
-    widest = 125  # With more, the grids would not stay in the processor's cache.
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -74,6 +74,7 @@ class QuadratureEngine(Engine[Grids]):
         size = int(_ROOM * max(own.shape[1] for own in grids))
         self._start = np.array([_padded(own, size) for own in grids])
         self._log_masses = _log_masses(self._start)
+        self.widest = min(_NUMBERS_HELD // self._start.size + 1, self.widest)
 
     @classmethod
     def objection(cls, problem: Problem) -> str | None:
