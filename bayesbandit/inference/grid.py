@@ -14,7 +14,6 @@ from bayesbandit.compiling import kernel
 from bayesbandit.errors import InferenceError
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.landmarks import HUGE, robust_spread
-from bayesbandit.schema.rows import Rows
 
 PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
 """``PRIOR`` and ``LIKELIHOOD`` are logs. ``MASS`` is the share that lies before a node."""
@@ -35,7 +34,8 @@ _WIDEST = 1e12  # A heavy tail is hollow for ever, so wider cells are split only
 _NEGLIGIBLE = -60.0  # In nats below the peak. A Cauchy's tail has 1e-13 of its mass beyond.
 _LEVEL = 1e-5  # A cell whose ends differ by fewer nats is level, and differences would lose digits.
 _ROUNDING = 1e-12  # The relative error of a sum of many log densities.
-# Distances from the prior's centre in its own spreads: a third apart at first, and ever faster.
+# Distances from the prior's centre in its own spreads, out to 1e26. The nodes of an outline are a
+# third apart at first, and the survey for the prior's peaks is 200 times finer.
 _SURVEY = np.sinh(4 * np.sinh(np.linspace(-3.4, 3.4, 84 * 200 + 1)))
 _LADDER = np.concatenate([[-(HUGE**2)], _SURVEY[::200], [HUGE**2]])
 _ZOOMS, _ZOOM = 16, np.linspace(0, 1, 33)  # Each is 16 times closer, so they exhaust a float.
@@ -56,30 +56,21 @@ def outline(density: Density, block: int, sheets: np.ndarray, draws: np.ndarray)
             heights = prior.log_density(_nodes(density, sheet[:, None], survey)[:PLACE])
             places = np.union1d(centre + spread * _LADDER, survey[_about_peaks(heights)])
         parts.append(_nodes(density, sheet[:, None], places))
-    grid = np.hstack(parts)
-    grid[PRIOR] = prior.log_density(grid[:PLACE])
-    return grid
+    return measured(np.hstack(parts), prior)
 
 
-def refined(grid: np.ndarray, prior: Target, rows: Rows) -> np.ndarray:
-    """With cells split until none is in doubt. ``LIKELIHOOD`` must be that of the rows."""
-    grid, target = grid.copy(), Target(prior.density, prior.block, rows)
-    wariness = _MARGIN * caution(prior.density)
-    rounds = wariness * (1 + rows.weight.sum())
-    if np.isinf(grid[LIKELIHOOD]).any():
-        grid = _with_footholds(grid, prior, target)
+def refined(grid: np.ndarray, target: Target) -> np.ndarray:
+    """With cells split until none is in doubt. ``LIKELIHOOD`` must be the target's."""
+    wariness = _MARGIN * caution(target.density)
+    rounds = wariness * (1 + sum(rows.weight.sum() for rows in target.tables))
+    grid = _with_footholds(grid, target) if np.isinf(grid[LIKELIHOOD]).any() else grid.copy()
     while grid.shape[1] < _MOST_NODES:
         weigh(grid, rounds, wariness, doubts := np.empty(grid.shape[1] - 1))
         if not (doubts > _ENOUGH).any():
             return grid
         # Doubt falls as the cube of the width.
-        parts = np.ceil(
-            np.cbrt(np.fmax(doubts, _AIM).clip(max=_AIM * _MOST_PARTS**3) / _AIM)
-        ).astype(int)
-        finer = np.empty((len(grid), parts.sum() + 1))
-        _split(grid, parts, finer, is_new := np.zeros(finer.shape[1], dtype=bool))
-        finer[:, is_new] = _measured(finer[:, is_new], prior, target)
-        grid = finer
+        parts = np.ceil(np.cbrt(np.fmax(doubts, _AIM)) / np.cbrt(_AIM)).clip(max=_MOST_PARTS)
+        grid = _split(grid, parts.astype(int), target)
     raise InferenceError("The posterior is too rough for quadrature. Use inference='mcmc'.")
 
 
@@ -88,9 +79,12 @@ def caution(density: Density) -> float:
     return _SPIKE if density.can_ignore_outliers else 1.0
 
 
-def log_likelihood(nodes: np.ndarray, target: Target) -> np.ndarray:
-    values = target.log_likelihood(nodes[:PLACE])
-    return np.where(values < np.inf, values, -np.inf)
+def measured(nodes: np.ndarray, target: Target) -> np.ndarray:
+    """With ``PRIOR`` and ``LIKELIHOOD`` filled in."""
+    likelihood = target.log_likelihood(nodes[:PLACE])
+    nodes[LIKELIHOOD] = np.where(likelihood < np.inf, likelihood, -np.inf)
+    nodes[PRIOR] = Target(target.density, target.block).log_density(nodes[:PLACE])
+    return nodes
 
 
 def _nodes(density: Density, sheets: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -99,12 +93,13 @@ def _nodes(density: Density, sheets: np.ndarray, places: np.ndarray) -> np.ndarr
     return nodes
 
 
-def _measured(nodes: np.ndarray, prior: Target, target: Target) -> np.ndarray:
-    nodes[PRIOR], nodes[LIKELIHOOD] = (
-        prior.log_density(nodes[:PLACE]),
-        log_likelihood(nodes, target),
-    )
-    return nodes
+def _split(grid: np.ndarray, parts: np.ndarray, target: Target) -> np.ndarray:
+    """With each cell divided into so many equal parts."""
+    finer, old = grid.repeat(np.append(parts, 1), axis=1), np.append(0, parts.cumsum())
+    new = np.delete(np.arange(finer.shape[1]), old)
+    nodes = _nodes(target.density, finer[:PLACE, new], np.interp(new, old, grid[PLACE]))
+    finer[:, new] = measured(nodes, target)
+    return finer
 
 
 @np.errstate(invalid="ignore")
@@ -116,35 +111,26 @@ def _about_peaks(heights: np.ndarray) -> np.ndarray:
     return (np.flatnonzero(stands_out & is_extreme)[:, None] + np.arange(3)).ravel()
 
 
-def _with_footholds(grid: np.ndarray, prior: Target, target: Target) -> np.ndarray:
+def _is_alive(nodes: np.ndarray) -> bool:
+    return bool(np.isfinite(nodes[PRIOR] + nodes[LIKELIHOOD]).any())
+
+
+def _with_footholds(grid: np.ndarray, target: Target) -> np.ndarray:
     """Where rows rule out all of a sheet's nodes, look between those that they come nearest to."""
     sheets = np.split(grid, np.flatnonzero(np.diff(grid[PLACE]) < 0) + 1, axis=1)
     for position, sheet in enumerate(sheets):
         nodes = sheet
-        if prior.density.is_discrete.all() or np.isfinite(sheet[PRIOR] + sheet[LIKELIHOOD]).any():
+        if target.density.is_discrete.all() or _is_alive(sheet):
             continue
         for _ in range(_ZOOMS):
             nearest = target.violation(nodes[:PLACE]).argmin()
             left, right = nodes[PLACE].take([nearest - 1, nearest + 1], mode="clip")
-            nodes = _nodes(prior.density, sheet[:PLACE, :1], left + (right - left) * _ZOOM)
-            if np.isfinite(_measured(nodes, prior, target)[PRIOR] + nodes[LIKELIHOOD]).any():
+            nodes = _nodes(target.density, sheet[:PLACE, :1], left + (right - left) * _ZOOM)
+            if _is_alive(measured(nodes, target)):
                 both = np.hstack([sheet, nodes])
                 sheets[position] = both[:, np.unique(both[PLACE], return_index=True)[1]]
                 break
     return np.ascontiguousarray(np.hstack(sheets))
-
-
-@kernel()
-def _split(grid: np.ndarray, parts: np.ndarray, finer: np.ndarray, is_new: np.ndarray) -> None:
-    node = 0
-    for cell, n_parts in enumerate(parts):
-        for part in range(n_parts):
-            for row in range(len(grid)):
-                step = (grid[row, cell + 1] - grid[row, cell]) * part / n_parts if part else 0.0
-                finer[row, node] = grid[row, cell] + step
-            is_new[node], node = part > 0, node + 1
-    for row in range(len(grid)):
-        finer[row, node] = grid[row, -1]
 
 
 @kernel(error_model="numpy")
@@ -239,6 +225,7 @@ def weigh_all(
     caution: float,
     is_in_doubt: np.ndarray,
 ) -> None:
+    """Weigh the chosen grids, and note those that must be refined."""
     doubts = np.empty(grids.shape[2] - 1)
     for index in chosen:
         is_empty = not weigh(grids[index], rounds[index], caution, doubts) > -np.inf

@@ -70,7 +70,7 @@ class QuadratureEngine(Engine[Grids]):
                 grids.append(grids[-1])
             else:
                 self._outlines.append(grid.outline(density, block, sheets, draws[block]))
-                grids.append(grid.refined(self._outlines[-1], prior, problem.no_rows))
+                grids.append(grid.refined(self._outlines[-1], prior))
         size = int(_ROOM * max(own.shape[1] for own in grids))
         self._start = np.array([_padded(own, size) for own in grids])
         self._log_masses = _log_masses(self._start)
@@ -131,8 +131,11 @@ class QuadratureEngine(Engine[Grids]):
         return self.observe(state, new, stream, discount, True)
 
     def draw(self, state: Grids, n: int, stream: Stream, donate: bool) -> tuple[Grids, np.ndarray]:
-        parameters = self._density.parameters(self._points(state, n, stream))
-        return state, parameters.reshape(len(state.past.merged), n, -1)
+        replications, n_blocks = len(state.past.merged), len(self._priors)
+        points = np.empty((n_blocks, self._density.block_size, replications, n))
+        grid.quantiles(state.nodes, stream.rng.random((replications, n_blocks, n)), points)
+        parameters = self._density.parameters(points.reshape(*points.shape[:2], -1))
+        return state, parameters.reshape(replications, n, -1)
 
     def chains(self, state: Grids, seed: int) -> Chains:
         if self.problem.prior.is_reference and not state.rounds.any():
@@ -152,12 +155,6 @@ class QuadratureEngine(Engine[Grids]):
         points = np.hstack([last[:PLACE], draws])
         theirs = self._priors[prior.block - 1].log_density(points)
         return np.array_equal(prior.log_density(points), theirs)
-
-    def _points(self, state: Grids, n: int, stream: Stream) -> np.ndarray:
-        replications, n_blocks = len(state.past.merged), len(self._priors)
-        points = np.empty((n_blocks, self._density.block_size, replications, n))
-        grid.quantiles(state.nodes, stream.rng.random((replications, n_blocks, n)), points)
-        return points.reshape(*points.shape[:2], -1)
 
     def _add(
         self, nodes: np.ndarray, rounds: np.ndarray, rows: Rows, is_changed: np.ndarray
@@ -179,16 +176,15 @@ class QuadratureEngine(Engine[Grids]):
         """In place, if it fits. A grid that starts afresh sheds the nodes that it has outlived."""
         nodes, past = state.nodes, state.past.joined()
         replication, block = divmod(index, len(self._priors))
-        prior = self._priors[block]
         rows = past.of(replication, block if self._density.arms_are_independent else None)
-        own = nodes[index, :, : np.flatnonzero(np.diff(nodes[index, PLACE]))[-1] + 2]
-        if is_afresh or (own := grid.refined(own, prior, rows)).shape[1] > nodes.shape[2]:
-            own = self._outlines[block].copy()
-            own[LIKELIHOOD] = grid.log_likelihood(own, Target(self._density, block, rows))
-            own = grid.refined(own, prior, rows)
+        target, size = Target(self._density, block, rows), nodes.shape[2]
+        unpadded = nodes[index, :, : np.flatnonzero(np.diff(nodes[index, PLACE]))[-1] + 2]
+        own = None if is_afresh else grid.refined(unpadded, target)
+        if own is None or own.shape[1] > size:
+            own = grid.refined(grid.measured(self._outlines[block].copy(), target), target)
         if not own[MASS, -1] > 0:
             raise self._impossible(new[replication])
-        if own.shape[1] > nodes.shape[2]:
+        if own.shape[1] > size:
             nodes = _padded(nodes, int(_ROOM * own.shape[1]))
         nodes[index] = _padded(own, nodes.shape[2])
         return Grids(nodes, state.rounds, past, state.has_faded)

@@ -214,9 +214,9 @@ def test_contexts_and_a_saved_file(tmp_path):
 def test_the_past_is_seldom_read_again(monkeypatch):
     posterior, refined, lengths = prior_of(heavy_tailed), grid.refined, []
 
-    def counted(nodes, prior, rows):
-        lengths.append(len(rows))
-        return refined(nodes, prior, rows)
+    def counted(nodes, target):
+        lengths.append(len(target.tables[0]))
+        return refined(nodes, target)
 
     monkeypatch.setattr(grid, "refined", counted)
     for reward in 90 + np.random.default_rng(0).standard_t(4, 3000):
@@ -248,9 +248,10 @@ def test_what_no_grid_can_serve_is_left_to_the_samplers(reason):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.slow) for s in range(3, 40))]
+    "seed", [pytest.param(s, marks=() if s in (0, 1, 34) else pytest.mark.slow) for s in range(40)]
 )
 def test_random_shifts_under_heavy_tails(seed):
+    """In number 34, the flank of the later cluster masks the earlier one."""
     rng = np.random.default_rng(seed)
     nu, prior_nu, width = rng.choice([1.5, 4, 30]), rng.choice([1, 50]), 10 ** rng.uniform(-0.5, 3)
 
