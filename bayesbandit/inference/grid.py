@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import InferenceError
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.landmarks import HUGE, robust_spread
+from bayesbandit.inference.density.modes import HUGE, robust_spread
 
 PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
 """``PRIOR`` and ``LIKELIHOOD`` are logs. ``MASS`` is the share that lies before a node."""

@@ -9,10 +9,8 @@ import numpy as np
 from bayesbandit.errors import DataError, InferenceError, ModelError
 from bayesbandit.inference import grid
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.landmarks import HUGE
-from bayesbandit.inference.density.modes import has_one_peak
-from bayesbandit.inference.density.stacked import stacked_likelihood
-from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.density.modes import HUGE, has_one_peak
+from bayesbandit.inference.density.verification import density_of, stacked_likelihood
 from bayesbandit.inference.engine import Chains, Engine, engine_of, prior_chains
 from bayesbandit.inference.grid import LIKELIHOOD, MASS, PLACE
 from bayesbandit.inference.past import Past

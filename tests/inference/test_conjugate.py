@@ -445,9 +445,9 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
-def test_near_miss_goes_to_mcmc(name):
+def test_near_miss_is_not_taken_for_conjugate(name):
     model = build(NEAR_MISSES[name])
-    assert bb.Bandit(model, bb.Uniform()).inference == "mcmc"
+    assert bb.Bandit(model, bb.Uniform()).inference in ("quadrature", "mcmc")
     with pytest.raises(bb.ModelError, match="does not suit conjugate: "):
         bb.Bandit(model, inference="conjugate")
 

@@ -68,7 +68,7 @@ def test_a_posterior_widens_again_when_its_only_row_is_withdrawn():
 
 def test_what_a_row_ruled_out_comes_back():
     model = build(lambda: pm.Uniform("reward", 0, pm.Uniform("top", 1, 10, **ARM), **ARM), 2)
-    bandit = fed(model, [9.9, 1, 1])
+    bandit = fed(model, [9.9, 1, 1], inference="mcmc")
     assert is_refitted(bandit, 0, 1.0)
     assert_mean(draws_of(bandit.posterior(), "top")[:, 0], 0.9 / 0.495, 1000)
 

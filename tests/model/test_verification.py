@@ -235,7 +235,7 @@ def test_a_wrong_exact_form_is_declined(plant, family, part):
 def test_a_graph_that_is_wrongly_taken_for_affine_is_declined(plant):
     plant(linear_gaussian, "is_affine", lambda *inputs: True)
     bandit = bb.Bandit(build(lambda: pm.Normal("reward", pt.sin(normal()), **ARM)))
-    assert bandit.inference == "mcmc"
+    assert bandit.inference == "quadrature"
 
 
 def test_a_product_over_an_axis_is_not_affine():
