@@ -129,6 +129,18 @@ def test_a_rare_narrow_part_of_the_prior_is_kept():
     assert_follows(posterior, brute_force(x, prior + stats.norm.logpdf(9, x)))
 
 
+@pytest.mark.parametrize("width", [2, 5, 8, 20])
+def test_a_periodic_likelihood_keeps_every_mode(width):
+    def body():
+        pm.Normal("reward", pt.sin(pm.Normal("phase", 0, width, **ARM)), 0.3, **ARM)
+
+    posterior, x = prior_of(body), np.linspace(-6, 6, 200_001) * width
+    for reward in (rewards := np.random.default_rng(0).normal(0.5, 0.3, 30)):
+        posterior.observe(rows_of(reward))
+    log_likelihood = stats.norm.logpdf(rewards.mean(), np.sin(x), 0.3 / np.sqrt(30))
+    assert_follows(posterior, brute_force(x, stats.norm.logpdf(x, 0, width) + log_likelihood))
+
+
 def test_a_wall_moves_with_the_data_and_back():
     posterior = prior_of(unknown_top)
     posterior.observe(rows_of([3, 2.5]))
