@@ -7,9 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from bayesbandit.errors import DataError
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.randomness import Stream, generator
+from bayesbandit.schema.labels import Arms
 from bayesbandit.schema.rows import Rows
 
 TOLERANCE = 0.004
@@ -195,3 +197,13 @@ def prior_chains(problem: Problem, seed: int) -> Chains:
             yield Draws(problem.prior.draw_parameters(rng, batch_size(problem)))
 
     return Chains(batches)
+
+
+def impossible(arms: Arms, rows: Rows) -> DataError:
+    what = "These rewards are"
+    if rows.outcomes.size == 1:
+        what = f"The reward {rows.reward[0]:.15g} for arm {arms.labels[int(rows.arm[0])]!r} is"
+    return DataError(
+        f"{what} impossible under every value of the parameters that could be found, given the "
+        "earlier data. Check the data, or widen the likelihood's support or the priors."
+    )

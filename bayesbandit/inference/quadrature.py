@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandit.errors import DataError, InferenceError, ModelError
+from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.inference import grid
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import HUGE, has_one_peak
 from bayesbandit.inference.density.verification import density_of, stacked_likelihood
-from bayesbandit.inference.engine import Chains, Engine, engine_of, prior_chains
+from bayesbandit.inference.engine import Chains, Engine, engine_of, impossible, prior_chains
 from bayesbandit.inference.grid import LIKELIHOOD, MASS, PLACE
 from bayesbandit.inference.past import Past
 from bayesbandit.model.distributions.families import is_discrete
@@ -181,21 +181,11 @@ class QuadratureEngine(Engine[Grids]):
         if own is None or own.shape[1] > size:
             own = grid.refined(grid.measured(self._outlines[block].copy(), target), target)
         if not own[MASS, -1] > 0:
-            raise self._impossible(new[replication])
+            raise impossible(self.problem.arms, new[replication])
         if own.shape[1] > size:
             nodes = _padded(nodes, int(_ROOM * own.shape[1]))
         nodes[index] = _padded(own, nodes.shape[2])
         return Grids(nodes, state.rounds, past, state.has_faded)
-
-    def _impossible(self, rows: Rows) -> DataError:
-        what = "These rewards are"
-        if rows.outcomes.size == 1:
-            label = self.problem.arms.labels[int(rows.arm[0])]
-            what = f"The reward {rows.reward[0]:.15g} for arm {label!r} is"
-        return DataError(
-            f"{what} impossible under every value of the parameters that could be found, given "
-            "the earlier data. Check the data, or widen the likelihood's support or the priors."
-        )
 
 
 @per_problem

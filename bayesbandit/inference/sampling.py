@@ -291,7 +291,9 @@ class SamplingEngine(Engine[Sampled]):
             fits = update.absorb(rows)
             update.move_due()
             budget.check(budget.latest)
-        except OverBudgetError:
+        except (OverBudgetError, InferenceError):
+            if np.isnan(state.debt):
+                raise
             later = state._replace(past=state.past.faded(discount).extended(rows))
             if started := self._started_cold(later, stream):
                 return started, None

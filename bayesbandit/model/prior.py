@@ -11,6 +11,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
+from pymc.logprob.transforms import LogTransform
 from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
@@ -174,6 +175,9 @@ class Prior:
                 [drawn[rv]] = model.plain([value], drawn | {stand_ins[rv]: free[-1]})
             else:
                 value = model.drawn_afresh(rv) if can_draw(rv) else support_point(rv)
+                if isinstance(model.source.rvs_to_transforms[rv], LogTransform):
+                    # A scale of exactly zero or infinity would leave its children undefined.
+                    value = pt.clip(value, np.exp(-_FURTHEST), np.exp(_FURTHEST))
                 [drawn[rv]] = model.plain([value], drawn)
                 free += model.plain([self.forward(rv, rv)], drawn)
         return list(drawn.values()), free

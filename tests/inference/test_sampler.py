@@ -207,3 +207,27 @@ def test_old_draws_are_not_reused_once_the_posterior_has_left_them():
     assert bandit.prob_best()[0] > 0.99
     bandit.update("A", 0.0, repeats=4)
     assert bandit.prob_best()[0] < 0.01
+
+
+@pytest.mark.slow
+def test_a_hierarchy_whose_prior_draws_overflow():
+    """Eight schools under the textbook's vague prior. Given the precision, it is Gaussian."""
+    seen, errors = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18.0]])
+
+    def body():
+        level, precision = pm.Normal("level", 0, 100), pm.Gamma("precision", 0.001, 0.001)
+        pm.Normal("reward", pm.Normal("effect", level, tau=precision, **ARM), errors, **ARM)
+
+    bandit, rng = bb.Bandit(build(body, 8), random_seed=0), np.random.default_rng(0)
+    bandit.update_from({"arm": bandit.arms, "reward": seen})
+    logs, chances = np.linspace(-12, 10, 111), []
+    priors = [100**2 + np.eye(8) / precision for precision in np.exp(logs)]
+    fits = [stats.multivariate_normal.logpdf(seen, cov=own + np.diag(errors**2)) for own in priors]
+    for own in priors:
+        gain = own @ np.linalg.inv(own + np.diag(errors**2))
+        draws = rng.multivariate_normal(gain @ seen, gain * errors**2, 10_000, check_valid="ignore")
+        chances.append(np.bincount(draws.argmax(axis=1), minlength=8) / len(draws))
+    exact = special.softmax(fits + 0.001 * (logs - np.exp(logs))) @ chances
+    np.testing.assert_allclose(bandit.prob_best(), exact, atol=4 * 0.004)
+    assert bandit.diagnose().ok
+    assert np.isfinite(bandit.posterior()["prior"]["effect"]).all()

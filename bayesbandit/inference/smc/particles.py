@@ -23,11 +23,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesbandit.compiling import kernel
-from bayesbandit.errors import DataError
 from bayesbandit.inference import laplace
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
 from bayesbandit.inference.density.verification import stacked_likelihood
+from bayesbandit.inference.engine import impossible
 from bayesbandit.inference.past import Past, by_arm
 from bayesbandit.inference.reuse import redundancy, systematic
 from bayesbandit.inference.smc import independence
@@ -389,14 +389,7 @@ class Update:
                 index, lambda sampler: sampler.add(*start, old, new), not len(old), True
             )
         except UnreachableError:
-            what = "These rewards are"
-            if new.outcomes.size == 1:
-                label = density.model.arms.labels[int(new.arm[0])]
-                what = f"The reward {new.reward[0]:.15g} for arm {label!r} is"
-            raise DataError(
-                f"{what} impossible under every value of the parameters that could be found, given "
-                "the earlier data. Check the data, or widen the likelihood's support or the priors."
-            ) from None
+            raise impossible(density.model.arms, new) from None
 
     def _moved(
         self,

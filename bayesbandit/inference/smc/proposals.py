@@ -79,7 +79,8 @@ def _density_ratios(
         for k in range(len(heights)):
             above += heights[k] / (here[k] * np.sqrt(here[k]))
             below += heights[k] / (there[k] * np.sqrt(there[k]))
-        ratios[site, i] = above / below
+        # A density that has left the floats would let any proposal through.
+        ratios[site, i] = above / below if above / below < np.inf else 0.0
 
 
 def _place(points: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
