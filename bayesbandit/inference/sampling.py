@@ -350,7 +350,7 @@ class SamplingEngine(Engine[Sampled]):
             slack[place], drain[place], found = watch.inspect(
                 density, block, rows, draws, stream.rng
             )
-            is_rivalled = found is not None and (found.peaks is not None or found.is_missed)
+            is_rivalled = found is not None and (found.peaks is not None or found.is_in_doubt)
             if isinstance(sampler, Walk) and is_rivalled:
                 state = self._as_particles(state, stream, sampler)
             if found and isinstance(state.sampler, Cloud):

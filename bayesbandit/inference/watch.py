@@ -24,9 +24,7 @@ _OUTLIER = 4.0  # In nats below the best row. Of Student-t rewards, 2% are.
 # Outliers could outweigh the other rows at about half. Scouts go out well before.
 _SUSPICIOUS, _DANGEROUS = 0.25, 0.35
 _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
-_MISSED = 2.0  # In nats: a mode that some draws should stand in.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
-_FAR = 3.0  # In standard deviations.
 _SCOUTS, _CLIMBS = 8, 60
 _CLOUD = np.array([-1.36, -0.39, 0.39, 1.36])  # Four quantiles of a Normal, with its variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
@@ -80,18 +78,16 @@ class Survey(NamedTuple):
     lags : ndarray
         For each of a block's arms, by how many nats the nearest rival is behind.
     peaks : ndarray or None
-        Points around the rivals that matter, shaped (coordinate, point).
-    is_missed : bool
-        Whether one of them that no jump of one arm could reach holds much of the mass.
-    successor : ndarray or None
-        If that is nearly all: its means and deviations, shaped (2, coordinate).
+        If rivals matter, a Gaussian for each, after one for the draws' own mode: their means and
+        deviations, shaped (2, coordinate, mode).
+    is_in_doubt : bool
+        Whether a rival is likely, but scouts had no gradient to find it by.
     """
 
     peak: np.ndarray
     lags: np.ndarray
     peaks: np.ndarray | None = None
-    is_missed: bool = False
-    successor: np.ndarray | None = None
+    is_in_doubt: bool = False
 
 
 @lru_cache(maxsize=32)
@@ -128,8 +124,8 @@ def inspect(
     if not is_suspicious.any():
         return slack, np.zeros(len(arms)), None
     if density.gradient is None:
-        is_missed = bool((outliers > _DANGEROUS * rounds).any())
-        found = Survey(draws[:, 0], np.full(len(arms), np.inf), None, is_missed)
+        is_in_doubt = bool((outliers > _DANGEROUS * rounds).any())
+        found = Survey(draws[:, 0], np.full(len(arms), np.inf), None, is_in_doubt)
     else:
         found = survey(density, block, rows, draws, rng)
     # No row can bring a rival nearer than by the loss of the worst.
@@ -148,56 +144,51 @@ def survey(
     Given the shared coordinates, each arm has peaks of its own. So half the scouts hold those
     still, and are weighed arm by arm.
     """
-    target, fixed = Target(density, block, rows), landmarks(density)[block]
-    n_shared, n_held = density.shared.size, _SCOUTS * bool(density.local.size)
-    here = draws[:, [target.log_density(draws).argmax()]]
-    # Each coordinate's landmarks are taken from end to end.
-    spread = np.sort(fixed)[:, np.linspace(0, fixed.shape[1] - 1, _SCOUTS).astype(int)]
-    starts = np.hstack([here, rng.permuted(spread, axis=1)])
-    held, free = starts[:, : 1 + n_held].copy(), starts[:, : 1 + _SCOUTS * bool(n_shared)]
-    held[:n_shared] = here[:n_shared]
-    scouts, widths = np.hstack([held, free]), draws.std(axis=1, keepdims=True).clip(1e-100)
-    steps = np.tile(np.ptp(spread[:, 1:-1], axis=1, keepdims=True) / _SCOUTS, scouts.shape[1])
-    steps[:, [0, 1 + n_held]] = widths
-    is_free = np.ones(scouts.shape, bool)
-    is_free[:n_shared, : 1 + n_held] = False
-    # Pooled arms would follow the shared coordinates into a funnel before finding their rows.
-    steps[:n_shared, : None if can_ignore_arms(density) else 1 + n_held] = 0.0
+    target = Target(density, block, rows)
+    here, widths = draws[:, [target.log_density(draws).argmax()]], draws.std(axis=1, keepdims=True)
+    scouts, steps, n_held = _starts(density, block, here, widths.clip(1e-100), rng)
+    is_free = steps > 0
+    if can_ignore_arms(density):
+        # Arms would follow the shared coordinates into a funnel before finding their rows.
+        steps[: density.shared.size] = 0.0
     for sample in _samples(rows, rng):
         sampled = Target(density, block, sample)
         scouts = _climbed(sampled.gradient, scouts, steps)
-        by_arm, whole = _rivals(sampled, scouts, 1 + n_held)
+        by_arm, whole = _rivals(sampled, scouts, n_held)
         if not (by_arm.any() or whole.any() or can_ignore_arms(density)):
-            return Survey(scouts[:, 1 + n_held], np.full(len(by_arm), np.inf))
+            return Survey(scouts[:, n_held], np.full(len(by_arm), np.inf))
 
-    scouts, widths, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
+    fits, masses = _weighed(target, scouts, widths.clip(1e-100) / _SCOUTS, is_free, rng)
     if can_ignore_arms(density):
-        whole = _rivals(target, scouts, 1 + n_held)[1]
-    (held, free), of_held = np.split(scouts, [1 + n_held], axis=1), masses[1:, : 1 + n_held]
-    of_free = masses[:, 1 + n_held :].sum(axis=0)
+        whole = _rivals(target, fits[0], n_held)[1]
+    of_held, of_free = masses[1:, :n_held], masses[:, n_held:].sum(axis=0)
     arm_lags = np.where(by_arm, of_held[:, :1] - of_held, np.inf)
-    lags = np.where(whole & (of_free > -np.inf), of_free[0] - of_free, np.inf)
+    lags = np.where(whole, of_free[0] - of_free, np.inf)
     nearest = np.fmin(np.fmin.reduce(arm_lags, axis=1), np.fmin.reduce(lags))
     if not (nearest < _RELEVANT).any():
-        return Survey(free[:, 0], nearest)
-    # Each arm goes to its best rival, and then back to its own peak.
+        return Survey(fits[0, :, n_held], nearest)
+    # One more mode has each arm at its best rival, for jumps of single arms to aim at.
     best = np.tile(np.nan_to_num(arm_lags, nan=np.inf).argmin(axis=1), density.local.size)
-    rival = np.append(here[:n_shared], held[np.arange(n_shared, len(here)), best])
-    peaks = np.column_stack([rival, held[:, 0], free[:, lags < _RELEVANT]])
-    peaks = peaks[:, np.arange(fixed.shape[1]) % peaks.shape[1]]
-    peaks += widths[:, [1 + n_held]] * rng.standard_normal(peaks.shape)
-    # A rival whose shared coordinates some draw has is for jumps of single arms to reach.
-    gaps = np.abs(free[:n_shared, :, None] - draws[:n_shared, None])
-    is_far = (gaps > _FAR * widths[:n_shared, 1 + n_held :, None]).any(axis=0).all(axis=1)
-    unseen = [
-        k
-        for k in np.flatnonzero(is_far & (lags < _MISSED))
-        if _is_unvisited(target, draws, free[:, k])
-    ]
-    first = 1 + n_held + min(unseen, key=lags.item, default=0)
-    successor = np.array([scouts[:, first], widths[:, first]])
-    is_beaten = lags[unseen].min(initial=0) < -_RELEVANT
-    return Survey(free[:, 0], nearest, peaks, bool(unseen), successor if is_beaten else None)
+    chosen = np.append(np.full(density.shared.size, n_held), best)
+    own, rivals = fits[..., [n_held]], fits[..., n_held:][..., lags < _RELEVANT]
+    by_arms = [fits[:, np.arange(len(here)), chosen, None]] * bool((arm_lags < _RELEVANT).any())
+    return Survey(own[0, :, 0], nearest, np.concatenate([own, rivals, *by_arms], axis=2))
+
+
+def _starts(
+    density: Density, block: int, here: np.ndarray, widths: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The scouts, their first steps, and how many are held. Each kind's first starts from here."""
+    n_shared, n_held = density.shared.size, 1 + _SCOUTS * bool(density.local.size)
+    # Each coordinate's landmarks are taken from end to end.
+    ordered = np.sort(landmarks(density)[block])
+    spread = ordered[:, np.linspace(0, ordered.shape[1] - 1, _SCOUTS).astype(int)]
+    starts = np.hstack([here, rng.permuted(spread, axis=1)])
+    scouts = np.hstack([starts[:, :n_held], starts[:, : 1 + _SCOUTS * bool(n_shared)]])
+    steps = np.tile(np.ptp(spread[:, 1:-1], axis=1, keepdims=True) / _SCOUTS, scouts.shape[1])
+    steps[:, [0, n_held]] = widths
+    scouts[:n_shared, :n_held], steps[:n_shared, :n_held] = here[:n_shared], 0.0
+    return scouts, steps, n_held
 
 
 def _samples(rows: Rows, rng: np.random.Generator) -> list[Rows]:
@@ -229,7 +220,7 @@ def _weighed(
     widths: np.ndarray,
     is_free: np.ndarray,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray]:
     """The means and deviations of a Gaussian around each peak, and its log mass, term by term.
 
     Height is no guide to mass, since a funnel's neck is high but empty. So each Gaussian climbs the
@@ -254,7 +245,7 @@ def _weighed(
     shared, local = np.split(fit[1], [target.density.shared.size])
     masses[0] += shared.sum(axis=0)
     masses[1:] += local.reshape(-1, *masses[1:].shape).sum(axis=0)
-    return fit[0], np.exp(fit[1]), masses
+    return np.array([fit[0], np.exp(fit[1])]), masses
 
 
 def _rivals(target: Target, scouts: np.ndarray, n_held: int) -> tuple[np.ndarray, np.ndarray]:
@@ -269,7 +260,3 @@ def _are_apart(target: Target, points: np.ndarray) -> np.ndarray:
     terms = target.terms(path.reshape(len(points), -1)).reshape(-1, *path.shape[1:])
     terms[0] = terms.sum(axis=0)
     return terms.min(axis=2) < np.minimum(terms[..., 0], terms[..., -1]) - _BARRIER
-
-
-def _is_unvisited(target: Target, draws: np.ndarray, peak: np.ndarray) -> bool:
-    return bool(_are_apart(target, np.column_stack([peak, draws]))[0, 1:].all())

@@ -1,5 +1,7 @@
 """Each kernel alone, begun at exact draws of a posterior, must keep them so and must move them."""
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -41,6 +43,7 @@ def counts():
         (kernels.jump_shared, hierarchy),
         (kernels.jump_block, hierarchy),
         (kernels.reflect, two_modes),
+        (partial(kernels.swap, np.tile([[[-9.1, 6.0]], [[0.9, 1.1]]], (3, 1))), two_modes),
     ],
 )
 @np.errstate(all="ignore")

@@ -6,7 +6,8 @@
 - ``non_centred`` runs a kernel on the non-centred form of a hierarchy. Taking turns with the
   centred form is interweaving (Yu and Meng 2011, "To center or not to center").
 - The jumps redraw a few coordinates, as far away as another mode if there is one.
-- ``reflect`` swaps two modes of like shape, in any number of dimensions.
+- ``reflect`` swaps two modes of like shape, in any number of dimensions, and ``swap`` two whose
+  shapes are roughly known.
 """
 
 from collections.abc import Callable
@@ -161,6 +162,26 @@ def reflect(state: Evaluated, settings: Settings, rng: np.random.Generator) -> M
     if np.array_equal(position, state.position):
         return state, []
     state, info = _metropolis(state, Evaluated.at(state.target, position), 0.0, rng)
+    return state, [info]
+
+
+def swap(
+    peaks: np.ndarray, state: Evaluated, settings: Settings, rng: np.random.Generator
+) -> Moved:
+    """Map each particle from one Gaussian to another: the first of ``peaks``, and any other."""
+    means, widths = peaks[..., [0, rng.integers(1, peaks.shape[2])], None].swapaxes(1, 2)
+    volumes = np.log(widths).sum(axis=1)
+
+    def is_in_second(points: np.ndarray) -> np.ndarray:
+        depths = np.square((points - means) / widths).sum(axis=1) / 2 + volumes
+        return depths[1] < depths[0]
+
+    there, back = means[::-1] + widths[::-1] / widths * (state.position - means)
+    goes_back = is_in_second(state.position)
+    position = np.where(goes_back, back, there)
+    log_jacobian = np.where(goes_back, -1, 1) * (volumes[1] - volumes[0])
+    log_ratio = np.where(is_in_second(position) != goes_back, log_jacobian, -np.inf)
+    state, info = _metropolis(state, Evaluated.at(state.target, position), log_ratio, rng)
     return state, [info]
 
 

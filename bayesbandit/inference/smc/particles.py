@@ -225,15 +225,11 @@ class Update:
         is_multimodal = has_rivals or self.density.prior_has_modes
         self.cloud.populations[index] = population._replace(
             particles=population.particles._replace(is_multimodal=is_multimodal),
-            is_in_doubt=found.successor is None and (population.is_in_doubt or found.is_missed),
+            is_in_doubt=population.is_in_doubt or found.is_in_doubt,
             peaks=found.peaks,
         )
-        if has_rivals or found.is_missed:
+        if has_rivals or found.is_in_doubt:
             start = self._weighted(index, rows := rows_of(self.density, self.past, index))
-            if found.successor is not None:
-                means, widths = found.successor[..., None]
-                position = means + widths * self.rng.standard_normal((len(means), self._n))
-                start = Particles(position, Tuning(), True), np.zeros(self._n)
             self._moved(index, lambda sampler: sampler.reweigh(*start, rows), is_fit=True)
 
     def sampler(self, index: int) -> Sampler:

@@ -66,8 +66,8 @@ class Budget:
 class Sampler:
     """Each method returns new particles with statistics, or raises ``CollapseError``.
 
-    One that ``is_local`` does not first try independent draws. ``peaks`` are points around modes
-    that the particles may lack, to jump to. Each step is charged to ``budget``.
+    One that ``is_local`` does not first try independent draws. ``peaks`` are the watch's, to
+    jump between. Each step is charged to ``budget``.
     """
 
     density: Density
@@ -84,13 +84,17 @@ class Sampler:
         local = kernels.hmc if has_gradient else kernels.pcn
         centred = local if self.is_local else kernels.independent_or(local)
         by_arm = [kernels.jump_arms] * (_DISCRETE_JUMPS if density.is_discrete.any() else 1)
-        fixed = landmarks(density)[self.block]
+        fixed, swaps = landmarks(density)[self.block], []
+        if self.peaks is not None:
+            means, widths = self.peaks[..., np.arange(fixed.shape[1]) % self.peaks.shape[2]]
+            fixed = np.hstack([fixed, self.rng.normal(means, widths)])
+            swaps = [partial(kernels.swap, self.peaks)]
         return Kernels(
             (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
             HMC_ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
             (kernels.jump_arms,) if density.can_ignore_outliers or density.may_have_modes else (),
-            (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect),
-            fixed if self.peaks is None else np.hstack([fixed, self.peaks]),
+            (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect, *swaps),
+            fixed,
         )
 
     def target(self, *tables: Rows, **powers: float) -> Target:
