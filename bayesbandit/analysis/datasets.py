@@ -8,7 +8,7 @@ import xarray as xr
 from scipy import special
 
 from bayesbandit import __version__
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import Posterior, best_shares, mean_best_shares
 from bayesbandit.model.export import OBSERVATION, named_draws, observations

@@ -6,7 +6,7 @@ from math import log, sqrt
 import numpy as np
 import xarray as xr
 
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.analysis.datasets import build_tree
 from bayesbandit.analysis.fit_checks import check_fit
 from bayesbandit.analysis.prior_checks import PriorChecks

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.analysis.replicates import Comparison, Replicates, for_spread
 from bayesbandit.analysis.summary import Finding, Standing
 from bayesbandit.analysis.wording import context_columns, counted, number, setting, told_apart

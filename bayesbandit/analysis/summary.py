@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.analysis.replicates import for_level
 from bayesbandit.errors import DataError, number_in
 from bayesbandit.inference.look import FEW, Look

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.agent.assignment import traffic_split
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.analysis.diagnosis import Diagnosis, check_model, diagnosed
 from bayesbandit.analysis.prior_checks import PriorChecks
 from bayesbandit.analysis.summary import (

@@ -5,7 +5,7 @@ from html import escape
 
 import numpy as np
 
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.inference.engines import why_chosen
 from bayesbandit.model.export import formulas
 from bayesbandit.model.problem import Problem, is_minimized

@@ -14,9 +14,8 @@ import pymc as pm
 import xarray as xr
 
 from bayesbandit.agent.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
-from bayesbandit.agent.learner import Learner
+from bayesbandit.agent.learner import Learner, View
 from bayesbandit.agent.settings import Agent
-from bayesbandit.agent.view import View
 from bayesbandit.analysis.datasets import build_tree, draw_from, replay
 from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
 from bayesbandit.analysis.summary import Standing, summarize
@@ -28,11 +27,10 @@ from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log import saved
 from bayesbandit.log.changes import change_to, from_table, with_reading
-from bayesbandit.log.ids import id_of
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.record import Log
 from bayesbandit.log.sums import refuse_sums
-from bayesbandit.log.tables import Batch, Named, Naming, read_batch
+from bayesbandit.log.tables import Batch, Named, Naming, id_of, read_batch
 from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.export import observed_model
 from bayesbandit.model.problem import is_minimized, minimized, read_model

@@ -17,12 +17,12 @@ from bayesbandit.convert.sources import converted_like
 from bayesbandit.inference.state import packed, unpacked
 from bayesbandit.log import saved
 from bayesbandit.log.record import Log
-from bayesbandit.log.stored import to_dataset
+from bayesbandit.log.saved import to_dataset
 from bayesbandit.model.problem import Problem, is_minimized, minimized, outcomes_of, read_model
 from bayesbandit.model.reading.identity import model_digest
 from bayesbandit.policies import Policy, policy_from_data, policy_to_data
 from bayesbandit.randomness import RandomSeed, root_seed
-from bayesbandit.schema.names import DEFAULT_OUTCOME
+from bayesbandit.schema.fields import DEFAULT_OUTCOME
 
 
 @dataclass(frozen=True)

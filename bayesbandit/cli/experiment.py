@@ -32,8 +32,8 @@ from bayesbandit.model.problem import negated, read_model
 from bayesbandit.policies import MinimumShare, Policy, Thompson, policy_from_data
 from bayesbandit.randomness import root_seed
 from bayesbandit.schema.cells import with_labels_of
+from bayesbandit.schema.fields import TOTALS
 from bayesbandit.schema.labels import UNKNOWN, Arms, listing
-from bayesbandit.schema.names import TOTALS
 
 
 def assemble(arguments: Namespace, seed: int | None) -> tuple[Bandit, Job]:

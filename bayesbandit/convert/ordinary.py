@@ -16,8 +16,8 @@ from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.model.reading.copying import Assembly, Copier, evaluated
 from bayesbandit.model.reading.fields import dims_of, indices_in, unwrapped
 from bayesbandit.model.reading.refusals import refuse_minibatches
+from bayesbandit.schema.fields import VALUE
 from bayesbandit.schema.labels import listing
-from bayesbandit.schema.names import VALUE
 
 # With more distinct values than this, and no repeats to speak of, a column is a measurement.
 _SURELY_ARMS = 20

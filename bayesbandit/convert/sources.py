@@ -27,8 +27,8 @@ from bayesbandit.model.reading.dims import lowered
 from bayesbandit.model.reading.fields import Origin, unwrapped
 from bayesbandit.model.reading.probes import LOG_DENSITY_ERROR, disagreement
 from bayesbandit.model.reading.refusals import working_on
+from bayesbandit.schema.fields import RESERVED
 from bayesbandit.schema.labels import listing
-from bayesbandit.schema.names import RESERVED
 from bayesbandit.schema.rows import Rows
 
 _PILOT_DRAWS = 64

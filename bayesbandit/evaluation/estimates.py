@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import stats
 
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.evaluation.rounds import Chances, LoggedRounds
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.model.problem import Problem

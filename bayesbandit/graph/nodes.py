@@ -28,7 +28,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 
 type Function = Callable[..., Any]
 """Takes a node's input values, and returns its output, or a list if it has several."""

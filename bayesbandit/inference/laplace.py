@@ -9,7 +9,7 @@ from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.engine import Engine
-from bayesbandit.inference.past import Past
+from bayesbandit.inference.state import Past
 from bayesbandit.inference.watch import N_DRAWS, survey
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import Stream

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from bayesbandit.errors import InferenceError
-from bayesbandit.inference.engine import TOLERANCE, Chains, Draws, prior_chains
+from bayesbandit.inference.engine import TOLERANCE, Chains, Draws, Marginals, prior_chains
 from bayesbandit.inference.engines import choose_engine
-from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Posterior, best_shares
 from bayesbandit.inference.reuse import MOST_KEPT, N_CHAINS, kept
 from bayesbandit.model.problem import Problem

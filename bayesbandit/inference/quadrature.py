@@ -13,7 +13,7 @@ from bayesbandit.inference.density.modes import HUGE, has_one_peak
 from bayesbandit.inference.density.verification import density_of, stacked_likelihood
 from bayesbandit.inference.engine import Chains, Engine, engine_of, impossible, prior_chains
 from bayesbandit.inference.grid import LIKELIHOOD, MASS, PLACE
-from bayesbandit.inference.past import Past
+from bayesbandit.inference.state import Past
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.randomness import Stream

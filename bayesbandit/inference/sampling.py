@@ -22,14 +22,13 @@ from bayesbandit.inference.density.joint import joint_density_of
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.engine import Chains, Draws, Engine, Refit, prior_chains
 from bayesbandit.inference.nuts.sampler import FORGETTING, Nuts, Walk
-from bayesbandit.inference.past import Past, condensed
 from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.inference.smc import chains, particles
 from bayesbandit.inference.smc.particles import Cloud, Update
 from bayesbandit.inference.smc.sampler import CALL, Budget, OverBudgetError, work_at_a_point
 from bayesbandit.inference.smc.smc import Particles
 from bayesbandit.inference.smc.tuning import Tuning
-from bayesbandit.inference.state import Memo
+from bayesbandit.inference.state import Memo, Past, condensed
 from bayesbandit.inference.watch import Watch
 from bayesbandit.model.distributions.traits import is_normal
 from bayesbandit.output import spinner

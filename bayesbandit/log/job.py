@@ -16,8 +16,8 @@ from bayesbandit.log.record import Change, Log
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.tables import Batch, Naming, read_batch
 from bayesbandit.model.problem import Problem
+from bayesbandit.schema.fields import DEFAULT_OUTCOME, TOTALS
 from bayesbandit.schema.labels import UNKNOWN, listing, plain
-from bayesbandit.schema.names import DEFAULT_OUTCOME, TOTALS
 
 _ASK = (
     "Say which with --logs new, if each log holds only new rounds; with --logs cumulative, if "

@@ -14,8 +14,8 @@ from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.distributions.traits import tells_evidence
 from bayesbandit.model.problem import Problem
+from bayesbandit.schema.fields import TOTALS
 from bayesbandit.schema.labels import UNKNOWN, listing
-from bayesbandit.schema.names import TOTALS
 from bayesbandit.schema.rows import (
     FORGOTTEN,
     ROW_COLUMNS,

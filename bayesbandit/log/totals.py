@@ -15,7 +15,7 @@ from bayesbandit.model.distributions.traits import Needs, needs_of
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.outcome import OutcomeSupport
 from bayesbandit.schema.cells import EMPTY_NUMBER
-from bayesbandit.schema.names import RESERVED, TOTALS
+from bayesbandit.schema.fields import RESERVED, TOTALS
 from bayesbandit.schema.rows import Columns, Rows, columns_of, rows_of, taken
 
 MOST_ROUNDS = 10**15

@@ -37,7 +37,7 @@ from bayesbandit.model.reading.copying import copying
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.outcome import Outcome
 from bayesbandit.model.reading.refusals import misread, working_on
-from bayesbandit.schema.names import VALUE
+from bayesbandit.schema.fields import VALUE
 from bayesbandit.schema.rows import Rows
 
 OBSERVATION = "observation"

@@ -26,7 +26,7 @@ from bayesbandit.model.distributions.families import can_draw, is_discrete
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import DRAWS, LOG_DENSITY_ERROR, Points, verify_prior_draws
 from bayesbandit.model.reading.refusals import misread, working_on
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 
 # A stand-in needs only a rough centre and scale, and tails heavier than those it stands for.
 _PILOT_DRAWS, _REFERENCE_NU = 200, 4.0

@@ -22,7 +22,7 @@ from bayesbandit.model.reading.fields import has_limit, origin_of
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.refusals import check_outline, working_on
 from bayesbandit.model.value import Scales, ValueMap, read_scales, value_map, valued_outcome
-from bayesbandit.schema.names import DEFAULT_OUTCOME, VALUE
+from bayesbandit.schema.fields import DEFAULT_OUTCOME, VALUE
 from bayesbandit.schema.rows import Rows
 from bayesbandit.schema.schema import Schema
 

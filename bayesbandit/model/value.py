@@ -27,7 +27,7 @@ from bayesbandit.model.distributions.families import (
 from bayesbandit.model.distributions.means import Mean, NoMeanError
 from bayesbandit.model.reading.refusals import ask_for_value
 from bayesbandit.schema.contexts import NO_CONTEXT
-from bayesbandit.schema.names import VALUE
+from bayesbandit.schema.fields import VALUE
 
 if TYPE_CHECKING:
     from bayesbandit.model.prior import Prior

@@ -30,7 +30,7 @@ from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.model.sharing import Sharing
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
 
 # The most joint values of a cell's discrete variables. Each costs a pass over the rows.

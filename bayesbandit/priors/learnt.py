@@ -21,7 +21,7 @@ from bayesbandit.graph.nodes import depends_on
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.copying import copying, without_initial_values
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 
 # A few hundred effective draws of a Normal variable seldom show more skew than this.
 _CLEAR_SKEW = 0.4

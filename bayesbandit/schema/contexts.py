@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.errors import DataError
-from bayesbandit.schema.fields import Field, Fields
+from bayesbandit.schema.fields import DEFAULT_OUTCOME, RESERVED, Field, Fields
 from bayesbandit.schema.labels import listing
-from bayesbandit.schema.names import DEFAULT_OUTCOME, RESERVED
 
 type Context = Mapping[str, Any] | pd.Series | pd.DataFrame
 

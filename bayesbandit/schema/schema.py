@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.errors import DataError, ModelError
-from bayesbandit.schema.fields import Fields
+from bayesbandit.schema.fields import RESERVED, Fields
 from bayesbandit.schema.labels import UNKNOWN, Arms, listing
-from bayesbandit.schema.names import RESERVED
 from bayesbandit.schema.rows import Rows
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from bayesbandit.agent.learner import View
 from bayesbandit.agent.settings import Agent
-from bayesbandit.agent.view import View
 from bayesbandit.errors import DataError, ModelError, declaring_contexts
 from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem, data_among, outcomes_of, read_model

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from bayesbandit.agent.view import View
+from bayesbandit.agent.learner import View
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import undefined_value

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit.inference import laplace
-from bayesbandit.inference.smc import particles, sampler, smc, tempering
+from bayesbandit.inference.smc import particles, sampler, smc
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
 
@@ -117,7 +117,7 @@ def test_a_struggling_sampler_grows_and_then_gives_up_with_every_row_kept(monkey
 
     def collapse(particles, *_, **__):
         sizes.append(particles.size)
-        raise tempering.CollapseError("a planted failure")
+        raise sampler.CollapseError("a planted failure")
 
     with monkeypatch.context() as patch:
         patch.setattr(smc, "step", collapse)

@@ -9,7 +9,7 @@ from scipy import special
 from bayesbandit.compiling import boxed
 from bayesbandit.inference.density.joint import SIGNATURE
 from bayesbandit.inference.nuts import kernel
-from bayesbandit.inference.nuts.adaptation import Metric
+from bayesbandit.inference.nuts.chains import Metric
 from bayesbandit.randomness import Stream
 
 SHAPES = np.array([0.5, 2.0, 9.0])

@@ -7,7 +7,7 @@ from helpers import ARM, build, prior_of
 from scipy import stats
 
 import bayesbandit as bb
-from bayesbandit.inference import past
+from bayesbandit.inference import state
 from bayesbandit.model.problem import read_model
 from bayesbandit.schema.rows import Rows
 
@@ -41,7 +41,7 @@ def assert_standard(scores):
     ids=["vague", "contexts", "discount", "batches"],
 )
 def test_a_stack_follows_the_exact_posterior(model, context, discount, batch, monkeypatch):
-    monkeypatch.setattr(past, "_LEAST_WAITING", 16)
+    monkeypatch.setattr(state, "_LEAST_WAITING", 16)
     problem, rng = read_model(model, context), np.random.default_rng(0)
     stack, exact = (prior_of(problem, inference, N) for inference in ("mcmc", "conjugate"))
     for _ in range(80 // batch):

@@ -18,7 +18,7 @@ from bayesbandit.model.sharing import split_shared
 from bayesbandit.priors.fitting import read_past
 from bayesbandit.priors.hierarchy import Hierarchy
 from bayesbandit.priors.learnt import summarise, with_fixed, with_prior
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 
 GAUSSIAN = bb.models.hierarchical_gaussian(list("AB"), spread=1.0)
 TWOS = pd.DataFrame({"experiment": [1, 1, 2, 2, 3, 3], "arm": list("ABABAB"), "reward": 2.0})

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.marginals import Marginals
+from bayesbandit.inference.engine import Marginals
 
 # A Gamma variable of very small shape underflows, and its reciprocal must not divide by zero.
 SMALLEST_DRAW = 1e-300

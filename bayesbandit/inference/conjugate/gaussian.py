@@ -18,7 +18,7 @@ from scipy import linalg, special
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.conjugate.family import Family, known_for
-from bayesbandit.inference.marginals import Marginals
+from bayesbandit.inference.engine import Marginals
 from bayesbandit.schema.rows import Rows
 
 # Rounding moves the posterior by about 1e-16 deviations times a column's length over its pivot.

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.family import SMALLEST_DRAW, Family, gamma_logpdf, known_for
-from bayesbandit.inference.marginals import Marginals
+from bayesbandit.inference.engine import Marginals
 
 
 class NormalInverseGammaFamily(Family):

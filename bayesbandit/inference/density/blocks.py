@@ -25,7 +25,7 @@ from bayesbandit.inference.density.terms import Terms
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
 
 # Temporaries of this many numbers stay in the processor's cache.

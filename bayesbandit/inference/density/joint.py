@@ -29,7 +29,7 @@ from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
 
 _VECTOR = numba.float64[::1]

@@ -10,15 +10,15 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy import optimize, special
 
 from bayesbandit.inference.density.joint import Features, JointDensity, JointTarget
 from bayesbandit.inference.engine import Chains, Draws, Refit
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.chains import Ensemble, Trace
-from bayesbandit.inference.nuts.evidence import log_normalisers
 from bayesbandit.inference.nuts.warmup import NEARBY, cold_start, settled
-from bayesbandit.inference.past import Past
 from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS
+from bayesbandit.inference.state import Past
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.rows import Rows
@@ -173,3 +173,46 @@ class Nuts:
         points = trace.points.reshape(-1, self.density.size)
         parameters = self.density.coordinates.parameters(points, chains.mask)
         return parameters, log_normalisers(chains, target, trace, rng)
+
+
+# With fewer effective draws in common than this, the two distributions do not meet.
+_LEAST_OVERLAP = 3.0
+
+
+def log_normalisers(
+    chains: Ensemble, target: JointTarget, trace: Trace, rng: np.random.Generator
+) -> np.ndarray:
+    """An estimate from each chain by bridge sampling (Meng and Wong 1996), or NaN if that fails.
+
+    Half of each chain fits a Gaussian. The other half, with as many draws of that Gaussian, gives
+    an estimate whose variance is finite whichever of the two has the heavier tails.
+    """
+    half, size = trace.points.shape[1] // 2, target.density.size
+    centre = trace.points[:, :half].mean(axis=(0, 1))
+    metric = chains.metric.refitted(trace.points[:, :half], trace.gradients[:, :half])
+    log_peak = -size / 2 * np.log(2 * np.pi) - np.log([*metric.scale, *metric.stretch]).sum()
+    estimates = []
+    for points, lp in zip(trace.points[:, half:], trace.stat("lp")[:, half:], strict=True):
+        standard = rng.standard_normal(points.shape)
+        proposals = centre + metric.scale * metric.stretched(standard)
+        proposed = np.array([target(p, chains.mask)[0] for p in proposals])
+        own = metric.stretched((points - centre) / metric.scale, -1)
+        ratios = [
+            np.nan_to_num(values + (z**2).sum(axis=1) / 2 - log_peak, nan=-1e300, neginf=-1e300)
+            for values, z in [(lp, own), (proposed, standard)]
+        ]
+        estimates.append(_bridge(*ratios))
+    return np.array(estimates)
+
+
+def _bridge(at_draws: np.ndarray, at_proposals: np.ndarray) -> float:
+    """The offset at which as many proposals pass for draws as draws pass for proposals."""
+
+    def excess(offset: float) -> float:
+        return special.expit(at_proposals - offset).sum() - special.expit(offset - at_draws).sum()
+
+    low, high = at_draws.min() - 50, max(at_draws.max(), at_proposals.max()) + 50
+    if excess(low) <= 0:
+        return np.nan
+    estimate = optimize.brentq(excess, low, high)
+    return estimate if special.expit(estimate - at_draws).sum() > _LEAST_OVERLAP else np.nan

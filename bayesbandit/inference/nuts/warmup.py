@@ -13,8 +13,7 @@ import numpy as np
 from scipy import stats
 
 from bayesbandit.inference.density.joint import JointTarget
-from bayesbandit.inference.nuts.adaptation import Metric
-from bayesbandit.inference.nuts.chains import ACCEPTANCE, Ensemble, Trace
+from bayesbandit.inference.nuts.chains import ACCEPTANCE, Ensemble, Metric, Trace
 from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.randomness import Stream
 

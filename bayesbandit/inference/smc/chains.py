@@ -21,9 +21,8 @@ from bayesbandit.inference.engine import TOLERANCE, Chains, Draws, Refit
 from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS, redundancy, systematic
 from bayesbandit.inference.smc.kernels import Evaluated, diverges
 from bayesbandit.inference.smc.particles import CHEAP_ROWS, Cloud, by_block, weighted
-from bayesbandit.inference.smc.sampler import Sampler
+from bayesbandit.inference.smc.sampler import HALF_FORGOTTEN, CollapseError, Sampler
 from bayesbandit.inference.smc.smc import Particles, Result, Statistics
-from bayesbandit.inference.smc.tempering import HALF_FORGOTTEN, CollapseError
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows
 

@@ -17,8 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.inference.density.blocks import Target
-from bayesbandit.inference.smc.metric import Whitening
-from bayesbandit.inference.smc.proposals import clusters, propose
+from bayesbandit.inference.smc.proposals import Whitening, clusters, propose
 
 _DIVERGENT_ENERGY = 1000.0  # As in PyMC's NUTS.
 _MOST_LEAPFROGS = 256  # It bounds the cost of a trajectory while the step size is poor.
@@ -169,7 +168,7 @@ def swap(
     peaks: np.ndarray, state: Evaluated, settings: Settings, rng: np.random.Generator
 ) -> Moved:
     """Map each particle from one Gaussian to another: the first of ``peaks``, and any other."""
-    means, widths = peaks[..., [0, rng.integers(1, peaks.shape[2])], None].swapaxes(1, 2)
+    means, widths = peaks[..., [0, int(rng.integers(1, peaks.shape[2]))], None].swapaxes(1, 2)
     volumes = np.log(widths).sum(axis=1)
 
     def is_in_second(points: np.ndarray) -> np.ndarray:

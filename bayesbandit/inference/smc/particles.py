@@ -28,13 +28,11 @@ from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
 from bayesbandit.inference.density.verification import stacked_likelihood
 from bayesbandit.inference.engine import impossible
-from bayesbandit.inference.past import Past, by_arm
 from bayesbandit.inference.reuse import redundancy, systematic
-from bayesbandit.inference.smc import independence
-from bayesbandit.inference.smc.sampler import Budget, Sampler
-from bayesbandit.inference.smc.smc import Particles, Result
-from bayesbandit.inference.smc.tempering import CollapseError, UnreachableError
+from bayesbandit.inference.smc.sampler import Budget, CollapseError, Sampler, UnreachableError
+from bayesbandit.inference.smc.smc import Particles, Result, move_together
 from bayesbandit.inference.smc.tuning import Tuning
+from bayesbandit.inference.state import Past, by_arm
 from bayesbandit.inference.watch import Survey
 from bayesbandit.schema.rows import Rows
 
@@ -337,7 +335,7 @@ class Update:
         for start in range(0, len(own), _MOVED_AT_ONCE):
             some = own[part := slice(start, start + _MOVED_AT_ONCE)]
             state = cloud.points[some, :, :n], cloud.log_density[some], cloud.scores[some, :n]
-            position, log_density, done = independence.move(targets[part], *state, self.rng)
+            position, log_density, done = move_together(targets[part], *state, self.rng)
             has_mixed[part], n_rows = done, [len(target.tables[0]) for target in targets[part]]
             self._refill(some[done], position[done], log_density[done], np.array(n_rows)[done], n)
         for index in own[has_mixed].tolist():

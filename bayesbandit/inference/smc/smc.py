@@ -5,6 +5,7 @@ copies apart, until they have forgotten where they began and the population has 
 The mean of the weights estimates the ratio of the new target's normalising constant to the old's.
 """
 
+from collections.abc import Sequence
 from math import log
 from typing import NamedTuple
 
@@ -12,10 +13,9 @@ import numpy as np
 
 from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.reuse import systematic
-from bayesbandit.inference.smc.kernels import Evaluated, Info, Kernel, Settings
-from bayesbandit.inference.smc.mixing import Mixing
-from bayesbandit.inference.smc.proposals import clusters
-from bayesbandit.inference.smc.tuning import Tuning
+from bayesbandit.inference.smc.kernels import Evaluated, Info, Kernel, Settings, pcn_proposal
+from bayesbandit.inference.smc.proposals import PARTICLES_PER_DIMENSION, Whitening, clusters
+from bayesbandit.inference.smc.tuning import Mixing, Tuning
 
 FORGOTTEN = 0.3  # A memory that leaves under a tenth of the variance of the ancestors' error.
 STUCK = 0.8  # A memory that, when it has stopped falling, shows a barrier.
@@ -123,8 +123,8 @@ def step(
         state, infos = kernels.local[turn](state, settings, rng)
         tuning = tuning.after_kernel(turn, infos[-1], kernels.acceptance)
         repeats = min(is_multimodal + sweep // 2, _MOST_JUMPS) + (0 if sweep else searches)
-        for kernel in kernels.jumps * repeats or kernels.routine:
-            state, jumps = kernel(state, settings, rng)
+        for jump in kernels.jumps * repeats or kernels.routine:
+            state, jumps = jump(state, settings, rng)
             infos += jumps
         total = total.then(_of_sweep(infos, *mixing.observe(state)))
         memories.append(total.memory)
@@ -153,3 +153,53 @@ def _of_sweep(infos: list[Info], memory: float, has_drifted: bool) -> Statistics
         memory=memory,
         is_settled=not (has_drifted or discoveries),
     )
+
+
+_MOST_PROPOSALS = 6  # By then they have cost as much as a trajectory.
+_LEAST_FITTED = 64  # Gradients cost most, and a fit that uses them needs few particles.
+
+
+@np.errstate(all="ignore")
+def move_together(
+    targets: Sequence[Target],
+    position: np.ndarray,
+    log_density: np.ndarray,
+    log_weights: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Resample many populations, and move them by independent draws from a fit to each.
+
+    This is the cheapest move there is: a proposal costs one density, and an accepted one owes
+    nothing to its ancestor (Chopin 2002). Returns the particles, their log densities, and whether
+    each population has mixed. ``position`` is shaped (population, coordinate, particle).
+    """
+    (n_populations, size, n), order = position.shape, rng.permutation(position.shape[-1])
+    weights = np.exp(log_weights[:, order]).cumsum(axis=1)
+    levels = (np.arange(n) + rng.random((n_populations, 1))) / n
+    kept = order[np.array([*map(np.searchsorted, weights[:, :-1] / weights[:, -1:], levels)])]
+    position = np.take_along_axis(position, kept[:, None], axis=2)
+    log_density = np.take_along_axis(log_density, kept, axis=1)
+
+    n_fitted = min(max(2 * (PARTICLES_PER_DIMENSION + 1) * size, _LEAST_FITTED), n)
+    some = position[..., ((np.arange(n_fitted) + 0.5) * n / n_fitted).astype(int)]
+    metric = Whitening(
+        some, np.array([t.gradient(own) for t, own in zip(targets, some, strict=True)])
+    )
+    has_stayed, has_mixed = np.ones(kept.shape, bool), np.zeros(n_populations, bool)
+    active = np.arange(n_populations)
+    for _ in range(_MOST_PROPOSALS):
+        own, current = metric[active], position[active]
+        proposed, log_ratio = pcn_proposal(own.whiten(current), 1.0, rng)
+        proposed = own.colour(proposed)
+        pairs = zip(active.tolist(), proposed, strict=True)
+        new = np.array([targets[i].log_density(points) for i, points in pairs])
+        gains = new - log_density[active] + log_ratio
+        is_accepted = gains > -rng.standard_exponential(gains.shape)
+        position[active] = np.where(is_accepted[:, None], proposed, current)
+        log_density[active] = np.where(is_accepted, new, log_density[active])
+        has_stayed[active] &= ~is_accepted
+        is_usual = ~(gains > DISCOVERY).any(axis=1)
+        has_mixed[active] = is_usual & (has_stayed[active].mean(axis=1) < FORGOTTEN)
+        if not len(active := active[is_usual & ~has_mixed[active]]):
+            break
+    return position, log_density, has_mixed

@@ -31,10 +31,8 @@ from bayesbandit.model.distributions.families import support_of
 from bayesbandit.model.reading.copying import snapshot
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.schema.contexts import Contexts, Index
-from bayesbandit.schema.fields import Field, Fields
+from bayesbandit.schema.fields import VALUE, Field, Fields, Layout
 from bayesbandit.schema.labels import Labels
-from bayesbandit.schema.layout import Layout
-from bayesbandit.schema.names import VALUE
 
 if TYPE_CHECKING:
     from bayesbandit.model.problem import Problem

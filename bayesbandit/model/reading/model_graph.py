@@ -27,8 +27,8 @@ from bayesbandit.model.reading.outcome import Outcome, OutcomeSupport
 from bayesbandit.model.reading.probes import Probes, verify_supports, verify_value
 from bayesbandit.model.reading.refusals import MAX_PARAMETERS, check_graph, refuse_unsupported
 from bayesbandit.model.value import read_worth
+from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.labels import Arms
-from bayesbandit.schema.layout import Layout
 from bayesbandit.schema.rows import Rows
 
 type Pick = Callable[[Variable], Variable]

@@ -28,8 +28,8 @@ from bayesbandit.model.distributions.families import (
     untruncated,
 )
 from bayesbandit.model.reading.refusals import ask_for_value, misread
+from bayesbandit.schema.fields import VALUE
 from bayesbandit.schema.labels import listing
-from bayesbandit.schema.names import VALUE
 from bayesbandit.schema.rows import Rows
 
 if TYPE_CHECKING:

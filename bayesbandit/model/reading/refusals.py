@@ -31,8 +31,8 @@ from bayesbandit.graph.nodes import (
 from bayesbandit.graph.simplify import dense
 from bayesbandit.model.distributions.custom import PointMassMixtureRV, is_atom, is_misread
 from bayesbandit.model.distributions.families import parameters_of
+from bayesbandit.schema.fields import RESERVED, VALUE
 from bayesbandit.schema.labels import listing
-from bayesbandit.schema.names import RESERVED, VALUE
 
 if TYPE_CHECKING:
     from bayesbandit.model.reading.model_graph import ModelGraph

@@ -18,7 +18,7 @@ from bayesbandit.graph.program import compile_batched, structure
 from bayesbandit.graph.simplify import broadcast, simplify
 from bayesbandit.inference.conjugate.recognition.observations import NotConjugateError, Observation
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
 
 

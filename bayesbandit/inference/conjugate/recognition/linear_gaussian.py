@@ -29,7 +29,7 @@ from bayesbandit.inference.conjugate.recognition.observations import NotConjugat
 from bayesbandit.inference.density.terms import ArmSlices
 from bayesbandit.model.distributions.families import parameters_of
 from bayesbandit.model.reading.model_graph import ModelGraph
-from bayesbandit.schema.layout import Layout
+from bayesbandit.schema.fields import Layout
 
 # A dense block of this size takes 200 MB, and its root takes seconds to find.
 LARGEST_BLOCK = 5000
