@@ -71,6 +71,24 @@ def horizon():
     show("Cost of a round as the horizon grows, 5 worlds", rows)
 
 
+def long_log():
+    def cost(name, n):
+        problem = Problem(name, 3000, 0, 3)
+        bandit, rng = problem.bandit(0), np.random.default_rng(0)
+        noise = rng.integers(2, size=n) if name == "logistic" else rng.standard_t(4, n)
+        table = {"arm": rng.integers(3, size=n), "reward": noise}
+        if name == "logistic":
+            table |= {str(i): rng.normal(size=n) for i in range(5)}
+        bandit.update_from(table)
+        return 1e3 * problem.play(bandit.choose, bandit.update)[0].mean()
+
+    rows = []
+    for name in "student_t", "logistic":
+        _, short, long = (cost(name, n) for n in (1000, 1000, 100_000))
+        rows.append({"model": name, "1,000, ms": short, "100,000, ms": long, "ratio": long / short})
+    show("A round after so many rows", rows)
+
+
 def arms():
     play("mixture_prior", 500, 0)
     few = np.mean([play("mixture_prior", 1000, seed)[1].mean() for seed in range(5)])
@@ -124,4 +142,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    run(laplace, horizon, arms, batch, startup, memory)
+    run(laplace, horizon, long_log, arms, batch, startup, memory)

@@ -142,7 +142,7 @@ def packed(state: Any) -> dict[str, np.ndarray]:
             else:
                 parts = part.columns if isinstance(part, Rows) else part
                 inner = [] if isinstance(part, Memo) else [*map(place, parts)]
-                nodes.append([f"{type(part).__module__}:{type(part).__name__}", inner])
+                nodes.append([_described(type(part)), inner])
             places[id(part)] = part, len(nodes) - 1
         return [places[id(part)][1]]
 
@@ -152,18 +152,27 @@ def packed(state: Any) -> dict[str, np.ndarray]:
 
 
 def unpacked(tree: np.ndarray, numbers: np.ndarray) -> Any:
-    """It makes nothing but arrays and plain containers, of types that are already imported."""
+    """It makes nothing but arrays and plain containers, of types that are already imported.
+
+    It is None if one of those has changed.
+    """
     made: list[Any] = []
     for name, inner, *offset in json.loads(tree.tobytes()):
         if offset:
             made.append(np.frombuffer(numbers, name, np.prod(inner, dtype=int), *offset))
             made[-1] = made[-1].reshape(inner).copy()
             continue
-        module, _, name = name.partition(":")
-        kind = vars(sys.modules[module])[name]
+        module, own, *_ = name.split()
+        kind = getattr(sys.modules.get(module), own, None)
+        if not isinstance(kind, type) or _described(kind) != name:
+            return None
         parts = [made[part[0]] if isinstance(part, list) else part for part in inner]
         if kind in (Rows, Memo):
             made.append(kind(*parts))
         else:
             made.append(parts if kind is list else tuple.__new__(kind, parts))
     return made[-1][0]
+
+
+def _described(kind: type) -> str:
+    return " ".join([kind.__module__, kind.__name__, *getattr(kind, "_fields", ())])

@@ -1,6 +1,7 @@
 """An engine needs a few functions, and nothing else has to know of it."""
 
 import copy
+from collections import namedtuple
 from typing import NamedTuple
 
 import numpy as np
@@ -75,3 +76,14 @@ def test_it_plays_a_study(pair):
     agents = {word: bb.Bandit(MODEL, inference=word) for word in ("toy", "conjugate")}
     regret = simulate(agents, MODEL, horizon=20, replications=40)["regret"].isel(t=-1)
     assert_mean((regret.sel(agent="toy") - regret.sel(agent="conjugate")).squeeze(), 0)
+
+
+def test_a_saved_state_of_another_shape_is_rebuilt(pair, tmp_path, monkeypatch):
+    toy, exact = pair
+    toy.save(tmp_path / "toy.nc")
+    monkeypatch.setitem(
+        globals(), "Weighted", namedtuple("Weighted", "points log_weights more", defaults=[0])
+    )
+    loaded = bb.load(tmp_path / "toy.nc", MODEL)
+    assert len(loaded.view().posterior.state) == 3
+    np.testing.assert_allclose(loaded.prob_best(), exact.prob_best(), atol=4 * 0.006)
