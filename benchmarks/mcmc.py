@@ -73,14 +73,12 @@ def horizon():
 
 def long_log():
     def cost(name, n):
-        problem = Problem(name, 3000, 0, 3)
-        bandit, rng = problem.bandit(0), np.random.default_rng(0)
-        noise = rng.integers(2, size=n) if name == "logistic" else rng.standard_t(4, n)
-        table = {"arm": rng.integers(3, size=n), "reward": noise}
-        if name == "logistic":
-            table |= {str(i): rng.normal(size=n) for i in range(5)}
-        bandit.update_from(table)
-        return 1e3 * problem.play(bandit.choose, bandit.update)[0].mean()
+        problem, arms = Problem(name, 3000 + n, 0, 3), np.arange(n) % 3
+        table = {"arm": arms, "reward": np.array(problem.rewards)[3000 + np.arange(n), arms]}
+        if problem.context_names:
+            table |= {str(i): column for i, column in enumerate(problem.x[3000:].T)}
+        (bandit := problem.bandit()).update_from(table)
+        return 1e3 * problem.play(bandit.choose, bandit.update, 3000)[0].mean()
 
     rows = []
     for name in "student_t", "logistic":

@@ -7,7 +7,7 @@ from helpers import assert_mean, frequencies, simulate
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.inference import laplace
+from bayesbandit.inference import laplace, sampling
 from bayesbandit.inference.smc import particles, sampler, smc
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
@@ -123,6 +123,7 @@ def test_a_struggling_sampler_grows_and_then_gives_up_with_every_row_kept(monkey
         patch.setattr(smc, "step", collapse)
         patch.setattr(laplace, "MOST_COORDINATES", 0)
         patch.setattr(particles, "_MOST_STEPS", 0)
+        patch.setattr(sampling, "joint_density_of", lambda problem: None)
         bandit.update(0, 1.0, repeats=80)
         assert sizes == sorted(sizes)
         assert sizes[-1] == sampler.MOST_PARTICLES
