@@ -68,10 +68,10 @@ def places_of(log: Log, ids: np.ndarray) -> np.ndarray:
     # An export lists the known rows first and in their order, and those need no index.
     n = min(len(ids), len(log))
     n = n if n == len(log) and np.array_equal(ids[:n], log.column("id")) else 0
-    places = np.where(ids != "", np.arange(len(ids)), UNKNOWN)
-    if n < len(ids):
-        found = map(log.places.get, ids[n:].tolist(), repeat(UNKNOWN))
-        places[n:] = np.fromiter(found, np.int64) if log.places else UNKNOWN
+    places = np.full(len(ids), UNKNOWN)
+    places[:n] = np.where(ids[:n] != "", np.arange(n), UNKNOWN)
+    if n < len(ids) and log.places:
+        places[n:] = np.fromiter(map(log.places.get, ids[n:].tolist(), repeat(UNKNOWN)), np.int64)
     return places
 
 
@@ -94,8 +94,9 @@ def _by_id(log: Log, batch: Batch) -> Change:
     ids = batch.given["id"]
     places = places_of(log, ids)
     columns = totals.checked(log.problem, _completed(log, batch, places), batch.names)
-    known, unknown = np.sort(places[places != UNKNOWN]), ids[places == UNKNOWN].tolist()
-    if not np.diff(known).all() or len(set(unknown)) < len(unknown):
+    # Sorted hashes rule out repeats several times faster than a set does.
+    keys = places[places != UNKNOWN], np.fromiter(map(hash, ids[places == UNKNOWN]), np.int64)
+    if not all(np.diff(np.sort(own)).all() for own in keys):
         # An id keeps the place of its first row, and the contents of its last.
         order = np.arange(len(ids))
         last = pd.Series(order).groupby(np.where(ids == "", order, ids), sort=False).last()

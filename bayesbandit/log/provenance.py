@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api.types import is_string_dtype
@@ -64,18 +65,32 @@ def row_hashes(sheet: Sheet, columns: Iterable[Hashable] | None = None) -> np.nd
     named = {position for position, name in enumerate(sheet.frame) if name not in (None, "")}
     totals = np.zeros(len(sheet.frame), np.uint64)
     for position in named if columns is None else named & {*map(sheet.position, columns)}:
-        cells, values = sheet.frame.iloc[:, position], sheet.parsed.get(position)
-        values = numbers_if_any(cells, sheet.decimal) if values is None else values
-        salt = np.uint64(derived_seed(0, plain(cells.name)) % KEYS)
-        if values is not None and np.fmax.reduce(np.abs(values), initial=0) < 2**53:
-            _add_numbers(np.ascontiguousarray(values), salt, totals)
-            continue
-        texts = pa.array(cells if is_string_dtype(cells) else cells.astype(str), from_pandas=True)
-        if pc.any(pc.ends_with(texts, _MIDNIGHT)).as_py():
-            texts = pc.replace_substring(texts, _MIDNIGHT, "")
-        _add_texts(*utf8(texts.fill_null("")), salt, totals)
+        cells = sheet.frame.iloc[:, position]
+        if position in sheet.coded:
+            codes, distinct = sheet.coded[position]
+            totals += _hashes(pd.Series(distinct, None, cells.dtype, cells.name), sheet.decimal)[
+                codes
+            ]
+        else:
+            totals += _hashes(cells, sheet.decimal, sheet.parsed.get(position))
     _mix_each(totals)
     return totals
+
+
+def _hashes(cells: pd.Series, decimal: str, values: np.ndarray | None = None) -> np.ndarray:
+    values = numbers_if_any(cells, decimal) if values is None else values
+    salt, hashes = (
+        np.uint64(derived_seed(0, plain(cells.name)) % KEYS),
+        np.zeros(len(cells), np.uint64),
+    )
+    if values is not None and np.fmax.reduce(np.abs(values), initial=0) < 2**53:
+        _add_numbers(np.ascontiguousarray(values), salt, hashes)
+        return hashes
+    texts = pa.array(cells if is_string_dtype(cells) else cells.astype(str), from_pandas=True)
+    if pc.any(pc.ends_with(texts, _MIDNIGHT)).as_py():
+        texts = pc.replace_substring(texts, _MIDNIGHT, "")
+    _add_texts(*utf8(texts.fill_null("")), salt, hashes)
+    return hashes
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from pandas.io.common import get_handle, infer_compression
 
 from bayesbandit.errors import DataError
 from bayesbandit.schema.cells import TEXT, numbers
-from bayesbandit.schema.labels import UNKNOWN, Labels, listing, plain, tidy
+from bayesbandit.schema.labels import UNKNOWN, Factorized, Labels, factorized, listing, plain, tidy
 
 type Table = pd.DataFrame | str | os.PathLike[str] | Any
 
@@ -51,8 +51,8 @@ class Sheet:
         The rows above the header.
     faults : dict
         For each column with a broken cell, what reading it raises.
-    parsed : dict
-        Each column that has been read as numbers.
+    parsed, coded : dict
+        Each column that has been read as numbers, or as labels.
     """
 
     frame: pd.DataFrame
@@ -62,6 +62,7 @@ class Sheet:
     titles: Sequence[Sequence[Any]] = ()
     faults: Mapping[int, DataError] = field(default_factory=dict)
     parsed: dict[int, np.ndarray] = field(default_factory=dict, init=False)
+    coded: dict[int, Factorized] = field(default_factory=dict, init=False)
 
     def __contains__(self, column: Hashable) -> bool:
         return bool(_present([column], list(self.frame)))
@@ -77,6 +78,10 @@ class Sheet:
         values = numbers(self[column], self.decimal, is_whole, may_lack)
         self.parsed[self.position(column)] = values
         return values
+
+    def positions(self, column: Hashable, labels: Labels) -> np.ndarray:
+        self.coded[self.position(column)] = coded = factorized(cells := self[column])
+        return labels.positions(cells, coded)
 
     def position(self, column: Hashable) -> int:
         return _position(column, list(self.frame))

@@ -39,6 +39,9 @@ def plain(name: object) -> str:
     return tidy(str(name).replace("_", " ")).casefold()
 
 
+type Factorized = tuple[np.ndarray, list[Any]]
+
+
 class Labels:
     """Labels, which come back to the user exactly as they were given, and their positions.
 
@@ -84,13 +87,13 @@ class Labels:
                 raise self._unknown(given) from None
             return position
 
-    def positions(self, given: Any) -> np.ndarray:
-        """Shaped as ``given`` is. An error has the row, where that is a table."""
+    def positions(self, given: Any, coded: Factorized | None = None) -> np.ndarray:
+        """Shaped as ``given`` is, which may have been ``coded`` already. An error has the row."""
         if type(given) in (str, int, bool):
             return np.array(self.position(given))  # The usual case in a live round.
         array = given if hasattr(given, "dtype") else np.asarray(given, dtype=object)
         cells = array if isinstance(array, pd.Series) else pd.Series(np.ravel(array))
-        codes, distinct = factorized(cells if cells.name else cells.rename(self.name))
+        codes, distinct = coded or factorized(cells if cells.name else cells.rename(self.name))
         found = np.array([*map(self._position_or_unknown, distinct)], dtype=np.int64)
         if (is_unknown := found == UNKNOWN).any():
             first = int(is_unknown[codes].argmax())
@@ -197,7 +200,7 @@ class Arms(Labels):
         return DataError(f"Unknown arm {given!r}. The arms are {listing(self.labels)}.", row)
 
 
-def factorized(cells: pd.Series) -> tuple[np.ndarray, list[Any]]:
+def factorized(cells: pd.Series) -> Factorized:
     """The distinct cells of a column that has no gaps, and each row's position among them."""
     if cells.hasnans:
         raise DataError(f"{cells.name!r} is empty (NaN). Fill it in.", int(cells.isna().argmax()))

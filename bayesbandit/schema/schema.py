@@ -9,14 +9,14 @@ import pandas as pd
 
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.schema.fields import RESERVED, Fields
-from bayesbandit.schema.labels import UNKNOWN, Arms, listing
+from bayesbandit.schema.labels import UNKNOWN, Arms, Labels, listing
 from bayesbandit.schema.rows import Rows
 
 
 class Cells(Protocol):
     """The columns of a table: as they are, or as ``cells.numbers`` reads them."""
 
-    def __getitem__(self, column: Hashable) -> pd.Series: ...
+    def positions(self, column: Hashable, labels: Labels) -> np.ndarray: ...
 
     def numbers(self, column: Hashable, is_whole: bool, may_lack: bool) -> np.ndarray: ...
 
@@ -47,7 +47,7 @@ class Schema:
         are_sums: bool = False,
     ) -> Rows:
         """From the columns of those names, one for each element. An outcome's may be None."""
-        arms = self.arms.positions(table[arm])
+        arms = table.positions(arm, self.arms)
         may_lack, flats = are_sums or self.outcomes.layout.size > 1, []
         for fields, names in (self.outcomes, outcomes), (self.contexts, contexts):
             flats.append(flat := np.empty((len(arms), fields.layout.size)))
@@ -57,7 +57,7 @@ class Schema:
                     if name is None:
                         flat[:, place] = np.nan
                     elif field.levels and not (is_outcome and are_sums):
-                        flat[:, place] = field.levels.positions(table[name])
+                        flat[:, place] = table.positions(name, field.levels)
                     else:
                         flat[:, place] = table.numbers(
                             name, field.is_whole, is_outcome and may_lack
