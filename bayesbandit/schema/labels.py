@@ -203,7 +203,8 @@ class Arms(Labels):
 def factorized(cells: pd.Series) -> Factorized:
     """The distinct cells of a column that has no gaps, and each row's position among them."""
     if cells.hasnans:
-        raise DataError(f"{cells.name!r} is empty (NaN). Fill it in.", int(cells.isna().argmax()))
+        remedy = "Fill it in, or remove the row if it is a total or a note."
+        raise DataError(f"{cells.name!r} is empty (NaN). {remedy}", int(cells.isna().argmax()))
     try:
         codes, distinct = cells.factorize()
     except (TypeError, NotImplementedError):
