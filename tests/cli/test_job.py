@@ -334,6 +334,9 @@ def test_random_days_give_the_right_count_or_a_refusal(count, seed):
         found = count(f"{file} {'bad.csv' * (action == 'bad')} {option * (is_first or day % 2)}")
         if isinstance(found, str):
             assert action == "bad" or (kind == "undeclared" and asks(found)) or "running" in found
+            # Once the state has overtaken it, nothing could tell such a log from a new day.
+            if kind == "undeclared" and action != "retry":
+                del exports[name]
             continue
         if found["logs"]:
             n_counted += 1
