@@ -37,11 +37,14 @@ def from_table(log: Log, sheet: Sheet, naming: Naming, batch: Batch) -> Change:
     if not (sheet.file and len(sheet.frame)):
         return change_to(log, batch)
     name, used = name_of(sheet), digest_of(sheet, naming.required)
-    change = change_to(log, batch._replace(source=Source(name, sheet.sha256 or used, used)))
     # Under another name, a column that was not read may tell two days apart.
     is_all = sum(column not in (None, "") for column in sheet.frame) <= len(naming.required)
+    digest = used if is_all else sheet.sha256 or used
+    change = change_to(log, batch._replace(source=Source(name, digest, used)))
     names = [own.name for own in log.provenance.sources if own.used == used]
-    if name in names or (names and is_all) or log.provenance.has_read(sheet, used):
+    is_named = not is_all and any(own.name == name for own in log.provenance.sources)
+    whole = digest_of(sheet) if is_named else used
+    if name in names or (names and is_all) or log.provenance.has_read(sheet, whole):
         remedy = "read it with pandas and pass the frame: a frame that is given twice counts twice"
         refuse_repeat(change, sheet.file, remedy)
     return change

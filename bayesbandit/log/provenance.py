@@ -68,29 +68,26 @@ def row_hashes(sheet: Sheet, columns: Iterable[Hashable] | None = None) -> np.nd
         cells = sheet.frame.iloc[:, position]
         if position in sheet.coded:
             codes, distinct = sheet.coded[position]
-            totals += _hashes(pd.Series(distinct, None, cells.dtype, cells.name), sheet.decimal)[
-                codes
-            ]
+            hashes = np.zeros(len(distinct), np.uint64)
+            _add_column(pd.Series(distinct, None, cells.dtype, cells.name), None, sheet, hashes)
+            _add_coded(hashes, codes, totals)
         else:
-            totals += _hashes(cells, sheet.decimal, sheet.parsed.get(position))
+            _add_column(cells, sheet.parsed.get(position), sheet, totals)
     _mix_each(totals)
     return totals
 
 
-def _hashes(cells: pd.Series, decimal: str, values: np.ndarray | None = None) -> np.ndarray:
-    values = numbers_if_any(cells, decimal) if values is None else values
-    salt, hashes = (
-        np.uint64(derived_seed(0, plain(cells.name)) % KEYS),
-        np.zeros(len(cells), np.uint64),
-    )
+def _add_column(
+    cells: pd.Series, values: np.ndarray | None, sheet: Sheet, totals: np.ndarray
+) -> None:
+    values = numbers_if_any(cells, sheet.decimal) if values is None else values
+    salt = np.uint64(derived_seed(0, plain(cells.name)) % KEYS)
     if values is not None and np.fmax.reduce(np.abs(values), initial=0) < 2**53:
-        _add_numbers(np.ascontiguousarray(values), salt, hashes)
-        return hashes
+        return _add_numbers(np.ascontiguousarray(values), salt, totals)
     texts = pa.array(cells if is_string_dtype(cells) else cells.astype(str), from_pandas=True)
     if pc.any(pc.ends_with(texts, _MIDNIGHT)).as_py():
         texts = pc.replace_substring(texts, _MIDNIGHT, "")
-    _add_texts(*utf8(texts.fill_null("")), salt, hashes)
-    return hashes
+    return _add_texts(*utf8(texts.fill_null("")), salt, totals)
 
 
 @dataclass(frozen=True)
@@ -170,6 +167,12 @@ def _add_texts(data: np.ndarray, offsets: np.ndarray, salt: np.uint64, totals: n
         for at in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
             value = value if data[at] <= _SPACE else (value ^ data[at]) * _ODD
         totals[i] += _mixed(value) * np.uint64(value != salt)
+
+
+@kernel()
+def _add_coded(hashes: np.ndarray, codes: np.ndarray, totals: np.ndarray) -> None:
+    for i, code in enumerate(codes):
+        totals[i] += hashes[code]
 
 
 @kernel()

@@ -7,8 +7,9 @@ import os
 import re
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, combinations, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ _STRAY_QUOTE = (
     "cell, put them on one line."
 )
 _ABOVE = "It looks like data, above the header. Move the header up or, if it is a title, delete it."
+_LONG, _FEW = 10_000, 100  # Rows, and the distinct cells among them.
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Sheet:
     ----------
     decimal : str
         The usual decimal mark of such a file.
-    sha256 : str
-        Of the bytes that were read.
+    content : bytes
+        Those that were read.
     titles : list
         The rows above the header.
     faults : dict
@@ -58,11 +60,15 @@ class Sheet:
     frame: pd.DataFrame
     file: str | None = None
     decimal: str = "."
-    sha256: str = ""
+    content: bytes = field(default=b"", repr=False)
     titles: Sequence[Sequence[Any]] = ()
     faults: Mapping[int, DataError] = field(default_factory=dict)
     parsed: dict[int, np.ndarray] = field(default_factory=dict, init=False)
     coded: dict[int, Factorized] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest() if self.content else ""
 
     def __contains__(self, column: Hashable) -> bool:
         return bool(_present([column], list(self.frame)))
@@ -75,8 +81,15 @@ class Sheet:
     def numbers(
         self, column: Hashable, is_whole: bool = False, may_lack: bool = False
     ) -> np.ndarray:
-        values = numbers(self[column], self.decimal, is_whole, may_lack)
-        self.parsed[self.position(column)] = values
+        cells, position = self[column], self.position(column)
+        # Clicks and counts take few values, and it is quicker to read each of those once.
+        if len(cells) > _LONG and cells.dtype == TEXT and cells.head(_LONG).nunique() <= _FEW:
+            with suppress(DataError):
+                codes, distinct = self.coded[position] = factorized(cells)
+                return numbers(pd.Series(distinct, dtype=TEXT), self.decimal, is_whole, may_lack)[
+                    codes
+                ]
+        self.parsed[position] = values = numbers(cells, self.decimal, is_whole, may_lack)
         return values
 
     def positions(self, column: Hashable, labels: Labels) -> np.ndarray:
@@ -177,8 +190,7 @@ def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hasha
             f"{path.name} cannot be read: it is damaged, or not {kind} ({tidy(error)}). "
             "Save it again as 'CSV UTF-8', xlsx or Parquet, with that suffix."
         ) from error
-    digest = hashlib.sha256(content).hexdigest() if content else ""
-    return replace(sheet, file=path.absolute().name, sha256=digest)
+    return replace(sheet, file=path.absolute().name, content=content)
 
 
 def _check_size(name: str, n_bytes: int) -> None:
