@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, combinations, islice, zip_longest
@@ -36,7 +36,6 @@ _STRAY_QUOTE = (
     "cell, put them on one line."
 )
 _ABOVE = "It looks like data, above the header. Move the header up or, if it is a title, delete it."
-_LONG, _FEW = 10_000, 100  # Rows, and the distinct cells among them.
 
 
 @dataclass(frozen=True)
@@ -81,15 +80,8 @@ class Sheet:
     def numbers(
         self, column: Hashable, is_whole: bool = False, may_lack: bool = False
     ) -> np.ndarray:
-        cells, position = self[column], self.position(column)
-        # Clicks and counts take few values, and it is quicker to read each of those once.
-        if len(cells) > _LONG and cells.dtype == TEXT and cells.head(_LONG).nunique() <= _FEW:
-            with suppress(DataError):
-                codes, distinct = self.coded[position] = factorized(cells)
-                return numbers(pd.Series(distinct, dtype=TEXT), self.decimal, is_whole, may_lack)[
-                    codes
-                ]
-        self.parsed[position] = values = numbers(cells, self.decimal, is_whole, may_lack)
+        values = numbers(self[column], self.decimal, is_whole, may_lack)
+        self.parsed[self.position(column)] = values
         return values
 
     def positions(self, column: Hashable, labels: Labels) -> np.ndarray:

@@ -58,7 +58,8 @@ def numbers(
             raise DataError(error.problem, filled[error.row or 0]) from None
         return values
     try:
-        values = (cells if cells.dtype.kind in "fiub" else _cast(cells)).to_numpy(float)
+        cast = cells if cells.dtype.kind in "fiub" else _cast(cells)
+        values, is_whole = cast.to_numpy(float), is_whole and cast.dtype.kind == "f"
     except (ValueError, TypeError, NotImplementedError):
         values = _parse(cells, decimal, is_whole)
     if is_whole and (values != (whole := values.round())).any():

@@ -256,21 +256,6 @@ def test_cells_that_hold_lists():
     assert totals({"arm": ["A"], "reward": [1], "n": [3], "tags": tags}) == [1, 2]
 
 
-@pytest.mark.parametrize("cell", ["3", "1,5", "t", "x", ""])
-def test_a_long_column_of_few_values_reads_as_a_short_one(cell, tmp_path):
-    def last_reward(n):
-        path = tmp_path / f"{n}.csv"
-        path.write_text("arm;reward\n" + "A;0\nB;1\n" * n + f"A;{cell}\n")
-        bandit = bb.Bandit(bb.models.gaussian(["A", "B"]))
-        try:
-            bandit.update_from(path)
-        except bb.DataError as error:
-            return str(error).replace(f"Row {2 * n + 2} of {n}.csv", "")
-        return bandit.history["reward"].iloc[-3:].tolist()
-
-    assert last_reward(6000) == last_reward(2)
-
-
 def test_a_long_file_is_known_in_another_format_and_order(tmp_path):
     log = pd.DataFrame({"arm": ["A", "B"] * 6000, "reward": np.arange(12_000) % 7})
     log.to_csv(tmp_path / "day.csv", index=False)
