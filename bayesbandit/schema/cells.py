@@ -93,9 +93,14 @@ def _cast(cells: pd.Series) -> pd.Series:
         text = text.str.replace(",", ".")
     dtype = "double[pyarrow]" if mark else "int64[pyarrow]"
     text.head(_HEAD).astype(dtype)
-    if not mark and utf8(pa.array(text))[0].max(initial=0) > ord("9"):
+    if mark:
+        return text.astype(dtype)
+    data, offsets = utf8(pa.array(text))
+    if data.max(initial=0) > ord("9"):
         raise ValueError("Arrow would read 0x10 as 16.")
-    return text.astype(dtype)
+    # Clicks, the commonest rewards, are single digits, and need no parser.
+    are_digits = data.min(initial=ord("0")) >= ord("0") and (np.diff(offsets) == 1).all()
+    return pd.Series(data - ord("0")) if are_digits else text.astype(dtype)
 
 
 def _parse(cells: pd.Series, decimal: str, is_whole: bool | None) -> np.ndarray:
