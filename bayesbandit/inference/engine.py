@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,8 +18,7 @@ _LEVELS = special.ndtr(np.linspace(-6, 6, 241))
 _MOST_NODES = 4000
 
 
-@dataclass(frozen=True)
-class Marginals:
+class Marginals(NamedTuple):
     """Each value is ``shift + scale * X``, or ``shift + scale / X`` if ``is_reciprocal``.
 
     Attributes
@@ -39,7 +38,7 @@ class Marginals:
     are_independent: bool = True
 
     def transformed(self, scale: np.ndarray, shift: np.ndarray) -> "Marginals":
-        return replace(self, scale=scale * self.scale, shift=scale * self.shift + shift)
+        return self._replace(scale=scale * self.scale, shift=scale * self.shift + shift)
 
     @np.errstate(invalid="ignore")
     def mean(self) -> np.ndarray:

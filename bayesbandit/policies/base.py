@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from scipy import special
@@ -148,7 +149,7 @@ class Situation:
         ends = probabilities.cumsum(axis=1)
         return (self.rng.random((len(self.pulls), 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
 
-    @property
+    @cached_property
     def _belief(self) -> Belief:
         if self._tracked is None:
             raise TypeError(
@@ -238,7 +239,7 @@ class IndexPolicy(Policy):
 
     def slate_scores(self, now: Situation) -> np.ndarray:
         scores = _by_arm(self, "scores", self.scores(now), now)
-        return np.broadcast_to(scores, now.pulls.shape) if len(scores) == 1 else scores
+        return scores.repeat(len(now.pulls), axis=0) if len(scores) == 1 else scores
 
 
 def choose_slate(policy: Policy, now: Situation, slate: Slate) -> np.ndarray:

@@ -86,6 +86,8 @@ class Contexts(Fields):
 
         Those of ``update_only`` that are left out become NaN, or 0 where they are indices.
         """
+        if context is None and length is None and not self.names:
+            return NO_CONTEXT
         if not self.update_only:
             return self.one(context) if length is None else self.table(context, length)
         if context is None and not self.needed:

@@ -1,7 +1,6 @@
 """Independent conjugate posteriors side by side: one, or several for outcomes and hurdles."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -46,7 +45,9 @@ class ConjugateEngine(Engine[Hyperparameters]):
         self._families = [kinds[own.match.family](own.match) for own in found.factors]
         self._first, self._is_direct = self._families[0], found.direct is not None
         self._is_gaussian = isinstance(self._first, GaussianFamily)
-        self._values_are_parameters = [problem.graph.value] == problem.graph.parameters
+        self._values_are_parameters = (
+            len(self._families) == 1 and [problem.graph.value] == problem.graph.parameters
+        )
 
     @classmethod
     def objection(cls, problem: Problem) -> str | None:
@@ -62,7 +63,7 @@ class ConjugateEngine(Engine[Hyperparameters]):
     def observe(
         self, state: Hyperparameters, rows: Rows, stream: Stream, discount: float, donate: bool
     ) -> Hyperparameters:
-        if self._is_direct and (rows.arm.shape[1] == 1 or self._first.is_additive):
+        if self._is_direct and (self._first.is_additive or rows.arm.shape[1] == 1):
             # A live round takes microseconds, and can afford no loop.
             own, family = state[0] if donate else state[0].copy(), self._first
             if discount < 1:
@@ -108,7 +109,7 @@ class ConjugateEngine(Engine[Hyperparameters]):
         self, state: Hyperparameters, contexts: np.ndarray, n: int, stream: Stream, donate: bool
     ) -> tuple[Hyperparameters, np.ndarray]:
         if self._values_are_parameters:
-            return self.draw(state, n, stream, donate)
+            return state, self._first.draw(self._first.hyperparameters(state[0]), stream.boxed, n)
         replications, n_cells = state[0].shape[:2]
         spared = (n_cells - len(self.problem.arms)) * replications * n
         # Each Gaussian block has a prior of its own outside its state, so all of them are drawn.
@@ -130,7 +131,7 @@ class ConjugateEngine(Engine[Hyperparameters]):
         elif mapping and self._has_a_cell_per_arm:
             hyper, known, cells = self._of_arms(state, contexts)
             means, are_apart = family.mean_rewards(hyper, known), np.diff(np.sort(cells)).all()
-            means = means and replace(means, are_independent=bool(are_apart))
+            means = means and means._replace(are_independent=bool(are_apart))
         else:
             return None
         return means and means.transformed(*mapping)

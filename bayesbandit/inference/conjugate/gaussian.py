@@ -67,8 +67,8 @@ class GaussianFamily(Family):
         return Marginals(
             (special.ndtr, special.ndtri),
             (),
-            np.zeros_like(mean),
-            np.linalg.norm(spread, axis=-1).reshape(mean.shape),
+            np.zeros(mean.shape),
+            np.sqrt(np.vecdot(spread, spread)).reshape(mean.shape),
             known[..., 1] + mean,
             are_independent=self.match.arms_are_independent,
         )
@@ -115,7 +115,7 @@ def _imprecise() -> ModelError:
 
 def _over_root(designs: np.ndarray, state: np.ndarray) -> np.ndarray:
     """d R⁻¹ for designs shaped (replication or 1, block, design, ε)."""
-    spread = np.array(np.broadcast_to(designs, (len(state), *designs.shape[1:])), order="C")
+    spread = designs.repeat(len(state) // len(designs), axis=0)
     if spread.shape[-1] < _LARGE_BLOCK:
         _substitute(spread, state)
         return spread

@@ -152,6 +152,7 @@ class Ensemble(NamedTuple):
         change = self.metric.whitened(gradient - self.gradients[index])
         return float(change @ change)
 
+    @np.errstate(divide="ignore")
     def fitted_to(self, target: JointTarget, trace: Trace) -> "Ensemble":
         """With the coordinates and the metric that suit these draws."""
         points, gradients, mask = trace.points, trace.gradients, self.mask

@@ -77,8 +77,8 @@ class Known:
         if self._table is not None:
             return self._table[0]
         shape = len(contexts), len(self._model.arms)
-        arms = np.broadcast_to(np.arange(shape[1]), shape)
-        contexts = np.broadcast_to(contexts[:, None], (*shape, contexts.shape[1]))
+        arms = np.arange(shape[1])[None].repeat(shape[0], axis=0)
+        contexts = contexts[:, None].repeat(shape[1], axis=1)
         if outcomes is None:
             outcomes = np.ones((*shape, self._model.outcome_layout.size * self.uses_outcomes))
         return self.unchecked(Rows(arms, outcomes, contexts, arms))
