@@ -11,6 +11,10 @@ from helpers import ARM, assert_mean, build, draws_of, frequencies, grid_prob_be
 from scipy import special, stats
 
 import bayesbandit as bb
+from bayesbandit.inference.density.joint import joint_density_of
+from bayesbandit.inference.nuts import kernel
+from bayesbandit.inference.nuts.chains import Ensemble
+from bayesbandit.model.problem import read_model
 
 pytestmark = pytest.mark.usefixtures("nuts_costs_nothing")
 
@@ -214,3 +218,29 @@ def test_models_that_hint_at_modes_or_walls_never_leave_the_particles():
 
     for model in (bb.models.mixture_prior(2), bb.models.spike_and_slab(2), build(walled, 2)):
         assert "may have modes, walls" in repr(bb.Bandit(model, inference="mcmc"))
+
+
+def test_a_spread_that_rounding_erases_makes_no_false_peak():
+    def body():
+        level, spread = pm.Normal("level", -6, 1), pm.HalfNormal("spread", 0.5)
+        pm.Bernoulli("reward", logit_p=pm.Normal("logit", level, spread, **ARM), **ARM)
+
+    problem = read_model(build(body, range(80)))
+    density = joint_density_of(problem)
+    mask, features = 1.0 * (density.coordinates.groups >= 0), density.features(problem.no_rows)
+    standard = np.random.default_rng(0).normal(size=80)
+    heights = [density(np.r_[-6, log, standard], mask, features)[0] for log in -np.arange(5.0, 60)]
+    assert np.argmax(heights) == 0
+
+
+def test_chains_that_do_not_move_leave_the_posterior_to_the_particles(monkeypatch):
+    def frozen(self, target, start, n, *settings):
+        points, gradients, stats = run(self, target, start, n, *settings)
+        stats[:, kernel.STATS.index("acceptance_rate")] = 0.0
+        return np.zeros_like(points), gradients, stats
+
+    run = Ensemble.run
+    monkeypatch.setattr(Ensemble, "run", frozen)
+    bandit = bb.Bandit(MODEL, context=["x"], inference="mcmc", random_seed=0)
+    bandit.update_from(rounds(300, 0))
+    assert "chains of NUTS failed" in repr(bandit)

@@ -26,6 +26,7 @@ from bayesbandit.model.reading.model_graph import ModelGraph
 
 # Their last two parameters are the location and scale of the unconstrained variable.
 _LOCATION_SCALE = (pm.Normal, pm.LogNormal, pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic)
+_RESOLUTION = 1e-13  # A deviation of this share of a number still has three digits beside it.
 
 
 class _Change(NamedTuple):
@@ -128,14 +129,21 @@ def _change_for(rv: Variable) -> tuple[list[Variable], Callable[..., _Change]]:
 
 
 def _shift_and_scale(free: Variable, location: Variable, scale: Variable) -> _Change:
-    log_jacobian = pt.log(scale) + np.zeros(free.type.shape)
+    log_jacobian = _log_scale(scale, location) + np.zeros(free.type.shape)
     return _Change(location + scale * free, (free - location) / scale, log_jacobian)
+
+
+def _log_scale(scale: Variable, location: Variable) -> Variable:
+    """With a wall where rounding would erase the variable, and leave a high, false plateau."""
+    return pt.log(scale) + pt.switch(scale > _RESOLUTION * pt.abs(location), 0.0, -np.inf)
 
 
 def _correlate(free: Variable, mean: Variable, covariance: Variable) -> _Change:
     root = pt.linalg.cholesky(covariance)
     standard = pt.linalg.solve_triangular(root, free - mean, lower=True, b_ndim=1)
-    log_jacobian = pt.log(pt.diagonal(root, axis1=-2, axis2=-1)) + np.zeros(free.type.shape)
+    log_jacobian = _log_scale(pt.diagonal(root, axis1=-2, axis2=-1), mean) + np.zeros(
+        free.type.shape
+    )
     return _Change(mean + pt.matvec(root, free), standard, log_jacobian)
 
 

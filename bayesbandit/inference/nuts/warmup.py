@@ -48,11 +48,18 @@ def cold_start(
         parameters, mask = target.density.coordinates.parameters, chains.mask
         chains, trace = chains.retuned(target, n, stream)
         seen = watched(parameters(trace.points[:, n // 4 :].reshape(-1, target.density.size), mask))
-        if do_agree := _r_hat(seen.reshape(len(starts), -1, seen.shape[-1])) < _DISAGREEMENT:
+        do_agree = _r_hat(seen.reshape(len(starts), -1, seen.shape[-1])) < _DISAGREEMENT
+        if do_agree and _is_moving(trace):
             break
+    if not _is_moving(trace):
+        return None, False
     chains = chains.with_step_settled(target, stream)
     points, gradients = chains.points[:N_CHAINS], chains.gradients[:N_CHAINS]
     return chains._replace(points=points, gradients=gradients), do_agree
+
+
+def _is_moving(trace: Trace) -> bool:
+    return bool(trace.stat("acceptance_rate").mean() > ACCEPTANCE / 2)
 
 
 def settled(chains: Ensemble, target: JointTarget, stream: Stream) -> Ensemble:
@@ -92,12 +99,8 @@ def _descended(
             metric = chain.metric.refitted(trace.points, trace.gradients)
             chain = chain._replace(metric=metric, step_size=float(trace.stat("step_size")[0, -1]))
             levels.append(trace.stat("lp").mean())
-            is_moving = trace.stat("acceptance_rate").mean() > ACCEPTANCE / 2
-            if (
-                len(levels) > 3
-                and is_moving
-                and levels[-1] < levels[-3] + np.sqrt(target.density.size)
-            ):
+            is_level = len(levels) > 3 and levels[-1] < levels[-3] + np.sqrt(target.density.size)
+            if is_level and _is_moving(trace):
                 break
         found.append(chain)
         traces.append(trace)
