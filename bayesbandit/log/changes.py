@@ -7,6 +7,8 @@ from itertools import repeat
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from bayesbandit.errors import DataError
 from bayesbandit.log import totals
@@ -19,6 +21,7 @@ from bayesbandit.schema.labels import UNKNOWN
 from bayesbandit.schema.rows import Columns, taken
 
 _log = logging.getLogger("bayesbandit")
+_SMALL_BATCH = 20  # A log that is so many times longer is better searched by its lasting index.
 
 
 def change_to(log: Log, batch: Batch, is_cumulative: bool = False) -> Change:
@@ -68,14 +71,18 @@ def with_reading(change: Change, **reading: object) -> Change:
 
 def places_of(log: Log, ids: np.ndarray) -> np.ndarray:
     """The row that has each id, or ``UNKNOWN``."""
-    # An export lists the known rows first and in their order, and those need no index.
-    n = min(len(ids), len(log))
-    n = n if n == len(log) and np.array_equal(ids[:n], log.column("id")) else 0
-    places = np.full(len(ids), UNKNOWN)
-    places[:n] = np.where(ids[:n] != "", np.arange(n), UNKNOWN)
-    if n < len(ids) and log.places:
-        places[n:] = np.fromiter(map(log.places.get, ids[n:].tolist(), repeat(UNKNOWN)), np.int64)
-    return places
+    places, n = np.full(len(ids), UNKNOWN), len(log)
+    if "id" not in log.names:
+        return places
+    if _SMALL_BATCH * len(ids) < n:
+        return np.fromiter(map(log.places.get, ids.tolist(), repeat(UNKNOWN)), np.int64)
+    # An export lists the known rows first and in their order, and those need no search.
+    n *= np.array_equal(ids[:n], log["id"])
+    places[:n] = np.arange(n)
+    if n < len(ids):
+        wanted, known = (pa.array(own, pa.large_string()) for own in (ids[n:], log["id"]))
+        places[n:] = pc.index_in(wanted, known).fill_null(UNKNOWN)
+    return np.where(ids != "", places, UNKNOWN)
 
 
 def rows_differ(old: Columns, new: Columns) -> np.ndarray:
