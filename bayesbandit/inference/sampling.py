@@ -418,6 +418,10 @@ class SamplingEngine(Engine[Sampled]):
                         self._density, anchor.sampler, anchor.past.of(), anchor.seed
                     )
                 anchor.memo["chains"] = reuse.kept(made)
+                # The looks that follow reweight these draws, and should not wait for a compiler.
+                self.problem.likelihood.pointwise(
+                    self.problem.graph.probes.parameters, self.problem.no_rows
+                )
         return anchor.memo["chains"]
 
     def _with_usable_anchor(self, state: Sampled) -> Sampled:

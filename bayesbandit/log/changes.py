@@ -106,7 +106,7 @@ def _by_id(log: Log, batch: Batch) -> Change:
     columns = totals.checked(log.problem, _completed(log, batch, places), batch.names)
     # Sorted hashes rule out repeats several times faster than a set does.
     keys = places[places != UNKNOWN], np.fromiter(map(hash, ids[places == UNKNOWN]), np.int64)
-    if not all(np.diff(np.sort(own)).all() for own in keys):
+    if any(len(own) > 1 and not np.diff(np.sort(own)).all() for own in keys):
         # An id keeps the place of its first row, and the contents of its last.
         order = np.arange(len(ids))
         last = pd.Series(order).groupby(np.where(ids == "", order, ids), sort=False).last()

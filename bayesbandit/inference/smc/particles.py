@@ -403,7 +403,10 @@ class Update:
             self.sampler(index),
         )
         rows = rows_of(density, self.past, index)
-        particles = self._at_mode(index, rows) if is_far or population.is_in_doubt else None
+        # A study's logs are many and short, and scouts would cost more than they spare.
+        is_worth_trying = len(self.past.merged) == 1 or len(rows) > CHEAP_ROWS
+        is_lost = is_far or population.is_in_doubt
+        particles = self._at_mode(index, rows) if is_lost and is_worth_trying else None
         if particles is None and not population.is_in_doubt:
             with suppress(CollapseError):
                 found, info = (
