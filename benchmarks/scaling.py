@@ -97,6 +97,20 @@ def sampled_studies():
     show("Microseconds a round, in 100 replications of 1,000 rounds on MCMC", [row])
 
 
+def separable_studies():
+    def microseconds(model, inference, replications):
+        play = partial(simulate, bb.Bandit(model, inference=inference), model, horizon=1000)
+        play(replications=1)
+        return cpu_seconds(partial(play, replications=replications)) * 1e3 / replications
+
+    rows = []
+    for name in "mixture_prior", "spike_and_slab":
+        model = getattr(bb.models, name)(10)
+        grid, sampled = microseconds(model, "quadrature", 500), microseconds(model, "mcmc", 10)
+        rows.append({"model": name, "quadrature": grid, "mcmc": sampled, "ratio": sampled / grid})
+    show("Microseconds a round, in studies of 1,000 rounds", rows)
+
+
 def contexts():
     rng, row = np.random.default_rng(0), {}
     x, columns = rng.standard_normal((10_000, 5)), [f"x_{i}" for i in range(5)]
@@ -111,4 +125,4 @@ def contexts():
 
 
 if __name__ == "__main__":
-    run(sampled_studies, contexts, studies, workers, logs, assignments)
+    run(sampled_studies, separable_studies, contexts, studies, workers, logs, assignments)
