@@ -96,3 +96,24 @@ def test_a_pool_may_give_up_on_an_arm(n_rows):
     assert round(exact[0]) == (n_rows > 1)
     np.testing.assert_allclose(bandit.prob_best(), exact, atol=4.5 * 0.01)
     np.testing.assert_allclose(frequencies(bandit, 2000), exact, atol=4.5 * 0.016)
+
+
+@pytest.mark.slow
+def test_a_leader_that_falls_is_left_under_a_discount():
+    model = bb.models.student_t(10, mu=100, sigma=20)
+    bandit, rng = bb.Bandit(model, discount=0.9, random_seed=0), np.random.default_rng(0)
+    levels, arms = np.r_[110, np.linspace(90, 100, 9)], np.arange(10).repeat(20)
+    for day in range(26):
+        levels[0] = 110 if day < 16 else 80
+        bandit.update_from({"arm": arms, "reward": levels[arms] + rng.standard_t(4, len(arms))})
+    assert bandit.prob_best()[0] == frequencies(bandit, 200)[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_arms", [38, 39])
+def test_a_first_outlier_is_outweighed_with_any_number_of_arms(n_arms):
+    bandit = bb.Bandit(bb.models.student_t(n_arms, mu=100, sigma=50), random_seed=0)
+    rounds = [(0, 200), *((arm, 100) for arm in np.arange(1, n_arms).repeat(3)), *[(0, 95)] * 10]
+    for (arm, level), noise in zip(rounds, np.random.default_rng(0).normal(size=200), strict=False):
+        bandit.update(arm, level + noise)
+    assert bandit.prob_best()[0] == frequencies(bandit, 200)[0] == 0
