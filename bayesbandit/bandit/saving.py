@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from bayesbandit import __version__
 from bayesbandit.agent.learner import States
 from bayesbandit.agent.settings import Agent
 from bayesbandit.convert.sources import converted_like
@@ -112,4 +112,5 @@ def read_successor(
 
 def _maker(agent: Agent) -> str:
     """A state is of use only to the very programs that made it."""
-    return f"{__version__} {agent.engine.inference} {model_digest(agent.problem)}"
+    releases = " ".join(map(version, ["bayesbandit", "pymc", "pytensor"]))
+    return f"{releases} {agent.engine.inference} {model_digest(agent.problem)}"

@@ -1,1 +1,1 @@
-"""Posteriors: one small protocol, the conjugate families, and the MCMC engine."""
+"""Posteriors: what an engine is, the engines, and looks at their states."""

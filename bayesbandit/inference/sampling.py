@@ -241,10 +241,8 @@ class SamplingEngine(Engine[Sampled]):
         )
         may_reuse = len(rows) == 1 == discount and rows.weight.min(initial=0) >= 0
         if self._density.can_ignore_outliers:
-            restores, fits = (
-                not self.problem.contexts,
-                None if watch.can_ignore_arms(self._density) else fits,
-            )
+            restores = not self.problem.contexts
+            fits = None if watch.can_ignore_arms(self._density) else fits
             state = state._replace(watch=state.watch.after(rows, fits, discount, restores))
             if state.watch.slack.min() < 0:
                 state, has_rivals = self._inspected(state, stream)
@@ -305,10 +303,8 @@ class SamplingEngine(Engine[Sampled]):
         """None unless NUTS runs, and its chains agree."""
         if joint_density_of(self.problem) is None or not len(rows := state.past.of()):
             return None
-        size, warm = (
-            self._density.block_size,
-            state.sampler if isinstance(state.sampler, Walk) else None,
-        )
+        size = self._density.block_size
+        warm = state.sampler if isinstance(state.sampler, Walk) else None
         walk, do_agree = self._nuts.started(rows, size < _WIDE, stream, warm)
         if walk is None or not (do_agree or size >= _BEYOND_PARTICLES):
             return None
@@ -338,9 +334,8 @@ class SamplingEngine(Engine[Sampled]):
         for index in np.flatnonzero(is_due).tolist():
             (replication, block), sampler = divmod(index, n_blocks), state.sampler
             if isinstance(sampler, Walk):
-                draws = density.to_blocks(self._nuts.free_draws(sampler, watch.N_DRAWS, stream))[
-                    block
-                ]
+                free = self._nuts.free_draws(sampler, watch.N_DRAWS, stream)
+                draws = density.to_blocks(free)[block]
             else:
                 assert sampler is not None
                 draws = sampler.some(index, watch.N_DRAWS)
