@@ -288,12 +288,14 @@ class SamplingEngine(Engine[Sampled]):
             fits = update.absorb(rows)
             update.move_due()
             budget.check(budget.latest)
-        except (OverBudgetError, InferenceError):
+        except (OverBudgetError, InferenceError) as error:
             if np.isnan(state.debt):
                 raise
             later = state._replace(past=state.past.faded(discount).extended(rows))
             if started := self._started_cold(later, stream):
                 return started, None
+            if isinstance(error, InferenceError):
+                raise
             return self._absorbed(state._replace(debt=np.nan), rows, stream, discount, donate)
         debt = max(state.debt + budget.spent - transition, 0.0)
         return state._replace(sampler=update.cloud, past=update.past, debt=debt), fits
