@@ -152,7 +152,7 @@ class LaplaceEngine(Engine[Approximation]):
         is_stale = np.full(modes.shape[:2], discount < 1)
         is_stale[np.arange(len(rows))[:, None], rows.arm * density.arms_are_independent] = True
         for place in map(tuple, np.argwhere(is_stale).tolist()):
-            own = past.of(place[0], place[1] if density.arms_are_independent else None)
+            own = past.of(place[0], density.arm_of(place[1]))
             found = at_mode(Target(density, place[1], own), Gaussian(modes[place], roots[place]))
             if found is None:
                 raise InferenceError("The posterior has no smooth peak. Use inference='auto'.")
@@ -182,6 +182,6 @@ class LaplaceEngine(Engine[Approximation]):
             np.linalg.slogdet(np.sqrt(2 * np.pi) * state.roots[0])[1].sum(),
         )
         for block, mode in enumerate(state.modes[0]):
-            own = state.past.of(0, block if density.arms_are_independent else None)
+            own = state.past.of(0, density.arm_of(block))
             total += Target(density, block, own).log_density(mode[:, None])[0]
         return float(total)

@@ -174,7 +174,7 @@ class QuadratureEngine(Engine[Grids]):
         """In place, if it fits. A grid that starts afresh sheds the nodes that it has outlived."""
         nodes, past = state.nodes, state.past.joined()
         replication, block = divmod(index, len(self._priors))
-        rows = past.of(replication, block if self._density.arms_are_independent else None)
+        rows = past.of(replication, self._density.arm_of(block))
         target, size = Target(self._density, block, rows), nodes.shape[2]
         unpadded = nodes[index, :, : np.flatnonzero(np.diff(nodes[index, PLACE]))[-1] + 2]
         own = None if is_afresh else grid.refined(unpadded, target)

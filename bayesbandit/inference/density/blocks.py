@@ -61,6 +61,10 @@ class Density:
         kinds = [np.full(s, is_discrete(model.source[n])) for n, s in prior.layout.shapes.items()]
         self.is_discrete = self.to_blocks(self.prior.layout.join(kinds, (1,)))[0, :, 0] > 0
 
+    def arm_of(self, block: int) -> int | None:
+        """The one arm whose rows bear on a block, or None if all arms' do."""
+        return block if self.arms_are_independent else None
+
     def columns(self, rows: Rows) -> list[np.ndarray]:
         """What the programs of the likelihood take after the coordinates."""
         return [

@@ -127,7 +127,7 @@ def rows_of(density: Density, past: Past, index: int) -> Rows:
 def place_of(density: Density, index: int) -> tuple[int, int | None]:
     """A population's replication, and its arm if it has just one."""
     replication, block = divmod(index, len(density.blocks))
-    return replication, block if density.arms_are_independent else None
+    return replication, density.arm_of(block)
 
 
 def by_block(density: Density, rows: Rows) -> dict[int, Rows]:
