@@ -18,6 +18,7 @@ from .conjugate import (
     normal_inverse_gamma,
 )
 from .contextual import linear, logistic, segmented
+from .drifting import drifting_gaussian, drifting_rates
 from .outcomes import (
     bought_then_spent,
     delayed_conversion,
@@ -37,6 +38,8 @@ __all__ = [
     "delayed_conversion",
     "dirichlet_categorical",
     "dirichlet_multinomial",
+    "drifting_gaussian",
+    "drifting_rates",
     "efficacy_toxicity",
     "gamma_exponential",
     "gamma_poisson",

@@ -1,5 +1,6 @@
 """A live bandit's log with the posterior that is kept in step with it, and frozen views of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +16,15 @@ from bayesbandit.log.record import Change, Log
 from bayesbandit.model.problem import Problem
 from bayesbandit.policies import Situation
 from bayesbandit.randomness import derived_seed, generator
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.clock import Clock
+from bayesbandit.schema.rows import Rows, Timeline, timeline_of
+
+type Revision = Callable[[Posterior], bool]
+"""Brings a posterior up to date, or is False if that must be fitted again."""
+
+
+def _exchange(old: Rows, new: Rows, discount: float) -> Revision:
+    return lambda posterior: posterior.amend(old[None], new[None], discount)
 
 
 class States(NamedTuple):
@@ -42,7 +51,7 @@ class Learner:
     def __init__(
         self, agent: Agent, log: Log, rng: np.random.Generator, states: States | None
     ) -> None:
-        self._agent, self.log, self._rng = agent, log, rng
+        self._agent, self.log, self._rng, self._moves = agent, log, rng, agent.problem.moves
         if states is None:
             self._adopt(self._fitted(log) if agent.keeps_posterior else None)
         else:
@@ -60,48 +69,65 @@ class Learner:
         assert self.posterior is not None
         return self.posterior
 
-    def absorb(self, rows: Rows, n_staged: int) -> None:
-        """Begin a period with the staged rows, which ``rows`` are as the posterior counts them."""
+    def absorb(self, rows: Rows, n_staged: int, clock: Clock | None = None) -> None:
+        """Take the staged rows, which ``rows`` are as the posterior counts them.
+
+        They make a period of their own, or else are in the last of a ``clock`` that has gone on.
+        """
         log, posterior, (n_rows, periods) = self.log, self.posterior, self.log.end
+        end, old = (n_rows + n_staged, clock.n_periods if clock else periods + 1), log.clock
         if posterior is None:
-            log.end = n_rows + n_staged, periods + 1
+            log.end, log.clock = end, clock or old
             return
         live, settled = posterior.state, self.settled
         before = self._rng.bit_generator.state if self._draws_to_learn else None
         try:
-            posterior.observe(rows, log.discount)
-            self.settled, log.end = posterior.state, (n_rows + n_staged, periods + 1)
+            if clock:
+                posterior.advance(end[1] - 1 - log.present)
+                posterior.observe(rows, log.discount ** (end[1] - periods))
+                log.clock = clock
+            else:
+                posterior.observe(rows, log.discount)
+                if self._moves:
+                    posterior.advance(1)
+            self.settled, log.end = posterior.state, end
         except BaseException:
-            posterior.state, self.settled, log.end = live, settled, (n_rows, periods)
+            posterior.state, self.settled = live, settled
+            log.end, log.clock = (n_rows, periods), old
             self._rng.bit_generator.state = before or self._rng.bit_generator.state
             raise
 
     def apply(self, change: Change) -> None:
         """Add the rows that are new, and amend those that are known."""
-        log, period = self.log, self.log.end[1] - 1 + change.begins_period
-        old, new = log.weigh(log.take(change.places)), log.weigh(change.added)
-        if len(change.places):
-            new = Rows.concatenate([log.weigh(change.amended, period), new])
-        self._commit(old, new, log.discount**change.begins_period, log, change)
+        log, (places, amended, added, n_periods, _, clock) = self.log, change
+        is_rewound = log.is_renumbered_by(clock) or n_periods < log.end[1]
+        if self._moves:
+            present = n_periods - bool(clock.kind)
+            timeline = timeline_of(*log.dated(added), log.present, present)
+            if is_rewound or len(places) or timeline[0][1] < 0:
+                return self._commit(lambda posterior: False, log, change)
+            return self._commit(lambda posterior: posterior.follow(timeline), log, change)
+        old, new = log.weigh(log.take(places)), log.weigh(added, n_periods - 1)
+        if len(places):
+            new = Rows.concatenate([log.weigh(amended, n_periods - 1), new])
+        if is_rewound and log.discount < 1:
+            return self._commit(lambda posterior: False, log, change)
+        discount = log.discount ** (n_periods - log.end[1])
+        return self._commit(_exchange(old, new, discount), log, change)
 
     def replace(self, log: Log) -> None:
         """Go on with another log, such as this one merged with another writer's."""
         old = self.log.weighted()
         rows = Rows.concatenate([log.weighted(), old.with_weight(-old.weight)]).merged()
-        self._commit(
-            rows.with_weight(-rows.weight)[rows.weight < 0], rows[rows.weight > 0], 1.0, log
-        )
+        old, new = rows.with_weight(-rows.weight)[rows.weight < 0], rows[rows.weight > 0]
+        self._commit((lambda posterior: False) if self._moves else _exchange(old, new, 1.0), log)
 
-    def _commit(
-        self, old: Rows, new: Rows, discount: float, log: Log, change: Change | None = None
-    ) -> None:
-        """The posterior exchanges old rows for new, or else is fitted to the changed log."""
+    def _commit(self, revise: Revision, log: Log, change: Change | None = None) -> None:
         posterior, before = self.posterior, self._rng.bit_generator.state
-        has_news = bool(len(old) or len(new) or discount < 1)
         try:
-            if posterior is not None and has_news:
-                posterior = Posterior(posterior.engine, posterior.state, posterior.stream)
-                if not posterior.amend(old[None], new[None], discount):
+            if posterior is not None:
+                posterior = Posterior(posterior.engine, state := posterior.state, posterior.stream)
+                if not revise(posterior):
                     after = log.copy()
                     if change is not None:
                         after.apply(change)
@@ -110,14 +136,16 @@ class Learner:
                 if change is not None:
                     log.apply(change)
                 self.log = log
-                self._adopt(posterior, None if has_news else self.settled)
+                self._adopt(
+                    posterior, self.settled if posterior and posterior.state is state else None
+                )
         except BaseException:
             if self.posterior is not posterior:
                 self._rng.bit_generator.state = before
             raise
 
     def _fitted(self, log: Log) -> Posterior:
-        return Posterior.fitted(self._agent.engine, log.weighted(), self._rng)
+        return Posterior.fitted(self._agent.engine, log.timeline(), self._rng)
 
     def _adopt(self, posterior: Posterior | None, settled: Any = None) -> None:
         self.posterior = posterior
@@ -166,10 +194,14 @@ class View:
         return self.log.weighted().merged()
 
     @cached_property
+    def timeline(self) -> Timeline:
+        return self.log.timeline() if self.problem.moves else [(self.rows, 0)]
+
+    @cached_property
     def posterior(self) -> Posterior:
         if self.live is not None:
             return self.live
-        return Posterior.fitted(self.agent.engine, self.rows, generator(self.seed, "posterior"))
+        return Posterior.fitted(self.agent.engine, self.timeline, generator(self.seed, "posterior"))
 
     @cached_property
     def look(self) -> Look:
@@ -178,4 +210,4 @@ class View:
     @cached_property
     def refit(self) -> Refit:
         """A second opinion, fitted from the prior, with the evidence."""
-        return self.posterior.refit(self.rows, derived_seed(self.seed, "refit"))
+        return self.posterior.refit(self.timeline, derived_seed(self.seed, "refit"))

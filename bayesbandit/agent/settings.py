@@ -34,6 +34,11 @@ class Agent:
                 "The model has no unknown parameter, so there is nothing to learn. Give its "
                 "parameters priors. A model with fixed ones can be a study's world."
             )
+        if discount < 1 and problem.moves:
+            raise ModelError(
+                "discount cannot be used with a moving model, whose steps say how fast it forgets. "
+                "Make a Bandit with discount=1, and give any history to its update_from."
+            )
         if discount < 1 and problem.outcomes.depends_on_parameters:
             raise ModelError(
                 "discount cannot be used where the possible rewards depend on the parameters: what "
@@ -55,7 +60,7 @@ class Agent:
     @property
     def keeps_posterior(self) -> bool:
         """False where that would be sampling that nobody reads."""
-        return self.engine.draws_are_independent or self.rule.uses_posterior
+        return self.engine.draws_are_independent or self.rule.uses_posterior or self.problem.moves
 
     def start(self, replications: int, rng: np.random.Generator) -> Posterior | None:
         """For a study, which updates it in place."""

@@ -1,5 +1,6 @@
 """A bandit's beliefs with xarray's labels: ArviZ's DataTree, one draw, and their course in time."""
 
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
@@ -11,10 +12,11 @@ from bayesbandit import __version__
 from bayesbandit.agent.learner import View
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import Posterior, best_shares, mean_best_shares
+from bayesbandit.log.record import Log
 from bayesbandit.model.export import OBSERVATION, named_draws, observations
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import derived_seed, generator
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Rows, timeline_of
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 from bayesbandit.theory.entropy import entropy_of, prior_best
 
@@ -138,30 +140,59 @@ def draw_from(posterior: Posterior, context: np.ndarray) -> xr.Dataset:
     return template.copy(data=dict(zip(template.data_vars, arrays.values(), strict=True)))
 
 
+def beliefs_after(view: View, ends: Iterable[int]) -> Iterator[tuple[Posterior, Rows]]:
+    """The posterior after each number of rows, in order of period, and the rows that led there.
+
+    It stands in the period of the last of those rows, and is changed by the next.
+    """
+    log, engine, period = view.log, view.agent.engine, 0
+    posterior, order = Posterior.prior(engine, 1, generator(view.seed, "replay")), log.in_order()
+    for start, end in pairwise([0, *ends]):
+        columns, before = log.take(order[start:end]), period
+        period = int(columns["period"][-1])
+        if view.problem.moves:
+            posterior.follow(timeline := timeline_of(*log.dated(columns), before, period))
+            yield posterior, timeline[-1][0]
+        else:
+            rows = log.weigh(columns, period)
+            posterior.observe(rows[None], log.discount ** (period - before))
+            yield posterior, rows
+
+
+def period_ends(log: Log, most: int) -> np.ndarray:
+    """The number of rows up to the end of each period, or of so many evenly spread ones."""
+    ends = np.unique(log["period"], return_counts=True)[1].cumsum()
+    return ends[np.unique(np.linspace(len(ends) - 1, 0, min(most, len(ends))).round().astype(int))]
+
+
 def replay(view: View, context: np.ndarray | None, points: int) -> xr.Dataset:
-    """Pulls at up to ``points`` times, with P(best) and its entropy unless a context is lacking."""
-    agent, problem, rows, periods = view.agent, view.problem, view.log.rows, view.log["period"]
+    """Pulls at up to ``points`` times, with P(best) and its entropy unless a context is lacking.
+
+    Rounds that were given as counts have no order within their period.
+    """
+    problem, log = view.problem, view.log
+    rows = log.rows[log.in_order()]
     ends = np.unique(np.linspace(0, len(rows), points + 1).round().astype(int))
+    if np.any(rows.weight > 1) or log.clock.kind:
+        ends = np.append(0, period_ends(log, points))
     pulls = np.array([np.bincount(rows.arm[:n], rows.weight[:n], len(problem.arms)) for n in ends])
     coords = {"t": pulls.sum(axis=1).astype(np.int64), "arm": problem.arms.index}
     trajectory = xr.Dataset({"pulls": (("t", "arm"), pulls.astype(np.int64))}, coords)
     if context is None:
         return trajectory
 
-    posterior, period = Posterior.prior(agent.engine, 1, generator(view.seed, "replay")), 0
     if (allowed := view.allowed()) is None:
         chances = [prior_best(problem, context).probabilities]
     else:
         chances = [Look.at_prior(problem).prob_best(context, allowed)[0]]
-    for start, end in pairwise(ends):
-        latest = periods[end - 1]
-        posterior.observe(
-            view.log.weighted(start, end, latest)[None], agent.discount ** (latest - period)
-        )
-        period = latest
-        chances.append(
-            mean_best_shares(posterior.sample_values(context, _REPLAY_DRAWS), allowed)[0]
-        )
+    # An arm that was added later is no contender until it has begun, unless none has.
+    begins = np.where(pulls[-1] > 0, (pulls > 0).argmax(axis=0), 0) * (
+        rows.weight.max(initial=0) > 1
+    )
+    for point, (posterior, _) in enumerate(beliefs_after(view, ends[1:]), start=1):
+        among = view.active & (begins <= point)
+        values = posterior.sample_values(context, _REPLAY_DRAWS)
+        chances.append(mean_best_shares(values, among if among.any() else allowed)[0])
     return trajectory.assign(
         prob_best=(("t", "arm"), chances), entropy=("t", special.entr(chances).sum(axis=1))
     )

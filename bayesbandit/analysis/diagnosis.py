@@ -171,7 +171,8 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
 @np.errstate(all="ignore")
 def _likelihood_mismatch(view: View) -> float:
     """A refit shares the engine's faults. The model's own density, on the log, does not."""
-    if (found := view.agent.engine.absorbed_likelihood(view.posterior.state)) is None:
+    engine = view.agent.engine
+    if engine.moves or (found := engine.absorbed_likelihood(view.posterior.state)) is None:
         return 0.0
     points, absorbed = found
     logged = view.problem.likelihood.pointwise(points, view.rows) @ view.rows.weight

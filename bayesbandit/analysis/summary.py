@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from scipy import special
 
 from bayesbandit.agent.learner import View
+from bayesbandit.analysis.datasets import beliefs_after, period_ends
 from bayesbandit.analysis.replicates import for_level
 from bayesbandit.errors import DataError, number_in
 from bayesbandit.inference.look import FEW, Look
@@ -29,6 +31,7 @@ CONTROL_COLUMNS = ["lift", "lift_lb", "lift_ub", "difference", "prob_beats_contr
 _NOT_POSITIVE = 0.001
 # Each segment takes a look of its own, and nobody reads a longer table.
 MAX_SEGMENTS = 1000
+_MOST_POINTS = 100  # Of a plot by period.
 # Wide models get fewer draws, so that they hold about this many numbers.
 _MOST_NUMBERS, _LEAST_DRAWS = 2_000_000, 200
 
@@ -98,6 +101,30 @@ def summarize_arms(
         lift = _lift(amounts, amounts[:, control], [0.5, *levels])
         columns |= dict(zip(CONTROL_COLUMNS, [*lift, difference, beats], strict=True))
     return pd.DataFrame(columns, index=problem.arms.index)
+
+
+def values_by_period(view: View, context: np.ndarray) -> xr.Dataset:
+    """Quantiles of each arm's ``value`` as it was known then, and the ``observed`` mean since the
+    point before. Neighbouring periods are joined if they are many. An arm begins with its rows."""
+    problem, log, order = view.problem, view.log, view.log.in_order()
+    ends, levels = period_ends(log, _MOST_POINTS), np.array([1 - CI_PROB, 1, 1 + CI_PROB]) / 2
+    periods, values, observed = log["period"][order[ends - 1]], [], []
+    for places, (posterior, _) in zip(
+        np.split(order, ends[:-1]), beliefs_after(view, ends), strict=True
+    ):
+        values.append(np.quantile(posterior.sample_values(context, FEW)[0], levels, axis=0))
+        observed.append(observed_values(problem, rows_in(problem, log.rows[places], context)))
+    first = np.full(len(problem.arms), periods[-1])
+    np.minimum.at(first, log["arm"], log["period"])
+    values = [
+        np.where(period >= first, own, np.nan) for period, own in zip(periods, values, strict=True)
+    ]
+    sign = -1 if is_minimized(problem) else 1
+    variables = {
+        "value": (("period", "level", "arm"), sign * np.array(values)),
+        "observed": (("period", "arm"), sign * np.array(observed)),
+    }
+    return xr.Dataset(variables, {"period": log.clock.starts(periods)})
 
 
 def _lift(amounts: np.ndarray, base: np.ndarray, levels: list[float]) -> np.ndarray:

@@ -95,13 +95,13 @@ def titled_facts(title: str, facts: Mapping[str, Sequence[str]], is_ok: bool | N
 
 
 def describe(view: View) -> dict[str, list[str]]:
-    agent, problem = view.agent, view.problem
+    agent, problem, clock = view.agent, view.problem, view.log.clock
     prior, likelihood, value = formulas(problem.graph)
     retired = problem.arms.index[~view.active].tolist()
     facts = {
         "Arms": [listing(problem.arms.labels, most=10)],
         "Retired": [listing(retired, most=10)] if retired else [],
-        "Prior": [*prior, "(drawn once)"],
+        "Prior": [*prior, f"(drawn once{', and next_ each period' * problem.moves})"],
         "Likelihood": [*likelihood.splitlines(), "(drawn each round)"],
         "Value": [value],
         "Context": [
@@ -110,7 +110,8 @@ def describe(view: View) -> dict[str, list[str]]:
         "Policy": [repr(agent.rule)],
         "Inference": [f"{agent.engine.inference}: {why_chosen(agent.engine, agent.inference)}"],
         "Sampler": [view.live.method] if view.live and view.live.method else [],
-        "Discount": [f"{agent.discount:g} per update"] if agent.discount < 1 else [],
+        "Discount": [f"{agent.discount:g} per period"] if agent.discount < 1 else [],
+        "Present": [str(clock.shown(np.array(clock.span))[1])] if clock.kind else [],
         "Rounds": [f"{view.log.pulls().sum():,}"],
     }
     return {name: lines for name, lines in facts.items() if lines}

@@ -26,7 +26,7 @@ from bayesbandit.bandit.saving import Resume
 from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log import saved
-from bayesbandit.log.changes import change_to, from_table, with_reading
+from bayesbandit.log.changes import advance_to, change_to, from_table, started, with_reading
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.record import Log
 from bayesbandit.log.sums import refuse_sums
@@ -34,11 +34,13 @@ from bayesbandit.log.tables import Batch, Named, Naming, id_of, read_batch
 from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.export import observed_model
 from bayesbandit.model.problem import is_minimized, minimized, read_model
+from bayesbandit.model.unrolling import unrolled_model
 from bayesbandit.output import locked, spinner
 from bayesbandit.policies import Policy, Thompson
 from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, Slate, as_slate
 from bayesbandit.randomness import RandomSeed, derived_seed, generator, root_seed
+from bayesbandit.schema.clock import Clock, Duration, Time, time_of
 from bayesbandit.schema.contexts import Context
 from bayesbandit.schema.rows import Rows, columns_of
 from bayesbandit.theory.entropy import entropy_of
@@ -61,8 +63,10 @@ class Bandit:
         The variables that are drawn each round, in place of ``reward``.
     inference : {"auto", "conjugate", "quadrature", "mcmc", "laplace"}
     discount : float in (0, 1]
-        Each call of ``update`` or ``update_from`` raises the likelihood of all earlier data to
-        this power.
+        Each period raises the likelihood of all earlier data to this power. Without times, each
+        call of ``update`` or ``update_from`` is a period.
+    period : str or timedelta, default "1D"
+        The length of the periods that timestamps are cut into.
     random_seed : int or numpy.random.Generator, optional
         With one, every copy and load continues the same sequence of choices. Leave it out in a
         live experiment, where each must choose independently.
@@ -84,12 +88,13 @@ class Bandit:
         outcomes: Sequence[str] | None = None,
         inference: str = "auto",
         discount: float = 1.0,
+        period: Duration = "1D",
         random_seed: RandomSeed = None,
     ) -> None:
         problem = read_model(model, context, outcomes=outcomes)
         agent = Agent.create(problem, policy, inference, discount)
         resume = Resume(root_seed(random_seed), random_seed is not None)
-        self.__setstate__((agent, Log(agent.problem, agent.discount), resume))
+        self.__setstate__((agent, Log(problem, agent.discount, Clock.of(period)), resume))
 
     def __getstate__(self) -> tuple[Agent, Log, Resume]:
         with self._lock:
@@ -232,6 +237,7 @@ class Bandit:
         repeats: int = 1,
         id: Hashable | None = None,
         propensity: float | None = None,
+        time: Time | None = None,
     ) -> None:
         """Observe a reward from an arm, or ``repeats`` identical rounds.
 
@@ -249,6 +255,8 @@ class Bandit:
             left out is kept, and one that is None is cleared.
         propensity : float, optional
             The chance with which the arm was played, which is kept for ``evaluate``.
+        time : number or timestamp, optional
+            When it was played. A number counts periods. By default, in the present.
         """
         problem = self._problem
         others: dict[str, Any] | None = None
@@ -260,17 +268,42 @@ class Bandit:
             if propensity is not None:
                 others["propensity"] = number_in("propensity", propensity, "(0, 1]")
         with self._lock:
-            if others and others.get("id") in self._log.places:
-                return self._amend(position, reward, contexts, repeats, others)
+            log, clock, kind = self._log, None, ""
+            is_known = others is not None and others.get("id", "") in log.places
+            if time is not None or (log.clock.kind and not is_known):
+                kind, moment = (
+                    (log.clock.kind, log.clock.span[1]) if time is None else time_of(time)
+                )
+                clock, others = (
+                    started(log, kind, (moment, moment)),
+                    (others or {}) | {"time": moment},
+                )
+                others["period"] = clock.period_of(moment)
+                is_known |= moment < log.clock.span[1]
+            if is_known:
+                return self._revise(position, reward, contexts, repeats, others or {}, kind)
             reward = problem.outcomes.one(position, reward, contexts)
-            rows = self._log.stage_one(position, reward, repeats, contexts, others)
+            rows = log.stage_one(position, reward, repeats, contexts, others)
             return self._learner.absorb(
-                rows if repeats else rows[:, :0], repeats > 0 or id is not None
+                rows if repeats else rows[:, :0], repeats > 0 or id is not None, clock
             )
 
-    def _amend(
-        self, arm: int, reward: Any, contexts: np.ndarray, repeats: int, others: dict[str, Any]
+    def advance(self, time: Time) -> None:
+        """Let the present be ``time``, with no new rows, unless it is later already."""
+        with self._lock:
+            self._learner.apply(advance_to(self._log, *time_of(time)))
+
+    def _revise(
+        self,
+        arm: int,
+        reward: Any,
+        contexts: np.ndarray,
+        repeats: int,
+        others: dict[str, Any],
+        kind: str,
     ) -> None:
+        """For a row that amends another, or comes late."""
+        others.pop("period", None)
         outcomes, places = self._problem.outcomes.flattened(reward)
         row = Rows(np.array([arm]), outcomes[None], contexts.copy(), np.array([repeats], float))
         given = {
@@ -278,7 +311,7 @@ class Bandit:
         }
         left_out = [place for place in range(len(outcomes)) if place not in places]
         try:
-            change = change_to(self._log, Batch(columns_of(row) | given, left_out))
+            change = change_to(self._log, Batch(columns_of(row) | given, left_out, kind=kind))
         except DataError as error:
             hint = " What is left out is kept: give None to clear it." * bool(left_out)
             raise DataError(error.problem + hint) from None
@@ -298,6 +331,7 @@ class Bandit:
         sd: str | None = None,
         id: str | Sequence[str] | None = None,
         propensity: str | None = None,
+        time: str | None = None,
         check_sums: bool = True,
     ) -> None:
         """Observe every row of a table, or none if any is bad. The options name its columns.
@@ -324,16 +358,18 @@ class Bandit:
             are the columns that ids last came from, if the table has those.
         propensity : str, optional
             The chance with which the arm was played. By default "propensity", if that is there.
+        time : str, optional
+            When each row was played: numbers, which count periods, or timestamps.
         check_sums : bool
             With ``trials``, refuse rows that are the sums of others.
         """
         problem = self._problem
-        others = {"trials": trials, "mean": mean, "sd": sd, "repeats": repeats}
+        others = {"trials": trials, "mean": mean, "sd": sd, "repeats": repeats, "time": time}
         arm = problem.origin.arm_column if arm is None else arm
         naming = Naming.of(problem, arm, reward, context, id, **others, propensity=propensity)
         sheet = read_table(table, naming.required, naming.optional, problem.arms)
         known = self._log.provenance.reading.get("id") or ["id"] * ("id" in self._log.names)
-        naming = naming.completed(sheet, known)
+        naming = naming.completed(sheet, known, problem.moves)
         with sheet.naming_rows():
             batch = read_batch(sheet, problem, naming)
             if check_sums and not naming.is_history:
@@ -454,9 +490,14 @@ class Bandit:
         return replay(self.view(), contexts, whole_number("points", points))
 
     def to_pymc(self) -> pm.Model:
-        """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like."""
-        log = self.view().log
-        return observed_model(self._problem, log.weighted(), are_rounds="trials" not in log)
+        """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like.
+
+        A moving parameter has a value for each ``period``. ``expected_reward`` is the present's.
+        """
+        view = self.view()
+        if view.problem.moves:
+            return unrolled_model(view.problem, view.timeline, are_rounds="trials" not in view.log)
+        return observed_model(view.problem, view.log.weighted(), "trials" not in view.log)
 
     @spinner("Learning")
     def with_model(

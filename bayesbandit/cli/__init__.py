@@ -17,6 +17,7 @@ _COLUMN_HELP = {
     "trials": "for totals: the column that counts the rounds",
     "mean": "for totals: the column of means, in place of sums",
     "sd": "for totals: the column of standard deviations",
+    "time": "the column of times: timestamps, or numbers that count periods",
 }
 _ID_HELP = "the columns that tell rows apart: a row whose id is known amends the earlier one"
 _LOGS_HELP = "without ids: whether each log has only new rounds, or all rounds so far"
@@ -61,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in _COLUMN_HELP.items():
         advise(f"--{name}", metavar="COLUMN", help=text)
     advise("--id", metavar="COLUMN[,COLUMN]", help=_ID_HELP)
+    advise("--period", metavar="LENGTH", help="what timestamps are cut into (default 1D)")
     advise("--logs", choices=["new", "cumulative"], help=_LOGS_HELP)
     advise("--outcome", **_REPEATED, metavar="NAME[=COLUMN]", help="one of several outcomes")
     advise("--by", **_REPEATED, metavar="NAME[=COLUMN]", help="decide for each segment")

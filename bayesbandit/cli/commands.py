@@ -118,7 +118,6 @@ def _advice(arguments: Namespace) -> tuple[Bandit, str]:
         **_question(log.problem, job, arguments),
         seed=seed,
         job=job,
-        is_in_order="trials" not in job.reading and not log.is_total.any(),
     )
     return bandit, _report(printout, arguments)
 

@@ -32,6 +32,7 @@ from bayesbandit.model.problem import negated, read_model
 from bayesbandit.policies import MinimumShare, Policy, Thompson, policy_from_data
 from bayesbandit.randomness import root_seed
 from bayesbandit.schema.cells import with_labels_of
+from bayesbandit.schema.clock import Clock
 from bayesbandit.schema.fields import TOTALS
 from bayesbandit.schema.labels import UNKNOWN, Arms, listing
 
@@ -69,6 +70,10 @@ def assemble(arguments: Namespace, seed: int | None) -> tuple[Bandit, Job]:
         else:
             agent = Agent.create(read_model(model, declared), policy, arguments.inference)
             log, resume = Log(agent.problem, 1.0), saving.Resume(root_seed(None), False)
+    if arguments.period and (length := Clock.of(arguments.period).length) != log.clock.length:
+        if log.clock.kind:
+            raise DataError("The state has periods of another length. Leave out --period.")
+        log.clock = Clock(length)
 
     if past and (new := [arm for arm in arms if arm not in known]):
         job.news.append(f"New in the experiment: {arms_named(new, most=20)}.")
@@ -120,7 +125,9 @@ def _refuse_clashes(arguments: Namespace) -> None:
 def _given(arguments: Namespace, past: History | None) -> dict[str, Any]:
     """How the options say that the logs are read, in a ``Job``'s terms."""
     given: dict[str, Any] = {
-        key: [column] for key in ("arm", "reward", *TOTALS) if (column := getattr(arguments, key))
+        key: [column]
+        for key in ("arm", "reward", "time", *TOTALS)
+        if (column := getattr(arguments, key))
     }
     if arguments.id:
         given["id"] = [column.strip() for column in arguments.id.split(",")]

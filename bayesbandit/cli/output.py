@@ -29,8 +29,6 @@ class Printout(Report):
 
     Attributes
     ----------
-    is_in_order : bool
-        Whether the history's rows are in order of time, as one log of totals is not.
     world, regret, study
         Of a simulated run. There is a study only if there were several.
     """
@@ -38,7 +36,6 @@ class Printout(Report):
     bandit: Bandit
     seed: int | None
     job: Job | None = None
-    is_in_order: bool = True
     world: pm.Model | None = None
     regret: float | None = None
     study: xr.Dataset | None = None

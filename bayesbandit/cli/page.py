@@ -160,7 +160,7 @@ def _images(report: Printout) -> Iterator[str]:
     yield _image(
         plots.prior_posterior(bandit, context), "Each arm's value, before and after the data"
     )
-    if report.is_in_order and report.rounds:
+    if report.view.log.end[1] > 1 or report.view.log["repeats"].max(initial=0) == 1:
         points = min(max(_POINTS_TIMES_ARMS // len(bandit.arms), _LEAST_POINTS), _MOST_POINTS)
         trajectory = bandit.trajectory(context, points=points)
         yield _image(

@@ -51,7 +51,7 @@ class _LevelRV(RandomVariable):
 _level = _LevelRV("level", signature="()->()", dtype="float64")
 
 
-def _quantile(rv: Variable, level: Variable) -> Variable:
+def quantile_of(rv: Variable, level: Variable) -> Variable:
     """PyTensor draws a Categorical, and so every mixture, one element at a time."""
     if isinstance(rv.owner.op, pm.Categorical):
         ends = rv.owner.inputs[-1].cumsum(axis=-1)
@@ -121,7 +121,7 @@ class ForwardSampler:
             next_rng, level = _level.make_node(rng, static_shape(rv), 0.0).outputs
             try:
                 template = node.op.make_node(rng, node.inputs[1], *stand_ins).default_output()
-                quantile = _quantile(template, level).astype(rv.dtype)
+                quantile = quantile_of(template, level).astype(rv.dtype)
             except NotImplementedError:
                 continue
             [quantile] = drop_settled_switches(

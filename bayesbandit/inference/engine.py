@@ -12,7 +12,7 @@ from bayesbandit.errors import DataError
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.labels import Arms
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Rows, Timeline
 
 _LEVELS = special.ndtr(np.linspace(-6, 6, 241))
 _MOST_NODES = 4000
@@ -153,6 +153,8 @@ class Engine[State](ABC):
         The word for it in ``Bandit(inference=...)``.
     is_automatic : bool
         Whether "auto" may choose it.
+    moves : bool
+        Whether it is for models with moving parameters, in which case it can ``advance``.
     draws_are_independent : bool
         If so, they need no checks of convergence, and cost too little to be worth sparing.
     widest : int
@@ -161,6 +163,7 @@ class Engine[State](ABC):
 
     inference: ClassVar[str]
     is_automatic: ClassVar[bool] = True
+    moves: ClassVar[bool] = False
     draws_are_independent = True
     widest = 250
 
@@ -189,6 +192,10 @@ class Engine[State](ABC):
     def draw(self, state: State, n: int, stream: Stream, donate: bool) -> tuple[State, np.ndarray]:
         """Joint draws to act on, shaped (replication, draw, parameter)."""
 
+    def advance(self, state: State, periods: int, stream: Stream, donate: bool) -> State:
+        """Let the moving parameters take so many steps."""
+        return state
+
     def log_evidence(self, state: State, rows: Rows) -> float:
         """The log marginal likelihood of the rows that one replication has absorbed."""
         return np.nan
@@ -214,10 +221,12 @@ class Engine[State](ABC):
 
         return Chains(batches)
 
-    def refit(self, state: State, rows: Rows, seed: int) -> Refit:
-        """Start again from the prior with one replication's merged rows, as a check on a state."""
-        stream = Stream(np.random.default_rng(seed))
-        fresh = self.observe(self.init(1, stream), rows[None], stream, 1.0, False)
+    def refit(self, state: State, timeline: Timeline, seed: int) -> Refit:
+        """Start again from the prior with one replication's rows, as a check on a state."""
+        fresh = self.init(1, stream := Stream(np.random.default_rng(seed)))
+        for rows, periods in timeline:
+            fresh = self.observe(fresh, rows[None], stream, 1.0, False)
+            fresh = self.advance(fresh, periods, stream, False)
         [parameters] = self.draw(fresh, REFIT_DRAWS, stream, False)[1]
         return Refit(parameters, self.log_evidence(fresh, rows) if len(rows) else 0.0, 0.0)
 

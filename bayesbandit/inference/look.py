@@ -50,7 +50,7 @@ class Look:
 
     @classmethod
     def at_prior(cls, problem: Problem, seed: int = 0) -> "Look":
-        engine = choose_engine(problem)
+        engine = choose_engine(problem, is_still=True)
         if problem.prior.is_reference and not engine.draws_are_independent:
             # A world's likelihood need have no density, which a sampler would ask for.
             return cls(problem, partial(prior_chains, problem, seed), lambda contexts: None, True)

@@ -10,7 +10,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.inference.engine import Engine, Marginals, Refit
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import Stream
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Rows, Timeline
 
 N_SAMPLES = 512
 """The draws behind a summary that a policy needs every round."""
@@ -68,17 +68,33 @@ class Posterior(Belief):
         return cls(engine, engine.init(replications, stream := Stream(rng)), stream, donates)
 
     @classmethod
-    def fitted(cls, engine: Engine[Any], rows: Rows, rng: np.random.Generator) -> "Posterior":
+    def fitted(
+        cls, engine: Engine[Any], timeline: Timeline, rng: np.random.Generator
+    ) -> "Posterior":
         """Of one replication."""
         posterior = cls.prior(engine, 1, rng)
-        posterior.observe(rows[None])
+        posterior.follow(timeline)
         return posterior
 
     def observe(self, rows: Rows, discount: float = 1.0) -> None:
-        """Begin a period: discount the past, and absorb rows shaped (replication, row)."""
+        """Discount the past, and absorb rows shaped (replication, row)."""
         if discount < 1 or rows.arm.size:
             self.state = self.engine.observe(self.state, rows, self.stream, discount, self._is_own)
             self._is_own = self._donates
+
+    def advance(self, periods: int) -> None:
+        if periods and self.problem.moves:
+            self.state = self.engine.advance(self.state, periods, self.stream, self._is_own)
+            self._is_own = self._donates
+
+    def follow(self, timeline: Timeline, replications: int = 1) -> bool:
+        """Give each replication the same rows."""
+        for rows, periods in timeline:
+            self.observe(
+                rows[None][np.zeros(replications, int)] if replications > 1 else rows[None]
+            )
+            self.advance(periods)
+        return True
 
     def amend(self, old: Rows, new: Rows, discount: float = 1.0) -> bool:
         """As ``observe``, but first take back old rows. False, with no change, if it cannot."""
@@ -111,8 +127,8 @@ class Posterior(Belief):
         twin._donates = self._donates
         return twin
 
-    def refit(self, rows: Rows, seed: int) -> Refit:
-        return self.engine.refit(self.state, rows, seed)
+    def refit(self, timeline: Timeline, seed: int) -> Refit:
+        return self.engine.refit(self.state, timeline, seed)
 
     @property
     def method(self) -> str:

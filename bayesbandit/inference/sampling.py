@@ -33,7 +33,7 @@ from bayesbandit.inference.watch import Watch
 from bayesbandit.model.distributions.traits import is_normal
 from bayesbandit.output import spinner
 from bayesbandit.randomness import Stream, generator
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Rows, Timeline
 
 # Work is counted in likelihoods of one row at one point, each of which takes about 10 ns.
 _COMPILING = 1.5e8
@@ -185,7 +185,8 @@ class SamplingEngine(Engine[Sampled]):
             return prior_chains(self.problem, seed)
         return self._reweighted(self._with_usable_anchor(state), seed)
 
-    def refit(self, state: Sampled, rows: Rows, seed: int) -> Refit:
+    def refit(self, state: Sampled, timeline: Timeline, seed: int) -> Refit:
+        [(rows, _)] = timeline
         if isinstance(walk := self._fitted(state).sampler, Walk):
             return self._nuts.refit(walk, rows, seed)
         return chains.refit(self._density, rows, seed)

@@ -1,7 +1,7 @@
 """What a batch, or another writer's copy, does to a log: which rows are new, amended or known."""
 
 import logging
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from itertools import repeat
 
@@ -17,6 +17,8 @@ from bayesbandit.log.reading import Sheet
 from bayesbandit.log.record import BLANKS, Change, Log, column_of, differ
 from bayesbandit.log.tables import Batch, Naming
 from bayesbandit.model.problem import Problem
+from bayesbandit.schema.clock import Clock, hull
+from bayesbandit.schema.fields import RESERVED
 from bayesbandit.schema.labels import UNKNOWN
 from bayesbandit.schema.rows import Columns, taken
 
@@ -29,10 +31,53 @@ def change_to(log: Log, batch: Batch, is_cumulative: bool = False) -> Change:
     change = _by_id(log, batch) if "id" in batch.given else _without_ids(log, batch)
     if is_cumulative:
         change = _replacing(log, change, has_ids="id" in batch.given)
+    change = _dated(log, change, batch)
     if batch.source is None:
         return change
     after = len(log) + len(change.added["arm"]), log.n_amendments + bool(len(change.places))
     return change._replace(provenance=log.provenance.with_source(batch.source, log.moment, after))
+
+
+def advance_to(log: Log, kind: str, time: float) -> Change:
+    clock = started(log, kind, (time, time))
+    clock, none = clock._replace(marks=hull(clock.marks, (time, time))), log.take(slice(0))
+    return Change(np.empty(0, np.int64), none, none, clock.n_periods, log.provenance, clock)
+
+
+def started(log: Log, kind: str, span: Sequence[float]) -> Clock:
+    """The log's clock, with more times."""
+    if not log.clock.kind:
+        log.problem.schema.check_names([*RESERVED, "time"], DataError)
+    return log.clock.including(kind, span, log.end[1])
+
+
+def _dated(log: Log, change: Change, batch: Batch) -> Change:
+    """With each row's period. Where there is a clock, a new row with no time is in the present."""
+    added, amended, n_periods = dict(change.added), dict(change.amended), log.end[1]
+    times = added.get("time", np.full(len(added["arm"]), np.nan))
+    untimed = added["period"][np.isnan(times)] if "period" in added else np.empty(0, np.int64)
+    if untimed.size and "period" in batch.given and not log.clock.kind:
+        added["period"], n_periods = n_periods + added["period"], n_periods + int(untimed.max()) + 1
+    else:
+        added["period"] = np.full(len(times), n_periods)
+    if not (batch.kind or log.clock.kind):
+        return change._replace(added=added, n_periods=max(change.n_periods, n_periods))
+    clock, others = started(log, batch.kind or log.clock.kind, (np.inf, -np.inf)), np.empty(0)
+    clock = clock if log.clock.kind else clock._replace(n_before=n_periods)
+    if "time" in amended:
+        # A time that has been corrected no longer sets the first period, or the present.
+        others = np.append(np.delete(log.column("time"), change.places), amended["time"])
+        clock = clock._replace(span=clock.marks)
+    if (known := (known := np.append(others, times))[~np.isnan(known)]).size:
+        clock = clock._replace(span=hull(clock.span, (float(known.min()), float(known.max()))))
+    elif not log.clock.kind:
+        return change._replace(added=added)
+    added["time"] = np.nan_to_num(times, nan=clock.span[1]) if log.clock.kind else times
+    for own in added, amended:
+        if "time" in own:
+            periods = np.where(np.isnan(own["time"]), own["period"], clock.period_of(own["time"]))
+            own["period"] = periods.astype(np.int64)
+    return Change(change.places, amended, added, clock.n_periods, log.provenance, clock)
 
 
 def from_table(log: Log, sheet: Sheet, naming: Naming, batch: Batch) -> Change:
@@ -90,6 +135,13 @@ def rows_differ(old: Columns, new: Columns) -> np.ndarray:
     return np.any([differ(column_of(old, name), column_of(new, name)) for name in names], axis=0)
 
 
+def _change(
+    log: Log, places: np.ndarray, amended: Columns, added: Columns, begins_period: bool
+) -> Change:
+    """No period begins where every row was known, since then no time has passed."""
+    return Change(places, amended, added, log.end[1] + begins_period, log.provenance, log.clock)
+
+
 def _without_ids(log: Log, batch: Batch) -> Change:
     added = totals.checked(log.problem, batch.given, batch.names)
     if totals.is_binary(log.problem) and batch.given.keys() & {"trials", "mean", "sd"} == {
@@ -97,7 +149,7 @@ def _without_ids(log: Log, batch: Batch) -> Change:
     }:
         added = totals.successes_and_failures(added)
     added = added if added["repeats"].all() else taken(added, added["repeats"] > 0)
-    return Change(np.empty(0, np.int64), log.take(slice(0)), added, True, log.provenance)
+    return _change(log, np.empty(0, np.int64), log.take(slice(0)), added, begins_period=True)
 
 
 def _by_id(log: Log, batch: Batch) -> Change:
@@ -121,15 +173,18 @@ def _by_id(log: Log, batch: Batch) -> Change:
     ]
     amended = taken(columns, is_changed) | {"period": log["period"][places[is_changed]]}
     begins_period = bool(len(added["arm"])) or not len(ids)
-    return Change(places[is_changed], amended, added, begins_period, log.provenance)
+    return _change(log, places[is_changed], amended, added, begins_period)
 
 
 def _completed(log: Log, batch: Batch, places: np.ndarray) -> Columns:
-    """A known row keeps the outcomes that are left out, and how its arm was chosen."""
+    """A known row keeps its time and outcomes if left out, and how its arm was chosen."""
     given, known = dict(batch.given), np.flatnonzero(places != UNKNOWN)
-    if not (batch.left_out or "propensity" in log.names):
+    if not (batch.left_out or log.names & {"propensity", "time"}):
         return given
     old = totals.as_given(log.take(places[known]))
+    if "time" in old:
+        given["time"] = times = given.get("time", np.full(len(places), np.nan)).copy()
+        times[known] = np.where(np.isnan(times[known]), old["time"], times[known])
     if "propensity" in old:
         propensity = given.get("propensity", np.full(len(places), np.nan)).copy()
         is_kept = np.isnan(propensity[known]) & (old["arm"] == given["arm"][known])
@@ -156,26 +211,28 @@ def _replacing(log: Log, change: Change, has_ids: bool) -> Change:
     old, added = log.take(places), change.added
     kept = np.zeros(len(places))
     if not has_ids:
-        kept, counted = _in_common(old, added)
+        # A log that has old times again lists its periods. Otherwise it is a total as of its time.
+        keys = {"time"} if np.isin(added.get("time", []), log.column("time")).any() else set[str]()
+        kept, counted = _in_common(old, added, keys)
         added = added | {"repeats": added["repeats"] - counted}
         if "trials" in added and added["repeats"].any():
             rest = old | {"repeats": old["repeats"] - kept}
             left = np.flatnonzero(rest["repeats"])
             stays, added = _beyond(
-                log.problem, taken(rest, left), taken(added, added["repeats"] > 0)
+                log.problem, taken(rest, left), taken(added, added["repeats"] > 0), keys
             )
             kept[left[stays]] = old["repeats"][left[stays]]
         added = taken(added, added["repeats"] > 0)
     is_changed = kept < old["repeats"]
     amended = _joined(change.amended, taken(old | {"repeats": kept}, is_changed))
     places = np.append(change.places, places[is_changed])
-    return Change(places, amended, added, bool(len(added["arm"])), log.provenance)
+    return _change(log, places, amended, added, bool(len(added["arm"])))
 
 
-def _in_common(old: Columns, new: Columns) -> list[np.ndarray]:
+def _in_common(old: Columns, new: Columns, keys: Set[str]) -> list[np.ndarray]:
     """For the rows of each, how many of their repeats the other has too. The first come first."""
     both = _joined(old, new)
-    kind = _groups(both, both.keys() - {"repeats", "period", "amendment", "id"})
+    kind = _groups(both, both.keys() - {"repeats", "period", "time", "amendment", "id"} | keys)
     sides = [pd.Series(own["repeats"]) for own in (old, new)]
     pairs = list(zip(sides, np.split(kind, [len(sides[0])]), strict=True))
     common = np.minimum(*(np.bincount(kinds, own, len(kind)) for own, kinds in pairs))
@@ -185,13 +242,15 @@ def _in_common(old: Columns, new: Columns) -> list[np.ndarray]:
     ]
 
 
-def _beyond(problem: Problem, old: Columns, new: Columns) -> tuple[np.ndarray, Columns]:
+def _beyond(
+    problem: Problem, old: Columns, new: Columns, keys: Set[str]
+) -> tuple[np.ndarray, Columns]:
     """Running totals less the old rows, in each arm and context where that leaves a total.
 
     Returns which old rows stay, and the rows to add: those differences, and elsewhere the new.
     """
     both, n_old = _joined(old, new), len(old["arm"])
-    cell = _groups(both, {"arm", "contexts"})
+    cell = _groups(both, {"arm", "contexts", *keys})
     signs = np.where(np.arange(len(cell)) < n_old, -1, 1)
     differences, is_total, is_nothing = totals.pooled(problem, both, signs, cell)
     stays = is_total | is_nothing
@@ -253,17 +312,40 @@ def merged(own: Log, saved: Log) -> Log:
         places[later], taken(columns, later) | {"period": saved["period"][places[later]]}
     )
 
-    # A period with no rows has only its number to be known by.
-    is_new = ~np.isin(periods := np.arange(own.end[1]), own["period"])
-    is_new &= (periods >= saved.end[1]) | np.isin(periods, saved["period"])
-    is_new[own["period"][new]] = True
-    periods = saved.end[1] + is_new.cumsum() - 1
-    saved.stage(taken(columns | {"period": periods[own["period"]]}, new))
-    saved.end = len(saved) + len(new), saved.end[1] + int(is_new.sum())
+    # Periods without times follow each other. One with no rows has only its number to be known by.
+    (n_own, untimed), (n_saved, theirs) = _untimed(own), _untimed(saved)
+    is_new = ~np.isin(periods := np.arange(n_own), untimed)
+    is_new &= (periods >= n_saved) | np.isin(periods, theirs)
+    is_new[own["period"][new][np.isnan(own.column("time")[new])]] = True
+    periods = np.append(n_saved + is_new.cumsum() - 1, 0)
+    saved.stage(taken(columns | {"period": periods[own["period"].clip(max=n_own)]}, new))
+    saved.end = len(saved) + len(new), n_saved + int(is_new.sum())
+    if own.clock.kind or saved.clock.kind:
+        _merge_clocks(saved, own.clock)
     saved.n_amendments = len(amendments)
     saved.provenance = provenance.with_keys(np.append(their_keys, keys[new]), amendments)
     saved.retire(*(own.problem.arms.labels[position] for position in own.retired))
     return saved
+
+
+def _untimed(log: Log) -> tuple[int, np.ndarray]:
+    """How many periods came before any time was given, and that of each row in them."""
+    n_periods = log.clock.n_before if log.clock.kind else log.end[1]
+    return n_periods, log["period"][np.isnan(log.column("time"))]
+
+
+def _merge_clocks(log: Log, other: Clock) -> None:
+    """The log has all the rows of both, and ends with the periods that had no times."""
+    if other.length != log.clock.length:
+        raise DataError("the file's periods are of another length")
+    marks, times = hull(log.clock.marks, other.marks), log.column("time")
+    span = hull(
+        marks, (np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf))
+    )
+    clock = log.clock.including(other.kind or log.clock.kind, span, 0)
+    log.clock = clock._replace(n_before=log.end[1], span=span, marks=marks)
+    log.end = len(log), log.clock.n_periods
+    log.renumber()
 
 
 def _places(keys: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -43,8 +43,8 @@ class Job:
         That of the state so far, which remembers how its logs are read.
     given : dict
         What this run says of that. ``logs`` is "new" or "cumulative". Each of ``arm``, ``id``,
-        ``trials``, ``mean``, ``sd``, ``outcome NAME`` and ``context NAME`` has a list of columns,
-        and so has ``reward``, for a lone outcome whose name is not yet known.
+        ``time``, ``trials``, ``mean``, ``sd``, ``outcome NAME`` and ``context NAME`` has a list of
+        columns, and so has ``reward``, for a lone outcome whose name is not yet known.
 
     Attributes
     ----------
@@ -93,7 +93,7 @@ class Job:
         for sheet, identity in zip(self.sheets, self._identities, strict=True):
             naming = self._naming(log.problem)
             sheet = read_table(sheet, naming.required)
-            naming = naming.completed(sheet)
+            naming = naming.completed(sheet, moves=log.problem.moves)
             with sheet.naming_rows():
                 batch = read_batch(sheet, log.problem, naming)
                 if check_sums and not naming.is_history:
@@ -132,7 +132,7 @@ class Job:
         contexts = {
             name: problem.contexts.columns(name) for name in problem.contexts.names
         } | contexts
-        others = {key: reading[key][0] for key in (*TOTALS, "repeats") if key in reading}
+        others = {key: reading[key][0] for key in (*TOTALS, "repeats", "time") if key in reading}
         rewards = reading.get("reward") or outcomes or None
         return Naming.of(problem, reading["arm"][0], rewards, contexts, reading.get("id"), **others)
 

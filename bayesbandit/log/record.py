@@ -14,21 +14,24 @@ from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.distributions.traits import tells_evidence
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.fields import TOTALS
+from bayesbandit.schema.clock import Clock
+from bayesbandit.schema.fields import RESERVED, TOTALS
 from bayesbandit.schema.labels import UNKNOWN, listing
 from bayesbandit.schema.rows import (
     FORGOTTEN,
     ROW_COLUMNS,
     Columns,
     Rows,
+    Timeline,
     columns_of,
     rows_of,
     taken,
+    timeline_of,
 )
 from bayesbandit.schema.schema import Schema
 
 BLANKS: dict[str, Any] = {"id": "", "amendment": 0}
-BLANKS |= dict.fromkeys(["propensity", "trials", "sum", "sd"], np.nan)
+BLANKS |= dict.fromkeys(["time", "propensity", "trials", "sum", "sd"], np.nan)
 """The columns that exist only once some row has them, and what the other rows then hold."""
 
 _N_REQUIRED = len(ROW_COLUMNS) + 1
@@ -43,19 +46,21 @@ class History(NamedTuple):
     n_amendments: int
     retired: Sequence[Hashable]
     provenance: Provenance
+    clock: Clock
 
 
 class Change(NamedTuple):
     """The rows at ``places`` become ``amended``, and ``added`` follow the last.
 
-    ``begins_period`` is False where every row was known, since then no time has passed.
+    ``n_periods`` and ``clock`` are the log's afterwards.
     """
 
     places: np.ndarray
     amended: Columns
     added: Columns
-    begins_period: bool
+    n_periods: int
     provenance: Provenance
+    clock: Clock
 
 
 class Log:
@@ -67,17 +72,18 @@ class Log:
     Attributes
     ----------
     end : (int, int)
-        The number of rows, and of periods. Each update is one period, unless it only amends.
+        The number of rows, and of periods. Without times, each update is one period, unless it
+        only amends. With them, the rows' periods may be in any order.
     n_amendments : int
         The calls that have amended rows. The column ``amendment`` has the last to touch each row.
     retired : frozenset of int
         The positions of the arms that are no longer played.
     """
 
-    def __init__(self, problem: Problem, discount: float) -> None:
-        problem.schema.check_names()
+    def __init__(self, problem: Problem, discount: float, clock: Clock = Clock()) -> None:  # noqa: B008
+        problem.schema.check_names(RESERVED + ("time",) * bool(clock.kind))
         self.problem, self.discount, self.provenance = problem, discount, Provenance()
-        self.end, self.n_amendments = (0, 0), 0
+        self.end, self.n_amendments, self.clock = (0, 0), 0, clock
         self.retired: frozenset[int] = frozenset()
         empty = problem.no_rows
         self._columns = columns_of(empty) | {"period": np.empty(0, np.int64)}
@@ -90,7 +96,7 @@ class Log:
     @classmethod
     def of(cls, history: History, problem: Problem, discount: float) -> "Log":
         """Check a history against a problem, which need not be the one that it was made under."""
-        log, given = cls(problem, discount), history.given
+        log, given = cls(problem, discount, history.clock), history.given
         if len(given["arm"]):
             rows = problem.schema.translated(rows_of(given), history.schema)
             log.stage(totals.checked(problem, given | columns_of(rows)))
@@ -104,7 +110,7 @@ class Log:
         given = totals.as_given(self.take(slice(None)))
         given = {name: values for name, values in given.items() if name in self or name == "mean"}
         retired = [self.problem.arms.labels[position] for position in sorted(self.retired)]
-        facts = self.end[1], self.n_amendments, retired, self.provenance
+        facts = self.end[1], self.n_amendments, retired, self.provenance, self.clock
         return History(self.problem.schema, given, *facts)
 
     def has_room_for(self, history: History) -> bool:
@@ -137,7 +143,12 @@ class Log:
     @property
     def version(self) -> Hashable:
         """It differs after any change."""
-        return self.end, self.n_amendments, self.retired
+        return self.end, self.n_amendments, self.retired, self.clock
+
+    @property
+    def present(self) -> int:
+        """The period that choices are about: that of the latest time, or else the next."""
+        return self.end[1] - bool(self.clock.kind)
 
     @property
     def active(self) -> np.ndarray:
@@ -199,26 +210,40 @@ class Log:
     def take(self, index: Any) -> Columns:
         return {name: self[name][index] for name in self._columns}
 
+    def in_order(self) -> np.ndarray:
+        """The places of the rows, by period and then as they came."""
+        return self["period"].argsort(kind="stable")
+
     def weighted(
-        self,
-        start: int = 0,
-        stop: int | None = None,
-        period: int | None = None,
-        *,
-        rounds_only: bool = False,
+        self, start: int = 0, stop: int | None = None, *, rounds_only: bool = False
     ) -> Rows:
-        """The rows as a posterior counts them in some period, by default the latest.
+        """The rows as a posterior counts them.
 
         Totals become stand-ins, which are not data. ``rounds_only`` leaves them out.
         """
         columns = self.take(slice(start, stop))
         if rounds_only and "trials" in columns:
             columns = taken(columns, np.isnan(columns["trials"]))
-        return self.weigh(columns, period)
+        return self.weigh(columns)
+
+    def timeline(self) -> Timeline:
+        """What leads from the prior to the present. To a still model, all rows come at once."""
+        if not self.problem.moves:
+            return [(self.weighted(), 0)]
+        return timeline_of(*self.dated(self.take(slice(None))), 0, self.present)
+
+    def dated(self, columns: Columns) -> tuple[Rows, np.ndarray]:
+        """Rows with no discount, as a posterior takes them, and the period of each."""
+        rows, sources = rows_of(columns), np.flatnonzero(columns["repeats"])
+        if "trials" in columns:
+            rows, sources = totals.stand_ins(self.problem, columns, rows.weight)
+            return rows, columns["period"][sources]
+        return rows[sources], columns["period"][sources]
 
     def weigh(self, columns: Columns, period: int | None = None) -> Rows:
+        """As some rows count in a period, by default the latest."""
         rows = rows_of(columns)
-        if self.discount < 1 and "period" in columns:
+        if self.discount < 1:
             ages = (self.end[1] - 1 if period is None else period) - columns["period"]
             rows = rows.with_weight(rows.weight * self.discount**ages)
         if "trials" in columns:
@@ -251,12 +276,12 @@ class Log:
             self._add_columns(others := others or {})
             for name in columns.keys() & BLANKS.keys():
                 columns[name][at] = others.get(name, BLANKS[name])
+            columns["period"][at] = others.get("period", period)
         return row
 
     def stage(self, given: Columns) -> None:
         """The first rows are kept without a copy, since they may be many."""
-        (start, period), n_rows = self.end, len(given["arm"])
-        given = given if "period" in given else given | {"period": np.full(n_rows, period)}
+        start, n_rows = len(self), len(given["arm"])
         if start == 0:
             self._columns = {
                 name: np.require(c, requirements=["C", "O", "W"]) for name, c in given.items()
@@ -269,8 +294,8 @@ class Log:
 
     def apply(self, change: Change) -> None:
         """All of it or, after any error, none."""
-        places, (n_rows, periods) = change.places, self.end
-        old, before = self.take(places), (self.end, self.n_amendments, self.provenance)
+        places, n_rows = change.places, len(self)
+        old, before = self.take(places), (self.end, self.n_amendments, self.provenance, self.clock)
         try:
             self.stage(change.added)
             if len(places):
@@ -278,11 +303,23 @@ class Log:
                 number = np.full(len(places), self.n_amendments)
                 self.overwrite(places, change.amended | {"amendment": number})
             self.provenance = change.provenance
-            self.end = n_rows + len(change.added["arm"]), periods + change.begins_period
+            self.end = n_rows + len(change.added["arm"]), change.n_periods
+            is_renumbered, self.clock = self.is_renumbered_by(change.clock), change.clock
+            if is_renumbered:
+                self.renumber()
         except BaseException:
             self.overwrite(places, old)
-            self.end, self.n_amendments, self.provenance = before
+            self.end, self.n_amendments, self.provenance, self.clock = before
             raise
+
+    def renumber(self) -> None:
+        """Put each row that has a time in the period that the clock now gives it."""
+        places = np.flatnonzero(~np.isnan(self.column("time")))
+        periods = self.clock.period_of(self.column("time")[places]).astype(np.int64)
+        self.overwrite(places, self.take(places) | {"period": periods})
+
+    def is_renumbered_by(self, clock: Clock) -> bool:
+        return bool(self.clock.kind) and clock.period_of(0.0) != self.clock.period_of(0.0)
 
     def overwrite(self, places: np.ndarray, given: Columns) -> None:
         """Rows that count. A column that a copy shares first moves to memory of its own."""
@@ -311,6 +348,8 @@ class Log:
     def tally(self) -> Tally:
         """Brought up to date only for the policies that ask."""
         (start, period), tally = self._tallied
+        if period > self.end[1]:
+            (start, period), tally = self._untallied
         if (start, period) != self.end:
             new = (None, slice(start, len(self)))
             rows = Rows(*(self._columns[name][new] for name in ROW_COLUMNS))
@@ -324,11 +363,12 @@ class Log:
         given = self.history().given
         if self.n_amendments:
             given = taken(given, (given["repeats"] > 0) | (self.column("id") != ""))
-        names = [
-            name for name in ("repeats", *TOTALS, "period", "id", "propensity") if name in given
-        ]
-        counts = {name: given[name].astype(np.int64) for name in {"repeats", "trials"} & {*names}}
-        frame = self.problem.schema.frame(rows_of(given), {n: given[n] for n in names} | counts)
+        names = ("repeats", *TOTALS, "period", "time", "id", "propensity")
+        others = {name: given[name] for name in names if name in given}
+        others |= {n: given[n].astype(np.int64) for n in others.keys() & {"repeats", "trials"}}
+        if "time" in others:
+            others["time"] = self.clock.shown(given["time"])
+        frame = self.problem.schema.frame(rows_of(given), others)
         source = self.problem.origin.arm_column
         return frame if source == "arm" else frame.assign(**{source: frame["arm"]})
 

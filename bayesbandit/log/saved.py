@@ -24,13 +24,14 @@ from bayesbandit.errors import DataError
 from bayesbandit.log.changes import merged
 from bayesbandit.log.provenance import KEYS, Provenance, Source
 from bayesbandit.log.record import History, Log
+from bayesbandit.schema.clock import Clock
 from bayesbandit.schema.fields import TOTALS, Field, Fields
 from bayesbandit.schema.labels import Arms, Labels
 from bayesbandit.schema.rows import Columns
 from bayesbandit.schema.schema import Schema
 
 _ALONG_ROWS = {"arm": "arm_index"} | {
-    name: name for name in ("repeats", "period", "id", "propensity", "amendment", *TOTALS)
+    name: name for name in ("repeats", "period", "time", "id", "propensity", "amendment", *TOTALS)
 }
 _COUNTS = ("arm", "repeats", "period", "amendment", "trials")
 # An outcome is stored under its own name, unless netCDF or the file itself has a use for that.
@@ -61,6 +62,8 @@ def to_dataset(history: History) -> xr.Dataset:
             "outcome_variables": json.dumps(variables),
         },
     )
+    if history.clock != Clock():
+        dataset.attrs["clock"] = json.dumps(history.clock)
     if history.retired:
         flags = schema.arms.mask(history.retired)
         dataset["retired"] = "arm", flags.astype(np.int8)
@@ -101,7 +104,11 @@ def from_dataset(dataset: xr.Dataset) -> History:
         given[name] = fields.layout.join([a.values for a in arrays.values()], given["arm"].shape)
     flags = dataset["retired"].values if "retired" in others else np.empty(0)
     retired: list[Hashable] = [schema.arms.labels[i] for i in np.flatnonzero(flags)]
-    return History(schema, given, periods, n_amendments, retired, _provenance(dataset))
+    parts = json.loads(dataset.attrs.get("clock", "[]"))
+    clock = Clock(*(tuple(part) if isinstance(part, list) else part for part in parts))  # type: ignore[arg-type]
+    if not clock.kind and np.any(given["period"][1:] < given["period"][:-1]):
+        raise KeyError("the order of the history")
+    return History(schema, given, periods, n_amendments, retired, _provenance(dataset), clock)
 
 
 def with_provenance(dataset: xr.Dataset, provenance: Provenance) -> xr.Dataset:
@@ -152,8 +159,6 @@ def _check(given: Columns, limits: dict[str, float]) -> None:
         values = given[name]
         if values.dtype.kind != "i" or not np.all((values >= 0) & (values < beyond)):
             raise KeyError(name)
-    if np.any(given["period"][1:] < given["period"][:-1]):
-        raise KeyError("the order of the history")
 
 
 def _narrowed(counts: np.ndarray) -> np.ndarray:
@@ -163,7 +168,7 @@ def _narrowed(counts: np.ndarray) -> np.ndarray:
 
 
 FORMAT = "bayesbandit"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ROOM = 1.25  # A growing buffer takes an eighth more than it holds, and HDF5 adds its indexes.
 _MARK = b"bayesbandit sha256 "
 _TRAILER = len(_MARK) + hashlib.sha256().digest_size
@@ -182,7 +187,9 @@ class Saved(NamedTuple):
 
 def write(target: Path, groups: dict[str, xr.Dataset], keep_old: bool) -> bytes:
     """To a path that is ``locked``. Returns the checksum."""
-    root = groups["/"].assign_attrs(format=FORMAT, format_version=FORMAT_VERSION)
+    # Version 3 adds only the clock, so a file without one still opens in releases that know 2.
+    version = FORMAT_VERSION - ("clock" not in groups["/"].attrs)
+    root = groups["/"].assign_attrs(format=FORMAT, format_version=version)
     # HDF5 can crash the process when a write fails, so it only ever writes to memory.
     tree = xr.DataTree.from_dict(groups | {"/": root})
     np.empty(int(_ROOM * tree.nbytes), np.uint8)  # If that would run out, this raises instead.
@@ -272,4 +279,7 @@ def _from_version_1(log: xr.Dataset) -> xr.Dataset:
     return log.assign_attrs(outcomes='["reward"]', is_seeded=int(int(seed).bit_length() <= 104))
 
 
-_MIGRATIONS: dict[int, Callable[[xr.Dataset], xr.Dataset]] = {1: _from_version_1}
+_MIGRATIONS: dict[int, Callable[[xr.Dataset], xr.Dataset]] = {
+    1: _from_version_1,
+    2: xr.Dataset.copy,
+}

@@ -20,6 +20,7 @@ from bayesbandit.log.reading import Sheet
 from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.cells import utf8
+from bayesbandit.schema.clock import times_in
 from bayesbandit.schema.fields import DEFAULT_OUTCOME, TOTALS, Fields
 from bayesbandit.schema.labels import listing, plain, tidy
 from bayesbandit.schema.rows import Columns, columns_of
@@ -123,6 +124,8 @@ class Batch(NamedTuple):
         What messages call the outcomes' columns, and last the trials'.
     notes : list of str
         What the user should be told.
+    kind : str
+        That of its times, if it has any.
     """
 
     given: Columns
@@ -130,6 +133,7 @@ class Batch(NamedTuple):
     names: Sequence[Hashable] = ()
     notes: Sequence[str] = ()
     source: Source | None = None
+    kind: str = ""
 
     @property
     def totals(self) -> dict[Hashable, np.ndarray]:
@@ -147,8 +151,8 @@ class Naming:
     Attributes
     ----------
     others : dict
-        The columns of those that are given among ``trials``, ``mean``, ``sd``, ``repeats`` and
-        ``propensity``.
+        The columns of those that are given among ``trials``, ``mean``, ``sd``, ``repeats``,
+        ``propensity`` and ``time``.
     optional : list
         The columns of the outcomes that a table may leave out.
     is_history : bool
@@ -204,11 +208,12 @@ class Naming:
         outcomes = [c for c in self.outcomes if c is not None and c not in self.optional]
         return [self.arm, *outcomes, *self.others.values(), *self.contexts, *self.id]
 
-    def completed(self, sheet: Sheet, id: Sequence[Hashable] = ()) -> "Naming":
+    def completed(self, sheet: Sheet, id: Sequence[Hashable] = (), moves: bool = False) -> "Naming":
         """With just the columns that a sheet has, and those that are taken by their exact names.
 
         Many a table has an "id" that only numbers its lines. So ids are taken only from a history,
-        or from the ``id`` columns that they came from before.
+        or from the ``id`` columns that they came from before. So are times, and periods count only
+        beside times or for a model that ``moves``.
         """
         outcomes = [None if c in self.optional and c not in sheet else c for c in self.outcomes]
         if self.optional and outcomes.count(None) == len(outcomes):
@@ -219,6 +224,7 @@ class Naming:
         header, named = {*map(tidy, sheet.frame)}, {*map(plain, self.required + self.optional)}
         unnamed, is_history = header - named, {"repeats", "period"} <= header
         own = ["repeats", "propensity", *TOTALS * (is_history and "trials" in header)]
+        own += ["time", *["period"] * (moves or "time" in unnamed)] * is_history
         others = {key: key for key in own if key in unnamed} | self.others
         id = self.id or (["id"] if is_history else id)
         if not self.id and not all(column in sheet for column in id):
@@ -234,11 +240,13 @@ class Naming:
 
 def read_batch(sheet: Sheet, problem: Problem, naming: Naming) -> Batch:
     """With a row for each of the sheet's, to which an error refers. The naming is completed."""
-    others, notes = naming.others, []
+    others, notes, kind = dict(naming.others), [], ""
     named = naming.arm, naming.outcomes, naming.contexts
     given = columns_of(problem.schema.rows(sheet, *named, are_sums="trials" in others))
+    if (column := others.pop("time", None)) is not None:
+        kind, given["time"] = _times(sheet[column], sheet.decimal, may_lack=naming.is_history)
     for key, column in others.items():
-        is_count = key in ("trials", "repeats")
+        is_count = key in ("trials", "repeats", "period")
         given[key] = values = sheet.numbers(column, is_count, not is_count)
         if is_count:
             is_fine = (values == values.round()) & (values >= 0) & (values <= MOST_ROUNDS)
@@ -252,11 +260,19 @@ def read_batch(sheet: Sheet, problem: Problem, naming: Naming) -> Batch:
                     f"{column!r} has been rounded to 0 in {n_zeros:,} rows. They count, but "
                     "without a propensity. Export it with more digits."
                 )
+    given |= {key: given[key].astype(np.int64) for key in given.keys() & {"period"}}
     if naming.id:
         given["id"] = ids_in([sheet[column] for column in naming.id], may_lack=naming.is_history)
     left_out = [i for i, c in enumerate(naming.outcomes) if c is None and "mean" not in others]
     names = [*(c or others.get("mean") for c in naming.outcomes), others.get("trials")]
-    return Batch(given, left_out, names, notes)
+    return Batch(given, left_out, names, notes, kind=kind)
+
+
+def _times(cells: pd.Series, decimal: str, may_lack: bool) -> tuple[str, np.ndarray]:
+    """Only a history may lack some: those of its rows that came before any time was given."""
+    times, is_read = np.full(len(cells), np.nan), cells.notna().to_numpy() | (not may_lack)
+    kind, times[is_read] = times_in(cells[is_read], decimal) if is_read.any() else ("", [])
+    return kind, times
 
 
 def _refuse(column: Hashable, values: np.ndarray, is_bad: np.ndarray, rule: str) -> None:

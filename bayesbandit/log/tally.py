@@ -66,15 +66,17 @@ def _add(
     discount: float,
 ) -> float:
     """Row by row and period by period, so that the sums do not depend on when we were asked."""
-    i, added = 0, 0.0
-    for period in range(n_periods):
-        if discount < 1:
-            pulls *= discount
-            totals *= discount
-        while i < len(periods) and periods[i] == period:
+    latest, added = -1, 0.0
+    for i in range(len(periods) + 1):
+        period = periods[i] if i < len(periods) else n_periods - 1
+        if discount < 1 and period > latest:
+            pulls *= discount ** (period - latest)
+            totals *= discount ** (period - latest)
+            latest = period
+        if i < len(periods):
+            faded = discount ** max(latest - period, 0)
             for r in range(len(arms)):
-                pulls[r, arms[r, i]] += repeats[r, i]
-                totals[r, arms[r, i]] += repeats[r, i] * outcomes[r, i, 0]
+                pulls[r, arms[r, i]] += faded * repeats[r, i]
+                totals[r, arms[r, i]] += faded * repeats[r, i] * outcomes[r, i, 0]
             added += repeats[:, i].sum() / len(repeats)
-            i += 1
     return added

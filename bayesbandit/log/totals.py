@@ -132,6 +132,7 @@ def pooled(
     is_nothing = (trials == 0) & (abs(sums) <= slack) & (~has_sd[:, None] | (abs(squares) <= slack))
     total = columns_of(Rows(last["arm"], whole, last["contexts"], np.ones(len(whole))))
     sd = np.where(has_sd, np.sqrt(squares / (trials - 1))[:, 0], np.nan)
+    total |= {name: last[name] for name in last.keys() & {"time"}}
     return total | {"trials": trials[:, 0], "sd": sd}, is_total, is_nothing.all(axis=1)
 
 

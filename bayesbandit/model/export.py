@@ -65,18 +65,27 @@ def observations(rows: Rows) -> Rows:
 
 def observed_model(problem: Problem, rows: Rows, are_rounds: bool = True) -> pm.Model:
     """Rows that only stand in for totals are no observations, and so become Potentials."""
-    model, rows = problem.graph, observations(rows) if are_rounds else rows
-    with _prior_only(model) as result:
+    with prior_only(model := problem.graph) as result:
         parameters = {own: result[own.name].astype("float64") for own in model.parameters}
-        if VALUE not in result.named_vars and not depends_on([model.value], model.context_inputs):
-            pm.Deterministic(VALUE, _batched([model.value], {}, parameters)[0], dims="arm")
-        if not len(rows):
-            return result
+        add_rows(problem, observations(rows) if are_rounds else rows, parameters, are_rounds, {})
+    return result
 
+
+def add_rows(
+    problem: Problem,
+    rows: Rows,
+    parameters: dict[Variable, Variable],
+    are_rounds: bool,
+    by_row: dict[Variable, Variable],
+) -> None:
+    """To the model that is being built. ``by_row`` has the parameters that differ between rows."""
+    model, result = problem.graph, pm.modelcontext(None)
+    if VALUE not in result.named_vars and not depends_on([model.value], model.context_inputs):
+        pm.Deterministic(VALUE, _batched([model.value], {}, parameters)[0], dims="arm")
+    if len(rows):
         result.add_coord(OBSERVATION, np.arange(len(rows)))
         for outcome in model.outcomes:
-            _observe(problem, outcome, rows, parameters, are_rounds)
-    return result
+            _observe(problem, outcome, rows, parameters, are_rounds, by_row)
 
 
 def _observe(
@@ -85,6 +94,7 @@ def _observe(
     rows: Rows,
     parameters: dict[Variable, Variable],
     are_rounds: bool,
+    by_row: dict[Variable, Variable],
 ) -> None:
     """Add an outcome to the model that is being built, with the rows that have it."""
     model, result, name, dim = problem.graph, pm.modelcontext(None), outcome.name, OBSERVATION
@@ -95,13 +105,19 @@ def _observe(
         result.add_coord(dim := f"{name}_{OBSERVATION}", seen)
     rows = rows[seen]
     data = dict(zip(model.row_inputs, map(pt.constant, model.row_columns(rows)), strict=True))
-    if not are_rounds or np.any(rows.weight != 1) or is_missing[seen].any():
+    for parameter, values in by_row.items():
+        data[parameter] = pt.tensor(shape=(len(rows), *parameter.type.shape))
+        parameters = parameters | {
+            data[parameter]: pt.specify_shape(values[seen], data[parameter].type.shape)
+        }
+    rv, is_whole = model.outcome_of_arm(outcome), np.all(rows.weight == 1)
+    if not (are_rounds and is_whole) or is_missing[seen].any() or (by_row and rv is None):
         [logp] = _batched([problem.likelihood.terms[name]], data, parameters)
         pm.Potential(name, rows.weight * logp, dims=dim)
         return
     observed = data[outcome.seen].data.astype(outcome.rv.dtype)
     dims = (dim, *model.source.named_vars_to_dims[name][1:])
-    if (rv := model.outcome_of_arm(outcome)) is None:
+    if rv is None:
         logp, random = _compound(problem, outcome, rows, data)
         flat = pt.concatenate([variable.ravel() for variable in parameters.values()])
         # PyMC reads the shape of a vector off a parameter.
@@ -117,16 +133,27 @@ def _observe(
     result.register_rv(batched, name, observed=observed, dims=dims)
 
 
-def _prior_only(model: ModelGraph) -> pm.Model:
-    """A copy without the outcomes, the contexts and whatever depends on them."""
+def prior_only(model: ModelGraph) -> pm.Model:
+    """A copy without the outcomes, the contexts, the steps and whatever depends on them.
+
+    A moving parameter ``X`` becomes ``first_X``, and loses the Deterministics that follow it.
+    """
     source = model.source
     with copying():
         graph, copies = fgraph_from_model(source)
-    per_round = [*(outcome.rv for outcome in model.outcomes), *model.context_data]
+    per_round = [*(o.rv for o in model.outcomes), *model.context_data, *model.steps.values()]
     for variable in source.named_vars.values():
-        if depends_on([variable], per_round):
+        moves = variable in source.deterministics and depends_on([variable], model.steps)
+        if moves or depends_on([variable], per_round):
             graph.remove_output(graph.outputs.index(copies[variable]))
-    return model_from_fgraph(graph, mutate_fgraph=True)
+    result = model_from_fgraph(graph, mutate_fgraph=True)
+    for name in (rv.name for rv in model.steps):
+        rv = result.named_vars[f"first_{name}"] = result.named_vars.pop(name)
+        for variable in rv, result.rvs_to_values[rv]:
+            variable.name = f"first_{variable.name}"
+        if dims := result.named_vars_to_dims.pop(name, None):
+            result.named_vars_to_dims[rv.name] = dims
+    return result
 
 
 def _batched(
@@ -162,6 +189,8 @@ def formulas(model: ModelGraph) -> tuple[list[str], str, str]:
     prior += [f"{rv.name} ~ {printer.distribution(rv)}, observed" for rv in source.observed_RVs]
     prior += [f"{v.name} ~ Potential({printer.definition(v)})" for v in source.potentials]
     derived = {v.name: f"{v.name} = {printer.definition(v)}" for v in source.deterministics}
+    steps = [v for v in model.steps.values() if v in source.free_RVs]
+    prior += [f"{rv.name} ~ {printer.distribution(rv)}" for rv in steps]
     value = derived.pop(VALUE, f"the mean of {name}")
     outcomes = model.outcomes_in_order
     likelihood = [derived.pop(v.name) for v in source.deterministics if model.is_per_round(v)]
@@ -295,7 +324,9 @@ def _prepared(
 ) -> tuple[dict[str, Variable], Program | None, bool]:
     """The Deterministics that need none of these contexts, and whether the value is such a one."""
     deterministics = [
-        v for v in model.source.deterministics if v.name != VALUE and not model.is_per_round(v)
+        v
+        for v in model.source.deterministics
+        if v.name != VALUE and not (model.is_per_round(v) or model.is_per_period(v))
     ]
     graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
     graphs = {name: g for name, g in graphs.items() if not depends_on([g], lacking)}

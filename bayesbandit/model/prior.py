@@ -33,9 +33,9 @@ _PILOT_DRAWS, _REFERENCE_NU = 200, 4.0
 # An integer's input is spread over its cell, short of where it would round to the next.
 _HALF_CELL = 0.499
 # Draws that underflowed to the end of their support are put back this far out.
-_FURTHEST = 700.0
+FURTHEST = 700.0
 # A transformed probe is kept this near the origin, where its inverse still has some digits.
-_FURTHEST_PROBE = 12.0
+_PROBE_REACH = 12.0
 
 
 class Prior:
@@ -112,7 +112,7 @@ class Prior:
         model, parts = self._model, []
         for rv in model.latents:
             drawn = np.nan_to_num(model.probes.evaluate(self.forward(rv, rv)))
-            furthest = np.inf if model.source.rvs_to_transforms[rv] is None else _FURTHEST_PROBE
+            furthest = np.inf if model.source.rvs_to_transforms[rv] is None else _PROBE_REACH
             parts.append(drawn.clip(-furthest, furthest))
         return self.layout.join(parts, (len(model.probes),))
 
@@ -145,7 +145,7 @@ class Prior:
         for rv in filter(is_discrete, self._model.latents):
             block = draws[:, self.layout.slices[rv.name]]
             block += rng.uniform(-_HALF_CELL, _HALF_CELL, block.shape)
-        return np.nan_to_num(draws, posinf=_FURTHEST, neginf=-_FURTHEST)
+        return np.nan_to_num(draws, posinf=FURTHEST, neginf=-FURTHEST)
 
     def draw_parameters(self, rng: np.random.Generator, n: int) -> np.ndarray:
         """Draws from the reference, shaped (n, parameter), that move smoothly with the prior."""
@@ -177,7 +177,7 @@ class Prior:
                 value = model.drawn_afresh(rv) if can_draw(rv) else support_point(rv)
                 if isinstance(model.source.rvs_to_transforms[rv], LogTransform):
                     # A scale of exactly zero or infinity would leave its children undefined.
-                    value = pt.clip(value, np.exp(-_FURTHEST), np.exp(_FURTHEST))
+                    value = pt.clip(value, np.exp(-FURTHEST), np.exp(FURTHEST))
                 [drawn[rv]] = model.plain([value], drawn)
                 free += model.plain([self.forward(rv, rv)], drawn)
         return list(drawn.values()), free

@@ -14,6 +14,7 @@ from pytensor.graph import ancestors
 
 from bayesbandit.model.distributions.means import Mean
 from bayesbandit.model.likelihood import Likelihood
+from bayesbandit.model.motion import Motion
 from bayesbandit.model.outcomes import Outcomes
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.copying import copying, dump_model, load_model, snapshot
@@ -37,7 +38,9 @@ class Problem:
     Attributes
     ----------
     layout : Layout
-        Places the parameters, which are drawn once, in a flat vector.
+        Places the parameters in a flat vector.
+    motion, moves : Motion, bool
+        How they move, and whether any does.
     values : function
         From parameters shaped (replication, draw, parameter) and a context for each replication,
         to the arms' values, shaped (replication, draw, arm).
@@ -62,6 +65,7 @@ class Problem:
         self.support, self.values = graph.support, graph.values
         self.values_across = graph.values_across
         self.schema = Schema(self.arms, self.outcomes, self.contexts)
+        self.motion, self.moves = Motion(graph), bool(graph.steps)
         self.contexts.has_limit = cache(partial(has_limit, self))
 
     @property

@@ -8,6 +8,16 @@ from bayesbandit.plots.figures import (
     prob_best,
     ranks,
     regret,
+    values,
 )
 
-__all__ = ["allocation", "entropy", "heatmap", "prior_posterior", "prob_best", "ranks", "regret"]
+__all__ = [
+    "allocation",
+    "entropy",
+    "heatmap",
+    "prior_posterior",
+    "prob_best",
+    "ranks",
+    "regret",
+    "values",
+]

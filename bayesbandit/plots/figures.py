@@ -6,14 +6,16 @@ from typing import Any
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from bayesbandit.analysis.summary import CI_PROB, Standing
+from bayesbandit.analysis.summary import CI_PROB, Standing, values_by_period
 from bayesbandit.analysis.wording import number
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.model.problem import is_minimized
@@ -109,6 +111,38 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
     line = ax.axhline(start, color="#666666", linestyle="--", linewidth=1)
     ax.set_ylim(bottom=0)
     legend(figure, [(line, f"H(P₀) = {start:.2f}")])
+    return figure
+
+
+def values(bandit: Bandit, context: Context | None = None) -> Figure:
+    """Each arm's value by period, as it was known then, with its 89% band and the observed means.
+
+    Parameters
+    ----------
+    bandit : Bandit
+    context : dict or DataFrame, optional
+        For a bandit whose arms' values depend on one. By default, the log's own.
+    """
+    view = bandit.view()
+    if not len(view.log):
+        raise ValueError("There is nothing to plot before the first update.")
+    course = values_by_period(view, view.problem.contexts.for_value(context))
+    named, others = _named_arms(view.log.pulls())
+    some = f": the {len(named)} most played arms" * bool(len(others))
+    label = "time" if view.log.clock.kind else "period"
+    figure, [ax] = panels(
+        [f"Values by period{some}"], label, "value (line) and observed mean (dots)"
+    )
+    entries, t = [], course.indexes["period"]
+    for arm, colour in zip(named, COLOURS, strict=False):
+        low, middle, high = course["value"][..., arm].values.T
+        [line] = ax.plot(t, middle, color=colour, marker="_" * (len(t) == 1))
+        ax.fill_between(t, low, high, color=colour, alpha=0.2, linewidth=0)
+        ax.scatter(t, course["observed"][:, arm], s=12, color=colour)
+        entries.append((line, text(view.problem.arms.labels[arm])))
+    if isinstance(t, pd.DatetimeIndex):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    legend(figure, entries, "arm")
     return figure
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from bayesbandit.errors import DataError, InferenceError, whole_number
+from bayesbandit.errors import DataError, InferenceError, ModelError, whole_number
 from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
@@ -85,6 +85,8 @@ def fit_prior(
     draws, chains = whole_number("draws", draws, 10), whole_number("chains", chains, 2)
     seed = root_seed(random_seed)
     problem = read_model(model, columns.get("context"), outcomes=outcomes)
+    if problem.moves:
+        raise ModelError("fit_prior takes no times. Leave out the model's next_ variables.")
     sharing = split_shared(problem, shared)
     hierarchy = Hierarchy(problem, sharing, problem.prior)
     if not point and (needed := _DRAWS_PER_COORDINATE * hierarchy.shared.size) > draws * chains:

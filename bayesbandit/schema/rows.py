@@ -98,6 +98,23 @@ class Rows:
         return order, np.flatnonzero(np.concatenate([[True], differs]))
 
 
+type Timeline = list[tuple[Rows, int]]
+"""The rows of each period in turn, with the number of periods that then pass."""
+
+
+def timeline_of(rows: Rows, periods: np.ndarray, start: int, present: int) -> Timeline:
+    order = periods.argsort(kind="stable")
+    seen, firsts = np.unique(periods[order], return_index=True)
+    parts = [rows[own] for own in np.split(order, firsts)]
+    return list(zip(parts, np.diff([start, *seen, present]).tolist(), strict=True))
+
+
+def flat_timeline(timeline: Timeline) -> tuple[Rows, np.ndarray, int]:
+    """All its rows, the period of each, and the present."""
+    parts, gaps = zip(*timeline, strict=True)
+    return Rows.concatenate(parts), np.cumsum([0, *gaps[:-1]]).repeat([*map(len, parts)]), sum(gaps)
+
+
 def columns_of(rows: Rows) -> Columns:
     return dict(zip(ROW_COLUMNS, rows.columns, strict=True))
 

@@ -100,7 +100,8 @@ def replay(trial: Trial) -> str:
     with np.errstate(over="ignore"):
         add(trial.watch(replications, note).values())
     tables = world.contexts.values() if isinstance(world.contexts, Mapping) else []
-    for given in [*trial.known.columns, *trial.tally, *tables]:
+    known = [part for rows, gap in trial.known for part in (*rows.columns, gap)]
+    for given in [*known, *trial.tally, *tables]:
         array = np.asarray(given)
         digest.update(array.astype(float if array.dtype.kind in "fiub" else str).tobytes())
     add([] if world.fitted is None else [world.fitted])

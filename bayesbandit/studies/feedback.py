@@ -80,6 +80,31 @@ class FixedDelay(Feedback):
         self.deliver(horizon)
 
 
+class Filtering(FixedDelay):
+    """For a moving agent, to which a row tells of the period that it was played in.
+
+    Under a delay, its posterior stays with the latest rows, and a copy goes on to the present.
+    """
+
+    def __init__(self, delay: int, batch: int, start: Start) -> None:
+        super().__init__(delay, start)
+        self._batch, self._n_heard = batch, 0
+
+    def deliver(self, t: int) -> None:
+        posterior, batch = self._start.posterior, self._batch
+        assert posterior is not None
+        while (ready := min(len(self._waiting) - self._delay, batch - self._n_heard % batch)) > 0:
+            due = [self._waiting.popleft() for _ in range(ready)]
+            self.counts.add(rows := Rows.concatenate(due, axis=1) if ready > 1 else due[0])
+            posterior.observe(rows)
+            self._n_heard += ready
+            posterior.advance(int(self._n_heard % batch == 0))
+        if self._delay:
+            ahead = posterior.fork(self._start.rng)
+            ahead.advance(t // batch - self._n_heard // batch)
+            self._believe(ahead, self.counts.tally())
+
+
 class DrawnDelay(Feedback):
     """Each row arrives at the age that the world has drawn for it, in column ``delay``."""
 
@@ -239,6 +264,8 @@ def for_episodes(agent: Agent, shared: Sequence[str], episodes: int) -> tuple[Ag
     nothing = Memory(np.zeros(problem.layout.size, dtype=bool))
     if not shared or episodes == 1:
         return agent, nothing
+    if problem.moves:
+        raise ModelError("A moving model cannot carry what is shared into another episode.")
     is_shared = (sharing := split_shared(problem, shared)).is_shared
     if is_shared.all():
         return agent, Memory(is_shared)

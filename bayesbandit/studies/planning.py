@@ -128,12 +128,16 @@ class _Reader:
     def trial(self, label: str, agent: Agent, log: Log, world: World, names: list[str]) -> Trial:
         schedule, problem = self._request.schedule, agent.problem
         pairing = _paired(problem, world.problem, self._delay)
-        follow_up, known = self._follow_up(problem, names), log.weighted().merged()
+        follow_up = self._follow_up(problem, names)
+        known = [(rows.merged(), gap) for rows, gap in log.timeline()]
+        if problem.moves and self._delay:
+            raise ModelError("A moving agent hears its rows in order. Give delay= a number.")
         if schedule.slate is not None:
             check_slate(agent.rule, schedule.slate)
         agent, memory = for_episodes(agent, self._shared_in(problem), schedule.episodes)
         if memory.is_stacked:
-            known.contexts = np.column_stack([known.contexts, np.zeros(len(known))])
+            [(rows, _)] = known
+            rows.contexts = np.column_stack([rows.contexts, np.zeros(len(rows))])
         start = known, log.tally(), log.allowed(None)
         return Trial(label, agent, *start, follow_up, memory, world, *pairing, schedule)
 

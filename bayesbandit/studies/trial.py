@@ -14,12 +14,13 @@ from bayesbandit.policies.base import choose_slate
 from bayesbandit.policies.slates import NO_ARM, seen_slots
 from bayesbandit.randomness import generator
 from bayesbandit.schema.contexts import INFINITE
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Rows, Timeline
 from bayesbandit.studies.design import Schedule
 from bayesbandit.studies.feedback import (
     Censoring,
     DrawnDelay,
     Feedback,
+    Filtering,
     FixedDelay,
     FollowUp,
     Memory,
@@ -61,7 +62,7 @@ class Trial:
 
     label: str
     agent: Agent
-    known: Rows
+    known: Timeline
     tally: Tally
     active: np.ndarray | None
     follow_up: str | None
@@ -82,9 +83,8 @@ class Trial:
     def is_textbook(self) -> bool:
         """Whether it is the setting that the bounds on regret are proved for."""
         is_plain = replace(self.schedule, record=False) == Schedule(self.schedule.horizon)
-        return (
-            is_plain and self._has_every_arm and not len(self.known) and self.world.fitted is None
-        )
+        is_fresh = not any(len(rows) for rows, _ in self.known) and self.world.fitted is None
+        return is_plain and self._has_every_arm and is_fresh
 
     @property
     def _has_every_arm(self) -> bool:
@@ -95,7 +95,7 @@ class Trial:
         problem, schedule = self.agent.problem, self.schedule
         size = schedule.horizon * self.numbers_per_round + 3 * schedule.rounds_held * schedule.slots
         size += problem.layout.size * min(problem.layout.size, 1000)
-        size += sum(column.size for column in self.known.columns)
+        size += sum(column.size for rows, _ in self.known for column in rows.columns)
         widest = self.agent.engine.widest if self.agent.keeps_posterior else _WIDEST
         most = max(min(widest, _NUMBERS_AT_ONCE // size, _ARMS_AT_ONCE // len(problem.arms)), 1)
         return [
@@ -122,7 +122,7 @@ class Trial:
         n, rng = len(replications), generator(self.world.seed, "agent", replications.start)
         with concerning(f"For {self.label}"):
             if (posterior := self.agent.start(n, rng)) is not None:
-                posterior.observe(self.known[None][np.zeros(n, int)])
+                posterior.follow(self.known, n)
             start, results = Start(self.agent, posterior, self.tally.repeated(n), rng), []
             for episode in range(self.schedule.episodes):
                 world, feedback = replace(self.world, episode=episode), self._feedback(start)
@@ -133,6 +133,8 @@ class Trial:
 
     def _feedback(self, start: Start) -> Feedback:
         delay, world = self.schedule.delay, self.world.problem
+        if not isinstance(delay, str) and self.agent.problem.moves:
+            return Filtering(delay, self.schedule.batch, start)
         if not isinstance(delay, str):
             return FixedDelay(delay, start)
         if self.follow_up is None and self.world.follow_up is None:
@@ -162,10 +164,13 @@ class Trial:
         is_checked = isinstance(feedback, FollowUp) or outcomes.contains(
             world.problem.outcomes, order
         )
-        has_one_best = slate is None and offered is None and not world.problem.contexts.needed
+        has_one_best = slate is None and offered is None
+        has_one_best &= not (world.problem.contexts.needed or world.problem.moves)
         score = Score(n, len(order), schedule, has_one_best)
         first_cells, weight = np.arange(n)[:, None] * len(order), np.ones((n, 1))
-        for stretch in world.stretches(replications, schedule.horizon, world_contexts):
+        for stretch in world.stretches(
+            replications, schedule.horizon, schedule.batch, world_contexts
+        ):
             rounds = slice(stretch.start, stretch.start + stretch.outcomes.shape[1])
             by_round = stretch.outcomes.swapaxes(0, 1).reshape(-1, n * len(order), layout.size)
             played = []

@@ -5,6 +5,7 @@ All its randomness is tied to the replication, and none to the agent.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -76,12 +77,8 @@ class World:
         return replace(self, fitted=np.concatenate(blocks), active=view.allowed())
 
     def truths(self, replications: range) -> np.ndarray:
-        """θ* for each replication."""
-        blocks = range(
-            replications.start // _TRUTHS_AT_ONCE, replications[-1] // _TRUTHS_AT_ONCE + 1
-        )
-        truths = np.concatenate([self._truth_block(block, self.episode) for block in blocks])
-        return truths[replications.start % _TRUTHS_AT_ONCE :][: len(replications)]
+        """θ* for each replication, in the first round."""
+        return next(self._paths(replications, 1))
 
     def _truth_block(self, block: int, episode: int) -> np.ndarray:
         seed = derived_seed(self.seed, "truth", block, *_episode_key(episode))
@@ -93,6 +90,19 @@ class World:
         if self.problem.prior.is_reference:
             return self.problem.prior.draw_parameters(np.random.default_rng(seed), _TRUTHS_AT_ONCE)
         return _thinned(Look.at_prior(self.problem, seed))
+
+    def _paths(self, replications: range, batch: int) -> Iterator[np.ndarray]:
+        """θ* in each round. Whole blocks step together, so that no path depends on its chunk."""
+        blocks = _blocks_of(replications)
+        truths = [self._truth_block(block, self.episode).copy() for block in blocks]
+        generators = [self._generator("steps", block) for block in blocks]
+        while True:
+            now = np.concatenate(truths)[replications.start % _TRUTHS_AT_ONCE :][
+                : len(replications)
+            ]
+            yield from repeat(now, batch)
+            for own, rng in zip(truths, generators, strict=True):
+                self.problem.motion.step(rng, own)
 
     def _generator(self, purpose: str, replication: int) -> np.random.Generator:
         return generator(self.seed, purpose, replication, *_episode_key(self.episode))
@@ -141,28 +151,37 @@ class World:
         return playable(masks, self.active)
 
     def stretches(
-        self, replications: range, horizon: int, contexts: np.ndarray
+        self, replications: range, horizon: int, batch: int, contexts: np.ndarray
     ) -> Iterator[Stretch]:
         """Every arm's value and outcomes in every round, a stretch at a time to bound memory."""
-        problem, truths = self.problem, self.truths(replications)
+        problem, paths = self.problem, self._paths(replications, batch)
+        truths = None if problem.moves else next(paths)[:, None]
         likelihood, n_arms, layout = problem.likelihood, len(problem.arms), problem.outcomes.layout
         generators = [self._generator("rewards", replication) for replication in replications]
-        length = int(np.clip(12_000 // (n_arms * layout.size + problem.layout.size // 10), 8, 1000))
+        length = int(
+            np.clip(
+                12_000
+                // (n_arms * layout.size + problem.layout.size // (1 if problem.moves else 10)),
+                8,
+                1000,
+            )
+        )
         for start in range(0, horizon, length):
             n = min(length, horizon - start)
             part = contexts[:, start : start + n]
+            truth = np.stack([*islice(paths, n)], axis=1) if truths is None else truths
             # Play reads one round of every replication, so those lie together in memory.
-            flat = np.empty((n, len(truths), n_arms * layout.size)).swapaxes(0, 1)
-            for own, rng, truth, context in zip(flat, generators, truths, part, strict=True):
-                own[:] = likelihood.draw(rng, truth[None], context, n).reshape(n, -1)
-            outcomes = flat.reshape(len(truths), n, n_arms, layout.size)
+            flat = np.empty((n, len(truth), n_arms * layout.size)).swapaxes(0, 1)
+            for own, rng, path, context in zip(flat, generators, truth, part, strict=True):
+                own[:] = likelihood.draw(rng, path, context, n).reshape(n, -1)
+            outcomes = flat.reshape(len(truth), n, n_arms, layout.size)
             if problem.contexts.needed:
-                repeated = (np.broadcast_to(truth, (n, 1, len(truth))) for truth in truths)
+                repeated = np.broadcast_to(truth, (len(truth), n, truth.shape[2]))[:, :, None]
                 values = np.stack(
                     [problem.values(*pair)[:, 0] for pair in zip(repeated, part, strict=True)]
                 )
             else:
-                values = problem.values(truths[:, None], part[:, 0])
+                values = problem.values(truth, part[:, 0])
             if np.isnan(values).any():
                 raise undefined_value()
             if not (np.isfinite(values).all() and np.isfinite(outcomes).all()):
@@ -196,6 +215,10 @@ def _check_means(problem: Problem, values: np.ndarray) -> None:
             f"The world gives arm {arm!r} a mean reward of {means[is_bad][0]:g}, which a "
             f"{support.family} cannot have. Keep its parameters valid in every context."
         )
+
+
+def _blocks_of(replications: range) -> range:
+    return range(replications.start // _TRUTHS_AT_ONCE, replications[-1] // _TRUTHS_AT_ONCE + 1)
 
 
 def _episode_key(episode: int) -> list[int]:

@@ -54,6 +54,9 @@ class _Setting:
         self.value_range = self.scales.values[1] - self.scales.values[0]
 
     def require_value_map(self) -> ValueMap:
+        require(
+            not (self.problem.moves or self.world.moves), "parameters move, so no arm stays best"
+        )
         require(not (self.problem.contexts or self.world.contexts), "the model has a context")
         if (mapping := self.world.value_map) is None:
             raise UnmetError("the value is not a known affine function of a mean reward")

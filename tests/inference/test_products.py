@@ -275,7 +275,7 @@ def test_the_posterior_is_the_prior_weighted_by_the_likelihood(name):
         variance = weights**2 @ (moment(points) - mean) ** 2 + moment(draws).var(axis=0) / n
         np.testing.assert_array_less(abs(moment(draws).mean(axis=0) - mean), 4.5 * variance**0.5)
     evidence, error = special.logsumexp(log_weights, b=1 / n), np.linalg.norm(weights)
-    assert posterior.refit(rows, 0).log_evidence == pytest.approx(evidence, abs=4.5 * error)
+    assert posterior.refit([(rows, 0)], 0).log_evidence == pytest.approx(evidence, abs=4.5 * error)
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -130,7 +130,7 @@ DAMAGE = {
     "text": (lambda p: p.write_text("arm,reward"), "not a whole netCDF"),
     "changed bytes": (flip_a_reward, "not a whole netCDF"),
     "foreign": (lambda p: xr.Dataset({"a": 1}).to_netcdf(p, engine="h5netcdf"), "not written by"),
-    "newer": (lambda p: edit(p, format_version=3), "version 3.*Upgrade"),
+    "newer": (lambda p: edit(p, format_version=4), "version 4.*Upgrade"),
     "unknown policy": (lambda p: edit(p, policy='{"name": "os.system"}'), "damaged"),
     "bad random state": (lambda p: edit(p, random_state="{}"), "damaged"),
 }

@@ -20,12 +20,10 @@ from bayesbandit.graph.nodes import depends_on
 from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
 from bayesbandit.graph.simplify import simplify
-from bayesbandit.model.distributions.families import parameters_of
+from bayesbandit.model.distributions.families import LOCATION_SCALE, parameters_of
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.model_graph import ModelGraph
 
-# Their last two parameters are the location and scale of the unconstrained variable.
-_LOCATION_SCALE = (pm.Normal, pm.LogNormal, pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic)
 _RESOLUTION = 1e-13  # A deviation of this share of a number still has three digits beside it.
 
 
@@ -117,13 +115,13 @@ class StandardisedPrior:
 def _change_for(rv: Variable) -> tuple[list[Variable], Callable[..., _Change]]:
     """The parameters that a change of variable needs, its scale last, and the change."""
     op = rv.owner.op
-    if isinstance(op, _LOCATION_SCALE):
+    if isinstance(op, LOCATION_SCALE):
         return parameters_of(rv)[-2:], _shift_and_scale
     if isinstance(op, ZeroSumNormalRV):
         return [pt.zeros(()), parameters_of(rv)[0].ravel()[0]], _shift_and_scale
     if isinstance(op, pm.MvNormal):
         return parameters_of(rv), _correlate
-    if isinstance(op, RandomWalkRV) and isinstance(rv.owner.inputs[1].owner.op, _LOCATION_SCALE):
+    if isinstance(op, RandomWalkRV) and isinstance(rv.owner.inputs[1].owner.op, LOCATION_SCALE):
         return [parameters_of(rv.owner.inputs[1])[-1].ravel()[0]], _scale_steps
     return [], _scale_rows if isinstance(op, LKJCholeskyCovRV) else _shift_and_scale
 

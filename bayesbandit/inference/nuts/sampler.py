@@ -83,10 +83,15 @@ class Nuts:
         is_tidy = 4 * (len(walk.features.weight) - walk.n_merged) <= walk.n_merged
         if len(new) == 1 == discount and new.weight[0] > 0 and is_tidy:
             return walk._replace(features=self.density.extended(walk.features, new))
-        target = self._target(rows := past.of())
+        walk = self.moved_to(walk, past.of())
         if len(new) > N_CHAINS:
-            return Walk(settled(walk.chains, target, stream), target.features, len(rows))
-        return walk._replace(features=target.features, n_merged=len(rows))
+            target = JointTarget(self.density, walk.features)
+            return Walk(settled(walk.chains, target, stream), walk.features, walk.n_merged)
+        return walk
+
+    def moved_to(self, walk: Walk, rows: Rows) -> Walk:
+        """The same chains on other merged rows. They settle when they are next run."""
+        return walk._replace(features=self.density.features(rows), n_merged=len(rows))
 
     def transition(self, walk: Walk, stream: Stream) -> tuple[Walk, np.ndarray, np.ndarray]:
         """Also returns the new point, and the mask of its coordinates."""

@@ -75,7 +75,7 @@ def temper(particles: Particles, log_weights: np.ndarray, path: Path, step: Step
     power, rise, patience = 0.0, 0.0, _PATIENCE * (4 + sqrt(len(particles.position)))
     while True:
         if total.tempering_steps < patience:
-            rise = _next_rise(log_weights, slopes, 1 - power)
+            rise = next_rise(log_weights, slopes, 1 - power)
             log_weights = log_weights + rise * slopes
         else:
             # The weights would collapse, and without them there is no estimate of the evidence.
@@ -89,7 +89,7 @@ def temper(particles: Particles, log_weights: np.ndarray, path: Path, step: Step
         slopes, log_weights = slopes_at(particles.position), np.zeros_like(log_weights)
 
 
-def _next_rise(log_weights: np.ndarray, slopes: np.ndarray, most: float) -> float:
+def next_rise(log_weights: np.ndarray, slopes: np.ndarray, most: float) -> float:
     is_possible = slopes > -np.inf
     at_first = normalised(np.where(is_possible, log_weights, -np.inf))[2]
 

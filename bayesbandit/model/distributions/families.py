@@ -17,6 +17,9 @@ from bayesbandit.graph.nodes import static_shape
 from bayesbandit.graph.pymc_internals import AnyMixtureRV, lacks_random, print_name
 from bayesbandit.graph.simplify import simplify
 
+LOCATION_SCALE = (pm.Normal, pm.LogNormal, pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic)
+"""Their last two parameters are the location and scale of the unconstrained variable."""
+
 # Their densities are zero or infinite at the ends of the support.
 _OPEN = (
     *(pm.LogNormal, pm.Gamma, pm.InverseGamma, pm.Weibull, pm.Wald, pm.Rice),

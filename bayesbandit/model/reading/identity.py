@@ -40,6 +40,7 @@ def same_model(first: Problem, second: Problem) -> bool:
             for own, other in zip(first.graph.latents, second.graph.latents, strict=True)
         )
         and _bridge(first) == _bridge(second)
+        and not (first.moves or second.moves)
     )
 
 

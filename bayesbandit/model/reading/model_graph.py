@@ -26,6 +26,7 @@ from bayesbandit.model.reading.fields import note_uses, read_fields
 from bayesbandit.model.reading.outcome import Outcome, OutcomeSupport
 from bayesbandit.model.reading.probes import Probes, verify_supports, verify_value
 from bayesbandit.model.reading.refusals import MAX_PARAMETERS, check_graph, refuse_unsupported
+from bayesbandit.model.reading.steps import steps_of
 from bayesbandit.model.value import read_worth
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.labels import Arms
@@ -53,8 +54,10 @@ class ModelGraph:
     arm : Variable
         An input for the position of one row's arm.
     parameters : list of Variable
-        An input for each of ``latents``, the variables that are drawn once. ``layout`` places
-        them in a flat vector.
+        An input for each of ``latents``, the variables that have priors. ``layout`` places them in
+        a flat vector.
+    steps : dict
+        For each of ``latents`` that moves, the variable that it is one period later.
     value, mean : Variable
         Each arm's value, and its mean outcome if it has one, given parameters and context.
     """
@@ -68,13 +71,14 @@ class ModelGraph:
     ) -> None:
         self.arms = Arms(source.coords["arm"])
         self.source = source
-        check_graph(source, outcomes, context, is_world)
+        self.steps = steps_of(source, outcomes)
+        check_graph(source, outcomes, context, is_world, later := [*self.steps.values()])
         self.outcomes = [Outcome(source[name], is_alone=len(outcomes) == 1) for name in outcomes]
         self.outcomes_in_order = sorted(self.outcomes, key=lambda o: source.free_RVs.index(o.rv))
         self.outcome_layout = Layout({o.name: o.shape for o in self.outcomes})
         self.outcome = self.outcomes[0].rv
         self.has_scalar_outcome = list(self.outcome_layout.shapes.values()) == [()]
-        self.latents = [rv for rv in source.free_RVs if rv.name not in outcomes]
+        self.latents = [rv for rv in source.free_RVs if rv.name not in outcomes and rv not in later]
         self.layout = Layout({rv.name: static_shape(rv) for rv in self.latents})
         if self.layout.size > MAX_PARAMETERS:
             raise ModelError(
@@ -143,15 +147,18 @@ class ModelGraph:
         """Whether a variable of the source is an outcome, or a step from one to another."""
         return depends_on([variable], [outcome.rv for outcome in self.outcomes])
 
+    def is_per_period(self, variable: Variable) -> bool:
+        """Whether a variable of the source is a step, or follows from one."""
+        return depends_on([variable], self.steps.values())
+
     def drawn_afresh(self, rv: Variable) -> Variable:
         """A variable's own distribution, where ``plain`` would put its input."""
         return rv.owner.clone().outputs[rv.index]
 
-    def with_inputs(self, rv: Variable) -> Variable:
+    def with_inputs(self, rv: Variable, others: Mapping[Variable, Variable] = {}) -> Variable:
         """A distribution, still as PyMC knows it, with inputs for its parents."""
-        typed = {
-            old: new.astype(old.dtype) for old, new in self._stand_ins.items() if old is not rv
-        }
+        given = self._stand_ins | dict(others)
+        typed = {old: new.astype(old.dtype) for old, new in given.items() if old is not rv}
         return graph_replace(rv, typed, strict=False)
 
     def of_arm(
@@ -271,10 +278,26 @@ class ModelGraph:
 
     def _input_bounds(self) -> Intervals:
         inputs = dict(zip(self.latents, self.parameters, strict=True))
-        inputs |= {o.rv: o.every_arm for o in self.outcomes_in_order}
         known: dict[Variable, tuple[float, float]] = {}
+
+        def reach(rv: Variable) -> tuple[float, float]:
+            lower, upper = self.plain(support_of(rv) if rv in self.source.free_RVs else [rv, rv])
+            return Intervals(known)[lower][0], Intervals(known)[upper][1]
+
         for rv, stand_in in inputs.items():
-            lower, upper = self.plain(support_of(rv))
-            bounds = Intervals(known)
-            known[stand_in] = bounds[lower][0], bounds[upper][1]
+            known[stand_in] = reach(rv)
+        # A step may leave the first prior's range. An end that it then passes again has no limit.
+        for turn in range(1 + len(self.steps)):
+            for rv, step in self.steps.items():
+                (low, high), (least, most) = known[inputs[rv]], reach(step)
+                if least < low or most > high:
+                    least, most = (
+                        (-np.inf if least < low else low, np.inf if most > high else high)
+                        if turn
+                        else (least, most)
+                    )
+                    known[inputs[rv]] = min(low, least), max(high, most)
+                    self.source.rvs_to_transforms[rv] = None
+        for outcome in self.outcomes_in_order:
+            known[outcome.every_arm] = reach(outcome.rv)
         return Intervals(known)

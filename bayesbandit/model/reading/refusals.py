@@ -217,7 +217,11 @@ def _check_outcome(model: pm.Model, name: str) -> None:
 
 
 def check_graph(
-    model: pm.Model, names: Sequence[str], context: Sequence[str] | None, is_world: bool
+    model: pm.Model,
+    names: Sequence[str],
+    context: Sequence[str] | None,
+    is_world: bool,
+    moves: Sequence[Variable],
 ) -> None:
     """Check a snapshot: who depends on the outcomes, on the context, and on nothing."""
     outcomes = [model[name] for name in names]
@@ -243,6 +247,11 @@ def check_graph(
                 "outcomes=[...]."
             )
     for rv in latents:
+        if rv not in moves and depends_on([rv], moves):
+            raise ModelError(
+                f"{rv.name!r} is drawn once, so it cannot depend on a step, which is drawn each "
+                "period. Let it depend on this period's parameters."
+            )
         if isinstance(rv.owner.op, pm.Flat | pm.HalfFlat):
             raise ModelError(
                 f"The prior of {rv.name!r} is improper, so there is nothing to draw the first "
@@ -250,13 +259,13 @@ def check_graph(
             )
 
     per_round = outcomes if value is None else [*outcomes, value]
-    used = set(ancestors([*per_round, *evidence]))
+    used = set(ancestors([*per_round, *evidence, *moves]))
     if not is_world and (unused := [rv for rv in latents if rv not in used]):
         raise ModelError(
             f"Nothing depends on {_names(unused)}. Remove it, or if it is seen each round, "
             f"say so with outcomes={[*names, *(rv.name for rv in unused)]}."
         )
-    _check_context(model, context, [*latents, *evidence], outcomes)
+    _check_context(model, context, [*latents, *evidence, *moves], outcomes)
 
 
 def _check_context(
@@ -284,7 +293,7 @@ def _check_context(
         observations = [model.rvs_to_values[rv] for rv in model.observed_RVs]
         if depends_on([*priors, *observations], [data[name]]):
             raise ModelError(
-                f"The context {name!r} feeds a prior, but parameters are drawn only once. "
+                f"The context {name!r} feeds a prior or a step, which no round draws. "
                 f"Use it only in the parameters of {outcome} and in {VALUE!r}."
             )
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -28,6 +28,7 @@ from bayesbandit.inference.conjugate.recognition.feeds import Feed, Known, OneCe
 from bayesbandit.inference.conjugate.recognition.observations import NotConjugateError, Observation
 from bayesbandit.inference.density.terms import ArmSlices
 from bayesbandit.model.distributions.families import parameters_of
+from bayesbandit.model.motion import Motion
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.schema.fields import Layout
 
@@ -65,6 +66,8 @@ class GaussianMatch:
         that is made of several draws, that of the last.
     n_shared : int
         The last so many ε of every block are the same ones, which all arms share.
+    step : ndarray or None
+        For each block, the matrix [M N b] of ``KalmanEngine``.
     """
 
     positions: np.ndarray
@@ -73,6 +76,7 @@ class GaussianMatch:
     feeds: list[Feed]
     roots: list[np.ndarray]
     n_shared: int
+    step: np.ndarray | None = None
     family = "Gaussian"
 
     @cached_property
@@ -175,8 +179,58 @@ def _from_standard(name: str, graph: Variable, standard: Variable) -> tuple[Vari
     return simplify([graph], replaced)[0], root
 
 
+class Step(NamedTuple):
+    """The next parameters are ``offset + slope @ parameters + noise @`` standard normals."""
+
+    offset: np.ndarray
+    slope: np.ndarray
+    noise: np.ndarray
+
+    def keeps_apart(self, positions: np.ndarray) -> bool:
+        """Whether each block moves by itself, and whatever they share stands still."""
+        is_within = np.zeros(self.slope.shape, dtype=bool)
+        is_within[positions[:, :, None], positions[:, None]] = True
+        is_shared, is_tied = is_within.all(axis=1), self.noise @ self.noise.T != 0
+        moves = is_tied | (self.slope != np.eye(len(self.slope)))
+        return not (moves & (~is_within | is_shared[:, None])).any()
+
+    def of_noise(self, positions: np.ndarray, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """The same step of each block's ε."""
+        slope, size = self.slope[positions[:, :, None], positions[:, None]], positions.shape[1]
+        noise = np.linalg.qr(np.pad(self.noise[positions].mT, [(0, 0), (0, size), (0, 0)]), "r").mT
+        offset = self.offset[positions] + np.matvec(slope, centre) - centre
+        step = np.concatenate([slope @ factor, noise, offset[..., None]], axis=-1)
+        for root in factor, step[..., :-1]:
+            lengths = np.linalg.norm(root, axis=-1, keepdims=True).clip(np.finfo(float).tiny)
+            if np.any(np.linalg.matrix_rank(root / lengths) < size):
+                raise NotConjugateError("its prior or its step leaves some direction no spread")
+        return np.linalg.solve(factor, step)
+
+
+def linear_step(model: ModelGraph, motion: Motion) -> Step:
+    graphs = dict(zip(motion.names, motion.graphs, strict=True))
+    flat = pt.concatenate([graphs.get(own.name, own).ravel() for own in model.parameters])
+    draws, size = _draws_in(flat), model.layout.size
+    if not all(isinstance(draw.owner.op, pm.Normal | pm.MvNormal) for draw in draws):
+        raise NotConjugateError("a step is not Normal")
+    standard = pt.tensor(shape=(sum(prod(static_shape(draw)) for draw in draws),))
+    flat = _from_standard("a step", flat, standard)[0] if draws else flat
+    if not is_affine(flat, inputs := [*model.parameters, standard]) or size > LARGEST_BLOCK:
+        raise NotConjugateError("a step is not affine in the parameters, or they are too many")
+    points = _STEP * np.eye(1 + size + standard.type.shape[0])[:, 1:]
+    program = compile_batched(dict.fromkeys(inputs, (None,)), [flat])
+    [reached] = program(*model.layout.split(points[:, :size]), points[:, size:])
+    slopes = (reached[1:] - reached[0]).T / _STEP
+    step, probes = Step(reached[0], slopes[:, :size], slopes[:, size:]), model.probes
+    noise = np.random.default_rng(0).standard_normal((len(probes), step.noise.shape[1]))
+    ours = step.offset + probes.parameters @ step.slope.T + noise @ step.noise.T
+    if case := probes.disagreement(flat, ours, {standard: noise}):
+        raise NotConjugateError(f"the exact form of a step has {case}")
+    return step
+
+
 def match_gaussian(
-    model: ModelGraph, latents: list[Variable], found: list[Observation]
+    model: ModelGraph, latents: list[Variable], found: list[Observation], step: Step | None
 ) -> GaussianMatch:
     layout, inputs = _layout(latents), dict(zip(model.latents, model.parameters, strict=True))
     noise = inputs_for(layout)
@@ -197,7 +251,7 @@ def match_gaussian(
     if max(prod(observation.outcome.shape) for observation in found) > _LONGEST_VECTOR:
         raise NotConjugateError(f"an outcome has over {_LONGEST_VECTOR} elements")
 
-    local, positions = _blocks(model, layout, noise, parameters, means)
+    local, positions = _blocks(model, layout, noise, parameters, means, step)
     if positions.shape[1] > LARGEST_BLOCK:
         raise NotConjugateError(f"it has over {LARGEST_BLOCK:,} correlated parameters")
     if positions.size * positions.shape[1] > _MOST_NUMBERS:
@@ -218,7 +272,8 @@ def match_gaussian(
     factor = ((reached[1:] - reached[0]) / _STEP).transpose(1, 2, 0)
     positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
     n_shared = int(np.sum(positions[0] == positions[-1])) if local.slices else 0
-    return GaussianMatch(positions, centre, factor, feeds, roots, n_shared)
+    moved = step.of_noise(positions, centre, factor) if step else None
+    return GaussianMatch(positions, centre, factor, feeds, roots, n_shared, moved)
 
 
 def match_cell_by_cell(
@@ -305,6 +360,7 @@ def _blocks(
     noise: list[Variable],
     parameters: dict[Variable, Variable],
     means: Sequence[Variable],
+    step: Step | None,
 ) -> tuple[ArmSlices, np.ndarray]:
     """Per-arm slices if they save work, and where each block lies in the flat vector."""
     local, n_arms = ArmSlices(model, noise), len(model.arms)
@@ -317,7 +373,8 @@ def _blocks(
     places = dict(zip(noise, layout.positions().values(), strict=True))
     own = [np.moveaxis(places.pop(v), a, 0).reshape(n_arms, -1) for v, a in local.axes.items()]
     blocks = np.hstack([*own, *(np.tile(p.ravel(), (n_arms, 1)) for p in places.values())])
-    if own and (not places or _SAVING * blocks.size * blocks.shape[1] < layout.size**2):
+    saves = not places or _SAVING * blocks.size * blocks.shape[1] < layout.size**2
+    if own and saves and (step is None or step.keeps_apart(blocks)):
         return local, blocks
     local.share(list(local.slices))
     return local, np.arange(layout.size)[None]

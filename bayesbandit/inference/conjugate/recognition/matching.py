@@ -20,7 +20,9 @@ from bayesbandit.graph.simplify import broadcast, simplify
 from bayesbandit.inference.conjugate.recognition.feeds import Feed, Known, OneCell
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import (
     GaussianMatch,
+    Step,
     is_gaussian,
+    linear_step,
     match_cell_by_cell,
     match_gaussian,
 )
@@ -31,6 +33,7 @@ from bayesbandit.inference.conjugate.recognition.observations import (
 )
 from bayesbandit.model.distributions.families import family_name, parameters_of
 from bayesbandit.model.distributions.traits import fixed_parameters
+from bayesbandit.model.motion import Motion
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
@@ -109,14 +112,14 @@ class Conjugacy:
 def conjugacy(problem: Problem) -> Conjugacy | str:
     """The conjugate structure of a model, or the reason why it has none."""
     with PYTENSOR_LOCK:
-        return _recognised(problem.graph, problem.prior)
+        return _recognised(problem.graph, problem.prior, problem.motion)
 
 
 def direct_match(problem: Problem) -> ArmMatch | GaussianMatch | None:
-    return None if isinstance(found := conjugacy(problem), str) else found.direct
+    return None if problem.moves or isinstance(found := conjugacy(problem), str) else found.direct
 
 
-def _recognised(model: ModelGraph, prior: Prior) -> Conjugacy | str:
+def _recognised(model: ModelGraph, prior: Prior, motion: Motion) -> Conjugacy | str:
     source = model.source
     try:
         if source.potentials or source.observed_RVs:
@@ -126,7 +129,9 @@ def _recognised(model: ModelGraph, prior: Prior) -> Conjugacy | str:
             raise NotConjugateError("a prior has a constraining transform or a custom density")
         if not (found := observations(model)):
             raise NotConjugateError("the rewards depend on no parameters")
-        factors = [_factor(model, *group) for group in independent_groups(model, found)]
+        groups = [(model.latents, found)] if model.steps else independent_groups(model, found)
+        step = linear_step(model, motion) if model.steps else None
+        factors = [_factor(model, *group, step) for group in groups]
     except NotConjugateError as error:
         return str(error)
     except (NotImplementedError, TypeError) as error:
@@ -134,7 +139,9 @@ def _recognised(model: ModelGraph, prior: Prior) -> Conjugacy | str:
     return Conjugacy(factors)
 
 
-def _factor(model: ModelGraph, latents: list[Variable], found: list[Observation]) -> Factor:
+def _factor(
+    model: ModelGraph, latents: list[Variable], found: list[Observation], step: Step | None
+) -> Factor:
     """The match of one group, if every distribution's parameters are PyMC's as it has them."""
     if len({observation.family for observation in found}) > 1:
         names = listing(list(dict.fromkeys(observation.outcome.name for observation in found)))
@@ -143,11 +150,12 @@ def _factor(model: ModelGraph, latents: list[Variable], found: list[Observation]
     positions = np.concatenate([places[rv.name].ravel() for rv in latents])
     points = model.probes.parameters.copy()
     if found[0].family == "Normal" and all(is_gaussian(model, rv) for rv in latents):
-        match: Any = match_cell_by_cell(model, latents, found) or match_gaussian(
-            model, latents, found
-        )
+        by_cell = None if step else match_cell_by_cell(model, latents, found)
+        match: Any = by_cell or match_gaussian(model, latents, found, step)
         feeds = match.feeds
         points[:, positions], priors, likelihood = match.claims(model, latents)
+    elif step:
+        raise NotConjugateError("it moves, and its priors and rewards are not all Normal")
     else:
         matches = [_MATCHERS[o.family](model, latents, o) for o in found]
         match, feeds = matches[0], [each.feed for each in matches]

@@ -1,0 +1,1 @@
+"""Engines for models whose parameters move: each filters the present from the past."""

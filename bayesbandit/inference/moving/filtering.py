@@ -1,0 +1,294 @@
+"""A regularised particle filter, for any step that can be drawn.
+
+Resampling alone would leave the fixed parameters with one value, and moves on the whole path
+would cost more with each period. So each resampling is followed by a small step of an
+autoregression that keeps the cloud's mean and covariance (Liu and West 2001, "Combined parameter
+and state estimation in simulation-based filtering"). Rows that would leave few particles come in
+by tempering.
+
+That smooths the posterior a little, so a look is NUTS's where that can be had. Elsewhere it goes
+over the rows again, in larger and independent runs whose spread is its error.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from pymc.logprob.transforms import LogTransform
+from scipy import special
+
+from bayesbandit.errors import InferenceError
+from bayesbandit.graph.nodes import depends_on
+from bayesbandit.graph.program import Program, compile_batched
+from bayesbandit.inference.density.steps import step_densities
+from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.engine import (
+    REFIT_DRAWS,
+    Chains,
+    Draws,
+    Engine,
+    Refit,
+    engine_of,
+    impossible,
+)
+from bayesbandit.inference.moving.course import Course
+from bayesbandit.inference.moving.smoothing import Smoother
+from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS, systematic
+from bayesbandit.inference.sampling import SamplingEngine
+from bayesbandit.inference.smc.sampler import next_rise
+from bayesbandit.inference.smc.smc import normalised
+from bayesbandit.inference.state import Memo
+from bayesbandit.model.distributions.families import is_discrete
+from bayesbandit.model.prior import FURTHEST
+from bayesbandit.model.problem import Problem
+from bayesbandit.randomness import Stream, derived_seed, generator
+from bayesbandit.schema.fields import Layout
+from bayesbandit.schema.rows import Rows, Timeline
+
+# The particles behind choices: for each of a block's parameters, and at least and at most.
+_PER_PARAMETER, _LEAST, _MOST = 800, 2000, 16_000
+_LOOK = 4  # Each run of a look has so many times more.
+_BATCH = 500  # The draws from each run.
+_LEAST_ESS = 0.5
+# The share of the variance that a resampling draws anew. It rises with each in the same period,
+# since a cloud that narrows far and fast must be renewed faster than it loses ancestors.
+_RENEWAL, _MOST_RENEWAL = 0.03, 0.3
+_MOST_RISES = 1000  # Each moves the particles about one standard deviation.
+_NUMBERS_AT_ONCE = 2_000_000
+
+
+class Cloud(NamedTuple):
+    """``points`` are parameters, shaped (parameter, particle). Each block has its own weights."""
+
+    points: np.ndarray
+    log_weights: np.ndarray
+    log_evidence: float = 0.0
+
+
+class Filtered(NamedTuple):
+    """``memo`` has the looks' runs as of earlier periods. The states that follow share it."""
+
+    clouds: list[Cloud]
+    course: Course
+    seed: int
+    memo: Memo
+
+
+class ParticleFilterEngine(Engine[Filtered]):
+    inference, moves, draws_are_independent, widest = "mcmc", True, False, 25
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        density = density_of(problem)
+        self._is_by_arm = density.arms_are_independent and step_densities(problem) is not None
+        self._axes = {v.name: a for v, a in density.terms.local.axes.items() if self._is_by_arm}
+        self._columns, self._free = map(self._by_block, [problem.layout, problem.prior.layout])
+        self._n = int(np.clip(_PER_PARAMETER * self._columns.shape[1], _LEAST, _MOST))
+        model, layout = problem.graph, problem.prior.layout
+        bounds = [np.reshape(model.bounds[v], (2, *[1] * v.ndim)) for v in model.parameters]
+        self._bounds = problem.layout.join(bounds, (2,))
+        self._is_real = (
+            layout.join([np.array(not is_discrete(rv)) for rv in model.latents], (1,))[0] > 0
+        )
+        # Where the data allow no drift, the log of a step's size has a long tail. Its root has not.
+        is_size = [
+            isinstance(model.source.rvs_to_transforms[rv], LogTransform)
+            and not depends_on([problem.likelihood.graph], [own])
+            for rv, own in zip(model.latents, model.parameters, strict=True)
+        ]
+        self._is_size = layout.join(np.array(is_size), (1,))[0] > 0
+
+    def method(self, state: Filtered) -> str:
+        return "a particle filter, since parameters move"
+
+    def init(self, replications: int, stream: Stream) -> Filtered:
+        return self.replayed(Course.start(self.problem, replications), stream)
+
+    def replayed(self, course: Course, stream: Stream) -> Filtered:
+        periods, clouds, rng = course.periods(), [], stream.rng
+        for replication in range(course.replications):
+            cloud = self._at_prior(self._n, rng)
+            for rows, owners, gap in periods:
+                cloud = self._stepped(
+                    self._absorbed(cloud, rows[owners == replication], rng), gap, rng
+                )
+            clouds.append(cloud)
+        return Filtered(clouds, course, int(rng.integers(2**62)), Memo())
+
+    def observe(
+        self, state: Filtered, rows: Rows, stream: Stream, discount: float, donate: bool
+    ) -> Filtered:
+        clouds = [self._absorbed(own, rows[i], stream.rng) for i, own in enumerate(state.clouds)]
+        return Filtered(clouds, state.course.extended(rows), *state[2:])
+
+    def advance(self, state: Filtered, periods: int, stream: Stream, donate: bool) -> Filtered:
+        course = state.course.advanced(periods)
+        return Filtered(
+            [self._stepped(c, periods, stream.rng) for c in state.clouds], course, *state[2:]
+        )
+
+    def draw(
+        self, state: Filtered, n: int, stream: Stream, donate: bool
+    ) -> tuple[Filtered, np.ndarray]:
+        return state, np.array([self._picked(cloud, n, stream.rng) for cloud in state.clouds])
+
+    def chains(self, state: Filtered, seed: int) -> Chains:
+        timeline = [(rows, gap) for rows, _, gap in state.course.periods()]
+        if (smoother := Smoother(self.problem, timeline, state.seed, state.memo)).walk:
+            return smoother.chains(seed)
+
+        def batches(chain: int) -> Iterator[Draws]:
+            for run in count(chain, N_CHAINS):
+                cloud = self._run(timeline, derived_seed(state.seed, run), state.memo)
+                yield Draws(self._picked(cloud, _BATCH, generator(seed, run)), block=_BATCH)
+
+        return Chains(batches, DEAR_TOLERANCE)
+
+    def refit(self, state: Filtered, timeline: Timeline, seed: int) -> Refit:
+        if (smoother := Smoother(self.problem, timeline, state.seed, state.memo)).walk:
+            return smoother.refit(seed)
+        clouds = [self._run(timeline, derived_seed(seed, run), Memo()) for run in range(N_CHAINS)]
+        rng, logs = generator(seed), np.array([cloud.log_evidence for cloud in clouds])
+        draws = np.concatenate([self._picked(own, REFIT_DRAWS // N_CHAINS, rng) for own in clouds])
+        return Refit(
+            draws,
+            float(special.logsumexp(logs, b=1 / N_CHAINS)),
+            float(logs.std(ddof=1) / np.sqrt(N_CHAINS)),
+        )
+
+    def _run(self, timeline: Timeline, seed: int, memo: Memo) -> Cloud:
+        """Each period has a seed of its own, so it is the same from the memo as from the prior."""
+        with memo.lock:
+            done, cloud = memo.get(seed, ([], None))
+        if len(done) >= len(timeline) or not all(map(_is_same, done, timeline)):
+            done, cloud = [], None
+        cloud = cloud or self._at_prior(_LOOK * self._n, generator(seed))
+        for position in range(len(done), len(timeline)):
+            (rows, gap), rng = timeline[position], generator(seed, position)
+            # The last period may yet gain rows, or be followed by more.
+            if position == len(timeline) - 1:
+                with memo.lock:
+                    memo[seed] = timeline[:-1], cloud
+            cloud = self._stepped(self._absorbed(cloud, rows, rng), gap, rng)
+        return cloud
+
+    def _at_prior(self, n: int, rng: np.random.Generator) -> Cloud:
+        if self.problem.prior.is_reference:
+            points = self.problem.prior.draw_parameters(rng, n)
+        else:
+            sampler, stream = engine_of(self.problem, SamplingEngine), Stream(rng)
+            [points] = sampler.draw(sampler.init(1, stream), n, stream, False)[1]
+        return Cloud(points.T.copy(), np.zeros((len(self._columns), n)))
+
+    def _stepped(self, cloud: Cloud, periods: int, rng: np.random.Generator) -> Cloud:
+        points = cloud.points.copy() if periods else cloud.points
+        for _ in range(periods):
+            self.problem.motion.step(rng, points.T)
+        return Cloud(points, *cloud[1:])
+
+    def _absorbed(self, cloud: Cloud, rows: Rows, rng: np.random.Generator) -> Cloud:
+        points, log_weights, log_evidence = cloud.points, cloud.log_weights.copy(), cloud[2]
+        rows = rows[rows.weight > 0]
+        for block in set((rows.arm * self._is_by_arm).tolist()):
+            own, left = rows[rows.arm == block] if self._is_by_arm else rows, 1.0
+            for turn in range(1, _MOST_RISES):
+                slopes = self._log_likelihood(points, own)
+                if not np.any(slopes + log_weights[block] > -np.inf):
+                    raise impossible(self.problem.arms, own)
+                _, log_mean, share = normalised(log_weights[block] + (rise := left) * slopes)
+                if share < _LEAST_ESS:
+                    rise = next_rise(log_weights[block], slopes, left)
+                    log_mean = normalised(log_weights[block] + rise * slopes)[1]
+                log_weights[block] += rise * slopes - log_mean
+                log_evidence, left = log_evidence + log_mean, left - rise
+                if share < _LEAST_ESS:
+                    renewal = min(turn * _RENEWAL, _MOST_RENEWAL)
+                    points = self._renewed(points, block, log_weights[block], renewal, rng)
+                    log_weights[block] = 0.0
+                if not left > 0:
+                    break
+            else:
+                raise InferenceError(
+                    "These rows lie too far from all that the model expects. Check them, or widen "
+                    "the priors and the steps."
+                )
+        return Cloud(points, log_weights, log_evidence)
+
+    def _log_likelihood(self, points: np.ndarray, rows: Rows) -> np.ndarray:
+        step, likelihood = _NUMBERS_AT_ONCE // points.shape[1], self.problem.likelihood
+        parts = (rows[start : start + step] for start in range(0, len(rows), step))
+        total = sum(likelihood.pointwise(points.T, part) @ part.weight for part in parts)
+        return np.where(total < np.inf, total, -np.inf)
+
+    def _renewed(
+        self,
+        points: np.ndarray,
+        block: int,
+        log_weights: np.ndarray,
+        renewal: float,
+        rng: np.random.Generator,
+    ) -> np.ndarray:
+        """Resample a block, and smooth it where its parameters are unconstrained."""
+        prior, own, n = self.problem.prior, self._free[block], points.shape[1]
+        free = prior.layout.join(self._forward(*self.problem.layout.split(points.T)), (n,)).T
+        free = np.nan_to_num(free, posinf=FURTHEST, neginf=-FURTHEST).copy()
+        free[self._is_size] = np.exp(free[self._is_size] / 2)
+        chosen, real = systematic(log_weights, n, rng), own[self._is_real[own]]
+        smoothed = _smoothed(free[real], normalised(log_weights)[0], chosen, renewal, rng)
+        free[own] = free[own][:, chosen]
+        free[real] = smoothed
+        free[self._is_size] = np.log(free[self._is_size] ** 2)
+        points, columns = points.copy(), self._columns[block]
+        points[columns] = prior.parameters(free.T).T[columns].clip(*self._bounds[:, columns, None])
+        return points
+
+    @cached_property
+    def _forward(self) -> Program:
+        model, prior = self.problem.graph, self.problem.prior
+        graphs = model.plain([prior.forward(rv, rv) for rv in model.latents])
+        return compile_batched(dict.fromkeys(model.parameters, (None,)), graphs)
+
+    def _picked(self, cloud: Cloud, n: int, rng: np.random.Generator) -> np.ndarray:
+        draws = np.empty((len(cloud.points), n))
+        for columns, log_weights in zip(self._columns, cloud.log_weights, strict=True):
+            chosen = rng.permutation(systematic(log_weights, n, rng))
+            draws[columns] = cloud.points[columns[:, None], chosen]
+        return draws.T
+
+    def _by_block(self, layout: Layout) -> np.ndarray:
+        """Where each block lies in a flat vector."""
+        if not self._is_by_arm:
+            return np.arange(layout.size)[None]
+        places, n_arms = layout.positions(), len(self.problem.arms)
+        return np.hstack(
+            [np.moveaxis(places[n], a, 0).reshape(n_arms, -1) for n, a in self._axes.items()]
+        )
+
+
+def _is_same(first: tuple[Rows, int], second: tuple[Rows, int]) -> bool:
+    pairs = zip(first[0].columns, second[0].columns, strict=True)
+    return first[1] == second[1] and all(a.tobytes() == b.tobytes() for a, b in pairs)
+
+
+def _smoothed(
+    points: np.ndarray,
+    weights: np.ndarray,
+    chosen: np.ndarray,
+    renewal: float,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The chosen points after a step of the autoregression, with exactly the weighted moments."""
+    centred = points - (mean := points @ weights)[:, None]
+    scale = np.sqrt(centred**2 @ weights)[:, None].clip(np.finfo(float).tiny)
+    root = _power((centred / scale * weights) @ (centred / scale).T, 0.5)
+    noise = np.sqrt(renewal) * root @ rng.standard_normal(points.shape)
+    new = np.sqrt(1 - renewal) * centred[:, chosen] / scale + noise
+    new -= new.mean(axis=1, keepdims=True)
+    return mean[:, None] + scale * root @ _power(new @ new.T / len(chosen), -0.5) @ new
+
+
+def _power(covariance: np.ndarray, exponent: float) -> np.ndarray:
+    variances, axes = np.linalg.eigh(covariance)
+    return axes * variances.clip(np.finfo(float).eps) ** exponent @ axes.T
