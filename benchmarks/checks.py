@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 import bayesbandit as bb
-from bayesbandit.analysis.diagnosis import check_model
-from bayesbandit.analysis.summary import Standing
+from bayesbandit.analysis.diagnosis import Checks
+from bayesbandit.analysis.standing import Standing
 
 catalogue = bb.models
 EXACT = {
@@ -39,7 +39,7 @@ UPWORTHY_TESTS = 1000
 
 def problems(bandit, context=None):
     view = bandit.view()
-    return check_model(Standing(view, view.problem.contexts.for_value(context)))[0]
+    return Checks(Standing(view, view.problem.contexts.for_value(context))).findings()[0]
 
 
 def alarm(model, horizon, seed, discount=1.0):

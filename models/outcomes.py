@@ -29,8 +29,9 @@ def efficacy_toxicity(
         toxicity = pm.Beta("toxicity", 1.0, 1.0, dims="arm")
         pm.Bernoulli("response", efficacy, dims="arm")
         pm.Bernoulli("harm", toxicity, dims="arm")
+        is_safe = pm.Deterministic("is_safe", toxicity <= limit, dims="arm")
         # Any safe arm beats any unsafe one, and if none is safe the least harmful is best.
-        worth = pm.math.where(toxicity <= limit, efficacy, limit - toxicity)
+        worth = pm.math.where(is_safe, efficacy, limit - toxicity)
         pm.Deterministic("expected_reward", worth, dims="arm")
     model.outcomes = ["response", "harm"]
     return model

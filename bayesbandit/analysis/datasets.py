@@ -10,7 +10,7 @@ from scipy import special
 
 from bayesbandit import __version__
 from bayesbandit.agent.learner import View
-from bayesbandit.inference.look import Look
+from bayesbandit.inference.look import Audience, Look, Population
 from bayesbandit.inference.posterior import Posterior, best_shares, mean_best_shares
 from bayesbandit.log.record import Log
 from bayesbandit.model.export import OBSERVATION, named_draws, observations
@@ -165,7 +165,7 @@ def period_ends(log: Log, most: int) -> np.ndarray:
     return ends[np.unique(np.linspace(len(ends) - 1, 0, min(most, len(ends))).round().astype(int))]
 
 
-def replay(view: View, context: np.ndarray | None, points: int) -> xr.Dataset:
+def replay(view: View, context: Audience | None, points: int) -> xr.Dataset:
     """Pulls at up to ``points`` times, with P(best) and its entropy unless a context is lacking.
 
     Rounds that were given as counts have no order within their period.
@@ -191,7 +191,8 @@ def replay(view: View, context: np.ndarray | None, points: int) -> xr.Dataset:
     )
     for point, (posterior, _) in enumerate(beliefs_after(view, ends[1:]), start=1):
         among = view.active & (begins <= point)
-        values = posterior.sample_values(context, _REPLAY_DRAWS)
+        draws = posterior.draw_parameters(_REPLAY_DRAWS)[0]
+        values = Population.of(context).values(problem, draws)[None]
         chances.append(mean_best_shares(values, among if among.any() else allowed)[0])
     return trajectory.assign(
         prob_best=(("t", "arm"), chances), entropy=("t", special.entr(chances).sum(axis=1))

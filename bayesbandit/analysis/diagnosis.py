@@ -1,19 +1,24 @@
 """Whether the posterior can be trusted: the model, and the sampler that fitted it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import log, sqrt
 
 import numpy as np
 import xarray as xr
 
 from bayesbandit.agent.learner import View
-from bayesbandit.analysis.datasets import build_tree
+from bayesbandit.analysis.datasets import beliefs_after, build_tree
+from bayesbandit.analysis.doubts import Doubts
 from bayesbandit.analysis.fit_checks import check_fit
-from bayesbandit.analysis.prior_checks import PriorChecks
-from bayesbandit.analysis.summary import Standing
+from bayesbandit.analysis.standing import Finding, Standing
 from bayesbandit.analysis.wording import titled_facts
+from bayesbandit.inference.look import FEW, Population
+from bayesbandit.log.record import Log
 from bayesbandit.model.redrawing import better_redrawn
 from bayesbandit.randomness import generator
+from bayesbandit.schema.rows import taken
+from bayesbandit.theory.entropy import entropy_of, prior_best
 
 _DRAWS, _CHAINS = 1000, 4
 _LARGEST_R_HAT = 1.01
@@ -34,10 +39,10 @@ class Diagnosis:
     Attributes
     ----------
     model_problems : list of str
-        Where the model or its prior is at odds with the data, in a way that could change the
-        decision. ``problems`` has these and ``sampler_problems``.
+        The doubts that the decision does not survive, and the misfits that could change
+        it. ``problems`` has these and ``sampler_problems``.
     remarks : list of str
-        Misfits that are real, but too small to change the decision, and checks that could not run.
+        Doubts and misfits that would not change the decision, and checks that could not run.
     r_hat, ess_bulk, ess_tail : float
         ArviZ's diagnostics, at their worst over the variables.
     divergences : int
@@ -52,7 +57,7 @@ class Diagnosis:
         The log marginal likelihood of the history, with standard error ``log_evidence_error``.
         It is NaN where totals do not tell it.
     prior_entropy, entropy : float or None
-        H(P₀) and what is left of it. A contextual model needs a context for these.
+        H(P₀) and what is left of it. A contextual model needs rows or a context for these.
     better_redrawn : list of str
         Discrete variables that the rewards behave as if each round drew anew.
     """
@@ -135,18 +140,43 @@ class Diagnosis:
         )
 
 
-@np.errstate(all="ignore")
-def check_model(standing: Standing) -> tuple[list[str], list[str]]:
-    """The findings that could change the decision, and those that could not."""
-    findings = [*PriorChecks(standing).findings(), *check_fit(standing)]
-    return [f.text for f in findings if f.matters], [f.text for f in findings if not f.matters]
+@dataclass(frozen=True)
+class Checks:
+    """Of the model and of the decision. Each is worked out when it is first needed."""
+
+    standing: Standing
+
+    @cached_property
+    def doubts(self) -> Doubts:
+        return Doubts(self.standing)
+
+    @cached_property
+    def _misfits(self) -> list[Finding]:
+        standing, view = self.standing, self.standing.view
+        if view.problem.moves and len(periods := view.log["period"]):
+            # Only the latest rows can be set beside parameters that move.
+            history, [(posterior, _)] = view.log.history(), beliefs_after(view, [len(periods)])
+            given = taken(history.given, periods == periods.max())
+            view = replace(view, log=Log.of(history._replace(given=given), view.problem, 1.0))
+            standing = Standing(view, standing.context, posterior.draw_parameters(FEW)[0])
+        with np.errstate(all="ignore"):
+            return [*check_fit(standing)]
+
+    def findings(self, tolerance: float | None = None) -> tuple[list[str], list[str]]:
+        """Those that could change the decision, and those that could not."""
+        found = [*self.doubts.findings(tolerance).values(), *self._misfits]
+        return [f.text for f in found if f.matters], [f.text for f in found if not f.matters]
 
 
-def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
-    # First, since the draws that find the leader also serve the tree's P(best).
-    findings = check_model(Standing(view, context))
-    tree = build_tree(view, context, _DRAWS, _CHAINS)
-    engine, facts, refit = view.agent.engine, tree["bandit"], view.refit
+def diagnosed(checks: Checks, tolerance: float | None = None) -> Diagnosis:
+    # First, since the draws that find the leader also serve P(best).
+    findings, view, context = (
+        checks.findings(tolerance),
+        checks.standing.view,
+        checks.standing.context,
+    )
+    tree = build_tree(view, None if isinstance(context, Population) else context, _DRAWS, _CHAINS)
+    engine, refit = view.agent.engine, view.refit
     distance = None
     if view.live is not None:
         live = view.live.fork(generator(view.seed, "live")).draw_parameters(2 * _DRAWS)[0]
@@ -161,9 +191,9 @@ def diagnosed(view: View, context: np.ndarray | None) -> Diagnosis:
         _likelihood_mismatch(view),
         refit.log_evidence if view.log.tells_evidence else np.nan,
         refit.log_evidence_error,
-        float(facts["prior_entropy"]) if "entropy" in facts else None,
-        float(facts["entropy"]) if "entropy" in facts else None,
-        better_redrawn(view.problem, refit.parameters[0], view.rows),
+        None if context is None else prior_best(view.problem, context).entropy,
+        None if context is None else entropy_of(view.look.prob_best(context, view.allowed())[0]),
+        [] if engine.moves else better_redrawn(view.problem, refit.parameters[0], view.rows),
         *findings,
     )
 

@@ -14,7 +14,7 @@ from scipy import special
 
 from bayesbandit.agent.learner import View
 from bayesbandit.analysis.replicates import Comparison, Replicates, for_spread
-from bayesbandit.analysis.summary import Finding, Standing
+from bayesbandit.analysis.standing import Finding, Standing
 from bayesbandit.analysis.wording import context_columns, counted, number, setting, told_apart
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows

@@ -1,39 +1,29 @@
-"""Where the arms stand in a context or in each segment: their table, and which of them leads."""
+"""The arms' table in a context, a population or each segment, and their values by period."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import special
 
 from bayesbandit.agent.learner import View
 from bayesbandit.analysis.datasets import beliefs_after, period_ends
-from bayesbandit.analysis.replicates import for_level
-from bayesbandit.errors import DataError, number_in
-from bayesbandit.inference.look import FEW, Look
-from bayesbandit.inference.posterior import best_shares
-from bayesbandit.inference.reuse import N_CHAINS
+from bayesbandit.analysis.population import audience, rows_in, segments
+from bayesbandit.errors import number_in
+from bayesbandit.graph.nodes import depends_on
+from bayesbandit.inference.look import Audience, Population
+from bayesbandit.model.export import named_draws
 from bayesbandit.model.problem import Problem, is_minimized
 from bayesbandit.model.value import ValueMap
-from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.contexts import Context
-from bayesbandit.schema.labels import listing
+from bayesbandit.schema.fields import SAFETY
 from bayesbandit.schema.rows import Rows
 
 CI_PROB = 0.89
 CONTROL_COLUMNS = ["lift", "lift_lb", "lift_ub", "difference", "prob_beats_control"]
 # A ratio means little if its denominator has more than this chance of being zero or less.
 _NOT_POSITIVE = 0.001
-# Each segment takes a look of its own, and nobody reads a longer table.
-MAX_SEGMENTS = 1000
-_MOST_POINTS = 100  # Of a plot by period.
-# Wide models get fewer draws, so that they hold about this many numbers.
-_MOST_NUMBERS, _LEAST_DRAWS = 2_000_000, 200
+_MOST_POINTS, _POINT_DRAWS = 100, 1000  # Of a plot by period.
 
 
 def summarize(
@@ -48,10 +38,10 @@ def summarize(
     position = None if control is None else problem.arms.position(control)
     names = list(dict.fromkeys([by] if isinstance(by, str) else by or ()))
     if not names:
-        return summarize_arms(view, problem.contexts.for_value(context), position, ci_prob)
+        return summarize_arms(view, audience(view, context), position, ci_prob)
     tables = {
         labels: summarize_arms(view, row, position, ci_prob, names)
-        for labels, row in segment_contexts(view, names, context).items()
+        for labels, row in segments(view, names, context).items()
     }
     return pd.concat(tables, names=names)
 
@@ -59,7 +49,7 @@ def summarize(
 @np.errstate(all="ignore")
 def summarize_arms(
     view: View,
-    context: np.ndarray,
+    context: Audience,
     control: int | None = None,
     ci_prob: float = CI_PROB,
     by: Sequence[str] = (),
@@ -82,7 +72,7 @@ def summarize_arms(
             mean[_too_heavy(values)] = np.nan
             if np.isnan(mean).any():
                 expected_loss[_too_heavy(losses)] = np.nan
-    observed = observed_values(problem, rows_in(problem, view.log.weighted(), context))
+    observed = observed_values(problem, rows_in(view, view.log.weighted(), context))
     amounts = values
     if is_minimized(problem):
         # A cost is shown as the cost it is. Subtracting from zero leaves no -0.
@@ -95,6 +85,8 @@ def summarize_arms(
         "prob_best": look.prob_best(context, view.allowed())[0],
         "expected_loss": np.where(view.active, expected_loss, np.nan),
     }
+    if SAFETY in problem.graph.source.named_vars:
+        columns["prob_safe"] = safeties(problem, look.pool, Population.of(context)).mean(axis=0)
     if control is not None:
         difference, beats = mean - mean[control], (values > values[:, [control]]).mean(axis=0)
         difference[control], beats[control] = 0.0, np.nan
@@ -103,7 +95,19 @@ def summarize_arms(
     return pd.DataFrame(columns, index=problem.arms.index)
 
 
-def values_by_period(view: View, context: np.ndarray) -> xr.Dataset:
+def safeties(problem: Problem, parameters: np.ndarray, population: Population) -> np.ndarray:
+    """The share of the population for whom each arm is safe, shaped (draw, arm)."""
+    model = problem.graph
+    if SAFETY not in model.source.named_vars:
+        return np.ones((len(parameters), len(problem.arms)))
+    contexts, weights, _ = population
+    if not depends_on([model.source[SAFETY]], model.context_data):
+        contexts, weights = contexts[:1], np.ones(1)
+    each = (named_draws(model, parameters[None], row[None])[SAFETY][0] for row in contexts)
+    return np.clip(sum(map(np.multiply, weights, each)), 0, 1)
+
+
+def values_by_period(view: View, context: Audience) -> xr.Dataset:
     """Quantiles of each arm's ``value`` as it was known then, and the ``observed`` mean since the
     point before. Neighbouring periods are joined if they are many. An arm begins with its rows."""
     problem, log, order = view.problem, view.log, view.log.in_order()
@@ -112,8 +116,9 @@ def values_by_period(view: View, context: np.ndarray) -> xr.Dataset:
     for places, (posterior, _) in zip(
         np.split(order, ends[:-1]), beliefs_after(view, ends), strict=True
     ):
-        values.append(np.quantile(posterior.sample_values(context, FEW)[0], levels, axis=0))
-        observed.append(observed_values(problem, rows_in(problem, log.rows[places], context)))
+        draws = Population.of(context).values(problem, posterior.draw_parameters(_POINT_DRAWS)[0])
+        values.append(np.quantile(draws, levels, axis=0))
+        observed.append(observed_values(problem, rows_in(view, log.rows[places], context)))
     first = np.full(len(problem.arms), periods[-1])
     np.minimum.at(first, log["arm"], log["period"])
     values = [
@@ -176,159 +181,7 @@ def _too_heavy(draws: np.ndarray) -> np.ndarray:
     return ((near > 0.75) & (far > 0.45)) | ~np.isfinite(sizes).all(axis=0)
 
 
-def segment_contexts(
-    view: View, by: Sequence[str], context: Context | None
-) -> dict[tuple[Hashable, ...], np.ndarray]:
-    """For each combination of the labels of ``by``, the flat context that has them."""
-    contexts = view.problem.contexts
-    if isinstance(context, pd.Series | pd.DataFrame):
-        # A row has a value in every column, so those of ``by`` are passed over.
-        named = contexts.named(contexts.for_value(context)[0])
-        context = {name: named[name] for name in contexts.needed if name not in by}
-    elif context is not None and not isinstance(context, Mapping):
-        contexts.check_names(context)
-    for name in by:
-        if name not in contexts.names:
-            known = f"Its contexts are {listing(contexts.names)}" if contexts else "It has none"
-            raise DataError(f"by={name!r} is not a context of the model. {known}.")
-        if name in (context or {}):
-            raise DataError(f"by={name!r} covers all its values, so leave it out of the context.")
-    labels = [_labels(view, name) for name in by]
-    if (n := np.prod([len(own) for own in labels], dtype=float)) > MAX_SEGMENTS:
-        raise DataError(
-            f"{listing(by)} would make {n:,.0f} segments; the limit is {MAX_SEGMENTS:,}. "
-            "Ask for one context at a time."
-        )
-    return {
-        key: contexts.for_value({**(context or {}), **dict(zip(by, key, strict=True))})
-        for key in product(*labels)
-    }
-
-
-def rows_in(
-    problem: Problem, rows: Rows, context: np.ndarray, names: Sequence[str] | None = None
-) -> Rows:
-    """Those that agree with ``context`` in each of ``names``: by default, all that values need."""
-    agrees = np.ones(len(rows), dtype=bool)
-    for name in problem.contexts.needed if names is None else names:
-        where = problem.contexts.layout.slices[name]
-        agrees &= (rows.contexts[:, where] == context[:, where]).all(axis=1)
-    return rows if agrees.all() else rows[agrees]
-
-
-def pulls_in(view: View, context: np.ndarray, names: Sequence[str]) -> np.ndarray:
+def pulls_in(view: View, context: Audience, names: Sequence[str]) -> np.ndarray:
     """Each arm's rounds that agree with ``context`` in each of ``names``, not discounted."""
-    rows = rows_in(view.problem, view.log.rows, context, names)
+    rows = rows_in(view, view.log.rows, context, names)
     return np.bincount(rows.arm, rows.weight, len(view.problem.arms)).astype(np.int64)
-
-
-def _labels(view: View, name: str) -> Sequence[Hashable]:
-    """The model's labels, or else the numbers that the log has."""
-    contexts = view.problem.contexts
-    if contexts.layout.shapes[name]:
-        raise DataError(f"by={name!r} holds several numbers. Name a context that holds one.")
-    if labels := contexts.segments(name):
-        return labels
-    seen = np.unique(view.log["contexts"][:, contexts.layout.slices[name]]).tolist()
-    if not seen:
-        raise DataError(f"{name!r} has no labels, and no rounds to take its values from.")
-    return [int(value) if value.is_integer() else value for value in seen]
-
-
-class Finding(NamedTuple):
-    """What a check saw and what to try, and whether it could change the decision."""
-
-    text: str
-    matters: bool
-
-
-def spread_of(draws: np.ndarray) -> np.ndarray:
-    """A Normal's standard deviation, from quantiles, which heavy tails leave finite."""
-    low, high = np.quantile(draws, special.ndtr([-1, 1]), axis=0)
-    return (high - low) / 2
-
-
-@dataclass(frozen=True)
-class Standing:
-    """The leader, and a few draws of the posterior and the prior for checks to weigh against it.
-
-    Whatever involves the arms' values needs a ``context``.
-    """
-
-    view: View
-    context: np.ndarray | None
-
-    @cached_property
-    def rows(self) -> Rows:
-        return for_level(self.view.log)
-
-    @cached_property
-    def parameters(self) -> np.ndarray:
-        return self._draws(self.view.look)
-
-    @cached_property
-    def prior_parameters(self) -> np.ndarray:
-        return self._draws(Look.at_prior(self.view.problem, derived_seed(self.view.seed, "prior")))
-
-    @cached_property
-    def values(self) -> np.ndarray:
-        return self.view.problem.values(self.parameters[None], self.row)[0]
-
-    @cached_property
-    def prior_values(self) -> np.ndarray:
-        return self.view.problem.values(self.prior_parameters[None], self.row)[0]
-
-    @cached_property
-    def rows_here(self) -> Rows:
-        return rows_in(self.view.problem, self.rows, self.row)
-
-    @cached_property
-    def prob_best(self) -> np.ndarray:
-        return best_shares(self.values, self.view.active).mean(axis=0)
-
-    @cached_property
-    def table(self) -> pd.DataFrame:
-        return summarize_arms(self.view, self.row)
-
-    @cached_property
-    def leader(self) -> int:
-        """The arm with the least expected loss, which is that with the best posterior mean.
-
-        Where losses tie or none is finite, it is the likeliest to be best, and then the first.
-        """
-        return int(np.lexsort([-self.table["prob_best"], self.table["expected_loss"]])[0])
-
-    @cached_property
-    def contenders(self) -> np.ndarray:
-        """True at each arm that may be the best, in this context or another."""
-        if self.context is None or self.view.problem.contexts.needed:
-            return self.view.active
-        return self.prob_best > 0
-
-    @cached_property
-    def rivals(self) -> np.ndarray:
-        return self.others(self.leader)
-
-    def others(self, arm: int) -> np.ndarray:
-        return np.setdiff1d(np.flatnonzero(self.view.active), arm)
-
-    @cached_property
-    def lead(self) -> float:
-        """Over the closest rival, in standard deviations. With no context, none is certain."""
-        if self.context is None:
-            return 0.0
-        gaps = self.values[:, [self.leader]] - self.values[:, self.rivals]
-        return float(np.nan_to_num(np.median(gaps, axis=0) / spread_of(gaps)).min(initial=np.inf))
-
-    @property
-    def row(self) -> np.ndarray:
-        assert self.context is not None
-        return self.context
-
-    def _draws(self, look: Look) -> np.ndarray:
-        size = self.view.problem.layout.size + len(self.view.problem.arms)
-        n = int(np.clip(_MOST_NUMBERS // size, _LEAST_DRAWS, FEW))
-        # A chain gives each particle's draws side by side, so a stride spans more of them.
-        stride = 1 if look.is_independent else 2
-        chains = [look.draws(chain, stride * n // N_CHAINS) for chain in range(N_CHAINS)]
-        return np.concatenate([chain.parameters[::stride] for chain in chains])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,32 +11,22 @@ import pandas as pd
 
 from bayesbandit.agent.assignment import traffic_split
 from bayesbandit.agent.learner import View
-from bayesbandit.analysis.diagnosis import Diagnosis, check_model, diagnosed
-from bayesbandit.analysis.prior_checks import PriorChecks
-from bayesbandit.analysis.summary import (
-    Standing,
-    interval_columns,
-    pulls_in,
-    segment_contexts,
-    summarize_arms,
-)
+from bayesbandit.analysis.diagnosis import Checks, Diagnosis, diagnosed
+from bayesbandit.analysis.population import audience, segments
+from bayesbandit.analysis.standing import SAFE, Finding, Standing
+from bayesbandit.analysis.summary import pulls_in, summarize_arms
 from bayesbandit.analysis.wording import chance, context_in_words, counted, is_share, told_apart
 from bayesbandit.errors import number_in
 from bayesbandit.model.problem import is_minimized
-from bayesbandit.randomness import generator
 
-_CLEAR_LEAD = 0.95
+# In standard deviations. Someone who gave even odds to no difference, and otherwise expected one of
+# three deviations, would at this lead give 95% to a difference.
+_CONVINCING = 3.0
 # A loss under this share of the tolerance is mostly the noise of a few draws.
 _NOTHING = 0.02
-# The default tolerance is the less of these shares of the leader's value and of its interval. The
-# second is about the expected loss of a clear lead, and guards values that lie far from zero.
-_OF_VALUE, _OF_INTERVAL = 0.002, 0.01
-_FAILED = "No verdict: a check failed, so these numbers may mislead."
-_UNDECIDED = "No verdict: the data cannot decide yet."
+_BLOCKED = "No verdict: these numbers may mislead."
 # A context of measurements matches a round or two, whose mean would only mislead.
 _LEAST_OBSERVED = 10
-# Enough contexts, and draws in each, for a rough share of those in which another arm leads.
-_SAMPLE = 400
 
 
 @dataclass(frozen=True)
@@ -54,6 +44,8 @@ class Verdict:
         The arm with the least expected loss, whether or not it is time to settle on it.
     tolerance : float
         The one that was given, or else the default.
+    kind : {"winner", "good_enough", "continue", "blocked", "unsafe"}
+        The first two stop. An arm that is only good enough may be no better than another.
     """
 
     stop: bool
@@ -62,6 +54,7 @@ class Verdict:
     reason: str
     leader: Hashable
     tolerance: float
+    kind: str
 
     def __bool__(self) -> bool:
         return self.stop
@@ -70,49 +63,59 @@ class Verdict:
         return f"{self.headline} {self.reason}"
 
 
-def decide(
-    standing: Standing, tolerance: float | None, problems: Sequence[str] | None = None
-) -> Verdict:
-    """``problems`` are those of the diagnosis, if that is at hand."""
-    view = standing.view
-    if tolerance is None:
-        tolerance = _default_tolerance(standing.table)
-    tolerance = number_in("tolerance", tolerance, "(0, inf)")
-    leader = view.problem.arms.labels[standing.leader]
-    no_stop = partial(Verdict, False, None, leader=leader, tolerance=tolerance)
+def decide(checks: Checks, tolerance: float | None, diagnosis: Diagnosis | None = None) -> Verdict:
+    """A ``diagnosis`` that is at hand spares the checks of the sampler."""
+    standing, view = checks.standing, checks.standing.view
+    tolerance = checks.doubts.default_tolerance if tolerance is None else tolerance
+    limit, labels = number_in("tolerance", tolerance, "(0, inf)"), view.problem.arms.labels
+    leader, loss, table = labels[standing.leader], standing.loss, standing.table
+
+    def verdict(kind: str, headline: str, reason: str) -> Verdict:
+        stop = kind in ("winner", "good_enough")
+        return Verdict(stop, leader if stop else None, headline, reason, leader, limit, kind)
+
     if not len(standing.rows):
-        return no_stop(_UNDECIDED, "There are no rounds, so any lead is by the prior alone.")
-    if found := check_model(standing)[0] if problems is None else problems:
-        return no_stop(_FAILED, " ".join(found))
-
-    loss, probability = standing.table[["expected_loss", "prob_best"]].iloc[standing.leader]
-    if not np.isfinite(loss):
-        return no_stop(
-            _UNDECIDED,
-            "The values' tails are so heavy that no expected loss is finite. Gather more rounds, "
-            "or use priors with lighter tails.",
+        reason = "There are no rounds, so any lead is by the prior alone."
+        return verdict("continue", "Keep going: there are no data yet.", reason)
+    if found := _problems(checks, limit, diagnosis):
+        return verdict("blocked", _BLOCKED, " ".join(found))
+    if not standing.candidates.any():
+        safest = table["prob_safe"][view.active]
+        reason = f"The safest is arm {safest.idxmax()}, with probability {chance(safest.max())}."
+        if safest.max() <= 1 - SAFE:
+            return verdict("unsafe", "No verdict: every arm is probably unsafe.", reason)
+        return verdict("continue", "Keep going: no arm is yet known to be safe.", reason)
+    probability = chance(table["prob_best"].iloc[standing.leader])
+    reason = (
+        "The values' tails are so heavy that no expected loss is finite. Gather more rounds, or "
+        "use priors with lighter tails."
+    )
+    if np.isfinite(loss):
+        reason = f"Settling on arm {leader} now {_stakes(loss, limit, is_share(view.problem))}."
+    if not loss < limit:
+        return verdict(
+            "continue", f"Keep going: arm {leader} leads, with probability {probability}.", reason
         )
-    reason = f"Settling on arm {leader} now {_stakes(loss, tolerance, is_share(view.problem))}."
-    if loss >= tolerance:
-        return no_stop(
-            f"Keep going: arm {leader} leads, with probability {chance(probability)}.", reason
-        )
-    if objection := PriorChecks(standing).why_not_settle_on(standing.leader):
-        return no_stop(_UNDECIDED, objection)
     # A sampler's checks take a second fit, so they wait until they could overturn a verdict.
-    if problems is None and not view.look.is_independent:
-        return decide(standing, tolerance, diagnosed(view, standing.context).problems)
-    claim = f"the best, with probability {chance(probability)}"
-    if probability < _CLEAR_LEAD:
-        claim = "good enough to settle on"
-    return Verdict(True, leader, f"Stop: arm {leader} is {claim}.", reason, leader, tolerance)
+    if diagnosis is None and not view.look.is_independent:
+        return decide(checks, limit, diagnosed(checks, limit))
+    granted = [standing.values, *(doubt.values for doubt in checks.doubts.raised)]
+    leads = np.min([standing.leads(values) for values in granted], axis=0)
+    if leads.min(initial=np.inf) >= _CONVINCING:
+        best = (
+            "the best safe arm"
+            if "prob_safe" in table
+            else f"the best, with probability {probability}"
+        )
+        return verdict("winner", f"Stop: arm {leader} is {best}.", reason)
+    rival = labels[standing.rivals[leads.argmin()]]
+    headline = f"Stop: arm {leader} is good enough, though it may be no better than arm {rival}."
+    return verdict("good_enough", headline, reason)
 
 
-def _default_tolerance(table: pd.DataFrame) -> float:
-    low, high = table.nlargest(2, "prob_best")[interval_columns()].to_numpy().T
-    sizes = [_OF_VALUE * np.abs(low + high).max() / 2, _OF_INTERVAL * (high - low).max()]
-    # One digit shows that nothing hangs on the exact number.
-    return float(f"{min((size for size in sizes if 0 < size < np.inf), default=1.0):.0e}")
+def _problems(checks: Checks, tolerance: float, diagnosis: Diagnosis | None) -> list[str]:
+    found = checks.findings(tolerance)[0]
+    return found if diagnosis is None else replace(diagnosis, model_problems=found).problems
 
 
 def _stakes(loss: float, tolerance: float, in_points: bool) -> str:
@@ -128,6 +131,7 @@ class Decision(NamedTuple):
 
     verdict: Verdict
     problems: list[str]
+    doubts: dict[str, Finding]
     table: pd.DataFrame
     rounds_here: pd.Series
 
@@ -144,8 +148,8 @@ class Report:
 
     Attributes
     ----------
-    why_context : str
-        How the context was picked, to follow "for".
+    context : dict, optional
+        That of a simulation's last round. Without it, values are averaged over the log's.
     by : list of str
         The contexts that name segments, each of which gets a decision of its own.
     metric, columns
@@ -155,8 +159,7 @@ class Report:
     """
 
     view: View
-    context: dict[str, Any] | None
-    why_context: str
+    context: dict[str, Any] | None = None
     tolerance: float | None = None
     control: Hashable | None = None
     by: Sequence[str] = ()
@@ -175,22 +178,17 @@ class Report:
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        return diagnosed(self.view, self._row)
+        return diagnosed(self._checks, self.tolerance)
 
     @cached_property
     def decision(self) -> Decision:
-        return self._decide(Standing(self.view, self._row), self.diagnosis)
+        return self._decide(self._checks)
 
     @cached_property
     def segments(self) -> dict[tuple[Hashable, ...], Decision]:
         """They share the checks of the sampler, and each has its own checks of the model."""
-        view, by, decisions = self.view, self.by, {}
-        rest = {name: value for name, value in (self.context or {}).items() if name not in by}
-        for labels, row in (segment_contexts(view, by, rest) if by else {}).items():
-            standing = Standing(view, row)
-            diagnosis = replace(self.diagnosis, model_problems=check_model(standing)[0])
-            decisions[labels] = self._decide(standing, diagnosis)
-        return decisions
+        found = segments(self.view, self.by, None) if self.by else {}
+        return {key: self._decide(Checks(Standing(self.view, own))) for key, own in found.items()}
 
     def segment_name(self, labels: tuple[Hashable, ...]) -> str:
         pairs = zip(self.by, labels, strict=True)
@@ -202,7 +200,10 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not any(own.problems for own in self.segments.values() or [self.decision])
+        return not any(
+            own.problems or own.verdict.kind == "unsafe"
+            for own in self.segments.values() or [self.decision]
+        )
 
     @property
     def headline(self) -> str:
@@ -222,54 +223,48 @@ class Report:
         better = "lower" if is_minimized(self.view.problem) else "higher"
         text = f"The metric is {self.metric}, and {better} is better. "
         text += f"The log has {counted(self.rounds)}."
-        if fixed := [name for name in contexts.needed if name not in self.by]:
-            where = context_in_words(contexts, self._row[0], fixed, self.columns)
-            text += f" Values, chances and the split are for {self.why_context}: {where}."
+        population = self._checks.standing.population
+        if self.context:
+            where = context_in_words(
+                contexts, population.contexts[0], contexts.needed, self.columns
+            )
+            text += f" Values and chances are for the last round's context: {where}."
+        elif set(contexts.needed) - set(self.by):
+            text += " Values, chances and the split are averages over the log's contexts."
             if not self.by and (share := self._share_led_by_others()):
-                text += f" In {chance(share)} of the logged contexts, another arm leads."
+                text += f" In {chance(share)} of them, another arm leads."
         return text
 
     @cached_property
-    def _row(self) -> np.ndarray:
-        return self.view.problem.contexts.for_value(self.context)
+    def _checks(self) -> Checks:
+        return Checks(Standing(self.view, audience(self.view, self.context)))
 
-    def _decide(self, standing: Standing, diagnosis: Diagnosis) -> Decision:
-        view, problem, row = self.view, self.view.problem, standing.row
-        table = summarize_arms(view, row, problem.arms.position(self.baseline), by=self.by)
-        here = pd.Series(pulls_in(view, row, problem.contexts.needed), table.index)
+    def _decide(self, checks: Checks) -> Decision:
+        view, problem, context = self.view, self.view.problem, checks.standing.context
+        assert context is not None
+        table = summarize_arms(view, context, problem.arms.position(self.baseline), by=self.by)
+        here = pd.Series(pulls_in(view, context, problem.contexts.needed), table.index)
         if not all(map(problem.contexts.segments, problem.contexts.needed)):
             table["observed"] = table["observed"].mask(here < _LEAST_OBSERVED)
         if self.true_values is None:
-            table["next_share"] = traffic_split(view, row, view.allowed())[0]
+            contexts, weights, _ = checks.standing.population
+            splits = traffic_split(view, contexts, view.allowed())
+            table["next_share"] = np.average(splits, axis=0, weights=weights.clip(0))
         else:
             table["true_value"] = self.true_values
-        verdict = decide(standing, self.tolerance, diagnosis.problems)
-        return Decision(verdict, diagnosis.problems, table, here)
+        verdict = decide(checks, self.tolerance, self.diagnosis)
+        problems = _problems(checks, verdict.tolerance, self.diagnosis)
+        return Decision(verdict, problems, checks.doubts.findings(verdict.tolerance), table, here)
 
     def _share_led_by_others(self) -> float:
-        view, weights = self.view, self.view.log["repeats"]
-        rng = generator(view.seed, "contexts")
-        logged = rng.choice(view.log["contexts"], _SAMPLE, p=weights / weights.sum())
-        draws = Standing(view, None).parameters
-        draws = draws[:: max(len(draws) // _SAMPLE, 1)]
-        # The same draws serve the report's own context, so their noise makes no other leader.
-        rows = np.vstack([self._row, logged])
-        means = [view.problem.values(draws[None], row[None])[0].mean(axis=0) for row in rows]
-        leaders = np.where(view.active, means, -np.inf).argmax(axis=1)
-        return float(np.mean(leaders[1:] != leaders[0]))
-
-
-def typical_context(view: View) -> dict[str, Any] | None:
-    """The real row nearest to the average, since an average of categories is no context."""
-    contexts, seen, weights = view.problem.contexts, view.log["contexts"], view.log["repeats"]
-    distances = np.zeros(len(seen))
-    for name in contexts.needed:
-        for column in seen[:, contexts.layout.slices[name]].T:
-            if contexts.segments(name):
-                distances += column != np.bincount(column.astype(int), weights).argmax()
-            elif spread := column.std():
-                distances += ((column - np.average(column, weights=weights)) / spread) ** 2
-    return logged_context(view, int(distances.argmin())) if contexts.needed else None
+        standing = self._checks.standing
+        contexts, weights, _ = standing.population
+        means = [
+            self.view.problem.values(standing.parameters[None], row[None])[0].mean(axis=0)
+            for row in contexts
+        ]
+        leaders = np.where(self.view.active, means, -np.inf).argmax(axis=1)
+        return float(np.average(leaders != standing.leader, weights=weights.clip(0)))
 
 
 def logged_context(view: View, position: int) -> dict[str, Any] | None:

@@ -17,8 +17,10 @@ from bayesbandit.agent.assignment import MAX_ASSIGNMENTS, assignments, traffic_s
 from bayesbandit.agent.learner import Learner, View
 from bayesbandit.agent.settings import Agent
 from bayesbandit.analysis.datasets import build_tree, draw_from, replay
-from bayesbandit.analysis.diagnosis import Diagnosis, diagnosed
-from bayesbandit.analysis.summary import Standing, summarize
+from bayesbandit.analysis.diagnosis import Checks, Diagnosis, diagnosed
+from bayesbandit.analysis.population import audience
+from bayesbandit.analysis.standing import Standing
+from bayesbandit.analysis.summary import summarize
 from bayesbandit.analysis.verdict import Verdict, decide
 from bayesbandit.analysis.wording import describe, titled_facts
 from bayesbandit.bandit import saving
@@ -391,15 +393,15 @@ class Bandit:
         Parameters
         ----------
         context : dict, Series or DataFrame, optional
+            One, or a table over which each arm's value is averaged. By default, the log's own.
         tolerance : float, optional
             The most that the result's attribute ``standard_error`` may be: by default 0.004 where
             draws are cheap, and otherwise 0.01.
         """
-        contexts = self._problem.contexts.for_value(context)
         if tolerance is not None:
             tolerance = number_in("tolerance", tolerance, "[0.0001, 0.02]")
         view = self.view()
-        chances, error = view.look.prob_best(contexts, view.allowed(), tolerance)
+        chances, error = view.look.prob_best(audience(view, context), view.allowed(), tolerance)
         coords = {"arm": self._problem.arms.index}
         return xr.DataArray(chances, coords, "arm", "prob_best", {"standard_error": error})
 
@@ -418,11 +420,13 @@ class Bandit:
     ) -> pd.DataFrame:
         """By arm: pulls, the observed mean, the value's mean and interval, P(best) and the loss.
 
-        ``expected_loss`` is what is lost per round, on average, by settling on that arm now.
+        ``expected_loss`` is what is lost per round, on average, by settling on that arm now. A
+        model with the guardrail ``is_safe`` also has ``prob_safe``.
 
         Parameters
         ----------
         context : dict, Series or DataFrame, optional
+            As for ``prob_best``.
         control : label, optional
             Adds ``lift`` over this arm with its interval, ``difference`` and
             ``prob_beats_control``.
@@ -451,26 +455,30 @@ class Bandit:
 
     @spinner("Sampling")
     def diagnose(self, context: Context | None = None) -> Diagnosis:
-        """Check the model against the data, and the sampler. ``ok`` is True if nothing is wrong.
+        """Check the model, the decision and the sampler. ``ok`` is True if nothing is wrong.
 
-        A contextual model needs a context for the checks of which arm leads.
+        ``context`` is as for ``prob_best``.
         """
-        return diagnosed(self.view(), self._optional(context))
+        view = self.view()
+        is_unknown = context is None and view.problem.contexts.needed and not view.log.pulls().any()
+        return diagnosed(Checks(Standing(view, None if is_unknown else audience(view, context))))
 
     @spinner("Sampling")
     def verdict(self, tolerance: float | None = None, context: Context | None = None) -> Verdict:
-        """Whether to ``stop``, on which ``arm``, and the ``reason``.
+        """Whether to ``stop``, on which ``arm``, what ``kind`` of stop it is, and the ``reason``.
 
-        It stops once settling on an arm has an expected loss per round under ``tolerance``, but
-        never on a retired arm, on one that leads by its prior, or under a failed check.
+        It stops once settling on an arm has an expected loss per round under ``tolerance``, if that
+        arm is probably safe, no check fails, and the decision survives every reasonable doubt.
 
         Parameters
         ----------
         tolerance : float, optional
-            By default 0.2% of the leading arms' value, or 1% of their interval if that is less.
+            By default 0.2% of the leader's value, or 1% of a round's spread if that is less.
         context : dict, Series or DataFrame, optional
+            As for ``prob_best``.
         """
-        return decide(Standing(self.view(), self._problem.contexts.for_value(context)), tolerance)
+        view = self.view()
+        return decide(Checks(Standing(view, audience(view, context))), tolerance)
 
     @spinner("Sampling")
     def trajectory(
@@ -486,8 +494,10 @@ class Bandit:
         beliefs : bool
             Whether to replay the log, for a rough ``prob_best`` and ``entropy``.
         """
-        contexts = self._problem.contexts.for_value(context) if beliefs else None
-        return replay(self.view(), contexts, whole_number("points", points))
+        view = self.view()
+        return replay(
+            view, audience(view, context) if beliefs else None, whole_number("points", points)
+        )
 
     def to_pymc(self) -> pm.Model:
         """An ordinary PyMC model with the history observed, for ``pm.sample`` and the like.

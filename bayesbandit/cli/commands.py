@@ -14,7 +14,7 @@ import xarray as xr
 
 from bayesbandit import models as catalogue
 from bayesbandit.analysis.summary import measured_by
-from bayesbandit.analysis.verdict import logged_context, typical_context
+from bayesbandit.analysis.verdict import logged_context
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.experiment import arm_named, assemble
 from bayesbandit.cli.loading import UNDECLARED, is_formula, load_model, load_policy, settings
@@ -76,7 +76,6 @@ def run(arguments: Namespace) -> str:
         bandit=bandit,
         view=bandit.view(),
         context=logged_context(bandit.view(), -1),
-        why_context="the last round's context",
         tolerance=tolerance,
         seed=seed,
         world=world,
@@ -112,8 +111,6 @@ def _advice(arguments: Namespace) -> tuple[Bandit, str]:
     printout = Printout(
         bandit=bandit,
         view=bandit.view(),
-        context=typical_context(bandit.view()),
-        why_context="the logged context nearest to the average",
         tolerance=tolerance,
         **_question(log.problem, job, arguments),
         seed=seed,

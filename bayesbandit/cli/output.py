@@ -120,7 +120,7 @@ def _asked_for(report: Report, table: pd.DataFrame) -> pd.DataFrame:
 
 def _arms(report: Report, decision: Decision) -> str:
     arms = decision.ranked if len(decision.table) > _IN_MODEL_ORDER else decision.table
-    chances = dict.fromkeys(["prob_best", "prob_beats_control", "next_share"], 3)
+    chances = dict.fromkeys(["prob_best", "prob_safe", "prob_beats_control", "next_share"], 3)
     return _table(_asked_for(report, arms.round(chances)))
 
 

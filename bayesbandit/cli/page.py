@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from bayesbandit import __version__, plots
+from bayesbandit.analysis.doubts import DOUBTS
 from bayesbandit.analysis.summary import CI_PROB, interval_columns
 from bayesbandit.analysis.verdict import Decision
 from bayesbandit.analysis.wording import chance, counted, is_share, number
@@ -30,6 +31,9 @@ header.failed { border-color: #D55E00; background: #fcf1e9 }
 header p, header ul { margin: .3rem 0 0 }
 header ul { padding-left: 1.2rem }
 img { width: 100%; max-width: 40rem }
+dt { font-weight: 600; margin-top: .6rem }
+dt.failed { color: #b34e00 }
+dd { margin: 0; color: #444 }
 summary { cursor: pointer; padding: .6rem 0; color: #005a8d }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr));
   gap: 1rem; align-items: start }
@@ -90,7 +94,7 @@ type Format = Callable[[float], str]
 
 
 def render_page(report: Printout) -> str:
-    """What the person who decides needs comes first, and what an analyst needs follows."""
+    """What the person who decides needs comes first, and what an analyst needs is folded away."""
     kind = "stop" if report.stop else "" if report.ok else "failed"
     if report.segments:
         pairs, arms = report.segments.items(), ""
@@ -99,7 +103,11 @@ def render_page(report: Printout) -> str:
         reasons, arms = _reasons(report.decision), _arms(report, report.decision)
     scope = " ".join(filter(None, [report.scope, *report.news, report.regret_in_words]))
     header = f'<header class="{kind}"><h1>{escape(report.headline)}</h1>{reasons}</header>'
-    body = "".join(f"<h2>{escape(title)}</h2>{html}" for title, html in _sections(report))
+    body, folded = (
+        "".join(f"<h2>{escape(title)}</h2>{html}" for title, html in sections(report))
+        for sections in (_sections, _background)
+    )
+    body += f"<details><summary>The model, diagnostics and theory</summary>{folded}</details>"
     seed = "" if report.seed is None else f", seed {report.seed}"
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
@@ -113,10 +121,38 @@ def render_page(report: Printout) -> str:
 def _sections(report: Printout) -> Iterator[tuple[str, str]]:
     for labels, own in report.segments.items():
         verdict = f"<p><strong>{escape(own.verdict.headline)}</strong></p>{_reasons(own)}"
-        yield report.segment_name(labels), verdict + _arms(report, own)
+        yield report.segment_name(labels), verdict + _arms(report, own) + _doubts(report, own)
+    if not report.segments and report.rounds:
+        if report.view.log.end[1] > 1:
+            figure = plots.values(report.bandit, report.context)
+            yield (
+                "Values by period",
+                _image(figure, "Each arm's value and observed mean, by period"),
+            )
+        yield "Would the decision survive a doubt?", _doubts(report, report.decision)
     if report.study is not None:
         title, regrets = comparison(report.study)
         yield title, _table(regrets)
+
+
+def _doubts(report: Printout, decision: Decision) -> str:
+    log, items = report.view.log, ""
+    untried = dict.fromkeys(
+        ["level", "scatter"] * (log.end[1] < 2), "Not tried: the log has one period."
+    )
+    untried |= {} if "propensity" in log else {"counts": "Not tried: the log has no propensities."}
+    untried |= (
+        {"level": "The model allows for it.", "narrow": "Not tried: parameters move."}
+        if log.problem.moves
+        else {}
+    )
+    for name, doubt in DOUBTS.items():
+        text, matters = decision.doubts.get(name, (untried.get(name, "No sign of it."), False))
+        items += f'<dt class="{"failed" * matters}">{escape(doubt)}</dt><dd>{escape(text)}</dd>'
+    return f"<dl>{items}</dl>"
+
+
+def _background(report: Printout) -> Iterator[tuple[str, str]]:
     if images := "".join(_images(report)):
         yield "How beliefs moved", f'<div class="plots">{images}</div>'
     yield "Model", f'<div class="scroll">{report.bandit._repr_html_()}</div>'
@@ -243,6 +279,8 @@ def _cells(
     else:
         yield "Difference", role or ("+" if row["difference"] > 0 else "") + show(row["difference"])
     yield "Chance of best", chance(row["prob_best"])
+    if "prob_safe" in row:
+        yield "Chance of safe", chance(row["prob_safe"])
     if "next_share" in row:
         yield "Next split", f"{row['next_share']:.1%}"
     else:

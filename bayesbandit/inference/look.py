@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,38 @@ _MOST_WORTH = 3
 _LEAST_KEPT = 400  # Draws of the values, however many the arms: a mean to 1/20 of a deviation.
 # Chains that differ by this many of their own standard errors have not mixed.
 _DISAGREEMENT = 3
+_NUMBERS_AT_ONCE = 500_000
+
+
+class Population(NamedTuple):
+    """Contexts over which each arm's value is averaged, draw by draw, and then ``offset``."""
+
+    contexts: np.ndarray
+    weights: np.ndarray
+    offset: np.ndarray | float = 0.0
+
+    @classmethod
+    def of(cls, context: "Audience") -> "Population":
+        return context if isinstance(context, Population) else cls(context, np.ones(1))
+
+    def values(self, problem: Problem, parameters: np.ndarray) -> np.ndarray:
+        """From draws shaped (draw, parameter), to (draw, arm)."""
+        if len(self.contexts) == 1:
+            return problem.values(parameters[None], self.contexts)[0]
+        step = max(_NUMBERS_AT_ONCE // (len(self.contexts) * len(problem.arms)), 1)
+        parts = (parameters[start : start + step] for start in range(0, len(parameters), step))
+        sums = [
+            np.tensordot(self.weights, problem.values_across(own, self.contexts), 1)
+            for own in parts
+        ]
+        return np.concatenate(sums) + self.offset
+
+    def tobytes(self) -> bytes:
+        return self.contexts.tobytes() + self.weights.tobytes()
+
+
+type Audience = np.ndarray | Population
+"""Whom a look is about: one flat context, as a table of one row, or a population."""
 
 
 class Look:
@@ -37,7 +69,7 @@ class Look:
         marginals: Callable[[np.ndarray], Marginals | None],
         is_independent: bool,
     ) -> None:
-        self.problem, self.marginals, self.is_independent = problem, marginals, is_independent
+        self.problem, self._marginals, self.is_independent = problem, marginals, is_independent
         self._make_chains = chains
         self._last_found: tuple[Any, ...] = (None,)
 
@@ -55,6 +87,9 @@ class Look:
             # A world's likelihood need have no density, which a sampler would ask for.
             return cls(problem, partial(prior_chains, problem, seed), lambda contexts: None, True)
         return cls.at(Posterior.prior(engine, 1, np.random.default_rng(seed)), seed)
+
+    def marginals(self, context: Audience) -> Marginals | None:
+        return None if isinstance(context, Population) else self._marginals(context)
 
     @cached_property
     def _chains(self) -> Chains:
@@ -88,7 +123,7 @@ class Look:
 
     def prob_best(
         self,
-        context: np.ndarray,
+        context: Audience,
         available: np.ndarray | None = None,
         tolerance: float | None = None,
         least_draws: int = 0,
@@ -104,7 +139,7 @@ class Look:
             self._last_found = found = key, *answer
         return found[1].copy(), found[2]
 
-    def values(self, context: np.ndarray) -> np.ndarray:
+    def values(self, context: Audience) -> np.ndarray:
         """Joint draws of the arms' values, shaped (draw, arm): as many as ``prob_best`` needs."""
         parts: list[np.ndarray] = []
         for step in self._refine(context, None, None, 0):
@@ -119,7 +154,7 @@ class Look:
 
     def _refine(
         self,
-        context: np.ndarray,
+        context: Audience,
         available: np.ndarray | None,
         tolerance: float | None,
         least_draws: int,
@@ -130,7 +165,9 @@ class Look:
         totals, blocks = np.zeros(1), []
         chains = zip(*map(self._chains.batches, range(N_CHAINS)), strict=True)
         for n_batches, batches in enumerate(chains, start=1):
-            values = self.problem.values(np.stack([batch.parameters for batch in batches]), context)
+            parameters = np.concatenate([batch.parameters for batch in batches])
+            values = Population.of(context).values(self.problem, parameters)
+            values = values.reshape(N_CHAINS, -1, values.shape[1])
             is_best, n_draws = (
                 best_shares(values, available),
                 n_batches * N_CHAINS * values.shape[1],

@@ -15,7 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from bayesbandit.analysis.summary import CI_PROB, Standing, values_by_period
+from bayesbandit.analysis.population import audience
+from bayesbandit.analysis.standing import Standing
+from bayesbandit.analysis.summary import CI_PROB, values_by_period
 from bayesbandit.analysis.wording import number
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.model.problem import is_minimized
@@ -76,7 +78,7 @@ def prob_best(source: Bandit | xr.Dataset, context: Context | None = None) -> Fi
     source : Bandit or xarray.Dataset
         A bandit, or its ``trajectory`` to save replaying it.
     context : dict, optional
-        Needed for a bandit whose arms' values depend on one.
+        For a bandit whose arms' values depend on one. By default, the log's own.
     """
     trajectory = source.trajectory(context) if isinstance(source, Bandit) else source
     chances, t = trajectory["prob_best"].values, trajectory["t"]
@@ -100,7 +102,7 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
     source : Bandit or xarray.Dataset
         A bandit, its ``trajectory``, or a study with ``record=True``.
     context : dict, optional
-        Needed for a bandit whose arms' values depend on one.
+        For a bandit whose arms' values depend on one. By default, the log's own.
     """
     data = source.trajectory(context) if isinstance(source, Bandit) else source
     if "regret" in data:
@@ -126,7 +128,7 @@ def values(bandit: Bandit, context: Context | None = None) -> Figure:
     view = bandit.view()
     if not len(view.log):
         raise ValueError("There is nothing to plot before the first update.")
-    course = values_by_period(view, view.problem.contexts.for_value(context))
+    course = values_by_period(view, audience(view, context))
     named, others = _named_arms(view.log.pulls())
     some = f": the {len(named)} most played arms" * bool(len(others))
     label = "time" if view.log.clock.kind else "period"
@@ -156,10 +158,10 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     ----------
     bandit : Bandit
     context : dict, optional
-        Needed for a bandit whose arms' values depend on one.
+        For a bandit whose arms' values depend on one. By default, the log's own.
     """
     view = bandit.view()
-    standing = Standing(view, view.problem.contexts.for_value(context))
+    standing = Standing(view, audience(view, context))
     prior, posterior = (
         np.quantile(draws, _LEVELS, axis=0) for draws in (standing.prior_values, standing.values)
     )

@@ -94,6 +94,23 @@ class Contexts(Fields):
             return self._unknown.copy()
         return self.table(context, length, self.update_only)
 
+    def length_of(self, context: Context | None) -> int | None:
+        """The rows in a table of contexts, or None for one context."""
+        if not isinstance(context, Mapping):
+            return len(context) if isinstance(context, pd.DataFrame) else None
+        tables = (
+            v
+            for n, v in context.items()
+            if n in self and np.asarray(v, object).ndim > len(self[n].shape)
+        )
+        return next(map(len, tables), None)
+
+    def for_choice(self, table: np.ndarray) -> np.ndarray:
+        """In place, without what is known only after a choice."""
+        for name in self.update_only:
+            table[:, self.layout.slices[name]] = self._unknown[:, self.layout.slices[name]]
+        return table
+
     def lacking(self, table: np.ndarray | None) -> list[str]:
         """The contexts of which a row from ``for_value`` may not hold a true value."""
         if table is None:

@@ -20,6 +20,9 @@ DEFAULT_OUTCOME = "reward"
 VALUE = "expected_reward"
 """What an arm is worth, where that is not the mean of the outcome."""
 
+SAFETY = "is_safe"
+"""A guardrail: whether each arm may be settled on."""
+
 RESERVED = ("arm", "repeats", "period", "id", "propensity")
 """The columns that a history has beside those of the outcomes and the contexts."""
 

@@ -9,7 +9,7 @@ import pymc as pm
 from cachetools import LRUCache
 from scipy import special
 
-from bayesbandit.inference.look import Look
+from bayesbandit.inference.look import Audience, Look
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.schema.contexts import Context
 
@@ -63,7 +63,7 @@ def prior_entropy(model: "pm.Model | Bandit", context: Context | None = None) ->
     return prior_best(reading, reading.contexts.for_value(None if is_empty else context)).entropy
 
 
-def prior_best(problem: Problem, context: np.ndarray) -> PriorBest:
+def prior_best(problem: Problem, context: Audience) -> PriorBest:
     known = _remembered.setdefault(problem, LRUCache(maxsize=64))
     if (key := context.tobytes()) not in known:
         look = Look.at_prior(problem)

@@ -92,7 +92,7 @@ def test_without_a_context_the_rest_is_still_reported():
     assert bandit.posterior()["posterior"]["feature"].values.tolist() == ["age", "income"]
     assert "expected_reward" in bandit.posterior({"x": [1.0, 0.0]})["posterior"]
     assert bandit.diagnose().ok
-    assert bandit.diagnose().entropy is None
+    assert bandit.diagnose().entropy == bandit.entropy({"x": [1.0, 2.0]})
 
 
 @pytest.mark.parametrize("inference", both_paths)

@@ -9,9 +9,9 @@ from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit import models
-from bayesbandit.analysis.diagnosis import check_model
+from bayesbandit.analysis.diagnosis import Checks
 from bayesbandit.analysis.replicates import Comparison
-from bayesbandit.analysis.summary import Standing
+from bayesbandit.analysis.standing import Standing
 from bayesbandit.theory import compare_models
 
 ARMS = list("ABC")
@@ -37,11 +37,11 @@ def clicks(successes, trials, *prior):
 
 def findings(bandit, context=None):
     view = bandit.view()
-    return check_model(Standing(view, view.problem.contexts.for_value(context)))
+    return Checks(Standing(view, view.problem.contexts.for_value(context))).findings()
 
 
-def assert_refused(bandit, cause, context=None):
-    verdict = bandit.verdict(1e9, context)
+def assert_refused(bandit, cause, context=None, tolerance=1e9):
+    verdict = bandit.verdict(tolerance, context)
     assert (verdict.stop, verdict.arm, bool(verdict)) == (False, None, False)
     assert cause in verdict.reason
 
@@ -58,7 +58,9 @@ def test_the_bound_on_a_permutation_test_is_above_the_exact_tail_and_below_its_r
 
 @pytest.mark.parametrize(("k", "n"), [(0, 0), (0, 3), (1, 2), (1, 10), (0, 40)])
 def test_a_new_arm_does_not_win_by_its_prior(k, n):
-    assert_refused(clicks([267, 122, 189, k], [21300] * 3 + [n]), "'D' leads by its prior")
+    assert_refused(
+        clicks([267, 122, 189, k], [21300] * 3 + [n]), "'D' leads by its prior", None, 1e-4
+    )
 
 
 def test_new_arms_that_share_the_lead_are_a_problem_until_retired():
@@ -79,11 +81,13 @@ def test_a_new_arm_can_win_by_its_data(k, n):
 
 
 def test_priors_that_pick_the_leader():
-    assert_refused(clicks([45, 46], [100, 100], [60, 1], [40, 1]), "prior lifts")
-    assert_refused(clicks([25, 36], [1000, 1000], [1, 10], [1, 990]), "'B' would overtake")
-    assert_refused(clicks([1, 0], [2, 2], 200, 3800), "prior alone")
+    assert_refused(
+        clicks([45, 46], [100, 100], [60, 1], [40, 1]), "leads by its prior", None, 0.005
+    )
+    assert_refused(clicks([25, 36], [1000, 1000], [1, 10], [1, 990]), "'B' is ahead")
+    assert clicks([1, 0], [2, 2], 200, 3800).verdict(0.01).kind == "good_enough"
     assert_refused(clicks([0, 0], [0, 0]), "no rounds")
-    assert_refused(clicks([0, 0], [900, 1000]), "no better than arm 'B'")
+    assert clicks([0, 0], [900, 1000]).verdict(0.01).kind == "good_enough"
 
 
 def test_a_segment_is_judged_by_its_own_rounds():
@@ -94,7 +98,7 @@ def test_a_segment_is_judged_by_its_own_rounds():
     log = rewards(lambda rng, arm: rng.normal(arm - 6), 200).assign(r=["east", "west"] * 300)
     bandit = fitted(build(body, region=["east", "west"]), log.query("r + arm != 'westA'"), ["r"])
     assert bandit.verdict(0.01, {"r": "east"}).arm == "C"
-    assert_refused(bandit, "say little about this context", {"r": "west"})
+    assert_refused(bandit, "less is known of it here", {"r": "west"})
 
 
 def test_a_verdict_waits_for_the_tolerance():
@@ -126,10 +130,10 @@ def whale(rng, arm):
 
 
 MISFITS = {
-    "sales": (models.gaussian(ARMS, 0, 1, 1), sales, 200, "conflict with the prior of 'mean'"),
+    "sales": (models.gaussian(ARMS, 0, 1, 1), sales, 200, "conflict with the prior"),
     "sales, few": (models.normal_inverse_gamma(ARMS, 0, 1, 3, 2), sales, 3, "conflict"),
     "sales, known noise": (models.gaussian(ARMS, 0, 1, 30_000), sales, 50, "misses the level"),
-    "sales, StudentT": (models.student_t(ARMS, 0, 1), sales, 10, "conflict with the prior"),
+    "sales, StudentT": (models.student_t(ARMS, 0, 1), sales, 10, "on the scale of the data"),
     "bursts, Normal": (models.gaussian(ARMS, 0, 100, 1), bursts, 300, "too narrow"),
     "bursts, Poisson": (models.gamma_poisson(ARMS, 1, 0.01), bursts, 30, "too narrow"),
     "an outlier": (models.gaussian(ARMS, 0, 1, 1), whale, 1000, "had a reward of 200"),
@@ -145,7 +149,9 @@ MISFITS = {
 @pytest.mark.parametrize("name", MISFITS)
 def test_misfits_get_no_verdict(name):
     model, draw, n, cause = MISFITS[name]
-    assert_refused(fitted(model, rewards(draw, n)), cause)
+    bandit = fitted(model, rewards(draw, n))
+    assert bandit.verdict(1e9).kind == "blocked"
+    assert cause in str(findings(bandit))
 
 
 @pytest.mark.parametrize(("gap", "matters"), [(0.02, True), (1.0, False)])

@@ -156,6 +156,7 @@ def test_a_logit_walk_goes_on_a_grid():
     bandit = having_seen(walk(), CROSSING)
     assert (bandit.inference, bandit.view().live.method) == ("quadrature", "")
     assert_chance(bandit, 0.351)
+    assert bandit.diagnose().ok
 
 
 @pytest.mark.parametrize("inference", ["quadrature", "mcmc"])
@@ -278,6 +279,7 @@ def test_two_moving_parameters_and_an_unknown_step_agree_with_nutpie():
     for tree in bandit.posterior(), exported:
         for name in "step", "expected_reward":
             assert_mean(draws_of(tree, name), draws_of(right, name).mean(axis=0), effective=500)
+    assert bandit.diagnose().ok
 
 
 def test_contexts_slates_and_assignments_are_about_the_present():

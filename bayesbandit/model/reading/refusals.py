@@ -31,7 +31,7 @@ from bayesbandit.graph.nodes import (
 from bayesbandit.graph.simplify import dense
 from bayesbandit.model.distributions.custom import PointMassMixtureRV, is_atom, is_misread
 from bayesbandit.model.distributions.families import parameters_of
-from bayesbandit.schema.fields import RESERVED, VALUE
+from bayesbandit.schema.fields import RESERVED, SAFETY, VALUE
 from bayesbandit.schema.labels import listing
 
 if TYPE_CHECKING:
@@ -236,6 +236,13 @@ def check_graph(
             "Broadcast it, and give it dims='arm'."
         )
 
+    guards = [v for v in model.deterministics if v.name == SAFETY]
+    if any(v.dtype != "bool" or static_shape(v) != (len(model.coords["arm"]),) for v in guards):
+        raise ModelError(
+            f"{SAFETY!r} must be True or False for each arm, as in "
+            f"pm.Deterministic({SAFETY!r}, harm <= 0.3, dims='arm')."
+        )
+
     steps = set(ancestors(outcomes)) - {value}
     others = [*latents, *evidence, *(v for v in model.deterministics if v not in steps)]
     for outcome in outcomes:
@@ -259,7 +266,7 @@ def check_graph(
             )
 
     per_round = outcomes if value is None else [*outcomes, value]
-    used = set(ancestors([*per_round, *evidence, *moves]))
+    used = set(ancestors([*per_round, *evidence, *moves, *guards]))
     if not is_world and (unused := [rv for rv in latents if rv not in used]):
         raise ModelError(
             f"Nothing depends on {_names(unused)}. Remove it, or if it is seen each round, "
