@@ -22,12 +22,19 @@ DRAWS = 200  # Behind each Thompson propensity. The arms are then drawn from the
 
 @dataclass
 class Arms:
-    """Clicks at fixed rates. With ``spread``, each click is worth a log-normal amount of mean 1."""
+    """Clicks, whose rates move steadily to ``final`` if it is given, or at once if ``is_sudden``.
+
+    With ``spread``, each click is worth a log-normal amount of mean 1. Each arm's propensity is at
+    least ``floor``.
+    """
 
     rates: tuple
     rounds: int
     batch: int
     spread: float = 0.0
+    final: tuple | None = None
+    is_sudden: bool = False
+    floor: float = 0.0
 
     def bandit(self):
         make = bb.models.gaussian if self.spread else bb.models.beta_bernoulli
@@ -39,16 +46,23 @@ class Arms:
         even = dict.fromkeys(range(last + 1), 1 / (last + 1))
         return {"first": 0, "last": last, "even": even}
 
+    def rates_by_batch(self):
+        time = np.linspace(0, 1, self.rounds // self.batch)[:, None]
+        time = time.round() if self.is_sudden else time
+        return (1 - time) * self.rates + time * (self.final or self.rates)
+
     def truths(self):
-        return np.array([self.rates[0], self.rates[-1], np.mean(self.rates)])
+        rates = self.rates_by_batch().mean(axis=0)
+        return np.array([rates[0], rates[-1], rates.mean()])
 
     def log(self, rng, is_adaptive):
-        rates, n = np.array(self.rates), len(self.rates)
+        n = len(self.rates)
         counts, parts = np.ones((2, n)), []
-        for _ in range(self.rounds // self.batch):
+        for rates in self.rates_by_batch():
             split = np.full(n, 1 / n)
             if is_adaptive:
                 split = np.bincount(rng.beta(*counts, (DRAWS, n)).argmax(1), minlength=n) / DRAWS
+                split = self.floor + (1 - n * self.floor) * split
             arm = split.cumsum()[:-1].searchsorted(rng.random(self.batch))
             click = rng.random(self.batch) < rates[arm]
             np.add.at(counts, (1 - click, arm), 1)
@@ -123,6 +137,12 @@ WORLDS = {
     "contexts, floor of 5%, wrong model": Lines(2000, 20, bend=0.5, floor=0.05),
     "rare clicks": Arms((0.004, 0.005, 0.008), 10_000, 250),
     "skewed revenue": Arms((0.03, 0.04, 0.05), 5000, 125, spread=1.25),
+    "all rise": Arms((0.1, 0.1, 0.1), 2000, 20, final=(0.3, 0.3, 0.3)),
+    "all jump, floor of 5%": Arms(
+        (0.1, 0.12, 0.15), 2000, 20, final=(0.3, 0.35, 0.4), is_sudden=True, floor=0.05
+    ),
+    "all fall": Arms((0.3, 0.35, 0.4), 2000, 20, final=(0.1, 0.12, 0.15)),
+    "the best and worst swap": Arms((0.2, 0.3, 0.4), 2000, 20, final=(0.4, 0.3, 0.2)),
 }
 
 
@@ -134,7 +154,10 @@ def wald_width(chance, log):
 
 
 def measure(world, is_adaptive, methods, replications=REPLICATIONS):
-    """For each method, whether each policy's interval was given and held, and its width."""
+    """For each method, whether each policy's interval was given and held, and its width.
+
+    ``paired`` says the same of its difference from the even split, and is NaN if there is none.
+    """
     rng, truths, records = np.random.default_rng(SEED), world.truths(), []
     for _ in range(replications):
         log, bandit = world.log(rng, is_adaptive), world.bandit()
@@ -142,11 +165,17 @@ def measure(world, is_adaptive, methods, replications=REPLICATIONS):
         wald = [wald_width(chance, log) for chance in world.chances(log)]
         for method in methods:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                found = bb.evaluate(bandit, world.policies(), method=method)
+                found = bb.evaluate(bandit, world.policies(), baseline="even", method=method)
             value, lb, ub = found[["value", "lb", "ub"]].to_numpy().T
-            results = np.isnan(value), (lb <= truths) & (truths <= ub), ub - lb, wald
+            gaps = truths - truths[-1]
+            paired = (found["difference_lb"] <= gaps) & (gaps <= found["difference_ub"])
+            paired = np.where(
+                np.isnan(found["difference"]) | (found.index == "even"), np.nan, paired
+            )
+            results = np.isnan(value), (lb <= truths) & (truths <= ub), paired, ub - lb, wald
             records += [(method, *row) for row in zip(found.index, *results, strict=True)]
-    return pd.DataFrame(records, columns=["method", "policy", "withheld", "held", "width", "wald"])
+    columns = ["method", "policy", "withheld", "held", "paired", "width", "wald"]
+    return pd.DataFrame(records, columns=columns)
 
 
 def report(title, is_adaptive):
@@ -159,6 +188,7 @@ def report(title, is_adaptive):
             rows.append(
                 {"world": name, "method": method, "policy": policy}
                 | {"withheld": own["withheld"].mean(), "coverage": given["held"].mean()}
+                | {"of differences": own["paired"].mean(), "of all": own["held"].mean()}
                 | {"width / Wald": given["width"].mean() / given["wald"].mean()}
             )
     show(f"{title}: 95% intervals, {REPLICATIONS:,} logs each", rows)

@@ -1,45 +1,54 @@
 """Estimate several policies on one log, and withhold what the log cannot tell."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError, number_in
-from bayesbandit.evaluation.estimates import (
-    Weights,
-    predictions,
-    self_normalised,
-    stabilising_factors,
-)
+from bayesbandit.evaluation.estimates import Weights, margins, predictions, self_normalised
+from bayesbandit.evaluation.overlap import has_learnt_from
 from bayesbandit.evaluation.rounds import (
-    ROUNDING,
-    Chances,
     LoggedRounds,
     Reward,
     TargetPolicy,
     chances_under,
-    has_learnt_from,
     read_rounds,
 )
+from bayesbandit.log.propensities import contradiction, is_excessive
 from bayesbandit.log.record import Log
 from bayesbandit.output import spinner
+from bayesbandit.schema.labels import listing
 
 _METHODS = ["dr", "snips", "ips"]
 _LEAST_EFFECTIVE_SIZE = 10
-# The weights' mean is off if it is so many standard errors from one, and far off beyond this share.
-_BEYOND_CHANCE, _FAR = 4.0, 0.05
-# The stabilised rounds cover a policy better than the whole log if by so many standard errors.
-_BETTER = 3.0
+# A value is given while the weights' mean may be within this of one.
+_FAR = 0.05
 _UNCOVERED = "the log does not cover this policy, since {}. Log more of them, as MinimumShare does."
+_CONTRADICTED = (
+    "The log contradicts its propensities: {}. Check that each is the probability of the row's own "
+    "arm, in that row's context and at that time, and that no rows were dropped."
+)
+
+
+class _Estimate(NamedTuple):
+    """A value and its interval, which is built around ``centre`` from each row's ``errors``."""
+
+    value: float
+    lb: float
+    ub: float
+    centre: float = np.nan
+    errors: np.ndarray | None = None
 
 
 def evaluate(
     bandit: Bandit,
     policies: Mapping[Hashable, TargetPolicy],
     *,
+    baseline: Hashable | None = None,
     method: str = "dr",
     ci_prob: float = 0.95,
     reward: Reward | None = None,
@@ -53,6 +62,8 @@ def evaluate(
     policies : dict
         From names to an arm's label, a dict of probabilities by arm, a ``Bandit`` (its present
         traffic split), or a function from a table of contexts to each row's arm or probabilities.
+    baseline : optional
+        The name of one of the policies, with which each is compared on the same rounds.
     method : {"dr", "snips", "ips"}
         Doubly robust, with the posterior given earlier rows as the outcome model; self-normalised
         inverse propensity scoring; or plain inverse propensity scoring.
@@ -67,12 +78,20 @@ def evaluate(
     pandas.DataFrame
         By policy: ``value``, the interval from ``lb`` to ``ub``, and ``ess``, the effective number
         of rounds. Where the log does not cover a policy, its value is NaN and a warning says why.
+        With a baseline, also ``difference``, ``difference_lb`` and ``difference_ub``.
+
+    Raises
+    ------
+    DataError
+        If the history has no propensities, or contradicts them.
     """
     if not isinstance(bandit, Bandit):
         raise TypeError(f"Expected a Bandit that has seen the log, not {type(bandit).__name__}.")
     if not isinstance(policies, Mapping):
         example = {f"always {bandit.arms[0]}": bandit.arms[0]}
         raise TypeError(f"policies must be a dict from names to policies, such as {example}.")
+    if baseline is not None and baseline not in list(policies):
+        raise ValueError(f"baseline must name one of the policies: {listing(list(policies))}.")
     if method not in _METHODS:
         raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
     ci_prob = number_in("ci_prob", ci_prob, "(0, 1)")
@@ -80,39 +99,38 @@ def evaluate(
     limits = view.problem.value_bounds if reward is None else (-np.inf, np.inf)
     with spinner("Evaluating"):
         rounds = read_rounds(view.log, reward)
-        targets = [_read(name, target, view.log) for name, target in policies.items()]
-        modelled = predictions(view, rounds, targets) if method == "dr" else [()] * len(targets)
+        if found := contradiction(view.log, _FAR):
+            raise DataError(_CONTRADICTED.format(found.seen))
+        targets = {name: _read(name, target, view.log) for name, target in policies.items()}
+        modelled = predictions(view, rounds, targets) if method == "dr" else {}
 
-    results, notes = [], []
-    if n_left_out := round(view.log["repeats"][rounds.first :].sum() - rounds.rows.weight.sum()):
+    count, results, estimates, notes = rounds.rows.weight, {}, {}, []
+    repeats = np.delete(view.log["repeats"], rounds.earlier)
+    if n_left_out := round(repeats.sum() - count.sum()):
         notes.append(f"{n_left_out:,} of the rounds have no propensity, and are left out.")
-    for (name, policy), target, model in zip(policies.items(), targets, modelled, strict=True):
-        chance = target.table[target.which[rounds.source], rounds.rows.arm]
-        plain = weights = Weights(chance / rounds.propensity, rounds.rows.weight)
-        # A discount says that rewards drift, so early rounds cannot stand in for late ones.
-        if method == "dr" and view.agent.discount == 1:
-            factors = stabilising_factors(plain.importance, plain.count, rounds.starts)
-            weights = Weights(plain.importance, plain.count, factors)
-        value, lb, ub, note = _judged(rounds, plain, weights, tuple(model), ci_prob, limits)
-        if method == "ips" and not np.isnan(value):
-            value = np.average(plain.importance * rounds.earned, weights=plain.count)
-        lb, ub = np.clip([lb, ub], *limits)
-        if method == "dr":
-            value = np.clip(value, *limits)
-        results.append([value, np.fmin(lb, value), np.fmax(ub, value), plain.effective_size])
-        notes += [f"{name!r}: {note}"] if note else []
-        if has_learnt_from(policy, view.log, rounds.first) and np.ptp(target.table) > 0:
+    for name, target in targets.items():
+        weights = Weights(target[rounds.source, rounds.rows.arm] / rounds.propensity, count)
+        own, gap = _judged(name, rounds, weights, modelled.get(name, ()), method, ci_prob, limits)
+        estimates[name], results[name] = own, [*own[:3], weights.effective_size]
+        notes += [f"{name!r}: {_UNCOVERED.format(gap)}"] if gap else []
+        if np.ptp(target) and has_learnt_from(policies[name], view.log):
             notes.append(
                 f"{name!r} has learnt from these very rows, which flatters it. Evaluate it on rows "
                 "that it has not seen."
             )
     for note in notes:
         warnings.warn(note, stacklevel=2)
+    columns = ["value", "lb", "ub", "ess"]
+    if baseline is not None:
+        columns += ["difference", "difference_lb", "difference_ub"]
+        for name, own in estimates.items():
+            more = (targets[name] - targets[baseline])[rounds.source]
+            results[name] += _difference(rounds, own, estimates[baseline], more, ci_prob)
     index = pd.Index(list(policies), name="policy", tupleize_cols=False)
-    return pd.DataFrame(results, index, ["value", "lb", "ub", "ess"], dtype=float)
+    return pd.DataFrame(list(results.values()), index, columns, dtype=float)
 
 
-def _read(name: Hashable, target: TargetPolicy, log: Log) -> Chances:
+def _read(name: Hashable, target: TargetPolicy, log: Log) -> np.ndarray:
     try:
         return chances_under(target, log)
     except DataError as error:
@@ -120,39 +138,52 @@ def _read(name: Hashable, target: TargetPolicy, log: Log) -> Chances:
 
 
 def _judged(
+    name: Hashable,
     rounds: LoggedRounds,
-    plain: Weights,
     weights: Weights,
-    model: tuple[np.ndarray, ...],
+    model: Iterable[np.ndarray],
+    method: str,
     ci_prob: float,
     limits: tuple[float, float],
-) -> tuple[float, float, float, str]:
-    """The value and its interval as far as the log supports them, and what the user should know."""
-    unknown, rewards = (np.nan, -np.inf, np.inf), rounds.earned
-    if (size := weights.effective_size) < _LEAST_EFFECTIVE_SIZE:
-        return *unknown, _UNCOVERED.format(f"its choices count as only {size:.1f} rounds")
-    missing, error = plain.shortfall
-    if -missing > max(_BEYOND_CHANCE * error, _FAR):
-        return *unknown, (
-            f"the weights average {1 - missing:.2f} where they should average 1. Check that each "
-            "propensity is the probability of the row's own arm, and that no rows were dropped."
-        )
-    value, lb, ub = self_normalised(weights, rewards, ci_prob, *model)
+) -> tuple[_Estimate, str]:
+    """As far as the log supports it, and why it goes no further."""
+    rewards, size = rounds.earned, weights.effective_size
+    if size < _LEAST_EFFECTIVE_SIZE:
+        return _Estimate(np.nan, *limits), f"its choices count as only {size:.1f} rounds"
+    # A policy may single out contexts in a way that the test of the whole log did not.
+    n, total, squares = (weights.count @ weights.importance**k for k in (0, 1, 2))
+    if is_excessive(n, total, squares, _FAR, 1):
+        seen = f"the weights of {name!r} average {total / n:.2f}, where they should average 1"
+        raise DataError(_CONTRADICTED.format(seen))
+    is_covered = weights.gap <= _FAR
+    centre, errors = self_normalised(weights, rewards, *(model if is_covered else ()))
+    ends = centre + margins(errors, {1: weights}, rewards, ci_prob)
     if not np.ptp(rewards):
         # So large a share of other rewards could have gone unseen.
-        unseen = 1 - ((1 - ci_prob) / 2) ** (1 / size)
-        lb, ub = value + unseen * (np.array(limits) - value)
-    if missing <= max(_BEYOND_CHANCE * error, ROUNDING):
-        return value, lb, ub, ""
+        ends = centre + (1 - ((1 - ci_prob) / 2) ** (1 / size)) * (np.array(limits) - centre)
+    lb, ub = ends.clip(*limits)
+    if not is_covered:
+        gap = f"about {weights.gap:.0%} of its choices had no real chance of being logged"
+        return _Estimate(np.nan, lb, ub), gap
+    value = {"dr": np.clip(centre, *limits), "snips": centre, "ips": centre * total / n}[method]
+    return _Estimate(value, min(lb, value), max(ub, value), centre, errors), ""
 
-    gap = f"about {missing:.0%} of its choices had no real chance of being logged"
-    left, left_error = weights.shortfall
-    if missing > _FAR and left + _BETTER * left_error < missing:
-        basis = "the part of the log that covers it, and assumes that rewards did not drift"
-        return value, lb, ub, f"{gap}. The estimate rests on {basis}."
-    # The choices that were not seen might have earned anything that any round did.
-    if missing > _FAR:
-        seen = Weights(plain.importance / (1 - missing), plain.count)
-        _, lb, ub = self_normalised(seen, rewards, ci_prob)
-    lb, ub = lb - missing * max(lb - rewards.min(), 0), ub + missing * max(rewards.max() - ub, 0)
-    return (value, lb, ub, "") if missing <= _FAR else (np.nan, lb, ub, _UNCOVERED.format(gap))
+
+def _difference(
+    rounds: LoggedRounds, own: _Estimate, other: _Estimate, more: np.ndarray, ci_prob: float
+) -> list[float]:
+    """``more`` is one policy's chances less the other's. What they choose alike adds no width."""
+    value, count = own.value - other.value, rounds.rows.weight
+    if not more.any():
+        return [0.0, 0.0, 0.0]
+    if own.errors is None or other.errors is None or not np.ptp(rounds.earned):
+        return [value, own.lb - other.ub, own.ub - other.lb]
+    signed = more[np.arange(len(more)), rounds.rows.arm] / rounds.propensity
+    due = np.average(more.clip(0).sum(axis=1), weights=count)
+    parts = {sign: Weights((sign * signed).clip(0), count, due) for sign in (1, -1)}
+    ends = (
+        own.centre
+        - other.centre
+        + margins(own.errors - other.errors, parts, rounds.earned, ci_prob)
+    )
+    return [value, min(ends[0], value), max(ends[1], value)]

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayesbandit.agent.assignment import traffic_split
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import DataError, ModelError
+from bayesbandit.log.propensities import in_steps
 from bayesbandit.log.record import Log
 from bayesbandit.log.totals import stand_ins
 from bayesbandit.model.problem import Problem
@@ -19,17 +21,11 @@ from bayesbandit.schema.rows import Rows
 
 type Reward = str | Callable[[pd.DataFrame], Any]
 
-_PROBES, _NUMBERS_AT_ONCE = 16, 1_000_000
+_PROBES, NUMBERS_AT_ONCE = 16, 1_000_000
 _FIT_ERROR = 1e-8
-# Rounds whose order is lost are dealt into so many steps for each period.
-_PARTS = 16
-# A run of one arm is no accident if the whole log had less than this chance of holding one.
-_ACCIDENT = 1e-4
 type TargetPolicy = Hashable | Mapping[Hashable, float] | Callable[[pd.DataFrame], Any] | Bandit
 # Probabilities that were rounded to three digits add up to one within this.
-ROUNDING = 0.005
-# Logs with so many rows alike are the same log.
-_SAME_ROWS = 50
+_ROUNDING = 0.005
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,9 @@ class LoggedRounds:
     source : ndarray
         The row of the log that each of ``rows`` came from.
     starts : ndarray
-        Where each step begins. A step may depend on those before it, but they do not depend on it.
+        The rows before which the outcome model may learn from all that went before.
+    earlier : ndarray
+        The rows of the log that came before any propensity, and serve only to learn from.
     """
 
     rows: Rows
@@ -49,32 +47,28 @@ class LoggedRounds:
     propensity: np.ndarray
     earned: np.ndarray
     starts: np.ndarray
-
-    @property
-    def first(self) -> int:
-        """The rows of the log before this one have no propensity, and serve only to learn from."""
-        return int(self.source.min())
+    earlier: np.ndarray
 
 
 def read_rounds(log: Log, reward: Reward | None) -> LoggedRounds:
-    propensity = log["propensity"] if "propensity" in log else np.full(len(log), np.nan)
-    source = np.flatnonzero((propensity > 0) & (log["repeats"] > 0))
-    if not len(source):
+    propensity, by_time = log.column("propensity"), log["period"].argsort(kind="stable")
+    if not (is_judged := (propensity > 0) & (log["repeats"] > 0)).any():
         raise DataError(
             "The history has no propensities: the probabilities with which its arms were chosen. "
             "assign gives them. Pass them to update or update_from as propensity=, which is "
             "1 / the number of arms for an even split."
         )
+    # A table may have been sorted, so that its first rows tell something of the later ones.
+    source, step = in_steps(log, np.random.default_rng(0).permutation(np.flatnonzero(is_judged)))
     rows = log.rows[source]
     if log.is_total[source].any():
         rows, origin = _spread_out(log, source, reward)
-        source = source[origin]
+        source, step = source[origin], step[origin]
     amounts = earned(log.problem, rows) if reward is None else as_stated(reward, log)[source]
-    row, count, starts = in_order(rows, propensity[source], log["period"][source])
-    source = source[row]
-    return LoggedRounds(
-        rows[row].with_weight(count), source, propensity[source], amounts[row], starts
-    )
+    # Rounds that were grouped by their reward stay together until their step ends.
+    starts = np.flatnonzero(np.diff(step, prepend=-1) | (log["repeats"][source].max() == 1))
+    earlier = by_time[: is_judged[by_time].argmax()]
+    return LoggedRounds(rows, source, propensity[source], amounts, starts, earlier)
 
 
 def _spread_out(log: Log, source: np.ndarray, reward: Reward | None) -> tuple[Rows, np.ndarray]:
@@ -103,7 +97,7 @@ def earned(problem: Problem, rows: Rows) -> np.ndarray:
         raise _ask_for_reward()
     program = graph.compile([graph.mean, graph.value])
     probes = problem.prior.draw_parameters(np.random.default_rng(0), _PROBES)
-    step, parts = max(_NUMBERS_AT_ONCE // (probes.size + _PROBES * len(problem.arms)), 1), []
+    step, parts = max(NUMBERS_AT_ONCE // (probes.size + _PROBES * len(problem.arms)), 1), []
     for part in (rows[start : start + step] for start in range(0, len(rows), step)):
         parameters = np.broadcast_to(probes, (len(part), *probes.shape))
         means, values = (
@@ -156,65 +150,8 @@ def as_stated(reward: Reward, log: Log) -> np.ndarray:
     return amounts
 
 
-def in_order(rows: Rows, propensity: np.ndarray, period: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The finest order that can be one of time: of the rows, of the periods, or none.
-
-    Rows are in order of time if they came one by one, and often if they came as a table. But a
-    table may have been sorted or grouped, and "earlier" rows would then tell something of the later
-    ones' rewards. Rounds whose order is lost are dealt out at random instead.
-
-    Returns the position of each row as it was given, how many of its rounds stand here, and where
-    each step begins.
-    """
-    every = np.arange(len(rows))
-    surprise = -rows.weight * np.log(propensity)
-    if not (_is_sorted(rows, period) or _has_long_run(rows.arm, surprise, every)):
-        return every, rows.weight, every
-    if _has_long_run(rows.arm, surprise, _starts(period)):
-        period = np.zeros_like(period)
-    shares = np.full(_PARTS, 1 / _PARTS)
-    counts = np.ceil(rows.weight).astype(np.int64)
-    rng, is_single = np.random.default_rng(0), counts == 1
-    dealt = rng.multinomial(counts[~is_single], shares)
-    which, part = dealt.nonzero()
-    row = np.concatenate([every[is_single], every[~is_single][which]])
-    count = np.concatenate([counts[is_single], dealt[which, part]])
-    step = period[row] * _PARTS + np.append(rng.integers(_PARTS, size=is_single.sum()), part)
-    order = step.argsort(kind="stable")
-    return row[order], (count * (rows.weight / counts)[row])[order], _starts(step[order])
-
-
-def _starts(labels: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.diff(labels, prepend=labels[0] - 1))
-
-
-def _is_sorted(rows: Rows, period: np.ndarray) -> bool:
-    """Whether the rows of each period are grouped, or sorted by an outcome or a context."""
-    is_within = np.diff(period) == 0
-    changes = (np.diff(column)[is_within] for column in (*rows.outcomes.T, *rows.contexts.T))
-    return any((c > 0).any() != (c < 0).any() for c in changes) or rows.weight.max() > 1
-
-
-def _has_long_run(arm: np.ndarray, surprise: np.ndarray, starts: np.ndarray) -> bool:
-    """Whether steps in a row hold one arm alone for longer than its propensities would allow."""
-    least, most = np.minimum.reduceat(arm, starts), np.maximum.reduceat(arm, starts)
-    only = np.where(least == most, least, -1)
-    runs = _starts(only)
-    # Some arm begins each run, however unlikely.
-    totals = np.add.reduceat(surprise, starts[runs])
-    totals -= np.minimum(surprise[starts[runs]], np.log(len(arm)))
-    return bool((totals[only[runs] >= 0] > np.log(len(arm) / _ACCIDENT)).any())
-
-
-class Chances(NamedTuple):
-    """Row ``i`` of the log has the probabilities ``table[which[i]]``."""
-
-    table: np.ndarray
-    which: np.ndarray
-
-
-def chances_under(target: TargetPolicy, log: Log) -> Chances:
-    arms = log.problem.arms
+def chances_under(target: TargetPolicy, log: Log) -> np.ndarray:
+    """Shaped (row of the log, arm)."""
     if isinstance(target, Bandit):
         return _of_bandit(target, log)
     if isinstance(target, Policy):
@@ -223,17 +160,16 @@ def chances_under(target: TargetPolicy, log: Log) -> Chances:
             "evaluate its present traffic split, or compare rules with simulate."
         )
     if callable(target):
-        return _of_answer(target(context_table(log)), arms, len(log))
-    if hasattr(target, "to_series"):  # As from traffic_split.
-        target = target.to_series()
-    if isinstance(target, pd.Series):
-        target = target.to_dict()
+        return _of_answer(target(context_table(log)), log.problem.arms, len(log))
+    # traffic_split gives a DataArray.
+    if isinstance(target, xr.DataArray | pd.Series):
+        target = dict(target.to_series() if isinstance(target, xr.DataArray) else target)
     if not isinstance(target, Hashable | Mapping):
         raise TypeError(
             "A policy is an arm's label, a dict of probabilities by arm, a function of a table of "
             f"contexts or a Bandit, not {type(target).__name__}."
         )
-    return _of_answer(target, arms, len(log))
+    return _of_answer(target, log.problem.arms, len(log))
 
 
 def context_table(log: Log) -> pd.DataFrame:
@@ -243,36 +179,35 @@ def context_table(log: Log) -> pd.DataFrame:
     return contexts.to_frame(log["contexts"])[columns]
 
 
-def has_learnt_from(target: TargetPolicy, log: Log, first: int) -> bool:
-    """Whether it has seen the log's rows from ``first`` onwards, with or without those before."""
-    if not isinstance(target, Bandit):
-        return False
-    own = target.view().log
-    ours = np.column_stack([log["arm"], log["outcomes"]])[first : first + _SAME_ROWS]
-    theirs = np.column_stack([own["arm"], own["outcomes"]])
-    return any(
-        np.array_equal(ours, theirs[at : at + len(ours)], equal_nan=True) for at in (0, first)
-    )
-
-
-def _of_answer(answer: Any, arms: Arms, n_rows: int) -> Chances:
+def _of_answer(answer: Any, arms: Arms, n_rows: int) -> np.ndarray:
+    """From an arm or the arms' probabilities, for all rows or for each."""
     if isinstance(answer, Mapping | pd.DataFrame):
-        return _of_probabilities(answer, arms, n_rows)
-    if isinstance(answer, Hashable):
-        return _of_probabilities({answer: 1.0}, arms, n_rows)
-    if np.shape(answer) == (n_rows, len(arms)):
-        return _of_probabilities(
-            dict(zip(arms.labels, np.transpose(answer), strict=True)), arms, n_rows
-        )
-    if np.shape(answer) != (n_rows,):
+        shares = answer
+    elif isinstance(answer, Hashable):
+        shares = {answer: 1.0}
+    elif np.shape(answer) == (n_rows, len(arms)):
+        shares = dict(zip(arms.labels, np.transpose(answer), strict=True))
+    elif np.shape(answer) == (n_rows,):
+        shares = pd.get_dummies(np.asarray(_by_row(answer), object), dummy_na=pd.isna(answer).any())
+    else:
         raise DataError(
             f"The function gave the shape {np.shape(answer)}. Give an arm for each row, shaped "
             f"{(n_rows,)}, or the arms' probabilities, shaped {(n_rows, len(arms))}."
         )
-    which, labels = pd.Series(_by_row(answer)).factorize(use_na_sentinel=False)
-    table = np.zeros((len(labels), len(arms)))
-    table[np.arange(len(labels)), [arms.position(label) for label in labels]] = 1
-    return Chances(table, which)
+    positions = [arms.position(arm) for arm in shares]
+    table = np.zeros((n_rows if any(np.ndim(shares[arm]) for arm in shares) else 1, len(arms)))
+    try:
+        for position, arm in zip(positions, shares, strict=True):
+            table[:, position] = _by_row(shares[arm])
+    except (TypeError, ValueError):
+        raise DataError("Give each arm one probability, or one for each row of the log.") from None
+    totals = table.sum(axis=1)
+    if not (is_fine := (table >= 0).all(axis=1) & (abs(totals - 1) <= _ROUNDING)).all():
+        raise DataError(
+            "Probabilities must be at least 0 and add up to 1, but these are "
+            f"{listing(table[is_fine.argmin(), positions].tolist())}."
+        )
+    return np.broadcast_to(table / totals[:, None], (n_rows, len(arms)))
 
 
 def _by_row(values: Any) -> Any:
@@ -280,32 +215,14 @@ def _by_row(values: Any) -> Any:
     return values.sort_index().to_numpy() if isinstance(values, pd.Series) else values
 
 
-def _of_probabilities(shares: Mapping[Any, Any] | pd.DataFrame, arms: Arms, n_rows: int) -> Chances:
-    """From each arm's probability, or its column of them."""
-    positions, columns = [arms.position(arm) for arm in shares], [shares[arm] for arm in shares]
-    length = n_rows if any(map(np.ndim, columns)) else 1
-    table = np.zeros((length, len(arms)))
-    try:
-        for position, column in zip(positions, columns, strict=True):
-            table[:, position] = _by_row(column)
-    except (TypeError, ValueError):
-        raise DataError("Give each arm one probability, or one for each row of the log.") from None
-    totals = table.sum(axis=1)
-    if not (is_fine := (table >= 0).all(axis=1) & (abs(totals - 1) <= ROUNDING)).all():
-        raise DataError(
-            "Probabilities must be at least 0 and add up to 1, but these are "
-            f"{listing(table[is_fine.argmin(), positions].tolist())}."
-        )
-    return Chances(table / totals[:, None], np.arange(n_rows) % length)
-
-
-def _of_bandit(target: Bandit, log: Log) -> Chances:
-    view, flat = target.view(), np.empty((len(log), 0))
-    if view.problem.contexts:
-        flat = view.problem.contexts.for_value(context_table(log), len(log))
+def _of_bandit(target: Bandit, log: Log) -> np.ndarray:
+    view = target.view()
+    flat = view.problem.contexts.for_value(
+        context_table(log) if view.problem.contexts else None, len(log)
+    )
     # Contexts that no choice depends on are NaN, which would make every row distinct.
     flat = np.broadcast_to(np.nan_to_num(flat), (len(log), flat.shape[1]))
     distinct, which = np.unique(flat, axis=0, return_inverse=True)
     splits = traffic_split(view, distinct, view.allowed())
     shares = {arm: own for arm, own in zip(target.arms, splits.T, strict=True) if own.any()}
-    return Chances(_of_probabilities(shares, log.problem.arms, len(distinct)).table, which)
+    return _of_answer(shares, log.problem.arms, len(distinct))[which]

@@ -13,7 +13,6 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit import evaluate
-from bayesbandit.evaluation.estimates import stabilising_factors
 
 CLICKS = bb.models.beta_bernoulli(list("ABC"))
 LINES = bb.models.linear(list("AB"), ["one", "x"])
@@ -23,7 +22,7 @@ METHODS = ["dr", "snips", "ips"]
 
 def seen(log, model=CLICKS, **settings):
     bandit = bb.Bandit(model, random_seed=0, **settings)
-    bandit.update_from(log)
+    bandit.update_from(log, **{name: name for name in ("id", "trials") if name in log})
     return bandit
 
 
@@ -126,6 +125,53 @@ def test_a_bandit_that_learnt_from_the_log_is_pointed_out():
         one(bandit, bandit)
 
 
+def totals_of(log):
+    return log.groupby("arm")["reward"].agg(reward="sum", trials="size").reset_index()
+
+
+def rare(seed):
+    """Arms take turns, so two such logs differ in only a few rows."""
+    log = clicks(900, rates=[0.004] * 3, seed=seed)
+    return log.assign(arm=np.resize(list("ABC"), 900))
+
+
+def with_ids(log):
+    return log.assign(id=np.arange(len(log)))
+
+
+def same_people(log):
+    other = lines(len(log), 1)
+    return log.assign(arm=other["arm"], reward=1.0 * (other["reward"] > 2))
+
+
+CLICKED, MEASURED = clicks(900, rates=[0.3] * 3), lines(900)
+SELDOM = MEASURED.assign(reward=1.0 * (MEASURED["reward"] > 2))
+# The judged rows, those that the policy learns from, and whether they are in part the same.
+TRAINING = {
+    "shuffled": (CLICKED, CLICKED.sample(frac=1, random_state=0), True),
+    "the middle": (CLICKED, CLICKED[300:500], True),
+    "the start, sorted": (CLICKED, CLICKED[:400].sort_values("arm"), True),
+    "as totals": (CLICKED, totals_of(CLICKED), True),
+    "among others": (CLICKED, pd.concat([clicks(70, seed=1), CLICKED, clicks(70, seed=2)]), True),
+    "a sample, by its ids": (with_ids(CLICKED), with_ids(CLICKED).sample(99, random_state=0), True),
+    "a sample, by its contexts": (SELDOM, SELDOM.sample(99, random_state=0), True),
+    "an overlap": (MEASURED[:600], MEASURED[500:], True),
+    "other rare clicks": (rare(0), rare(1), False),
+    "other rare clicks, with the same ids": (with_ids(rare(0)), with_ids(rare(1)), False),
+    "fewer other clicks": (CLICKED, clicks(200, seed=1), False),
+    "the other half": (SELDOM[:450], SELDOM[450:], False),
+    "the same people again": (SELDOM, same_people(SELDOM), False),
+}
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_a_policy_is_pointed_out_by_what_it_learnt_from(name, recwarn):
+    *logs, is_flattered = TRAINING[name]
+    settings = {"model": LINES, "context": ["x"]} if "x" in logs[0] else {}
+    one(*(seen(log, **settings) for log in logs), method="snips")
+    assert any("these very rows" in str(w.message) for w in recwarn) == is_flattered
+
+
 def test_rows_from_before_the_propensities_are_for_learning_alone():
     earlier, later = clicks(200).drop(columns="propensity"), clicks(300, seed=1)
     trained, judge = seen(earlier), seen(earlier)
@@ -157,18 +203,52 @@ def test_the_outcome_model_never_sees_the_rows_that_it_predicts():
     view = bandit.view()
     rounds = bb.evaluation.rounds.read_rounds(view.log, None)
     target = bb.evaluation.rounds.chances_under("A", view.log)
-    [[explained, _]] = bb.evaluation.estimates.predictions(view, rounds, [target])
+    explained, _ = bb.evaluation.estimates.predictions(view, rounds, {"A": target})["A"]
     assert abs(np.corrcoef(explained, rounds.earned)[0, 1]) < 4 / np.sqrt(200)
 
 
-def test_a_stabilising_factor_depends_on_earlier_rounds_alone():
-    rng, every = np.random.default_rng(0), np.arange(500)
-    weight = 4.0 * (rng.random(500) < 0.25)
-    whole = stabilising_factors(weight, np.ones(500), every)
-    for cut in (1, 37, 250):
-        changed = stabilising_factors(np.where(every < cut, weight, 0), np.ones(500), every)
-        np.testing.assert_array_equal(changed[: cut + 1], whole[: cut + 1])
-        assert changed[-1] == 0
+@pytest.mark.parametrize("method", ["dr", "snips"])
+def test_rates_that_rise_as_an_arm_loses_its_traffic(method):
+    found = []
+    for seed in range(40):
+        early = clicks(2000, (0.9, 0.05, 0.05), [0.1] * 3, 2 * seed)
+        late = clicks(2000, (0.1, 0.45, 0.45), [0.3] * 3, 2 * seed + 1)
+        bandit = seen(early)
+        bandit.update_from(late)
+        found.append(one(bandit, "A", method=method))
+    found = pd.DataFrame(found)
+    assert_mean(found["value"], 0.2)
+    assert stats.binom.cdf(len(found.query("lb < 0.2 < ub")), 40, 0.95) > 0.001
+
+
+def test_a_difference_between_arms_has_the_interval_of_two_samples():
+    log = clicks(6000)
+    found = evaluate(seen(log), {"B": "B", "C": "C"}, baseline="B", method="snips")
+    b, c = (log["reward"][log["arm"] == arm] for arm in "BC")
+    gap, reach = c.mean() - b.mean(), 1.96 * np.hypot(b.sem(), c.sem())
+    assert list(found.columns[4:]) == ["difference", "difference_lb", "difference_ub"]
+    assert found.iloc[0, 4:].tolist() == [0, 0, 0]
+    # One more round against each end moves it by under 1 in 2,000.
+    assert found.iloc[1, 4:].tolist() == pytest.approx([gap, gap - reach, gap + reach], abs=5e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_policies_that_mostly_agree_are_told_apart_by_pairing(method):
+    policies = {cut: lambda c, cut=cut: np.where(c["x"] > cut, "A", "B") for cut in (2.0, 9.0)}
+    bandits = (seen(lines(1500, seed), LINES, context=["x"]) for seed in range(40))
+    found = pd.DataFrame([evaluate(b, policies, baseline=9, method=method).loc[2] for b in bandits])
+    truth, lb, ub = stats.norm.pdf(2), found["difference_lb"], found["difference_ub"]
+    assert_mean(found["difference"], truth)
+    assert stats.binom.cdf(((lb < truth) & (truth < ub)).sum(), 40, 0.95) > 0.001
+    assert (ub - lb).mean() < (found["ub"] - found["lb"]).mean() / 2
+
+
+def test_a_difference_from_a_policy_with_no_value_has_only_bounds():
+    with pytest.warns(UserWarning, match="does not cover"):
+        found = evaluate(seen(clicks(600, (0.5, 0.5, 0))), {"B": "B", "C": "C"}, baseline="C")
+    b = found.loc["B"]
+    assert np.isnan(b["difference"])
+    assert [b["difference_lb"], b["difference_ub"]] == [b["lb"] - 1, b["ub"]]
 
 
 @pytest.mark.parametrize("arrangement", ["arm", "reward", "grouped"])
@@ -214,18 +294,36 @@ def test_contexts_in_which_an_arm_was_never_played_are_noticed(method):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_arm_that_was_dropped_or_added_is_judged_on_its_own_time(order):
+def test_an_arm_that_was_dropped_or_added_gets_bounds_alone(order):
     parts = [clicks(1500), clicks(3000, (0.0, 0.5, 0.5), seed=1)][::order]
-    with pytest.warns(UserWarning, match="part of the log that covers it"):
+    with pytest.warns(UserWarning, match="does not cover"):
         found = one(seen(pd.concat(parts)), "A")
-    own = pd.concat(parts).query("arm == 'A'")["reward"]
-    assert found["value"] == pytest.approx(own.mean(), abs=own.sem())
-    assert found["ub"] - found["lb"] < 2 * (4 * own.sem())
+    assert np.isnan(found["value"])
+    # It earned 0.1 for a third of the time, and may have earned anything in the rest.
+    assert found["lb"] < 0.1 / 3 < 0.1 / 3 + 2 / 3 < found["ub"] + 4 * np.sqrt(2 * 1500) / 4500
 
 
-def test_propensities_that_cannot_be_right_are_noticed():
-    with pytest.warns(UserWarning, match="weights average 3"):
-        assert np.isnan(one(seen(clicks(2000).assign(propensity=1 / 9)), EVEN)["value"])
+def test_propensities_that_cannot_be_right_are_refused():
+    with pytest.raises(bb.DataError, match=r"contradicts its propensities.*3\.0. times"):
+        one(seen(clicks(2000).assign(propensity=1 / 9)), EVEN)
+
+
+def test_propensities_that_are_wrong_within_segments_are_refused():
+    rng = np.random.default_rng(0)
+    is_phone = rng.random(2000) < 0.5
+    log = {"arm": np.where(rng.random(2000) < np.where(is_phone, 0.9, 0.1), "A", "B")}
+    log |= {"segment": np.where(is_phone, "phone", "desk"), "reward": is_phone, "propensity": 0.5}
+    model = bb.models.segmented(list("AB"), ["phone", "desk"])
+    with pytest.raises(bb.DataError, match="for some values of 'segment'"):
+        one(seen(pd.DataFrame(log), model, context=["segment"]), "A")
+
+
+def test_propensities_that_are_wrong_only_where_a_policy_looks_are_refused():
+    rng = np.random.default_rng(1)
+    log = lines(2000).assign(one=rng.standard_normal(2000), propensity=0.5)
+    log["arm"] = np.where((log["one"] * log["x"] > 0) == (rng.random(2000) < 0.9), "A", "B")
+    with pytest.raises(bb.DataError, match=r"weights of 'it' average 1\.[78]"):
+        one(seen(log, LINES, context=["x"]), lambda c: np.where(c["one"] * c["x"] > 0, "A", "B"))
 
 
 def test_rows_without_a_propensity_are_left_out_and_counted():
@@ -331,6 +429,8 @@ def test_bad_arguments_are_refused():
         one(seen(clicks(30).drop(columns="propensity")), "A")
     with pytest.raises(ValueError, match="method must be"):
         one(bandit, "A", method="dm")
+    with pytest.raises(ValueError, match="baseline must name"):
+        one(bandit, "A", baseline="A")
     with pytest.raises(ValueError, match="ci_prob"):
         one(bandit, "A", ci_prob=95)
     with pytest.raises(TypeError, match="dict from names"):
@@ -340,8 +440,9 @@ def test_bad_arguments_are_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["equal arms", "clear winner", "contexts"])
+@pytest.mark.parametrize("name", ["equal arms", "clear winner", "contexts", "all rise"])
 def test_intervals_hold_on_logs_from_thompson_sampling(name):
     records = measure(WORLDS[name], True, ["dr"], replications=200)
     for _, own in records[~records["withheld"]].groupby("policy"):
         assert stats.binom.cdf(own["held"].sum(), len(own), 0.95) > 0.001
+        assert stats.binom.cdf(own["paired"].sum(), own["paired"].count(), 0.95) > 0.001
