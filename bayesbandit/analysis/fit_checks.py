@@ -5,7 +5,7 @@ Each arm is checked as a whole and in slices of its contexts, and so are all arm
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -16,6 +16,8 @@ from bayesbandit.agent.learner import View
 from bayesbandit.analysis.replicates import Comparison, Replicates, for_spread
 from bayesbandit.analysis.standing import Finding, Standing
 from bayesbandit.analysis.wording import context_columns, counted, number, setting, told_apart
+from bayesbandit.model.distributions.traits import Needs, needs_of
+from bayesbandit.model.reading.outcome import Outcome
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows
 
@@ -73,14 +75,15 @@ def check_fit(standing: Standing) -> Iterator[Finding]:
     rng = generator(view.seed, "fit")
     outcomes = view.problem.outcomes
     joint = Replicates.of(view.problem, standing.parameters, rows, rng)
-    for name, where in outcomes.layout.slices.items():
+    for outcome in view.problem.graph.outcomes:
+        where = outcomes.layout.slices[name := outcome.name]
         replicates, is_seen = joint, ~np.isnan(real.outcomes[:, where]).all(axis=1)
         if outcomes.needs[name] and 0 < is_seen.sum() < len(real):
             # Whether it was recorded may depend on the outcomes that it needs.
             replicates = Replicates.of(view.problem, standing.parameters, real[is_seen], rng, name)
         slicings = list(_slicings(replicates))
         for column, word in enumerate(outcomes.columns(name), where.start):
-            check = _OutcomeCheck(standing, replicates, slicings, name, column, word)
+            check = _OutcomeCheck(standing, replicates, slicings, outcome, column, word)
             yield from filter(None, check.findings(rows, scattered, real))
 
 
@@ -93,7 +96,7 @@ class _OutcomeCheck:
     standing: Standing
     replicates: Replicates
     slicings: list[_Slicing]
-    outcome: str
+    outcome: Outcome
     column: int
     name: str
 
@@ -102,7 +105,7 @@ class _OutcomeCheck:
         comparison = self.replicates.compared(rows, self.column)
         yield self._misfit(comparison, self._level_finding, is_squared=False)
         # The level of a success or failure settles its spread.
-        support = self.standing.view.problem.outcomes.supports[self.outcome]
+        support = self.outcome.support
         if not (support.is_discrete and np.all(support.upper - support.lower <= 1)):
             spreads, rounds = (
                 comparison if own is rows else self.replicates.compared(own, self.column)
@@ -142,14 +145,14 @@ class _OutcomeCheck:
             f"Arm {label!r} had a {self.name} of {number(value)}, where the model expects "
             f"{number(comparison.modelled[group], 3)} ± "
             f"{number(np.sqrt(comparison.variance[group]), 2)}. Check that row. If it is real, "
-            "use a likelihood with heavier tails, such as StudentT or LogNormal.",
+            f"{self._next_likelihood}",
             bool(distances[worst] * comparison.weight[worst] > error),
         )
 
     def _log_predictive(self, rows: Rows) -> np.ndarray:
         parameters = self.standing.parameters
         draws = parameters[:: len(parameters) // _OUTLIER_DRAWS]
-        logp = self.standing.view.problem.likelihood.by_outcome(draws, rows)[self.outcome]
+        logp = self.standing.view.problem.likelihood.by_outcome(draws, rows)[self.outcome.name]
         return special.logsumexp(np.fmax(logp, -np.inf), axis=0)
 
     def _misfit(self, raw: Comparison, judge: _Judge, is_squared: bool) -> Finding | None:
@@ -215,14 +218,12 @@ class _OutcomeCheck:
         elif self.standing.view.problem.contexts.needed:
             remedy = "Add an intercept for each arm, or put the priors on the scale of the data."
         else:
-            shared = "let the arms share a level, as a hierarchical model does"
-            other = shared if own.arm is None else "use a likelihood of another shape"
-            remedy = f"Put the priors on the scale of the data, or {other}."
+            remedy = "Put the priors on the scale of the data."
         seen, expected = told_apart(observed, modelled)
         return Finding(
             f"The model misses the level of {self._subject(own)}: the mean {self.name} of "
             f"{counted(raw.rounds[own.groups].sum())} is {seen}, and the model expects "
-            f"{expected}. {remedy}",
+            f"{expected}. {remedy} If that is done, {self._next_likelihood}",
             # Two such misses could swap two arms.
             bool(miss > _GROSS_LEVEL * scale or 2 * miss > self._least_gap(raw, own)),
         )
@@ -245,21 +246,47 @@ class _OutcomeCheck:
             f"for {self._subject(own)}: the {self.name} has a {'median' if is_wild else 'standard'}"
             f" deviation of {seen} from the model's prediction, and the model expects {expected}"
         )
-        lead = self.standing.lead
+        view, lead = self.standing.view, self.standing.lead
+        remedy = f"If the priors are on the scale of the data, {self._next_likelihood}"
+        # Counts that scatter too much have a likelihood of their own, unless they come as totals.
+        is_bursty = self.outcome.support.is_discrete and ratio > 1 and "sd" not in view.log
+        if needs_of(view.problem.graph, self.outcome) == Needs.SUM and not is_bursty:
+            remedy = "Make the noise an unknown, as bayesbandit.models.normal_inverse_gamma does."
         if ratio > _TOO_NARROW:
             return Finding(
                 f"The likelihood is too narrow {facts}, so it is too sure of every difference. "
-                "Make the noise an unknown, or allow more of it, as StudentT does for "
-                "measurements and NegativeBinomial for counts.",
+                + remedy,
                 bool(ratio > _FAR_TOO_NARROW or lead / ratio < _SAFE_LEAD),
             )
         if ratio < _TOO_WIDE and raw.rounds[own.groups].sum() >= _LEAST_ALIKE:
             return Finding(
-                f"The likelihood is too wide {facts}, so it learns too slowly. Make the noise an "
-                "unknown, with a prior on the scale of the data.",
+                f"The likelihood is too wide {facts}, so it learns too slowly. {remedy}",
                 lead < _SAFE_LEAD,
             )
         return None
+
+    @cached_property
+    def _next_likelihood(self) -> str:
+        """The data alone decide which to try, and the order is fixed, so advice cannot circle."""
+        log, support = self.standing.view.log, self.outcome.support
+        if log.is_total.any():
+            return "the catalogue has no other model for totals. Give one row per round."
+        seen = log["outcomes"][:, self.column]
+        middle, high = np.nanquantile(
+            seen, [0.5, 0.9], weights=log["repeats"], method="inverted_cdf"
+        )
+        is_amount = np.nanmin(seen) >= 0
+        ladder = [
+            ("NegativeBinomial", "overdispersed_counts", is_amount and not (seen % 1 > 0).any()),
+            # Amounts that are skewed, or mostly zero, are far from its shape.
+            ("StudentT", "student_t", not is_amount or high < 2 * middle),
+            ("HurdleLogNormal", "hurdle_revenue", is_amount),
+        ]
+        tried = {"NegativeBinomial": 1, "StudentT": 2, "LogNormal": 3, "Hurdle": 3}
+        for family, model, suits in ladder[tried.get(support.family, 0) :]:
+            if suits and np.isinf(support.upper).all():
+                return f"use a {family} likelihood, as bayesbandit.models.{model} does."
+        return "write a likelihood with other tails or another shape: the catalogue has none left to try."
 
     def _subject(self, own: _Slice) -> str:
         labels = self.standing.view.problem.arms.labels

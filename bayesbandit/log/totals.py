@@ -208,19 +208,20 @@ def _check_sufficient(
         if needs == Needs.EVERY_ROUND and is_summed.any():
             example = (
                 "gamma_poisson, which takes a count and a sum"
-                if support.is_discrete
+                if support.is_discrete and lacks_spread.any()
                 else "normal_inverse_gamma, which takes a count, a mean and an sd"
             )
             raise DataError(
                 f"Totals are not sufficient for the {support.family} likelihood of "
                 f"{outcome.name!r} in this model: its posterior depends on more than they tell. "
-                f"Give one row per round, or use a model such as bayesbandit.models.{example}."
+                "Give one row per round. If that cannot be had, use a model such as "
+                f"bayesbandit.models.{example}."
             )
         if needs == Needs.SUM_AND_SPREAD and lacks_spread.any():
             raise DataError(
                 f"A count and a sum are not sufficient for the {support.family} likelihood of "
-                f"{outcome.name!r}, whose spread is unknown. Give mean= and sd= with trials=, or "
-                "use a model with known noise, such as bayesbandit.models.gaussian.",
+                f"{outcome.name!r}, whose spread is unknown. Give mean= and sd= with trials=. "
+                "If you know the sd of a round, give it to the model as a fixed noise instead.",
                 None if np.isnan(sd).all() else int(lacks_spread.argmax()),
             )
 
