@@ -78,7 +78,7 @@ def delayed_conversion(
     alpha: ArrayLike = 1.0,
     beta: ArrayLike = 1.0,
     typical_delay: float = 2.0,
-    same_delays: bool = True,
+    same_delays: bool = False,
 ) -> pm.Model:
     """Conversions that come after an exponential delay. An arm is worth its final rate.
 
@@ -94,7 +94,7 @@ def delayed_conversion(
     typical_delay : float
         The prior's guess at the mean delay, in the units of ``watched``.
     same_delays : bool
-        Whether all arms share one mean delay.
+        Whether all arms share one mean delay. If they do not, that favours the quickest arm.
     """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         watched = pm.Data("watched", 1.0)

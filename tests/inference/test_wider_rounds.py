@@ -54,7 +54,8 @@ def test_a_zero_for_an_amount_that_was_not_seen_is_refused_and_changes_nothing()
 @pytest.mark.slow
 @pytest.mark.parametrize("filler", [None, 0, 999])
 def test_late_conversions_favour_the_arm_that_zeros_would_bury(filler):
-    bandit = bb.Bandit(bb.models.delayed_conversion(["A", "B"]), context=["watched"], random_seed=0)
+    model = bb.models.delayed_conversion(["A", "B"], same_delays=True)
+    bandit = bb.Bandit(model, context=["watched"], random_seed=0)
     for arm, days, converted, delay in [("A", 14, 20, 3.0), ("B", 1, 9, 0.5)]:
         watched = {"watched": days}
         bandit.update(arm, {"converted": 1, "delay": delay}, watched, repeats=converted)

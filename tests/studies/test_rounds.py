@@ -238,7 +238,7 @@ def test_a_world_with_an_impossible_mean_is_refused(family, x):
 
 
 def test_a_fixed_parameter_of_the_delay_is_not_taken_for_the_follow_up_time():
-    shop = pm.do(bb.models.delayed_conversion(2), {"rate": 0.01, "p": [0.3, 0.3]})
+    shop = pm.do(bb.models.delayed_conversion(2), {"rate": [0.01, 0.01], "p": [0.3, 0.3]})
     study = simulate(
         bb.models.beta_bernoulli(2), shop, horizon=50, batch=25, replications=20, **LATE
     )
