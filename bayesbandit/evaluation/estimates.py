@@ -144,13 +144,11 @@ def predictions(
     before = (rows.weight.cumsum() - rows.weight)[rounds.starts] / rows.weight.sum()
     starts = np.unique(np.append(rounds.starts, len(rows))[[*before.searchsorted(_REFITS), -1]])
     posterior = Posterior.prior(view.agent.engine, 1, generator(view.seed, "evaluation"))
-    new, trust = (
-        Rows.concatenate([view.log.weigh(view.log.take(rounds.earlier)), rows[: starts[0]]]),
-        0.0,
-    )
+    block = Rows.concatenate([view.log.weigh(view.log.take(rounds.earlier)), rows[: starts[0]]])
+    trust = 0.0
     for start, stop in pairwise(starts):
-        posterior.observe(new.merged()[None])
-        new = block = rows[start:stop]
+        posterior.observe(block.merged()[None])
+        block = rows[start:stop]
         distinct, which = np.unique(block.contexts, axis=0, return_inverse=True)
         means = _mean_values(view.problem, posterior.draw_parameters(_DRAWS)[0], distinct)
         # An arm that is known only by a vague prior would add noise without limit.
