@@ -286,7 +286,7 @@ class _OutcomeCheck:
         for family, model, suits in ladder[tried.get(support.family, 0) :]:
             if suits and np.isinf(support.upper).all():
                 return f"use a {family} likelihood, as bayesbandit.models.{model} does."
-        return "write a likelihood with other tails or another shape: the catalogue has none left to try."
+        return "write a likelihood with other tails or shape: the catalogue has none left to try."
 
     def _subject(self, own: _Slice) -> str:
         labels = self.standing.view.problem.arms.labels

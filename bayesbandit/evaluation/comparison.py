@@ -102,7 +102,9 @@ def evaluate(
         if found := contradiction(view.log, _FAR):
             raise DataError(_CONTRADICTED.format(found.seen))
         targets = {name: _read(name, target, view.log) for name, target in policies.items()}
-        modelled = predictions(view, rounds, targets) if method == "dr" else {}
+        # A few fits cannot follow parameters that move each period.
+        has_model = method == "dr" and not view.problem.moves
+        modelled = predictions(view, rounds, targets) if has_model else {}
 
     count, results, estimates, notes = rounds.rows.weight, {}, {}, []
     repeats = np.delete(view.log["repeats"], rounds.earlier)

@@ -31,8 +31,8 @@ def has_learnt_from(target: object, log: Log) -> bool:
     first, second = _pairs(rows)
     n_split, chance = np.sum((first < n) & (second >= n)), 2 * n / len(rows) * (1 - n / len(rows))
     if stats.binom.sf(n_split - 1, len(first), chance) < _ACCIDENT:
-        # The same people in another campaign agree in their ids and contexts, but not in all else.
-        known = both.drop(columns=both.columns.difference(["id", *context_table(log)]))
+        # The same people in another campaign agree in ids, times or contexts, but not in all else.
+        known = both.drop(columns=both.columns.difference(["id", "time", *context_table(log)]))
         first, second = _pairs(
             pd.util.hash_pandas_object(known.assign(_=0), index=False).to_numpy()
         )

@@ -51,7 +51,7 @@ class LoggedRounds:
 
 
 def read_rounds(log: Log, reward: Reward | None) -> LoggedRounds:
-    propensity, by_time = log.column("propensity"), log["period"].argsort(kind="stable")
+    propensity, by_time = log.column("propensity"), log.in_order()
     if not (is_judged := (propensity > 0) & (log["repeats"] > 0)).any():
         raise DataError(
             "The history has no propensities: the probabilities with which its arms were chosen. "

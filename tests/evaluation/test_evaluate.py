@@ -22,7 +22,7 @@ METHODS = ["dr", "snips", "ips"]
 
 def seen(log, model=CLICKS, **settings):
     bandit = bb.Bandit(model, random_seed=0, **settings)
-    bandit.update_from(log, **{name: name for name in ("id", "trials") if name in log})
+    bandit.update_from(log, **{name: name for name in ("id", "time", "trials") if name in log})
     return bandit
 
 
@@ -158,6 +158,11 @@ TRAINING = {
     "an overlap": (MEASURED[:600], MEASURED[500:], True),
     "other rare clicks": (rare(0), rare(1), False),
     "other rare clicks, with the same ids": (with_ids(rare(0)), with_ids(rare(1)), False),
+    "other clicks at the same times": (
+        rare(0).assign(time=range(900)),
+        rare(1).assign(time=range(900)),
+        False,
+    ),
     "fewer other clicks": (CLICKED, clicks(200, seed=1), False),
     "the other half": (SELDOM[:450], SELDOM[450:], False),
     "the same people again": (SELDOM, same_people(SELDOM), False),
@@ -219,6 +224,23 @@ def test_rates_that_rise_as_an_arm_loses_its_traffic(method):
     found = pd.DataFrame(found)
     assert_mean(found["value"], 0.2)
     assert stats.binom.cdf(len(found.query("lb < 0.2 < ub")), 40, 0.95) > 0.001
+
+
+def test_rows_that_arrive_late_take_their_place_in_time():
+    early = clicks(200, seed=1).assign(time=0, propensity=np.nan)
+    late = clicks(600).assign(time=np.repeat([1, 5_000_000], 300))
+    in_turn, delayed = (seen(pd.concat(parts)) for parts in ([early, late], [late[::-1], early]))
+    # No warning says that the early rows were left out.
+    np.testing.assert_allclose(*(one(b, "B", method="snips") for b in (in_turn, delayed)))
+    rounds = bb.evaluation.rounds.read_rounds(delayed.view().log, None)
+    assert (np.diff(delayed.view().log["period"][rounds.source]) >= 0).all()
+
+
+@pytest.mark.slow
+def test_a_moving_model_is_no_outcome_model():
+    log = clicks(600).assign(time=np.arange(600) // 200)
+    moving = seen(log, bb.models.drifting_rates(list("ABC")))
+    np.testing.assert_allclose(one(moving, "B"), one(seen(log), "B", method="snips"))
 
 
 def test_a_difference_between_arms_has_the_interval_of_two_samples():
