@@ -247,7 +247,10 @@ class _OutcomeCheck:
             f" deviation of {seen} from the model's prediction, and the model expects {expected}"
         )
         view, lead = self.standing.view, self.standing.lead
-        remedy = f"If the priors are on the scale of the data, {self._next_likelihood}"
+        remedy = (
+            "Let the spread be learnt, under a prior on the scale of the data. If it is, "
+            + self._next_likelihood
+        )
         # Counts that scatter too much have a likelihood of their own, unless they come as totals.
         is_bursty = self.outcome.support.is_discrete and ratio > 1 and "sd" not in view.log
         if needs_of(view.problem.graph, self.outcome) == Needs.SUM and not is_bursty:
