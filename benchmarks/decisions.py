@@ -1,9 +1,8 @@
-"""How often the checks of a prior and the stopping rule are right, and what discounting buys."""
+"""How often the checks of a prior and the stopping rule are right."""
 
 from common import run, show, simulate  # isort: skip
 
 import numpy as np
-import pymc as pm
 from scipy import stats
 
 import bayesbandit as bb
@@ -101,20 +100,5 @@ def stopping():
     show(f"Stopping at a verdict, {EXPERIMENTS} experiments each", rows)
 
 
-def drift():
-    with pm.Model(coords={"arm": range(3)}) as world:
-        turn = pm.math.cos(pm.Data("phase", 0.0))
-        pm.Normal("reward", pm.Normal("mean", dims="arm") * turn, dims="arm")
-    model = bb.models.gaussian(3)
-    study = simulate(
-        {str(discount): bb.Bandit(model, discount=discount) for discount in (1, 0.999, 0.99, 0.9)},
-        {"drifting": world, "still": model},
-        contexts=lambda rng, n: {"phase": np.linspace(0, 2 * np.pi, n)},
-        horizon=2000,
-        replications=500,
-    )
-    show("Regret by discount", bb.studies.summarize(study)[["regret", "se"]].reset_index())
-
-
 if __name__ == "__main__":
-    run(study_verdicts, history_verdicts, stopping, drift)
+    run(study_verdicts, history_verdicts, stopping)

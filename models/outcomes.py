@@ -94,7 +94,7 @@ def delayed_conversion(
     typical_delay : float
         The prior's guess at the mean delay, in the units of ``watched``.
     same_delays : bool
-        Whether all arms share one mean delay. If they do not, that favours the quickest arm.
+        Whether all arms share one mean delay. Where that is untrue, it favours the quickest arm.
     """
     with pm.Model(coords={"arm": labels(arms)}) as model:
         watched = pm.Data("watched", 1.0)

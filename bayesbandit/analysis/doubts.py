@@ -86,8 +86,10 @@ class Doubts:
     def default_tolerance(self) -> float:
         """It does not shrink as data grow, so a tie ends."""
         standing, spread = self.standing, self._round
-        size = _OF_VALUE * abs(np.median(standing.values[:, standing.leader]))
+        value = np.median(standing.values[:, standing.leader])
         low, high = standing.view.problem.value_bounds
+        # A rate of 99.9% is told by its 0.1% of failures.
+        size = _OF_VALUE * min(abs(value), value - low, high - value)
         if spread < np.inf:
             size = np.clip(
                 size, _LEAST_OF_SPREAD * spread * (low < 0 < high), _MOST_OF_SPREAD * spread
@@ -107,7 +109,7 @@ class Doubts:
             matters = bool(is_worse or (doubt.is_unknown and standing.loss < limit))
             effect = f"the lead of arm {labels[standing.leader]!r} is in doubt"
             if is_worse and gaps.max() > 0:
-                effect = f"arm {labels[standing.rivals[gaps.argmax()]]!r} is ahead"
+                effect = f"the lead goes to arm {labels[standing.rivals[gaps.argmax()]]!r}"
             ending = f"Allowing for that, {effect}. {doubt.remedy}" if matters else _HARMLESS
             found[doubt.name] = Finding(f"{doubt.seen} {ending}", matters)
         return found
@@ -186,13 +188,17 @@ class Doubts:
         scores, gaps = (weights * errors).sum(axis=0), effects - effects[leader]
         moved = np.nansum(scores**2 / np.nansum(weights**2 / wary, axis=0))
         rise = trend @ scores / np.sqrt(trend @ precision @ trend)
-        limits = np.hypot(
-            (noise - noise[:, [leader]]).std(axis=0), _SLIGHT * spread_of(values[:, leader])
-        )
-        chances = stats.chi2.sf(
-            [moved, rise**2, np.nanmax((gaps / limits) ** 2)], [len(levels) - 1, 1, 1]
-        )
-        if not moves and np.min(chances * [1, 1, len(gaps) - 1]) < _FALSE_ALARM:
+        widths = spread_of(values - values[:, [leader]])
+        ratios = (noise - noise[:, [leader]]).std(axis=0) / widths
+        surprise = np.nanmax(gaps**2 / widths**2 / (ratios**2 + _SLIGHT**2))
+        chances = stats.chi2.sf([moved, rise**2, surprise], [len(levels) - 1, 1, 1]) * [
+            1,
+            1,
+            len(gaps) - 1,
+        ]
+        # The less the leader was played beside its rivals, the fainter the sign that is heeded.
+        exposure = np.nanmax(ratios[standing.rivals], initial=1) ** 4
+        if not moves and chances.min() < _FALSE_ALARM * exposure:
             path = np.median(standing.values[:, leader]) + effects[leader] + levels
             low, high = self._shown(path.min(), path.max())
             yield Doubt(
@@ -289,8 +295,10 @@ class Doubts:
             yield Doubt("alike", seen, _MORE_ROUNDS, values)
 
     def _lift(self) -> float:
-        """By how much the lead over the runner-up would fall if the rows counted twice, if that is
-        more than slight. To first order, it is what the prior adds to it."""
+        """What the prior adds both to the leader's value and to its lead, if that is not slight.
+
+        To first order, it is by how much those would fall if the rows counted twice.
+        """
         standing, values = self.standing, self.standing.values
         rival = standing.rivals[np.median(standing.shortfalls(values), axis=0).argmax()]
         gap = values[:, standing.leader] - values[:, rival]
@@ -311,7 +319,9 @@ class Doubts:
         fit = (
             standing.view.problem.likelihood.pointwise(standing.parameters[:n], rows) @ rows.weight
         )
-        terms = (fit.mean() - fit) * (gap[:n] - gap[:n].mean())
+        own = np.array([values[:n, standing.leader], gap[:n]])
+        terms = (fit.mean() - fit) * (own - own.mean(axis=1, keepdims=True))
+        terms = terms[terms.mean(axis=1).argmin()]
         is_clear = terms.mean() > max(_SLIGHT * spread_of(gap), _CHANCE * terms.std() / np.sqrt(n))
         return float(terms.mean()) if is_clear else 0.0
 

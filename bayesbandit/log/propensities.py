@@ -21,19 +21,10 @@ _PARTS = 8
 
 
 class Contradiction(NamedTuple):
-    """What was seen, in words, and each arm's share of rounds that seem to be missing."""
+    """What was seen, and the share of its rounds that each arm lacks beyond the rest."""
 
     seen: str
     missing: np.ndarray
-
-
-def missing_shares(log: Log) -> np.ndarray | None:
-    """Each arm's share of rounds that seem to be missing, or None if the counts fit.
-
-    It is 0 for the arm that lacks least, and for one with no rounds. It is always below 1.
-    """
-    found = contradiction(log)
-    return None if found is None else found.missing
 
 
 def contradiction(log: Log, allowance: float = 0.0) -> Contradiction | None:

@@ -8,7 +8,7 @@ import pytest
 
 import bayesbandit as bb
 from bayesbandit.analysis.fit_checks import check_fit
-from bayesbandit.analysis.summary import Standing
+from bayesbandit.analysis.standing import Standing
 
 N = 3000
 COUNTS, NOISE, ROBUST = "overdispersed_counts", "normal_inverse_gamma", "student_t"

@@ -84,7 +84,7 @@ def test_priors_that_pick_the_leader():
     assert_refused(
         clicks([45, 46], [100, 100], [60, 1], [40, 1]), "leads by its prior", None, 0.005
     )
-    assert_refused(clicks([25, 36], [1000, 1000], [1, 10], [1, 990]), "'B' is ahead")
+    assert_refused(clicks([25, 36], [1000, 1000], [1, 10], [1, 990]), "goes to arm 'B'")
     assert clicks([1, 0], [2, 2], 200, 3800).verdict(0.01).kind == "good_enough"
     assert_refused(clicks([0, 0], [0, 0]), "no rounds")
     assert clicks([0, 0], [900, 1000]).verdict(0.01).kind == "good_enough"

@@ -40,7 +40,7 @@ def test_an_arm_that_is_worse_on_both_days_is_never_settled_on(model, tolerance)
     verdict = by_day(SIMPSON, model).verdict(tolerance)
     assert (verdict.kind, verdict.arm, verdict.leader) == ("blocked", None, "B")
     assert "moved between periods" in verdict.reason
-    assert "arm 'A' is ahead" in verdict.reason
+    assert "goes to arm 'A'" in verdict.reason
 
 
 def test_the_level_is_found_behind_contexts_and_several_outcomes():

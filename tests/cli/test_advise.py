@@ -164,15 +164,15 @@ def test_a_misfit_is_the_headline(advise):
     assert "<h1>No verdict" in Path("p.html").read_text("utf-8")
 
 
-def test_a_verdict_for_one_context_does_not_pass_for_all(advise):
+def test_a_verdict_is_for_the_population_and_says_whom_it_does_not_suit(advise):
     rng = np.random.default_rng(0)
     arm, x = rng.choice(["A", "B"], 600), rng.uniform(-1, 3, 600)
     write("x.csv", arm=arm, x=x, reward=rng.normal(x * (arm == "A")))
     found = advise("linear x.csv --context x --seed 0")
-    assert found["conclusion"].startswith("Stop in this context: arm A")
-    assert column(found, "observed") == {"A": None, "B": None}
-    share = int(re.search(r"In (\d+)% of the logged contexts", found["scope"])[1]) / 100
-    assert share == pytest.approx(np.mean(x < 0), abs=4.5 * np.sqrt(0.25 * 0.75 / 400))
+    assert found["conclusion"].startswith("Stop: arm A")
+    assert column(found, "mean")["A"] == pytest.approx(x.mean(), abs=4.5 * np.sqrt(3 / 7 / 300))
+    share = int(re.search(r"In (\d+)% of them", found["scope"])[1]) / 100
+    assert share == pytest.approx(np.mean(x < 0), abs=4.5 * np.sqrt(0.25 * 0.75 / 256))
 
 
 def test_the_default_tolerance_is_not_fooled_by_a_large_value(advise):
@@ -200,3 +200,38 @@ def test_a_formula_with_a_state(advise):
         )
     assert [own["verdict"]["arm"] for own in found["segments"]] == ["A", "B"]
     assert (found["rounds"], found["news"][0]) == (1200, "New in the experiment: arm 'C'.")
+
+
+@pytest.mark.slow
+def test_a_moving_level_turns_the_pooled_counts_around(advise):
+    days = "arm,reward,n,day\nA,400,10000,1 Mar 2024\nB,35,1000,1 Mar 2024\n"
+    Path("log.csv").write_text(days + "A,80,1000,2 Mar 2024\nB,700,10000,2 Mar 2024\n")
+    pooled, moving = (
+        advise(f"{model} log.csv --trials n --time day")
+        for model in ("beta_bernoulli", "drifting_rates")
+    )
+    assert (pooled["best_arm"], pooled["verdict"]["kind"]) == ("B", "blocked")
+    assert (moving["best_arm"], moving["diagnostics"]["ok"]) == ("A", True)
+
+
+@pytest.mark.parametrize(
+    ("logs", "later"),
+    [
+        ("new", "A,3,10,2024-03-08\nB,1,10,2024-03-08"),
+        ("cumulative", "A,5,20,2024-03-08\nB,5,20,2024-03-08"),
+        (
+            "cumulative",
+            "A,2,10,2024-03-01\nB,4,10,2024-03-01\nA,3,10,2024-03-08\nB,1,10,2024-03-08",
+        ),
+    ],
+)
+@pytest.mark.parametrize("model", ["beta_bernoulli", "drifting_gaussian"])
+def test_a_job_remembers_its_clock(advise, model, logs, later):
+    Path("a.csv").write_text("arm,reward,n,day\nA,2,10,2024-03-01\nB,4,10,2024-03-01")
+    Path("b.csv").write_text(f"arm,reward,n,day\n{later}")
+    advise(f"{model} a.csv --trials n --time day --period 1W --logs {logs} --state s.nc")
+    advise(f"{model} b.csv --state s.nc")
+    history = bb.load("s.nc", getattr(bb.models, model)(["A", "B"])).history
+    sums = history.eval("reward * repeats").groupby([history["period"], history["arm"]]).sum()
+    assert sums.round(9).to_dict() == {(0, "A"): 2, (0, "B"): 4, (1, "A"): 3, (1, "B"): 1}
+    assert main(f"advise {model} --state s.nc --period 1D".split()) == 1

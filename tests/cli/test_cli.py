@@ -1,11 +1,14 @@
 """The command line, and the page that it writes."""
 
+import html
 import json
 import os
 import shutil
 import subprocess
 import sys
+from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
@@ -86,7 +89,9 @@ def test_advise_on_totals(report):
 
 def test_advise_with_a_context_and_a_floor(report):
     found = report("advise logistic log.csv --context x=age --min-share 0.1")
-    assert [arm["next_share"] for arm in found["arms"]] == pytest.approx([0.8, 0.1, 0.1])
+    # At an age of 0, one context of the 30, the model makes the arms equal.
+    shares = (29 * np.array([0.8, 0.1, 0.1]) + 1 / 3) / 30
+    assert [arm["next_share"] for arm in found["arms"]] == pytest.approx(shares)
 
 
 def test_upworthy_known_answer(report, data_folder):
@@ -159,15 +164,38 @@ def test_the_page_keeps_labels_as_text(report, tmp_path):
     assert not any(part in page for part in ("<b>", "<script", "href=", "http"))
 
 
+# A frame has the width that it is given, where a window has a least one.
+FRAMED = """<iframe style="width:{}px;border:0" srcdoc="{}" onload="
+const page = this.contentDocument, root = page.documentElement;
+const facts = {{overflow: root.scrollWidth - root.clientWidth, text: page.body.innerText}};
+page.querySelector('body > details').open = true;
+facts.unfolded = page.body.innerText;
+facts.overflow += root.scrollWidth - root.clientWidth;
+facts.images = [...page.images].map(image => image.naturalWidth);
+document.body.textContent = encodeURIComponent(JSON.stringify(facts))"></iframe>"""
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed.")
-def test_the_page_in_a_browser(report, tmp_path):
-    report("advise beta_bernoulli log.csv --report page.html")
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_page_in_a_browser(report, tmp_path, width):
+    log = {"arm": LABELS * 2, "response": [90, 60, 70, 190, 160, 170], "harm": 30, "n": 300}
+    pd.DataFrame(log | {"day": ["2024-03-01"] * 3 + ["2024-03-02"] * 3}).to_csv("trial.csv")
+    report("advise efficacy_toxicity trial.csv --trials n --time day --report page.html")
+    page = html.escape((tmp_path / "page.html").read_text(encoding="utf-8"))
+    (tmp_path / "frame.html").write_text(
+        '<meta charset="utf-8">' + FRAMED.format(width, page), "utf-8"
+    )
     flags = "--headless --disable-gpu --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --dump-dom"
     flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}"]
     shown = subprocess.run(
-        [*command, (tmp_path / "page.html").as_uri()], capture_output=True, text=True, timeout=120
+        [*command, (tmp_path / "frame.html").as_uri()], capture_output=True, text=True, timeout=120
     ).stdout
-    assert "<title>bayesbandit report</title>" in shown
-    assert "<td>&lt;b&gt;bold&lt;/b&gt;</td>" in shown
+    facts = json.loads(unquote(shown.partition("<body>")[2].partition("</body>")[0]))
+    assert facts["overflow"] == 0
+    assert all(facts["images"])
+    for part in "<b>bold</b>", "Values by period", "seems to have moved", "over 99%":
+        assert part in facts["text"]
+    assert ("H(P₀)" in facts["text"], "H(P₀)" in facts["unfolded"]) == (False, True)

@@ -6,8 +6,13 @@ import pytest
 from scipy import special, stats
 
 import bayesbandit as bb
-from bayesbandit.log.propensities import contradiction, missing_shares
+from bayesbandit.log.propensities import contradiction
 from bayesbandit.log.record import Log
+
+
+def missing_shares(log):
+    return (found := contradiction(log)) and found.missing
+
 
 CLICKS = bb.Bandit(bb.models.beta_bernoulli(3)).view().problem
 LINES = bb.Bandit(bb.models.linear(3, ["x"]), context=["x"]).view().problem
