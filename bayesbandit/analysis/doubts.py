@@ -197,7 +197,7 @@ class Doubts:
             len(gaps) - 1,
         ]
         # The less the leader was played beside its rivals, the fainter the sign that is heeded.
-        exposure = np.nanmax(ratios[standing.rivals], initial=1) ** 4
+        exposure = 1 + (2 * np.nanmax(ratios[standing.rivals], initial=0)) ** 4
         if not moves and chances.min() < _FALSE_ALARM * exposure:
             path = np.median(standing.values[:, leader]) + effects[leader] + levels
             low, high = self._shown(path.min(), path.max())
