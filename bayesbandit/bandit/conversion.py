@@ -37,7 +37,7 @@ def from_pymc(
         What an arm is worth, where that is not the outcome's mean: the name of a variable, or a
         dict with a weight for each of several outcomes, or for each level of a categorical one.
     **settings
-        ``policy``, ``inference``, ``discount`` and ``random_seed``, as for ``Bandit``.
+        ``policy``, ``inference``, ``discount``, ``period`` and ``random_seed``, as for ``Bandit``.
 
     Examples
     --------
@@ -77,7 +77,7 @@ def from_bambi(
         What an arm is worth, where that is not the response's mean: the name of one of the
         family's parameters, or a dict with a number for each level of a categorical response.
     **settings
-        ``policy``, ``inference``, ``discount`` and ``random_seed``, as for ``Bandit``.
+        ``policy``, ``inference``, ``discount``, ``period`` and ``random_seed``, as for ``Bandit``.
     """
     if not isinstance(model, _bambi().Model):
         raise TypeError(

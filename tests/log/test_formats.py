@@ -34,6 +34,22 @@ def test_format_version_1_opens(inference):
     assert bandit.diagnose().ok
 
 
+def test_format_version_3_opens_with_its_clock():
+    bandit = bb.load(
+        FIXTURES / "format-3-times.nc", bb.models.drifting_gaussian(["A", "B"], step=1)
+    )
+    history = bandit.history
+    assert history["period"].tolist() == [2, 0]
+    assert history["time"].astype(str).tolist() == [
+        "2025-03-03 13:30:00+00:00",
+        "2025-03-03 01:00:00+00:00",
+    ]
+    # Periods are six hours long, and the present is the fourth. A had variance 3 at its reward.
+    draws = draws_of(bandit.posterior(), "expected_reward")
+    assert_mean(draws, [0.75 * 2, 0.5 * -1], 4000)
+    assert_mean((draws - [1.5, -0.5]) ** 2, [0.75 + 1, 0.5 + 3], 4000)
+
+
 def visits(countries=("DE", "US")):
     def body():
         rate = pm.Gamma("rate", 2, 1, dims=("country", "arm"))
