@@ -14,7 +14,7 @@ from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.labels import Arms
 from bayesbandit.schema.rows import Rows, Timeline
 
-_LEVELS = special.ndtr(np.linspace(-6, 6, 241))
+_LEVELS = special.ndtr(np.linspace(-8, 8, 321))
 _MOST_NODES = 4000
 
 
@@ -209,6 +209,13 @@ class Engine[State](ABC):
 
     def marginals(self, state: State, contexts: np.ndarray) -> Marginals | None:
         """The exact distribution of each arm's value, where it is known."""
+        return None
+
+    def prior_atoms(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The prior as points shaped (point, parameter), with masses shaped (point, block).
+
+        It has one block, or an independent one for each arm, on which alone its value rests.
+        """
         return None
 
     def chains(self, state: State, seed: int) -> Chains:

@@ -5,8 +5,10 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from bayesbandit.errors import InferenceError, ModelError
+from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference import grid
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import HUGE, has_one_peak
@@ -27,6 +29,7 @@ _MISSING = 1e-3  # A grid may lack this share of the prior, which is far more th
 _ROOM = 1.25  # Grids are padded by this factor, so that refining seldom has to start again.
 _NUMBERS_AT_ONCE = 200_000  # A long batch is absorbed in pieces of this size.
 _NUMBERS_HELD = 2_000_000  # A study's grids stay in the processor's cache if they are no more.
+_LEAST_ATOMS = 16  # To a cell, however many the arms.
 _KEPT_DIGITS = 1e-6  # A subtraction that leaves less than this share has lost too many.
 _PROBES = np.array([0.1, 0.5, 0.9])  # The quantiles at which a check reads the likelihood.
 
@@ -134,6 +137,21 @@ class QuadratureEngine(Engine[Grids]):
         grid.quantiles(state.nodes, stream.rng.random((replications, n_blocks, n)), points)
         parameters = self._density.parameters(points.reshape(*points.shape[:2], -1))
         return state, parameters.reshape(replications, n, -1)
+
+    @np.errstate(all="ignore")
+    def prior_atoms(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Cells are split evenly, since those in the tails are too wide for a rare event."""
+        local = self._density.terms.local
+        [value] = simplify([self.problem.graph.value], self.problem.prior.constrained)
+        if len(self._priors) > 1 and local.leaks([local.pick(value)]):
+            return None
+        parts = max(_NUMBERS_HELD // self._start.size, _LEAST_ATOMS)
+        steps = np.diff(self._start)[..., None]
+        points = self._start[..., :-1, None] + steps * (np.arange(parts) + 0.5) / parts
+        points = points[:, :PLACE].reshape(len(points), self._density.block_size, -1)
+        heights = [prior.log_density(own) for prior, own in zip(self._priors, points, strict=True)]
+        widths = steps[:, PLACE, :, 0].clip(0).repeat(parts, axis=1)
+        return self._density.parameters(points), special.softmax(heights + np.log(widths), 1).T
 
     def chains(self, state: Grids, seed: int) -> Chains:
         if self.problem.prior.is_reference and not state.rounds.any():

@@ -102,7 +102,7 @@ class _Setting:
 
     @property
     def entropy(self) -> float:
-        return prior_best(self.problem, NO_CONTEXT).entropy
+        return prior_best(self.problem, NO_CONTEXT).most
 
     @property
     def predictive_variance(self) -> float:

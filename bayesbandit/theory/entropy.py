@@ -9,7 +9,11 @@ import pymc as pm
 from cachetools import LRUCache
 from scipy import special
 
+from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.look import Audience, Look
+from bayesbandit.inference.posterior import best_shares
 from bayesbandit.model.problem import Problem, read_model
 from bayesbandit.schema.contexts import Context
 
@@ -19,6 +23,9 @@ if TYPE_CHECKING:
 _TOLERANCE = 0.002
 # The entropy of n draws is low by about (K - 1) / 2n.
 _DRAWS_PER_ARM = 200
+_PARTICLES, _MOVES = 10_000, 40
+_RARE = 0.01  # Draws are too few for a chance below this.
+_NEVER = 1e-14  # No method resolves a chance below this.
 
 
 def problem_of(model: "pm.Model | Bandit") -> Problem | None:
@@ -28,11 +35,13 @@ def problem_of(model: "pm.Model | Bandit") -> Problem | None:
 
 
 class PriorBest(NamedTuple):
-    """P₀(arm is best), its entropy, and the entropy's standard error: 0 from quadrature."""
+    """P₀(arm is best), its entropy, the entropy's standard error, and a value for bounds to use,
+    which the entropy is all but sure not to exceed."""
 
     probabilities: np.ndarray
     entropy: float
     error: float
+    most: float
 
 
 _remembered: WeakKeyDictionary[Problem, LRUCache[bytes, PriorBest]] = WeakKeyDictionary()
@@ -45,8 +54,8 @@ def entropy_of(probabilities: np.ndarray) -> float:
 def prior_entropy(model: "pm.Model | Bandit", context: Context | None = None) -> float:
     """H(P₀) in nats: the entropy of which arm is best under the prior, at most log K.
 
-    It comes from quadrature for independent conjugate arms, and otherwise from joint draws, with a
-    standard error of about 0.003.
+    It comes from quadrature for finite hypotheses and independent arms of one parameter. Otherwise
+    it is estimated, to about 0.003 or, where one arm is nearly sure to be best, to about 10%.
 
     Parameters
     ----------
@@ -66,12 +75,95 @@ def prior_entropy(model: "pm.Model | Bandit", context: Context | None = None) ->
 def prior_best(problem: Problem, context: Audience) -> PriorBest:
     known = _remembered.setdefault(problem, LRUCache(maxsize=64))
     if (key := context.tobytes()) not in known:
-        look = Look.at_prior(problem)
-        p, error = look.prob_best(context, None, _TOLERANCE, _DRAWS_PER_ARM * len(problem.arms))
-        entropy = min(entropy_of(p), float(np.log(len(p))))
-        # The delta method, with the number of draws that the error in P(best) implies.
-        variance = max(p[p > 0] @ np.log(p[p > 0]) ** 2 - entropy**2, 0.0)
-        known[key] = PriorBest(
-            p, entropy, error and error * float(np.sqrt(variance / np.max(p * (1 - p))))
-        )
+        known[key] = _prior_best(problem, context)
     return known[key]
+
+
+def _prior_best(problem: Problem, context: Audience) -> PriorBest:
+    look, n_arms = Look.at_prior(problem), len(problem.arms)
+    marginals, error, unseen = look.marginals(context), 0.0, _NEVER
+    p = marginals and marginals.prob_best(np.ones(n_arms, dtype=bool))
+    # Over a population, each of very many points would need every context.
+    if p is None and isinstance(context, np.ndarray):
+        p = _on_grids(problem, context)
+    if p is None:
+        n = max(_DRAWS_PER_ARM * n_arms, _PARTICLES if look.is_independent else 0)
+        p, error = look.prob_best(context, None, _TOLERANCE, n)
+        # The delta method, with the number of draws that the error in P(best) implies.
+        variance = max(p[p > 0] @ np.log(p[p > 0]) ** 2 - entropy_of(p) ** 2, 0.0)
+        error = error and error * float(np.sqrt(variance / np.max(p * (1 - p))))
+        unseen = -np.log(_RARE**2) / n
+    # The last term is the most that a mass which the draws have missed could add.
+    most = entropy_of(p) + 4 * error + unseen * (1 + np.log(n_arms / unseen))
+    if unseen > _NEVER and p.max() > 1 - _RARE and isinstance(context, np.ndarray):
+        p, relative_error = _by_splitting(problem, context, int(p.argmax()))
+        error = relative_error * entropy_of(p)
+    entropy, most = np.minimum([entropy_of(p), most], np.log(n_arms)).tolist()
+    return PriorBest(p, entropy, error, max(most, entropy))
+
+
+@np.errstate(all="ignore")
+def _on_grids(problem: Problem, context: np.ndarray) -> np.ndarray | None:
+    if (atoms := choose_engine(problem).prior_atoms()) is None:
+        return None
+    (points, masses), rng = atoms, np.random.default_rng(0)
+    [values], is_held = problem.values(points[None], context), masses > 0
+    if masses.shape[1] == 1:
+        return masses[is_held] @ best_shares(values[is_held[:, 0]])
+    # In order of value, each atom raises the CDF of the maximum, and that rise is its arm's.
+    # An atom has many parts, so ties that are broken at random come out even.
+    keys = np.stack([rng.random(values.shape), values])
+    order = np.lexsort(keys, axis=0)
+    masses = np.take_along_axis(masses, order, 0)
+    is_held, keys = masses > 0, np.take_along_axis(keys, order[None], 1)
+    falling = np.lexsort(keys[:, is_held])[::-1]
+    shares = (masses / masses.cumsum(axis=0))[is_held][falling]
+    below = np.exp(np.append(0, np.log1p(-shares[:-1]).cumsum()))
+    return np.bincount(is_held.nonzero()[1][falling], shares * below, masses.shape[1])
+
+
+def _by_splitting(problem: Problem, context: np.ndarray, leader: int) -> tuple[np.ndarray, float]:
+    """P(best) and its relative error, where draws seldom show any arm but the leader as best.
+
+    This is subset simulation (Au and Beck 2001): keep the particles in which its lead is least,
+    copy and move them, and repeat until the lead is gone.
+    """
+    density, rng = density_of(problem), np.random.default_rng(0)
+
+    def height(points: np.ndarray, bridge: float = 1.0) -> np.ndarray:
+        targets = (Target(density, block, bridge=bridge) for block in range(len(points)))
+        return sum(map(Target.log_density, targets, points), np.zeros(_PARTICLES))
+
+    def lead(points: np.ndarray) -> np.ndarray:
+        values = density.values(points, context.repeat(_PARTICLES, axis=0))
+        return values[:, leader] - np.delete(values, leader, 1).max(axis=1, initial=-np.inf)
+
+    points = density.draw_reference(_PARTICLES, rng)
+    weights, size = special.softmax(height(points) - height(points, 0.0)), points[..., 0].size
+    chance, level, variance = 1.0, np.inf, 0.0
+    while True:
+        points = points[..., rng.choice(_PARTICLES, _PARTICLES, p=weights)]
+        heights = height(points)
+        for _ in range(_MOVES):
+            # Differential evolution, in anything from one coordinate to all.
+            n_moved = size ** rng.random(_PARTICLES)
+            steps = points[..., rng.permutation(_PARTICLES)] - np.roll(points, 1, axis=-1)
+            steps *= (size * rng.random(points.shape) < n_moved) * rng.normal(0, n_moved**-0.5)
+            proposed = height(moved := points + steps)
+            is_taken = proposed - heights > -rng.exponential(size=_PARTICLES)
+            is_taken &= lead(moved) <= level
+            points, heights = (
+                np.where(is_taken, moved, points),
+                np.where(is_taken, proposed, heights),
+            )
+        leads = lead(points)
+        if level == 0 or chance < _NEVER or not (leads < leads.max()).any():
+            break
+        # Short of the largest, so that a plateau is left behind.
+        level = max(min(np.quantile(leads, 1 / 4), leads[leads < leads.max()].max()), 0)
+        share = np.mean(leads <= level)
+        weights = (leads <= level) / (share * _PARTICLES)
+        chance, variance = chance * share, variance + 2 * (1 - share) / (share * _PARTICLES)
+    p = chance * best_shares(density.values(points, context.repeat(_PARTICLES, 0))).mean(axis=0)
+    p[leader] += 1 - chance
+    return p, float(np.sqrt(variance))
