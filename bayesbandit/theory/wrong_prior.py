@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -103,9 +103,7 @@ def wrong_prior_bound(
     )
 
 
-def _log_ratio(true: Problem, assumed: Problem) -> float:
-    if same_model(true, assumed):
-        return 0.0
+def require_comparable(true: Problem, assumed: Problem) -> None:
     require(
         same_likelihood(true, assumed),
         "the models differ in their likelihood, arms or parameters, not only their prior",
@@ -114,22 +112,44 @@ def _log_ratio(true: Problem, assumed: Problem) -> float:
         true.prior.is_reference and assumed.prior.is_reference,
         "a prior has a normalising constant that is not known exactly",
     )
+
+
+def as_normals(true: Problem, assumed: Problem) -> np.ndarray | None:
+    """If both priors are Gaussian: the true one's means and deviations, in coordinates in which
+    its elements are independent and the assumed one is standard."""
     own, other = direct_match(true), direct_match(assumed)
-    if isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch):
-        if own.factor.shape == other.factor.shape and not (own.n_shared or other.n_shared):
-            return sum(map(_gaussian, own.centre, own.factor, other.centre, other.factor))
-        require(
-            true.layout.size <= LARGEST_BLOCK,
-            f"the priors have over {LARGEST_BLOCK:,} joint parameters",
-        )
-        return _gaussian(*own.joint(), *other.joint())
+    if not (isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch)):
+        return None
+    if own.factor.shape == other.factor.shape and not (own.n_shared or other.n_shared):
+        return np.hstack(list(map(_whitened, own.centre, own.factor, other.centre, other.factor)))
+    require(
+        true.layout.size <= LARGEST_BLOCK,
+        f"the priors have over {LARGEST_BLOCK:,} joint parameters",
+    )
+    return _whitened(*own.joint(), *other.joint())
+
+
+def differing(true: Problem, assumed: Problem) -> list[tuple[Any, Any]]:
+    """The pairs of variables whose distributions, given their parents, may differ."""
+    return [
+        (first, second)
+        for first, second in zip(true.graph.latents, assumed.graph.latents, strict=True)
+        if distribution_of(true.graph, first) != distribution_of(assumed.graph, second)
+    ]
+
+
+def _log_ratio(true: Problem, assumed: Problem) -> float:
+    if same_model(true, assumed):
+        return 0.0
+    require_comparable(true, assumed)
+    if (normals := as_normals(true, assumed)) is not None:
+        return float(np.sum(_normal(normals, [np.zeros(1), np.ones(1)])))
+    own, other = direct_match(true), direct_match(assumed)
     if isinstance(own, ArmMatch) and isinstance(other, ArmMatch) and own.family == other.family:
         return float(np.sum(_CONJUGATE[own.family](own.prior.T, other.prior.T)))
 
     total = 0.0
-    for first, second in zip(true.graph.latents, assumed.graph.latents, strict=True):
-        if distribution_of(true.graph, first) == distribution_of(assumed.graph, second):
-            continue
+    for first, second in differing(true, assumed):
         families = family_name(first), family_name(second)
         parameters = fixed_parameters(true.graph, first), fixed_parameters(assumed.graph, second)
         if families not in _PAIRS or parameters[0] is None or parameters[1] is None:
@@ -193,16 +213,16 @@ def _normal_over_t(mean: float, sd: float, nu: float, centre: float, scale: floa
     )
 
 
-def _gaussian(
+def _whitened(
     mean: np.ndarray, root: np.ndarray, other_mean: np.ndarray, other_root: np.ndarray
-) -> float:
+) -> np.ndarray:
     if np.linalg.cond(other_root) > _LARGEST_CONDITION:
         raise UnmetError("the assumed prior is too near singular for an exact ratio")
     axes, deviations, _ = np.linalg.svd(np.linalg.solve(other_root, root))
     gaps = axes.T @ np.linalg.solve(other_root, mean - other_mean)
     deviations[np.isclose(deviations, 1, rtol=_SAME_AFTER_SOLVING, atol=0)] = 1.0
     gaps[np.abs(gaps) < _SAME_AFTER_SOLVING] = 0.0
-    return float(np.sum(_normal([gaps, deviations], [np.zeros(1), np.ones(1)])))
+    return np.array([gaps, deviations])
 
 
 _CONJUGATE = {

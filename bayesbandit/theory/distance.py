@@ -1,0 +1,162 @@
+"""How far one prior is from another, and the most that so much can cost."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from scipy import special, stats
+
+from bayesbandit.errors import whole_number
+from bayesbandit.graph.nodes import depends_on
+from bayesbandit.inference.look import Look
+from bayesbandit.model.distributions.families import is_discrete
+from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.model.reading.identity import same_model
+from bayesbandit.theory.bounds import UnmetError, require
+from bayesbandit.theory.wrong_prior import as_normals, differing, require_comparable
+
+# Distances from a prior's centre in its own spreads, out to 1e17. Its ends leave out the first
+# point, which holds the least value of a discrete variable.
+_LADDER, _ENDS = np.sinh(np.linspace(-40, 40, 2**15 + 1)), np.r_[1:330, -330:0]
+_SLACK = 1e-3  # The share of the mass or the divergence that a ladder may miss.
+# Log ratios share a bin if they are within this fraction of each other, or are next to nothing.
+_BIN, _NOTHING = 0.02, 1e-9
+
+type _Law = tuple[np.ndarray, np.ndarray]
+"""At some points, the true prior's masses and its log density over the assumed one's."""
+
+
+def prior_distance(
+    true: pm.Model,
+    assumed: pm.Model,
+    horizon: int | None = None,
+    *,
+    context: Sequence[str] | None = None,
+) -> pd.Series:
+    """The distance between two priors, and the bound of Simchowitz et al. (2021) on its cost.
+
+    Parameters
+    ----------
+    true, assumed : pymc.Model
+        They must differ only in their priors.
+    horizon : int, optional
+        The rounds that the bound is for.
+    context : list of str, optional
+        Which ``pm.Data`` are contexts; ``[]`` for none.
+
+    Returns
+    -------
+    Series
+        ``total_variation``, and ``kl``: KL(true ‖ assumed) in nats. In the true world, Thompson
+        sampling's Bayesian regrets under the two priors differ by at most ``bound``. ``reason``
+        says why anything is NaN, or is estimated from draws.
+    """
+    horizon = None if horizon is None else whole_number("horizon", horizon)
+    own, other = read_model(true, context), read_model(assumed, context)
+    variation = kl = bound = np.nan
+    reasons = []
+    try:
+        variation, kl, errors = (0, 0, ()) if same_model(own, other) else _distances(own, other)
+        if len(errors):
+            reasons.append("estimated, with standard errors of {:.2g} and {:.2g}".format(*errors))
+        gap = own.scales.values[1] - own.scales.values[0]
+        require(gap < np.inf, "the bound needs values of a known range under the true prior")
+        if horizon is None:
+            raise UnmetError("the bound needs a horizon")
+        bound = horizon * gap * min(2 * horizon * (variation + 4 * sum(errors[:1])), 1)
+    except UnmetError as error:
+        reasons.append(str(error))
+    numbers = {"total_variation": float(variation), "kl": float(kl), "bound": float(bound)}
+    return pd.Series(numbers | {"reason": "; ".join(reasons)})
+
+
+@np.errstate(all="ignore")
+def _distances(true: Problem, assumed: Problem) -> tuple[float, float, tuple[float, ...]]:
+    """Total variation and KL, and their standard errors if they are estimated."""
+    require_comparable(true, assumed)
+    if (laws := _independent_laws(true, assumed)) is not None:
+        masses, ratios = reduce(_summed, laws, (np.ones(1), np.zeros(1)))
+        return float(masses @ -np.expm1(-ratios.clip(0))), sum(map(_divergence, laws)), ()
+    draws = Look.at_prior(true).pool
+    ratios = np.hstack([part for _, part in _log_densities(true, assumed, draws)]).sum(axis=1)
+    terms = np.array([-np.expm1(-np.maximum(ratios, 0)), ratios])
+    require(not np.isnan(terms).any(), "a prior's density overflows at its own draws")
+    return terms[0].mean(), max(terms[1].mean(), 0), tuple(stats.sem(terms, axis=1))
+
+
+def _independent_laws(true: Problem, assumed: Problem) -> list[_Law] | None:
+    """One for each element that differs, if those are independent under both priors."""
+    if (normals := as_normals(true, assumed)) is not None:
+        masses = special.softmax(np.log(np.gradient(_LADDER)) - _LADDER**2 / 2)
+        return [
+            (masses, ((mean + sd * _LADDER) ** 2 - _LADDER**2) / 2 - np.log(sd))
+            for mean, sd in normals.T
+        ]
+    pairs = differing(true, assumed)
+    for problem, rvs in zip((true, assumed), zip(*pairs, strict=True), strict=False):
+        graph = problem.graph
+        if depends_on(graph.plain([graph.drawn_afresh(rv) for rv in rvs]), graph.parameters):
+            return None
+    free = true.prior.draw_free(np.random.default_rng(0), len(_LADDER))
+    points = true.prior.parameters(np.median(free, 0) + stats.iqr(free, 0) * _LADDER[:, None] / 4)
+    laws: list[_Law] = []
+    for (rv, _), (heights, ratios) in zip(
+        pairs, _log_densities(true, assumed, points), strict=True
+    ):
+        own = points[:, true.layout.slices[rv.name]]
+        if own.shape != heights.shape:
+            return None
+        # Far out, a continuous variable is rounded to the end of its support.
+        widths = np.gradient(own, axis=0) * (own[0] < own) * (own < own[-1])
+        if is_discrete(rv):
+            widths = np.diff(own, axis=0, prepend=own[:1] - 1)
+        masses = np.exp(heights) * widths
+        masses[~np.isfinite(masses)] = 0
+        if not np.allclose(totals := masses.sum(axis=0), 1, rtol=0, atol=_SLACK):
+            return None
+        laws += zip((masses / totals).T, ratios.T, strict=True)
+    return laws
+
+
+def _log_densities(true: Problem, assumed: Problem, points: np.ndarray) -> list[list[np.ndarray]]:
+    """For each variable that differs, the true log density and its excess: (point, element)."""
+    pairs, sides = differing(true, assumed), []
+    require(
+        all(is_discrete(first) == is_discrete(second) for first, second in pairs),
+        "a variable is discrete in one prior and continuous in the other",
+    )
+    for problem, rvs in zip((true, assumed), zip(*pairs, strict=True), strict=False):
+        graph = problem.graph
+        values = dict(zip(graph.latents, graph.parameters, strict=True))
+        logps = [pm.logp(graph.with_inputs(rv), values[rv], warn_rvs=False) for rv in rvs]
+        program = graph.compile(graph.plain(logps))
+        contexts = np.zeros((1, problem.contexts.layout.size))
+        sides.append(
+            [x.reshape(len(points), -1) for x in graph.evaluate(program, points[None], contexts)]
+        )
+    return [[own, own - other] for own, other in zip(*sides, strict=True)]
+
+
+def _divergence(law: _Law) -> float:
+    """Infinite if it is still growing at the ends of the ladder."""
+    masses, ratios = law
+    terms = np.where(masses > 0, masses * ratios, 0)
+    if terms[_ENDS].sum() > _SLACK * terms.sum() + _NOTHING:
+        return np.inf
+    return max(terms.sum(), 0)
+
+
+def _summed(first: _Law, second: _Law) -> _Law:
+    """The law of the sum of two independent log ratios."""
+    masses, ratios = _binned(second)
+    return _binned((np.outer(first[0], masses).ravel(), np.add.outer(first[1], ratios).ravel()))
+
+
+def _binned(law: _Law) -> _Law:
+    """Points whose ratios are nearly equal tell the priors apart no better than their union."""
+    masses, ratios = (part[law[0] > _NOTHING**2] for part in law)
+    bins = np.rint(np.arcsinh(np.minimum(ratios, 1 / _BIN) / _NOTHING) / _BIN).astype(int)
+    own, other = (np.bincount(bins - bins.min(), w) for w in (masses, masses * np.exp(-ratios)))
+    return own[own > 0], np.log(own / other)[own > 0]

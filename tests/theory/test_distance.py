@@ -1,0 +1,122 @@
+"""Distances between priors, against closed forms and quadrature, and their bound against regret."""
+
+import re
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from helpers import ARM, build, simulate
+from scipy import special, stats
+
+import bayesbandit as bb
+from bayesbandit.theory import prior_distance
+
+gaussian, bernoulli = bb.models.gaussian, bb.models.beta_bernoulli
+
+
+def with_means(prior, *parameters):
+    return build(lambda: pm.Normal("reward", prior("mean", *parameters, **ARM), **ARM), 2)
+
+
+def hypotheses(second):
+    rates = pt.as_tensor([[0.7, 0.5], [0.3, 0.5]])
+    return build(lambda: pm.Bernoulli("reward", rates[pm.Bernoulli("h", second)], **ARM), 2)
+
+
+@pytest.mark.parametrize(("arms", "shift"), [(4, 0.5), (60, 0.05), (3, 1e-5), (2, 30)])
+def test_shifted_normals(arms, shift):
+    found, gap = prior_distance(gaussian(arms), gaussian(arms, shift), 9), shift * np.sqrt(arms)
+    assert found["total_variation"] == pytest.approx(2 * stats.norm.cdf(gap / 2) - 1, rel=1e-3)
+    assert found["kl"] == pytest.approx(gap**2 / 2, rel=1e-3, abs=0)
+    assert np.isnan(found["bound"])
+    assert "known range" in found["reason"]
+
+
+@pytest.mark.parametrize(
+    ("true", "assumed", "first", "second"),
+    [
+        (bernoulli(2), bernoulli(2, 2, 2), stats.uniform(), stats.beta(2, 2)),
+        (bernoulli(2, 0.5, 0.5), bernoulli(2), stats.beta(0.5, 0.5), stats.uniform()),
+        (with_means(pm.Normal), with_means(pm.Cauchy, 1, 2), stats.norm(), stats.cauchy(1, 2)),
+        (with_means(pm.Uniform, 0, 1), with_means(pm.Normal), stats.uniform(), stats.norm()),
+    ],
+)
+def test_two_arms_match_quadrature(true, assumed, first, second):
+    points = first.ppf((np.arange(3000) + 0.5) / 3000)
+    ratios = second.pdf(points) / first.pdf(points)
+    found = prior_distance(true, assumed)
+    variation = (1 - np.outer(ratios, ratios)).clip(0).mean()
+    assert found["total_variation"] == pytest.approx(variation, abs=5e-4)
+    assert found["kl"] == pytest.approx(
+        2 * (-first.entropy() - first.expect(second.logpdf)), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("true", [with_means(pm.Cauchy, 0, 1), with_means(pm.StudentT, 2)])
+def test_the_divergence_from_a_much_thinner_tail_is_infinite(true):
+    found = prior_distance(true, with_means(pm.Normal))
+    assert found["kl"] == np.inf
+    assert 0 < found["total_variation"] < 1
+
+
+def test_a_prior_that_rules_out_part_of_the_truth():
+    found = prior_distance(with_means(pm.Uniform, 0, 2), with_means(pm.Uniform, 0, 1))
+    assert found["total_variation"] == pytest.approx(0.75, abs=1e-3)
+    assert found["kl"] == np.inf
+
+
+@pytest.mark.parametrize(("own", "other"), [(0.5, 1e-5), (1e-5, 3e-5)])
+def test_hypotheses_are_exact(own, other):
+    found = prior_distance(hypotheses(own), hypotheses(other))
+    assert found["total_variation"] == pytest.approx(abs(own - other))
+    assert found["kl"] == pytest.approx(stats.entropy([own, 1 - own], [other, 1 - other]))
+
+
+def test_a_gaussian_hierarchy_is_exact():
+    true, assumed = (bb.models.hierarchical_gaussian(3, spread=s) for s in (1.0, 2.0))
+    found, edge = prior_distance(true, assumed), 3 * np.log(4) / (1 - 1 / 4)
+    assert found["kl"] == pytest.approx(3 * (np.log(2) + 1 / 8 - 1 / 2))
+    assert found["total_variation"] == pytest.approx(
+        -np.diff(stats.chi2.cdf([edge, edge / 4], 3))[0], rel=1e-3
+    )
+
+
+def test_other_dependent_priors_are_estimated_and_say_so():
+    def model(shift):
+        def body():
+            logits = pm.Normal("logit", pm.Normal("level") + shift, 1, **ARM)
+            pm.Bernoulli("reward", logit_p=logits, **ARM)
+
+        return build(body, 4)
+
+    found = prior_distance(model(0.0), model(0.5), 10)
+    errors = np.array(re.findall(r"\d\.\d+", found["reason"]), dtype=float)
+    exact = [special.erf(0.5 / np.sqrt(2)), 0.5]
+    assert np.all(abs(found[["total_variation", "kl"]] - exact) < 4 * errors)
+
+
+def test_the_bound_holds_and_is_never_above_the_worst_regret():
+    true, assumed = hypotheses(0.5), hypotheses(0.45)
+    gap = 0.7 - 0.3
+    assert prior_distance(true, assumed, 5)["bound"] == pytest.approx(2 * 5**2 * gap * 0.05)
+    assert prior_distance(true, assumed, 50)["bound"] == pytest.approx(50 * gap)
+    assert prior_distance(true, true, 50).tolist() == [0, 0, 0, ""]
+    true, assumed = hypotheses(0.001), hypotheses(0.1)
+    study = simulate({"true": true, "assumed": assumed}, true, horizon=2, replications=4000)
+    cost = bb.studies.summarize(study, "true")["difference_lb"].max()
+    assert 0 < cost < prior_distance(true, assumed, 2)["bound"]
+
+
+@pytest.mark.parametrize(
+    ("true", "assumed", "reason"),
+    [
+        (gaussian(2), gaussian(2, noise=2), "likelihood"),
+        (bernoulli(2), bernoulli(3), "arms"),
+        (bernoulli(2), bernoulli(2, 2), "horizon"),
+    ],
+)
+def test_it_says_why_there_is_no_bound(true, assumed, reason):
+    found = prior_distance(true, assumed)
+    assert np.isnan(found["bound"])
+    assert reason in found["reason"]
