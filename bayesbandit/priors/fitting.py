@@ -30,6 +30,7 @@ from bayesbandit.schema.rows import rows_of
 _COLUMNS = ["arm", "reward", "trials", "context", "repeats", "mean", "sd", "check_sums"]
 # A fit is in doubt past any of these: R-hat, effective draws, and the share that diverged.
 _MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGING = 1.05, 100, 0.005
+_CAUTIOUS = 0.95  # For a second fit. Longer steps would diverge in a heavy tail, and so cut it.
 # A covariance is too noisy to serve as a prior with fewer draws for each coordinate.
 _DRAWS_PER_COORDINATE = 10
 
@@ -96,7 +97,7 @@ def fit_prior(
         )
     table = read_past(past, problem, hierarchy.takes_any_arms, experiment, **columns)
 
-    settings = {"draws": draws, "chains": chains, "progress_bar": progressbar}
+    settings: dict[str, Any] = {"draws": draws, "chains": chains, "progress_bar": progressbar}
     fits = [_sample(problem, hierarchy, table, derived_seed(seed, "written"), settings)]
     # With little data in each experiment, a centred hierarchy is a funnel. Chains can miss its
     # neck with only a few divergences to show for it.
@@ -104,6 +105,7 @@ def fit_prior(
     if form.changed and any(_trouble(fits[0][1])):
         other = Hierarchy(problem, sharing, form)
         if other.takes_any_arms == hierarchy.takes_any_arms:
+            settings |= {"target_accept": _CAUTIOUS}
             fits.append(_sample(problem, other, table, derived_seed(seed, "standard"), settings))
     free, idata = min(fits, key=lambda fit: _trouble(fit[1]))
     if doubts := _doubts(idata):

@@ -1,13 +1,15 @@
 """Put what was learnt of a model's shared variables in the place of their prior.
 
 The draws are summed up by one Normal variable, ``learnt``, in the coordinates that PyMC samples in.
-A coordinate that is clearly skewed, as the log of a scale often is, is bent by adding a multiple
-of log cosh. That makes one tail longer and the other shorter, and keeps the order of the draws.
+A coordinate that is clearly not Normal, as the log of a scale seldom is, is bent: its normal score
+z gains multiples of log Φ(z) and -log Φ(-z). They make its tails exponential, as a power law is on
+a log scale, and keep the order of the draws.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count, product
-from typing import NamedTuple
+from operator import mul
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -15,7 +17,7 @@ import pytensor.tensor as pt
 from pymc.model.fgraph import fgraph_from_model, model_deterministic, model_from_fgraph
 from pytensor.graph import Variable
 from pytensor.graph.replace import graph_replace
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 from bayesbandit.graph.nodes import depends_on
 from bayesbandit.graph.program import compile_batched
@@ -23,33 +25,33 @@ from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.copying import copying, without_initial_values
 from bayesbandit.schema.fields import Layout
 
-# A few hundred effective draws of a Normal variable seldom show more skew than this.
+# A few hundred effective draws of a Normal variable seldom show more skew than this, or more than
+# twice as much kurtosis.
 _CLEAR_SKEW = 0.4
-# At a bend of one, a tail would end at a wall.
-_MOST_BEND = 0.85
 
 
 class BentNormal(NamedTuple):
-    """A Normal distribution, each of whose coordinates is then bent."""
+    """A Normal distribution. ``bends`` has the coefficients of ``_basis`` for some coordinates."""
 
     mean: np.ndarray
     covariance: np.ndarray
-    bend: np.ndarray
+    bends: dict[int, np.ndarray]
+
+
+def _basis(score: Any, log_cdf: Callable[[Any], Any]) -> list[Any]:
+    return [score**0, score, log_cdf(score), -log_cdf(-score)]
 
 
 def summarise(draws: np.ndarray) -> BentNormal:
     """Of draws shaped (draw, coordinate)."""
-    straight, bend = draws.copy(), np.zeros(draws.shape[1])
-    for i in np.flatnonzero(abs(stats.skew(draws)) > _CLEAR_SKEW):
+    straight, bends = draws.copy(), {}
+    oddity = np.maximum(abs(stats.skew(draws)), stats.kurtosis(draws) / 2)
+    for i in np.flatnonzero(oddity > _CLEAR_SKEW).tolist():
         score = special.ndtri((stats.rankdata(draws[:, i]) - 0.5) / len(draws))
-        curve = np.logaddexp(score, -score)
-        basis = np.column_stack([np.ones(len(draws)), score, curve])
-        # The few draws far down a log's tail would otherwise set the bend.
-        weight = np.sqrt(stats.norm.pdf(score, scale=np.sqrt(2)))
-        _, scale, lean = np.linalg.lstsq(basis * weight[:, None], draws[:, i] * weight)[0]
-        bend[i] = np.clip(lean / scale, -_MOST_BEND, _MOST_BEND)
-        straight[:, i] = draws[:, i].mean() + scale * (score - bend[i] * curve.mean())
-    return BentNormal(straight.mean(axis=0), np.atleast_2d(np.cov(straight.T)), bend)
+        basis = np.column_stack(_basis(score, special.log_ndtr))
+        bends[i] = optimize.lsq_linear(basis, draws[:, i], ([-np.inf, 0, 0, 0], np.inf)).x
+        straight[:, i] = draws[:, i].mean() + draws[:, i].std() * score
+    return BentNormal(straight.mean(axis=0), np.atleast_2d(np.cov(straight.T)), bends)
 
 
 def constrained(problem: Problem, shared: Layout, draws: np.ndarray) -> dict[str, np.ndarray]:
@@ -82,7 +84,7 @@ def with_prior(model: pm.Model, shared: Layout, summary: BentNormal) -> pm.Model
         taken = {*copy.named_vars, *copy.coords}
         names = (f"learnt_{i}".removesuffix("_1") for i in count(1))
         name = next(n for n in names if taken.isdisjoint([n, f"{n}_element"]))
-        mean, covariance, bend = summary
+        mean, covariance, bends = summary
         scale = np.sqrt(covariance.diagonal())
         if shared.size == 1:
             learnt = pm.Normal(name, mean[0], scale[0])[None]
@@ -92,11 +94,11 @@ def with_prior(model: pm.Model, shared: Layout, summary: BentNormal) -> pm.Model
         graphs: dict[Variable, Variable] = {}
         for rv in (rv for rv in copy.free_RVs if rv.name in shared.shapes):
             where, shape = shared.slices[rv.name], shared.shapes[rv.name]
-            index = where if shape else where.start
-            free = learnt[index]
-            if bend[where].any():
-                score = (free - mean[index]) / scale[index]
-                free += bend[index] * scale[index] * (pt.softplus(2 * score) - score)
+            free = learnt[where if shape else where.start]
+            if bent := [i for i in bends if where.start <= i < where.stop]:
+                terms = _basis((learnt[bent] - mean[bent]) / scale[bent], _log_cdf)
+                curved = sum(map(mul, terms, np.array([bends[i] for i in bent]).T))
+                free = learnt[bent].set(curved)[where if shape else where.start]
             free = free.reshape(shape) if len(shape) > 1 else free
             if (transform := copy.rvs_to_transforms[rv]) is not None:
                 free = transform.backward(free, *rv.owner.inputs)
@@ -104,6 +106,10 @@ def with_prior(model: pm.Model, shared: Layout, summary: BentNormal) -> pm.Model
             graphs[rv] = pt.specify_shape(free, rv.type.shape).astype(rv.dtype)
     with copying():
         return pm.do(copy, graphs)
+
+
+def _log_cdf(score: Variable) -> Variable:
+    return pm.logcdf(pm.Normal.dist(), score)
 
 
 def _without_evidence(model: pm.Model, shared: Iterable[str]) -> pm.Model:

@@ -97,6 +97,35 @@ def test_a_funnel_is_fitted_and_its_skew_is_kept():
     assert abs(np.searchsorted(np.sort(draws), tau) / len(draws) - below).max() < 0.05
 
 
+def heavy():
+    pm.Normal("reward", pm.Normal("mean", 0, pm.HalfCauchy("spread", 1), **ARM), 1, **ARM)
+
+
+def assert_tails_of_the_spread(model, effective):
+    """After one experiment that saw 1 and -1. Each share is within a count's error of its level."""
+    spread = np.geomspace(1e-6, 1e3, 20_000)
+    below = special.softmax(np.log(spread / (1 + spread**2) ** 2) - 1 / (1 + spread**2)).cumsum()
+    levels, draws = np.array([0.01, 0.99, 0.999]), pm.draw(model["spread"], 400_000, random_seed=0)
+    np.testing.assert_allclose(np.interp(levels, below, spread), [0.010, 4.3, 9.5], rtol=0.05)
+    found = np.interp(np.quantile(draws, levels), spread, below)
+    assert np.all(abs(found - levels) < 4 * np.sqrt(levels * (1 - levels) / effective))
+
+
+@pytest.mark.slow
+def test_a_heavy_tail_is_not_cut_short():
+    past = pd.DataFrame({"experiment": 1, "arm": ["A", "B"], "reward": [1.0, -1.0]})
+    model = fit(build(heavy, 2), past, ["spread"], draws=4000)
+    assert_tails_of_the_spread(model, az.ess(model.idata, method="tail")["spread"].item())
+
+
+def test_a_summary_keeps_heavy_tails_that_have_no_skew():
+    levels = (np.arange(4000) + 0.5) / 4000
+    summary = summarise(stats.logistic.ppf(levels)[:, None])
+    model = with_prior(GAUSSIAN, Layout({"level": ()}), summary)
+    draws = pm.draw(model["level"], 200_000, random_seed=0)
+    assert_mean(draws[:, None] > stats.logistic.ppf([0.001, 0.9, 0.999]), [0.999, 0.1, 0.001])
+
+
 @pytest.mark.slow
 def test_discrete_variables_of_an_arm_are_summed_out():
     def body():
