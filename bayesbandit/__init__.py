@@ -15,7 +15,7 @@ _MODULES = {
     "policies": [
         *("Policy", "IndexPolicy", "Thompson", "TopTwo", "IDS", "BayesUCB", "EpsilonGreedy"),
         *("UCB", "HoeffdingUCB", "UCB1", "KLUCB", "Uniform", "MinimumShare"),
-        *("Slate", "Cascade"),
+        *("Gittins", "Slate", "Cascade"),
     ],
     "studies": ["simulate"],
     "theory": ["prior_entropy", "regret_bounds"],

@@ -10,6 +10,7 @@ from typing import Any
 from bayesbandit.errors import DataError
 from bayesbandit.policies.base import IndexPolicy, Policy, Situation
 from bayesbandit.policies.forced_exploration import EpsilonGreedy, MinimumShare, Uniform
+from bayesbandit.policies.gittins import Gittins
 from bayesbandit.policies.optimism import KLUCB, UCB, UCB1, BayesUCB, HoeffdingUCB
 from bayesbandit.policies.sampling import IDS, Thompson, TopTwo
 from bayesbandit.policies.slates import Cascade, Slate
@@ -23,6 +24,7 @@ __all__ = [
     "BayesUCB",
     "Cascade",
     "EpsilonGreedy",
+    "Gittins",
     "HoeffdingUCB",
     "IndexPolicy",
     "MinimumShare",

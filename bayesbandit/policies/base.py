@@ -13,9 +13,11 @@ from bayesbandit.log.tally import Tally
 from bayesbandit.model.problem import Problem
 from bayesbandit.policies.slates import Slate, best_sets
 from bayesbandit.schema.contexts import NO_CONTEXT
+from bayesbandit.schema.rows import Rows
 
 _SETTLED, _TIED, _UNDEFINED = range(3)
 _NO_DRAWS = np.empty(0)
+_IMAGINED = 32  # Rounds on each arm, which give its information to about a quarter.
 
 
 class Situation:
@@ -128,6 +130,30 @@ class Situation:
         if self.available.ndim > 1:
             return self.split(self.sample()).mean(axis=1)
         return self._belief.prob_best(self._contexts, self._mask)
+
+    def values_and_information(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Draws as from ``sample``, and the nats that a round on each arm would tell of the best.
+
+        None unless a round has several numbers, and can be simulated.
+        """
+        problem, draw = self._problem, getattr(self._belief, "draw_parameters", None)
+        can_draw = problem.likelihood.can_draw and not np.isnan(self._contexts).any()
+        if problem.graph.has_scalar_outcome or not (draw and can_draw):
+            return None
+        values = problem.values(parameters := draw(N_SAMPLES), self._contexts)
+        arms, information = np.tile(np.arange(len(self.arms)), _IMAGINED), []
+        contexts = np.broadcast_to(self._contexts, (len(values), self._contexts.shape[1]))
+        for own, is_best, context in zip(
+            parameters, self.split(values), contexts[:, None], strict=True
+        ):
+            drawn = problem.likelihood.draw(self.rng, own[:_IMAGINED], context, _IMAGINED, False)
+            rows = Rows(
+                arms, drawn.reshape(len(arms), -1), context.repeat(len(arms), 0), 1.0 + 0 * arms
+            )
+            after = special.softmax(problem.likelihood.pointwise(own, rows), axis=0).T @ is_best
+            gains = special.kl_div(after, is_best.mean(axis=0)).sum(axis=1)
+            information.append(gains.reshape(_IMAGINED, -1).mean(axis=0))
+        return values, np.array(information)
 
     def split(self, scores: np.ndarray) -> np.ndarray:
         """Probability one, shared among the available arms with the highest score."""

@@ -79,12 +79,14 @@ class TopTwo(Policy):
 class IDS(Policy):
     """Minimise expected regret squared over the information gained about the best arm.
 
-    This is information-directed sampling (Russo and Van Roy), in its variance-based form.
+    This is information-directed sampling (Russo and Van Roy). With one outcome it takes the
+    variance-based form, and with several the mutual information of them all.
     """
 
     def probabilities(self, now: Situation) -> np.ndarray:
-        values = now.sample()
-        regret, information = regret_and_information(values, now.split(values))
+        values, told = now.values_and_information() or (now.sample(), None)
+        regret, explained = regret_and_information(values, now.split(values))
+        information = explained if told is None else told
         # In a fixed order, the first of several equal arms would always be the one played.
         arms = now.rng.permutation(values.shape[2])
         available = np.broadcast_to(now.available, regret.shape).copy()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from helpers import ARM, assert_mean, both_paths, build, frequencies, log_of, simulate
 from scipy import optimize, special, stats
@@ -12,6 +13,7 @@ from bayesbandit.policies.sampling import _best_mixture, regret_and_information
 POLICIES = [
     *(bb.Thompson(), bb.TopTwo(), bb.IDS(), bb.BayesUCB(), bb.EpsilonGreedy(), bb.Uniform()),
     *(bb.UCB(), bb.HoeffdingUCB(), bb.UCB1(), bb.KLUCB(), bb.MinimumShare(bb.Thompson(), 0.2)),
+    bb.Gittins(100),
 ]
 COUNTING = POLICIES[6:10]
 MODEL = bb.models.beta_bernoulli(list("ABC"))
@@ -159,13 +161,37 @@ def test_ids_shares_arms_that_are_always_equal():
     assert stats.chisquare(study["pulls"].sum("replication").squeeze()).pvalue > 1e-4
 
 
+def hinted():
+    """A or B is best, and only on the poor arm C does a second outcome tell which."""
+    which = pm.Bernoulli("which", 0.5)
+    rates = pt.as_tensor([[0.6, 0.4, 0.1], [0.4, 0.6, 0.1]])[which]
+    pm.Bernoulli("reward", rates, **ARM)
+    pm.Bernoulli("hint", pt.as_tensor([[0.5, 0.5, 0.01], [0.5, 0.5, 0.99]])[which], **ARM)
+    pm.Deterministic("expected_reward", rates, **ARM)
+
+
+def test_ids_pays_for_what_a_second_outcome_tells():
+    model, options = build(hinted), {"outcomes": ["reward", "hint"]}
+    bandit = bb.Bandit(model, bb.IDS(), random_seed=0, **options)
+    own, told = np.log(2) - stats.bernoulli.entropy([0.6, 0.99])
+    _, information = zip(
+        *(bandit._learner.situation.values_and_information() for _ in range(20)), strict=True
+    )
+    # The draws' own balance of the hypotheses lowers it by one part in 512.
+    np.testing.assert_allclose(np.vstack(information).mean(axis=0), [own, own, told], rtol=0.05)
+    study = simulate(bandit, model, horizon=1, replications=1000, **options)
+    assert_mean(study["pulls"].sel(arm="C").squeeze(), 0.1 / 0.4 - 2 * own / (told - own))
+
+
 def test_minimum_share_lifts_the_control_and_scales_the_rest():
     p = trained(bb.Thompson()).prob_best().values
     split = trained(bb.MinimumShare(bb.Thompson(), {"C": 0.25})).traffic_split()
     np.testing.assert_allclose(split, [*0.75 * p[:2] / p[:2].sum(), 0.25])
 
 
-@pytest.mark.parametrize("policy", [*COUNTING, bb.Thompson(), bb.BayesUCB()], ids=repr)
+@pytest.mark.parametrize(
+    "policy", [*COUNTING, bb.Thompson(), bb.BayesUCB(), bb.Gittins(10_000)], ids=repr
+)
 def test_policies_maximise_profit_not_purchases(policy):
     def body():
         p = pm.Beta("p", 1, 1, **ARM)
@@ -191,6 +217,11 @@ def capped():
         (bb.models.student_t(2), bb.UCB(), "noise scale"),
         (bb.models.logistic(2), bb.HoeffdingUCB(), "context"),
         (build(capped), bb.UCB(), "known multiple"),
+        (bb.models.gamma_poisson(2), bb.Gittins(9), "independent Beta-Bernoulli"),
+        (bb.models.beta_binomial(2), bb.Gittins(9), "independent Beta-Bernoulli"),
+        (bb.models.hierarchical_gaussian(2, spread=1.0), bb.Gittins(9), "independent"),
+        (bb.models.logistic(2), bb.Gittins(9), "no context"),
+        (build(capped), bb.Gittins(9), "affine"),
         (MODEL, bb.MinimumShare(bb.Thompson(), 0.4), "add up to 1.2"),
         (MODEL, bb.MinimumShare(bb.Thompson(), {"Z": 0.1}), "Unknown arm"),
     ],
