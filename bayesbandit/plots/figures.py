@@ -32,7 +32,7 @@ from bayesbandit.plots.style import (
     text,
 )
 from bayesbandit.schema.contexts import Context
-from bayesbandit.studies.results import against, dims_of, final_regret, margin
+from bayesbandit.studies.results import against, dims_of, final_regret, margin, summarize
 
 # More arms than this would make a plot taller than anyone reads.
 _MOST_ARMS = 100
@@ -227,7 +227,8 @@ def regret(
     Notes
     -----
     A bound is left out if the worst arm alone would lose less, or if it is over 30 times every
-    agent's regret. With episodes, regret adds up across them.
+    agent's regret. With episodes, regret adds up across them. Otherwise, in a study with ``stop``,
+    dots mark the rounds by which a quarter, half and three quarters of the runs had stopped.
     """
     final_regret(study)  # It refuses what is not a study.
     curves = study["regret"]
@@ -240,12 +241,18 @@ def regret(
         return _differences(curves, baseline)
     figure, axes, entries = _curves(curves, "cumulative regret")
     limits, drawn = study["regret_bound"], {}
+    marks: list[Line2D] = []
     for ax, (_, world) in zip(axes, combinations(limits, dims_of("world", limits)), strict=True):
         means, top = curves.isel(world).mean("replication"), ax.get_ylim()[1]
         values = study["true_value"].isel(world)
         worst = (values.max("arm") - values.min("arm")).mean() * study["t"].max()
         furthest = min(float(worst), _VACUOUS * float(means.max()))
         for position, (_, agent) in enumerate(combinations(limits, dims_of("agent", limits))):
+            if "stopped_at" in study and "t" in curves.dims:
+                stops = study["stopped_at"].isel(world | agent).fillna(np.inf)
+                times = np.quantile(stops, np.arange(1, 4) / 4, method="inverted_cdf")
+                heights = np.interp(times, means["t"], means.isel(agent))
+                marks[:] = ax.plot(times, heights, "o", color=line_style(position)["color"])
             own = limits.isel(world | agent).dropna("bound")
             if bounds and own.size and (ends := own.values[:, -1]).min() <= furthest:
                 tightest = own.isel(bound=int(ends.argmin()))
@@ -259,6 +266,7 @@ def regret(
             ax.set_ylim(bottom=float(finals.where(finals > 0).min()) / 10)
         else:
             ax.set_ylim(bottom=0)
+    entries += [(mark, "25%, 50%, 75% stopped") for mark in marks]
     legend(figure, entries + [(line, f"{name} bound") for (_, name), line in drawn.items()])
     return figure
 
@@ -312,15 +320,26 @@ def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[
     return figure, axes, entries
 
 
-def heatmap(study: xr.Dataset) -> Figure:
-    """Final mean regret by agent and world, or by two swept parameters if only they vary."""
-    means = final_regret(study).mean("replication")
+def heatmap(study: xr.Dataset, column: str = "regret") -> Figure:
+    """Final mean regret by agent and world, or by two swept parameters if only they vary.
+
+    Parameters
+    ----------
+    study : xarray.Dataset
+        From ``simulate``.
+    column : str
+        Any other of ``summarize``, such as "wrong_arm" or "stopped_at".
+    """
+    means, table = final_regret(study).mean("replication"), summarize(study)
+    if column not in table:
+        raise ValueError(f"The study has no {column!r}. Choose from {list(table)}.")
+    means.values = table[column].to_numpy().reshape(means.shape)
     row_dims, column_dims = dims_of("agent", means), dims_of("world", means)
     if len(varying := [dim for dim in means.dims if means.sizes[dim] > 1]) == 2:
         row_dims, column_dims = ([dim] for dim in sorted(varying, key=lambda d: d not in row_dims))
     y_label, x_label = (str(dims[0]).partition("_")[0] for dims in (row_dims, column_dims))
     rows, columns = list(combinations(means, row_dims)), list(combinations(means, column_dims))
-    grid = np.array([[means.isel(row | column).item() for _, column in columns] for _, row in rows])
+    grid = np.array([[means.isel(row | where).item() for _, where in columns] for _, row in rows])
 
     size = (min(4 + 0.8 * len(columns), 16), min(1.8 + 0.45 * len(rows), 16))
     figure, ax = plt.subplots(figsize=size, layout="constrained")
@@ -330,9 +349,9 @@ def heatmap(study: xr.Dataset) -> Figure:
     slanted: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
     ax.set_xticks(range(len(columns)), [label for label, _ in columns], **slanted)
     episodes = f"{study.sizes['episode']:,} episodes of " if "episode" in study.dims else ""
-    title = f"Mean regret after {episodes}{int(study['t'].max()):,} rounds"
+    title = f"Mean {column} after {episodes}{int(study['t'].max()):,} rounds"
     ax.set(ylabel=y_label, xlabel=x_label, title=title)
-    figure.colorbar(image, label="regret")
+    figure.colorbar(image, label=column)
     if grid.size <= _MOST_ANNOTATED:
         for (i, j), value in np.ndenumerate(grid):
             colour = "black" if norm(value) > 0.5 else "white"

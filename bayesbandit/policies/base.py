@@ -214,7 +214,7 @@ def by_quadrature(
     each, leader = np.arange(len(means)), means.argmax(axis=1)
     # A replication's nodes follow its arms' quantiles, from the lowest of its leader's.
     knots = np.sort(np.hstack(list(quantiles[..., available])), axis=1)
-    first = (knots.T < quantiles[0, each, leader]).sum(axis=0)
+    first = (quantiles[0, each, leader] > knots.T).sum(axis=0)
     places = np.linspace(first, knots.shape[1] - 1, n_cells + 1) + knots.shape[1] * each
     nodes = np.interp(places, np.arange(knots.size), knots.ravel())
     logs = np.log(marginals.cdf(nodes[..., None]).clip(1e-300)) * available

@@ -51,7 +51,7 @@ class Gittins(IndexPolicy):
 
     def for_model(self, problem: Problem) -> Policy:
         mapping = problem.value_map
-        match = None if problem.contexts else direct_match(problem)
+        match = None if problem.contexts or problem.moves else direct_match(problem)
         if mapping and isinstance(match, GaussianMatch) and match.arms_are_independent:
             noise, mean, *design = match.known.fixed.T
             rounds = noise**2 / np.square(design).sum(axis=0)

@@ -21,6 +21,7 @@ from bayesbandit.studies.trial import Trial
 
 _MANIFEST = "study.json"
 _REPLAYED = 4  # Replications, which are played side by side as the study's are.
+_REPLAYED_TO_STOP = 64  # Each shows a rule for stopping only once.
 _INSPECT_EVERY = 10
 
 
@@ -79,7 +80,7 @@ def replay(trial: Trial) -> str:
     scores go in beside the choices, as they show changes too small to alter any choice here.
     """
     digest, agent, world = hashlib.sha256(), trial.agent, trial.world
-    replications = trial.chunks(_REPLAYED)[0]
+    replications = trial.chunks(_REPLAYED_TO_STOP if trial.schedule.stop else _REPLAYED)[0]
     inspected = set(trial.schedule.checkpoints[::-_INSPECT_EVERY].tolist())
 
     def add(results: Iterable[Any]) -> None:

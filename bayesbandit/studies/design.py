@@ -17,7 +17,8 @@ MAX_HORIZON = 100_000_000
 MAX_NUMBERS = 500_000_000
 _CHECKPOINTS = 200
 
-type Record = bool | Literal["rounds"]
+type Record = bool | Literal["rounds", "truth"]
+_RECORDS: tuple[Record, ...] = (True, "rounds", "truth")
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,27 @@ class Schedule:
     horizon: int
     batch: int = 1
     delay: int | str = 0
-    record: Record = False
-    # A checkpoint knows a slate by what it does, since its repr may hold an address.
+    record: tuple[Record, ...] = ()
+    # A checkpoint knows a slate and a rule by what they do, since a repr may hold an address.
     slate: Slate | None = field(default=None, repr=False)
     episodes: int = 1
+    stop: Callable[[Any], Any] | None = field(default=None, repr=False)
 
     @classmethod
     def checked(
-        cls, horizon: Any, batch: Any, delay: Any, record: Any, slate: Any, episodes: Any
+        cls, horizon: Any, batch: Any, delay: Any, record: Any, slate: Any, episodes: Any, stop: Any
     ) -> "Schedule":
-        if isinstance(record, str) and record != "rounds":
-            raise ValueError(f"record must be True, False or 'rounds', not {record!r}.")
-        if slate is not None and record and record != "rounds":
+        wanted = list(record) if isinstance(record, list | tuple | set) else [record]
+        if any(own not in (*_RECORDS, False, None) for own in wanted):
+            raise ValueError(
+                f"record must be True, False, 'rounds', 'truth' or a list of them, not {record!r}."
+            )
+        if stop is not None and not callable(stop):
+            raise TypeError(
+                f"stop must be a function, not {stop!r}. "
+                "Try stop=lambda now: now.expected_loss().min(axis=1) < 0.001."
+            )
+        if slate is not None and True in wanted:
             raise ValueError(
                 "record=True follows what an agent knows of the one best arm, which a slate does "
                 "not play. Use record='rounds', or no slate."
@@ -51,9 +61,10 @@ class Schedule:
             horizon,
             whole_number("batch", batch),
             delay if isinstance(delay, str) else whole_number("delay", delay, 0),
-            "rounds" if record == "rounds" else bool(record),
+            tuple(own for own in _RECORDS if own in wanted),
             None if slate is None else as_slate(slate),
             whole_number("episodes", episodes, 1, MAX_HORIZON // horizon),
+            stop,
         )
 
     @property
@@ -67,7 +78,7 @@ class Schedule:
     @property
     def rounds_held(self) -> int:
         """The most rounds whose rows are in memory at once."""
-        if isinstance(self.delay, str) or self.record == "rounds":
+        if isinstance(self.delay, str) or "rounds" in self.record:
             return self.horizon
         return min(self.batch + self.delay, self.horizon)
 

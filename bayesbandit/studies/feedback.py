@@ -36,6 +36,7 @@ class Feedback(ABC):
 
     def __init__(self, start: Start) -> None:
         self._start, self._agent = start, start.agent
+        self.stopped_at = np.full(len(start.tally.pulls), np.nan)
         self._believe(start.posterior, start.tally)
 
     @abstractmethod
@@ -57,7 +58,12 @@ class Feedback(ABC):
     def _hear(self, rows: Rows) -> None:
         self.counts.add(rows)
         if self.posterior is not None:
-            self.posterior.observe(rows, self._agent.discount)
+            self.posterior.observe(self._heeded(rows), self._agent.discount)
+
+    def _heeded(self, rows: Rows) -> Rows:
+        """A replication that has stopped learns no more. Its counts go on, to keep the time."""
+        is_running = np.isnan(self.stopped_at)
+        return rows if is_running.all() else rows.with_weight(rows.weight * is_running[:, None])
 
 
 class FixedDelay(Feedback):
@@ -96,7 +102,7 @@ class Filtering(FixedDelay):
         while (ready := min(len(self._waiting) - self._delay, batch - self._n_heard % batch)) > 0:
             due = [self._waiting.popleft() for _ in range(ready)]
             self.counts.add(rows := Rows.concatenate(due, axis=1) if ready > 1 else due[0])
-            posterior.observe(rows)
+            posterior.observe(self._heeded(rows))
             self._n_heard += ready
             posterior.advance(int(self._n_heard % batch == 0))
         if self._delay:
@@ -191,12 +197,13 @@ class FollowUp(Feedback):
         rows, waits = Rows.concatenate(parts, axis=1), np.hstack(all_waits)
         rounds = np.concatenate(all_rounds)
         self._sent, n = [(rows, waits, rounds)], int(np.sum(rounds < t - 1))
-        shown = self._censoring.at_age(rows[:, :n], waits[:, :n], t - 1.0 - rounds[:n])
+        ages = np.fmin(self.stopped_at, t)[:, None] - 1 - rounds[:n]
+        shown = self._censoring.at_age(rows[:, :n], waits[:, :n], ages.clip(1))
         self._periods = np.append(self._periods, np.full(n - len(self._periods), self._n_periods))
         self._n_periods += 1
         discount = self._agent.discount
         tally = self._start.tally.extended(shown, self._periods, self._n_periods, discount)
-        weight = shown.weight * discount ** (self._n_periods - 1 - self._periods)
+        weight = (ages > 0) * shown.weight * discount ** (self._n_periods - 1 - self._periods)
         self._believe(self._amended(shown.with_weight(weight * (weight > FORGOTTEN))), tally)
 
     def finish(self, horizon: int) -> None:

@@ -22,6 +22,7 @@ from bayesbandit.randomness import generator
 from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Entry, Schedule, Side, check_size
 from bayesbandit.studies.feedback import for_episodes
+from bayesbandit.studies.stopping import Watched
 from bayesbandit.studies.trial import Trial, concerning
 from bayesbandit.studies.world import (
     ArmSource,
@@ -138,6 +139,13 @@ class _Reader:
         if memory.is_stacked:
             [(rows, _)] = known
             rows.contexts = np.column_stack([rows.contexts, np.zeros(len(rows))])
+        if schedule.stop:
+            if schedule.slate or problem.contexts.needed or world.available is not None:
+                raise ModelError(
+                    "stop= settles on one arm for all later rounds, so it cannot go with a slate, "
+                    "available=, or an agent whose best arm depends on a context. Leave one out."
+                )
+            agent = Watched(**vars(agent))
         start = known, log.tally(), log.allowed(None)
         return Trial(label, agent, *start, follow_up, memory, world, *pairing, schedule)
 

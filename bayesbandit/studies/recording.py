@@ -16,13 +16,12 @@ from bayesbandit.policies.slates import NO_ARM, best_sets, worths
 from bayesbandit.schema.rows import Rows
 from bayesbandit.studies.design import Schedule
 from bayesbandit.studies.world import Stretch
-from bayesbandit.theory.bounds import predictive_variance
 
 _OF_INTERVALS = ("upper_minus_played", "best_minus_upper", "interval_width")
 OVER_TIME = ("entropy", "information_ratio", "sampled_minus_true", *_OF_INTERVALS, "intervals_held")
 OUTCOME = "outcome "
 """Begins the name under which a column of outcomes is kept."""
-_NOISE_DRAWS = 64
+_ARMS_PER_BATCH = 32  # A batch of draws is taken for each so many arms that might be best.
 _ROUNDING = 1e-12  # The same set, summed in another order, is no worse.
 
 
@@ -82,7 +81,6 @@ class Recorder:
         rng: np.random.Generator,
     ) -> None:
         self._agent, self._order, self._rng = agent, order, rng
-        self._largest_variance = predictive_variance(agent.problem)
         self._interval = getattr(agent.rule, "interval", None)
         self._columns = {int(t): column for column, t in enumerate(checkpoints)}
         self._results = {name: np.full((n, len(checkpoints)), np.nan) for name in OVER_TIME}
@@ -113,13 +111,9 @@ class Recorder:
         for name, values in running.items():
             self._results[name][:, column] = values
         if this.posterior:
-            seed = self._rng.integers(2**63)
-            values = this.seen_by(self._agent, np.random.default_rng(seed)).sample()
-            is_best = now.split(values)
-            self._results["entropy"][:, column] = special.entr(is_best.mean(axis=1)).sum(axis=1)
-            self._results["information_ratio"][:, column] = self._information_ratio(
-                values, is_best, this, seed
-            )
+            entropy, ratio, values = self._beliefs(this, now)
+            self._results["entropy"][:, column] = entropy
+            self._results["information_ratio"][:, column] = ratio
             if column == len(self._columns) - 1:
                 below = (values < truth[:, None]).sum(axis=1)
                 tied = (values == truth[:, None]).sum(axis=1)
@@ -128,37 +122,67 @@ class Recorder:
     def results(self) -> dict[str, np.ndarray]:
         return self._results | {"rank": self._rank[:, np.argsort(self._order)]}
 
-    def _information_ratio(
-        self, values: np.ndarray, is_best: np.ndarray, this: Round, seed: np.integer
-    ) -> np.ndarray | float:
-        """Information is to second order: half the share of a reward's variance that A* sets."""
-        problem = self._agent.problem
-        if (mapping := problem.value_map) is None or not problem.likelihood.can_draw:
-            return np.nan
-        regret, explained = regret_and_information(values, is_best)
-        variance = values.var(axis=1) + mapping.scale**2 * self._noise_variance(problem, this)
-        variance = np.minimum(variance, self._largest_variance)
-        # With the same seed, the policy sees the very draws that its ratio is judged on.
-        chances = propensities(
-            self._agent.rule, this.seen_by(self._agent, np.random.default_rng(seed))
-        )
-        cost = np.vecdot(chances, regret)
-        gain = np.vecdot(chances, explained / (2 * variance.clip(1e-300)))
-        return np.where(is_best.mean(axis=1).max(axis=1) < 1, cost**2 / gain.clip(1e-300), 0.0)
+    @np.errstate(divide="ignore", invalid="ignore")
+    def _beliefs(self, this: Round, now: Situation) -> tuple[np.ndarray, ...]:
+        """The entropy, the information ratio, and some draws of the values.
 
-    def _noise_variance(self, problem: Problem, this: Round) -> np.ndarray:
-        assert this.posterior is not None
-        contexts = this.contexts
-        drawn = this.posterior.fork(self._rng).draw_parameters(_NOISE_DRAWS)
-        parameters = drawn.reshape(-1, problem.layout.size)
-        repeated, likelihood = contexts.repeat(_NOISE_DRAWS, axis=0), problem.likelihood
-        first, second = (
-            likelihood.draw(self._rng, parameters, repeated, len(parameters)).reshape(
-                len(parameters), -1
-            )
-            for _ in range(2)
-        )
-        return ((first - second) ** 2 / 2).reshape(len(contexts), _NOISE_DRAWS, -1).mean(axis=1)
+        An estimate is NaN where arms are too many for the draws, or its noise would swamp it.
+        Information is to second order: half the share of a reward's variance that A* sets.
+        """
+        agent, seed = self._agent, self._rng.integers(2**63)
+        values = this.seen_by(agent, np.random.default_rng(seed)).sample()
+        batches = [_explained(values, now.split(values))]
+        contenders = np.count_nonzero(batches[0][0], axis=1)
+        is_resolved = contenders <= N_SAMPLES / 2
+        for _ in range(
+            _ARMS_PER_BATCH, contenders.max(where=is_resolved, initial=0), _ARMS_PER_BATCH
+        ):
+            batches.append(_explained(more := now.sample(), now.split(more)))
+        (p, regret, explained, own), n = np.mean(batches, axis=0), N_SAMPLES * len(batches)
+        # Miller and Madow's correction.
+        entropy = special.entr(p).sum(axis=1) + (np.count_nonzero(p, axis=1) - 1) / (2 * n)
+        # With the same seed, the policy sees the very draws that it is judged on. That steadies
+        # the ratio where one arm leads, and would flatter it where many contend.
+        chances = propensities(agent.rule, this.seen_by(agent, np.random.default_rng(seed)))
+        if (is_open := p.max(axis=1, keepdims=True) < 0.5).any():
+            chances = np.where(is_open, propensities(agent.rule, now), chances)
+        weights = np.where(chances > 0, chances / (2 * self._variance(this)), 0.0)
+        gain = np.maximum(np.vecdot(weights, explained), np.vecdot(weights, own))
+        noise = np.linalg.norm(weights * values.var(axis=1), axis=1)
+        noise *= np.sqrt(2 * (contenders - 1) / (n * N_SAMPLES))
+        is_known = is_resolved & (gain > 3 * noise) & (contenders > 1)
+        ratio = np.where(is_known, np.vecdot(chances, regret) ** 2 / gain, np.nan)
+        return np.where(is_resolved, entropy.clip(max=np.log(p.shape[1])), np.nan), ratio, values
+
+    def _variance(self, this: Round) -> np.ndarray | float:
+        """Of each arm's next reward, raised by as much as its noise would lower its reciprocal."""
+        problem = self._agent.problem
+        if not (this.posterior and problem.value_map and problem.likelihood.can_draw):
+            return np.nan
+        drawn = this.posterior.fork(self._rng).draw_parameters(N_SAMPLES)
+        contexts, parameters = this.contexts.repeat(N_SAMPLES, axis=0), np.vstack(list(drawn))
+        rewards = problem.likelihood.draw(self._rng, parameters, contexts, len(contexts), False)
+        rewards = problem.value_map.scale * rewards.reshape(len(drawn), N_SAMPLES, -1)
+        squares = (rewards - rewards.mean(axis=1, keepdims=True)) ** 2
+        return squares.mean(axis=1) + (squares**2).mean(axis=1) / squares.sum(axis=1)
+
+
+def _explained(values: np.ndarray, is_best: np.ndarray) -> tuple[np.ndarray, ...]:
+    """By arm: P(best), regret, the variance that A* explains, and the part of that which comes of
+    the arm itself being best, which is a floor for it.
+
+    The mean of the few draws in which an arm is best is noisy, so each such group's own variance is
+    taken off. For a lone draw, that of all draws stands in.
+    """
+    regret, explained = regret_and_information(values, is_best)
+    deviations, wins = values - values.mean(axis=1, keepdims=True), is_best.sum(axis=1)
+    variance, n = values.var(axis=1), values.shape[1]
+    spread = np.where(wins > 1, 1 / (wins - 1), 0.0)
+    within = np.einsum("rd,rda->ra", np.matvec(is_best, spread), deviations**2)
+    within -= np.einsum("rb,rba->ra", spread / wins.clip(1), (is_best.mT @ deviations) ** 2)
+    within += variance * ((wins * (wins <= 1)).sum(axis=1, keepdims=True) - 1)
+    own = (is_best * deviations).sum(axis=1) ** 2 / wins.clip(1)
+    return wins / n, regret, explained - within / n, own / n
 
 
 def stack_padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -205,7 +229,12 @@ class Score:
         self._pulls += self._count(played)
         self._late_pulls += self._count(played[:, late])
         self._late_errors += (gaps[:, late] > 0).sum(axis=1)
-        self._is_best = values[:, 0] == values[:, 0].max(axis=1, keepdims=True)
+        last = (
+            values[:, -1]
+            if available is None
+            else np.where(available[:, -1], values[:, -1], -np.inf)
+        )
+        self._last_gaps = last.max(axis=1, keepdims=True) - last
 
     def _gaps(
         self, values: np.ndarray, played: np.ndarray, available: np.ndarray | None
@@ -228,10 +257,10 @@ class Score:
         cells = cells.ravel("K") if self._slate is None else cells[played != NO_ARM]
         return np.bincount(cells, minlength=self._pulls.size).reshape(self._pulls.shape)
 
-    def results(self) -> dict[str, np.ndarray]:
+    def results(self, recommended: np.ndarray) -> dict[str, np.ndarray]:
+        each, gaps = np.arange(len(recommended)), self._last_gaps
         if self._has_one_best:
-            favourites = self._late_pulls.argmax(axis=1)
-            is_wrong = ~self._is_best[np.arange(len(favourites)), favourites]
+            is_wrong = gaps[each, self._late_pulls.argmax(axis=1)] > 0
         else:
             is_wrong = 2 * self._late_errors > self._horizon - self._first_late
         return {
@@ -239,6 +268,8 @@ class Score:
             "pulls": self._pulls.astype(np.int64),
             "true_value": self._values,
             "settled_wrong": is_wrong,
+            "recommended": recommended,
+            "simple_regret": np.where(recommended == NO_ARM, np.nan, gaps[each, recommended]),
         }
 
 

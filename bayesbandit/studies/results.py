@@ -1,6 +1,7 @@
 """A study's labelled Dataset, and the tables that compare its agents."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
+from bayesbandit.analysis.datasets import labelled
 from bayesbandit.errors import number_in
 from bayesbandit.policies.slates import NO_ARM
 from bayesbandit.schema.labels import listing
@@ -16,6 +18,8 @@ from bayesbandit.studies.design import Side
 from bayesbandit.studies.recording import OUTCOME, blank_for, pad_to
 from bayesbandit.studies.trial import Trial
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
+
+_RUNS = ("replication", "episode")
 
 
 class StudyCollector:
@@ -42,7 +46,7 @@ class StudyCollector:
         for name, values in results.items():
             if _last_dims(name) == ["arm"]:
                 values = values[..., order]
-            elif name == "played":
+            elif name in ("played", "recommended"):
                 values = np.where(values == NO_ARM, NO_ARM, np.argsort(order)[values])
             if name not in self._arrays:
                 shape = (*self._shape, self._replications, *values.shape[1:])
@@ -56,7 +60,7 @@ class StudyCollector:
         for trial, place in zip(self._trials, self._places, strict=True):
             if trial.is_textbook:
                 bounds[place] = agent_bounds(trial.agent, trial.world.problem, t)
-        leading = [*self._grid, "replication", "episode"]
+        leading = [*self._grid, *_RUNS]
         arrays = {name: a for name, a in self._arrays.items() if not name.startswith(OUTCOME)}
         variables = {name: (leading + _last_dims(name), a) for name, a in arrays.items()}
         variables["regret_bound"] = [*self._grid, "bound", "t"], bounds
@@ -64,7 +68,8 @@ class StudyCollector:
         coords |= {"arm": self._arms.storable, "bound": np.array(list(BOUNDS))}
         coords["episode"] = np.arange(1, schedule.episodes + 1)
         lone = ["episode"] if schedule.episodes == 1 else []
-        if schedule.record == "rounds":
+        variables["recommended"] = leading, self._labels(arrays["recommended"])
+        if "rounds" in schedule.record:
             dims, played = variables["played"]
             # Of all worlds, in an order that does not depend on which finished first.
             each = (trial.world.problem.outcomes.all_columns for trial in self._trials)
@@ -74,7 +79,27 @@ class StudyCollector:
             variables["reward"] = [*dims, "outcome"], np.stack(rewards, axis=-1)
             coords |= {"round": np.arange(1, schedule.horizon + 1), "outcome": np.array(columns)}
             lone += ["slot"] * (schedule.slate is None) + ["outcome"] * (len(columns) == 1)
-        return xr.Dataset(variables, self._grid | coords).squeeze(lone, drop=True)
+        study = xr.Dataset(variables, self._grid | coords)
+        return study.assign(self._truths() if "truth" in schedule.record else {}).squeeze(
+            lone, drop=True
+        )
+
+    def _truths(self) -> Mapping[Hashable, xr.DataArray]:
+        """NaN where a world lacks a parameter, or some of its labels, that another has."""
+        worlds = list({id(trial.world): trial.world for trial in self._trials}.values())
+        which, parts = np.empty(self._shape, dtype=int), []
+        for trial, place in zip(self._trials, self._places, strict=True):
+            which[place] = [id(world) for world in worlds].index(id(trial.world))
+        for world in worlds:
+            episodes = (replace(world, episode=i) for i in range(self._schedule.episodes))
+            truths = np.stack([own.truths(range(self._replications)) for own in episodes], axis=1)
+            named = labelled(world.problem, world.problem.layout.named(truths), _RUNS)
+            parts.append(named.drop_vars(_RUNS))
+        joined = xr.concat(parts, "truth", join="outer", data_vars="all")
+        if taken := {*joined.dims} & {*self._grid, "t", "bound", "round", "slot", "outcome"}:
+            raise ValueError(f"A study has its own dimension {taken.pop()!r}. Rename the world's.")
+        by_cell = joined.isel(truth=xr.DataArray(which, dims=list(self._grid)))
+        return {f"truth_{name}": values for name, values in by_cell.items()}
 
     def _labels(self, played: np.ndarray) -> np.ndarray:
         """Text is held by reference, since a label may be long."""
@@ -86,7 +111,7 @@ class StudyCollector:
 
 
 def _last_dims(name: str) -> list[str]:
-    if name == "settled_wrong":
+    if name in ("settled_wrong", "recommended", "simple_regret", "stopped_at"):
         return []
     if name == "played" or name.startswith(OUTCOME):
         return ["round", "slot"]
@@ -115,9 +140,9 @@ def dims_of(role: str, array: xr.DataArray) -> list[Hashable]:
 
 
 def _standard_error(array: xr.DataArray) -> xr.DataArray:
-    n = array.sizes["replication"]
-    spread = array.std("replication", ddof=1) if n > 1 else array.mean("replication") * np.nan
-    return spread / np.sqrt(n)
+    """Of the mean over the replications that are not NaN."""
+    n, squares = array.count("replication"), (array - array.mean("replication")) ** 2
+    return (squares.sum("replication") / (n * (n - 1)).where(n > 1)) ** 0.5
 
 
 def margin(array: xr.DataArray, ci_prob: float = 0.95) -> xr.DataArray:
@@ -158,14 +183,27 @@ def summarize(
     -------
     DataFrame
         The mean ``regret`` and its ``se``, quantiles over replications, and ``wrong_arm``: the
-        share of runs whose last tenth settled on an arm that is not the best.
+        share of runs that recommend an arm which is not the best. Then the mean ``simple_regret``
+        and, with ``stop``, the share that ``stopped`` and their mean ``stopped_at``.
     """
     ci_prob, regret = number_in("ci_prob", ci_prob, "(0, 1)"), final_regret(study)
     columns = {"regret": regret.mean("replication"), "se": _standard_error(regret)}
     for level in (5, 50, 95):
         columns[f"q{level}"] = regret.quantile(level / 100, "replication").drop_vars("quantile")
-    is_wrong = _over_episodes(study["settled_wrong"])
-    columns["wrong_arm"] = is_wrong.mean(["replication", "episode"]).reset_coords(drop=True)
+    # A study that an earlier release saved has no recommendations.
+    gaps = study.get("simple_regret", study["settled_wrong"])
+    runs = {
+        "wrong_arm": (gaps > 0).where(gaps.notnull()),
+        "simple_regret": study.get("simple_regret"),
+    }
+    if "stopped_at" in study:
+        runs |= {"stopped": study["stopped_at"].notnull(), "stopped_at": study["stopped_at"]}
+    for name, values in runs.items():
+        if values is not None:
+            values = _over_episodes(values).reset_coords(drop=True)
+            columns[name] = values.mean(_RUNS)
+            if name in study:
+                columns[f"{name}_se"] = _standard_error(values.mean("episode"))
     if baseline is not None:
         difference = against(regret, baseline)
         mean, reach = difference.mean("replication"), margin(difference, ci_prob)

@@ -26,6 +26,7 @@ from bayesbandit.studies.design import MAX_HORIZON, Record, Schedule, Side, chec
 from bayesbandit.studies.planning import Request, plan
 from bayesbandit.studies.recording import OVER_TIME, Round
 from bayesbandit.studies.results import StudyCollector
+from bayesbandit.studies.stopping import Stop
 from bayesbandit.studies.trial import Trial
 from bayesbandit.studies.world import ArmSource, ContextSource
 
@@ -47,7 +48,8 @@ def simulate(
     delay: int | str = 0,
     episodes: int = 1,
     shared: Sequence[str] | None = None,
-    record: Record = False,
+    stop: Stop | None = None,
+    record: Record | Sequence[Record] = False,
     random_seed: RandomSeed = None,
     executor: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -84,9 +86,13 @@ def simulate(
     episodes, shared : int, list of str
         Play so many experiments in a row, each of ``horizon`` rounds. The world keeps the
         variables in ``shared`` and redraws the rest, and agents keep what they learnt of them.
-    record : bool or "rounds"
+    stop : function, optional
+        After each batch it gets a policy's ``now`` for the replications that are still running,
+        and gives a flag for each. One that stops plays its recommended arm, and learns no more.
+    record : bool, "rounds", "truth", or a list of them
         True also records what the agents knew: entropy, information ratio, intervals and ranks.
-        "rounds" keeps the arm that each round ``played``, and its ``reward``.
+        "rounds" keeps the arm that each round ``played``, and its ``reward``. "truth" keeps each
+        of the world's parameters, as ``truth_NAME``.
     random_seed : int or numpy.random.Generator, optional
         Makes the result repeatable.
     executor : concurrent.futures.Executor or dask.distributed.Client, optional
@@ -100,13 +106,14 @@ def simulate(
     -------
     xarray.Dataset
         ``regret(world, agent, replication, t)``, ``pulls(world, agent, replication, arm)``,
-        ``true_value``, ``settled_wrong``, and ``regret_bound`` where a bound covers the agent.
+        ``true_value``, ``recommended``, ``simple_regret``, ``settled_wrong``, ``regret_bound``
+        where a bound covers the agent, and with ``stop``, ``stopped_at``.
     """
-    schedule = Schedule.checked(horizon, batch, delay, record, slate, episodes)
+    schedule = Schedule.checked(horizon, batch, delay, record, slate, episodes, stop)
     replications, executor = whole_number("replications", replications), as_executor(executor)
     sides = Side("world", worlds), Side("agent", agents)
     runs = sides[0].size * sides[1].size * replications * schedule.episodes
-    check_size(runs * len(schedule.checkpoints) * (1 + len(OVER_TIME) * (schedule.record is True)))
+    check_size(runs * len(schedule.checkpoints) * (1 + len(OVER_TIME) * (True in schedule.record)))
     store = None if checkpoint is None else Checkpoint(checkpoint)
     seed = root_seed(store.seed if store and random_seed is None else random_seed)
 
@@ -117,7 +124,9 @@ def simulate(
     trials, places = plan(*sides, request)
     check_size(runs * len(trials[0].world.problem.arms) * 3)
     check_size(schedule.horizon * max(trial.numbers_per_round for trial in trials))
-    if schedule.record == "rounds":
+    if "truth" in schedule.record:
+        check_size(runs * max(trial.world.problem.layout.size for trial in trials))
+    if "rounds" in schedule.record:
         per_slot = 1 + 2 * max(trial.world.problem.outcomes.layout.size for trial in trials)
         check_size(runs * schedule.horizon * schedule.slots * per_slot)
     if store:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from bayesbandit.policies.slates import NO_ARM, seen_slots
 from bayesbandit.randomness import generator
 from bayesbandit.schema.contexts import INFINITE
 from bayesbandit.schema.rows import Rows, Timeline
-from bayesbandit.studies.design import Schedule
+from bayesbandit.studies.design import Record, Schedule
 from bayesbandit.studies.feedback import (
     Censoring,
     DrawnDelay,
@@ -27,6 +28,7 @@ from bayesbandit.studies.feedback import (
     Start,
 )
 from bayesbandit.studies.recording import Recorder, Round, RoundKeeper, Score, stack_padded
+from bayesbandit.studies.stopping import Decisions
 from bayesbandit.studies.world import World, playable
 
 type Watcher = Callable[[Round], object]
@@ -82,13 +84,22 @@ class Trial:
     @property
     def is_textbook(self) -> bool:
         """Whether it is the setting that the bounds on regret are proved for."""
-        is_plain = replace(self.schedule, record=False) == Schedule(self.schedule.horizon)
+        is_plain = replace(self.schedule, record=()) == Schedule(self.schedule.horizon)
         is_fresh = not any(len(rows) for rows, _ in self.known) and self.world.fitted is None
         return is_plain and self._has_every_arm and is_fresh
 
     @property
     def _has_every_arm(self) -> bool:
         return self.active is None and self.world.active is None and self.world.available is None
+
+    @cached_property
+    def _arms_left(self) -> np.ndarray | None:
+        """Those that neither the agent nor the world has retired."""
+        return (
+            self.active
+            if self.world.active is None
+            else playable(self.world.active[None, None, self.order], self.active)[0, 0]
+        )
 
     def chunks(self, replications: int) -> list[range]:
         """The replications that are played side by side. This depends on nothing but the trial."""
@@ -105,17 +116,22 @@ class Trial:
     def play(self, replications: range) -> Results:
         """Results with leading axes of replications and episodes, and arms in the world's order."""
         schedule, n = self.schedule, len(replications)
-        if not schedule.record:
-            return self.watch(replications, None)
         rng = generator(self.world.seed, "record", replications.start)
-        keepers = [
-            RoundKeeper(self.world.problem, self.order)
-            if schedule.record == "rounds"
-            else Recorder(self.agent, n, schedule.checkpoints, self.order, rng)
-            for _ in range(schedule.episodes)
-        ]
-        scores = self.watch(replications, lambda this: keepers[this.episode].note(this))
-        return scores | _by_episode([keeper.results() for keeper in keepers])
+        episodes = range(schedule.episodes)
+        kinds: dict[Record, Callable[[], RoundKeeper | Recorder]] = {
+            True: lambda: Recorder(self.agent, n, schedule.checkpoints, self.order, rng),
+            "rounds": lambda: RoundKeeper(self.world.problem, self.order),
+        }
+        keepers = [[kinds[kind]() for _ in episodes] for kind in schedule.record if kind in kinds]
+
+        def note(this: Round) -> None:
+            for own in keepers:
+                own[this.episode].note(this)
+
+        results = self.watch(replications, note if keepers else None)
+        for own in keepers:
+            results |= _by_episode([keeper.results() for keeper in own])
+        return results
 
     def watch(self, replications: range, watcher: Watcher | None) -> Results:
         """Play, and show each round to the watcher before the agent hears its reward."""
@@ -167,6 +183,8 @@ class Trial:
         has_one_best = slate is None and offered is None
         has_one_best &= not (world.problem.contexts.needed or world.problem.moves)
         score = Score(n, len(order), schedule, has_one_best)
+        rng = generator(world.seed, "stop", replications.start, world.episode)
+        decisions = Decisions(agent, feedback, schedule.stop, rng)
         first_cells, weight = np.arange(n)[:, None] * len(order), np.ones((n, 1))
         for stretch in world.stretches(
             replications, schedule.horizon, schedule.batch, world_contexts
@@ -177,10 +195,11 @@ class Trial:
             for step, t in enumerate(range(rounds.start, rounds.stop)):
                 if t % schedule.batch == 0:
                     feedback.deliver(t)
+                    decisions.review(t, contexts[:, t], self._arms_left)
                 mask = self.active if masks is None else masks[:, t]
                 now, context = feedback.now.set(contexts[:, t], mask), contexts[:, t : t + 1]
                 if slate is None:
-                    chosen = arms = agent.rule.choose(now)[:, None]
+                    chosen = arms = decisions.overrule(agent.rule, now)[:, None]
                     played.append(theirs := order[arms])
                 else:
                     chosen = choose_slate(agent.rule, now, slate)
@@ -199,7 +218,11 @@ class Trial:
                 feedback.send(t, rows, drawn)
             sets = np.array(played).swapaxes(0, 1) if slate is None else stack_padded(played)
             score.add(stretch, sets, None if offered is None else offered[:, rounds])
-        return score.results()
+        feedback.deliver(schedule.horizon)
+        decisions.review(schedule.horizon, contexts[:, -1], self._arms_left)
+        advice = decisions.conclude(contexts[:, -1], mask)
+        results = score.results(np.append(order, NO_ARM)[advice])
+        return results | ({"stopped_at": feedback.stopped_at} if schedule.stop else {})
 
 
 def _by_episode(parts: Sequence[Results]) -> Results:

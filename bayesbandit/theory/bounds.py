@@ -316,14 +316,6 @@ def regret_bounds(
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("bound")
 
 
-def predictive_variance(problem: Problem) -> float:
-    """A limit on the variance of a reward under any posterior, or infinity."""
-    try:
-        return _Setting(problem, problem, HoeffdingUCB()).predictive_variance
-    except UnmetError:
-        return np.inf
-
-
 def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
     """The bounds on this agent in this world, shaped (bound, t); NaN where none covers it.
 

@@ -13,9 +13,8 @@ from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem, read_model
-from bayesbandit.model.reading.identity import same_model
 from bayesbandit.theory.bounds import UnmetError, require
-from bayesbandit.theory.wrong_prior import as_normals, differing, require_comparable
+from bayesbandit.theory.wrong_prior import as_normals, differing, priors_differ
 
 # Distances from a prior's centre in its own spreads, out to 1e17. Its ends leave out the first
 # point, which holds the least value of a discrete variable.
@@ -58,7 +57,7 @@ def prior_distance(
     variation = kl = bound = np.nan
     reasons = []
     try:
-        variation, kl, errors = (0, 0, ()) if same_model(own, other) else _distances(own, other)
+        variation, kl, errors = _distances(own, other)
         if len(errors):
             reasons.append("estimated, with standard errors of {:.2g} and {:.2g}".format(*errors))
         gap = own.scales.values[1] - own.scales.values[0]
@@ -75,7 +74,8 @@ def prior_distance(
 @np.errstate(all="ignore")
 def _distances(true: Problem, assumed: Problem) -> tuple[float, float, tuple[float, ...]]:
     """Total variation and KL, and their standard errors if they are estimated."""
-    require_comparable(true, assumed)
+    if not priors_differ(true, assumed):
+        return 0.0, 0.0, ()
     if (laws := _independent_laws(true, assumed)) is not None:
         masses, ratios = reduce(_summed, laws, (np.ones(1), np.zeros(1)))
         return float(masses @ -np.expm1(-ratios.clip(0))), sum(map(_divergence, laws)), ()

@@ -104,7 +104,7 @@ def _prior_best(problem: Problem, context: Audience) -> PriorBest:
 
 @np.errstate(all="ignore")
 def _on_grids(problem: Problem, context: np.ndarray) -> np.ndarray | None:
-    if (atoms := choose_engine(problem).prior_atoms()) is None:
+    if (atoms := choose_engine(problem, is_still=True).prior_atoms()) is None:
         return None
     (points, masses), rng = atoms, np.random.default_rng(0)
     [values], is_held = problem.values(points[None], context), masses > 0

@@ -103,7 +103,13 @@ def wrong_prior_bound(
     )
 
 
-def require_comparable(true: Problem, assumed: Problem) -> None:
+def priors_differ(true: Problem, assumed: Problem) -> bool:
+    """Raises ``UnmetError`` if the models differ in more, or their priors cannot be compared."""
+    require(
+        not (true.moves or assumed.moves), "parameters move, so a prior is only part of a belief"
+    )
+    if same_model(true, assumed):
+        return False
     require(
         same_likelihood(true, assumed),
         "the models differ in their likelihood, arms or parameters, not only their prior",
@@ -112,6 +118,7 @@ def require_comparable(true: Problem, assumed: Problem) -> None:
         true.prior.is_reference and assumed.prior.is_reference,
         "a prior has a normalising constant that is not known exactly",
     )
+    return True
 
 
 def as_normals(true: Problem, assumed: Problem) -> np.ndarray | None:
@@ -139,9 +146,8 @@ def differing(true: Problem, assumed: Problem) -> list[tuple[Any, Any]]:
 
 
 def _log_ratio(true: Problem, assumed: Problem) -> float:
-    if same_model(true, assumed):
+    if not priors_differ(true, assumed):
         return 0.0
-    require_comparable(true, assumed)
     if (normals := as_normals(true, assumed)) is not None:
         return float(np.sum(_normal(normals, [np.zeros(1), np.ones(1)])))
     own, other = direct_match(true), direct_match(assumed)

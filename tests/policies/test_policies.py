@@ -221,6 +221,7 @@ def capped():
         (bb.models.beta_binomial(2), bb.Gittins(9), "independent Beta-Bernoulli"),
         (bb.models.hierarchical_gaussian(2, spread=1.0), bb.Gittins(9), "independent"),
         (bb.models.logistic(2), bb.Gittins(9), "no context"),
+        (bb.models.drifting_gaussian(2), bb.Gittins(9), "no moving parameter"),
         (build(capped), bb.Gittins(9), "affine"),
         (MODEL, bb.MinimumShare(bb.Thompson(), 0.4), "add up to 1.2"),
         (MODEL, bb.MinimumShare(bb.Thompson(), {"Z": 0.1}), "Unknown arm"),
@@ -276,3 +277,17 @@ def test_ties_are_broken_evenly_among_the_available_arms():
     counts = np.bincount(now.best(np.tile([1.0, 1.0, 0.0, 1.0, 1.0], (n, 1))), minlength=5)
     assert not counts[[1, 2]].any()
     assert np.allclose(counts[[0, 3, 4]] / n, 1 / 3, atol=4 * np.sqrt(2 / 9 / n))
+
+
+@pytest.mark.parametrize("inference", both_paths)
+@pytest.mark.parametrize("available", [[True, True, True], [False, True, True]])
+def test_expected_loss_matches_quadrature(inference, available):
+    now = trained(bb.Thompson(), inference)._learner.situation
+    now.set(np.empty((1, 0)), available := np.array(available))
+    grid = np.linspace(0, 1, 20_001)[:, None]
+    cdf = stats.beta.cdf(grid, [7, 4, 2], [5, 4, 4])[:, available]
+    exact = (cdf - cdf.prod(axis=1, keepdims=True)).mean(axis=0)
+    losses = np.vstack([now.expected_loss() for _ in range(20)])
+    assert np.isinf(losses[:, ~available]).all()
+    error = 2e-4 if inference == "conjugate" else 4 * 0.2 / np.sqrt(1000)
+    np.testing.assert_allclose(losses[:, available].mean(axis=0), exact, atol=error)

@@ -113,6 +113,7 @@ def test_the_bound_holds_and_is_never_above_the_worst_regret():
     [
         (gaussian(2), gaussian(2, noise=2), "likelihood"),
         (bernoulli(2), bernoulli(3), "arms"),
+        (bb.models.drifting_rates(2), bb.models.drifting_rates(2), "move"),
         (bernoulli(2), bernoulli(2, 2), "horizon"),
     ],
 )

@@ -178,7 +178,7 @@ def test_what_the_agents_knew(recorded):
     assert_mean(thompson["sampled_minus_true"][:, -1], 0)
     ceiling = bb.regret_bounds(model, 1).loc["entropy", "value"] ** 2 / np.log(4)
     ratios = study["information_ratio"].sel(agent=["thompson", "ids"])
-    assert 0 < ratios.max() <= ceiling
+    assert 0 < ratios.mean("replication").max() <= ceiling
     assert ratios[1].mean() < ratios[0].mean()
 
     for name, failure in [("ucb", 0.2), ("hoeffding", np.pi**2 / 3 * 4 * 0.1**2)]:
@@ -199,12 +199,41 @@ def test_records_that_have_closed_forms():
     model = bb.models.gaussian(2)
     agents = {"thompson": model, "ucb": bb.Bandit(model, bb.HoeffdingUCB(0.1, sigma=0.3))}
     study = simulate(agents, model, horizon=3, replications=1000, record=True).isel(world=0)
-    # The regret is 1/√π, and the best arm explains 1/π of a reward's variance of 2. Each ratio is
-    # made of estimates, which leaves a bias of a few percent.
+    # The regret is 1/√π, and the best arm explains 1/π of a reward's variance of 2.
     ratios = study["information_ratio"].sel(agent="thompson", t=1)
-    assert ratios.mean() == pytest.approx((1 / np.pi) / (1 / np.pi / (2 * 2)), rel=0.1)
+    assert ratios.mean() == pytest.approx((1 / np.pi) / (1 / np.pi / (2 * 2)), rel=0.02)
     covered = 2 * stats.norm.cdf(0.3 * np.sqrt(4 * np.log(3 / 0.1))) - 1
     assert_mean(study["intervals_held"].sel(agent="ucb", t=3), covered**2)
+
+
+@pytest.mark.parametrize(
+    ("model", "variance"),
+    [
+        (bb.models.beta_bernoulli(30), 1 / 4),
+        (bb.models.beta_bernoulli(100), 1 / 4),
+        (bb.models.gaussian(100), 2),
+        (bb.models.beta_bernoulli(3, 1, 49), 0.02 * 0.98),
+    ],
+)
+def test_the_information_ratio_of_exchangeable_arms(model, variance):
+    study = simulate(model, model, horizon=1, replications=30, record=True).squeeze()
+    n_arms = study.sizes["arm"]
+    for name, exact in [
+        ("information_ratio", 2 * variance * (n_arms - 1)),
+        ("entropy", np.log(n_arms)),
+    ]:
+        # Each estimate's own error is what counts, and the bias must be well within it.
+        assert abs(study[name].mean() - exact) < max(study[name].std(), 0.002)
+        assert study[name].std() < 0.4 * exact
+
+
+def test_what_the_draws_cannot_tell_is_nan():
+    crowd, settled = bb.models.gaussian(1000), bb.models.gaussian(2, mu=[0, 9])
+    study = simulate(crowd, crowd, horizon=1, replications=2, record=True)
+    assert study[["entropy", "information_ratio"]].to_dataarray().isnull().all()
+    study = simulate(settled, settled, horizon=1, replications=2, record=True)
+    assert study["information_ratio"].isnull().all()
+    assert (study["entropy"] == 0).all()
 
 
 def test_tail_bound_by_hand():
@@ -343,6 +372,13 @@ def test_density_ratio_says_where_it_cannot_be_had(assumed, reason):
     result = wrong_prior_bound(GAUSSIAN, assumed)
     assert np.isnan(result["density_ratio"])
     assert reason in result["reason"]
+
+
+def test_density_ratio_is_not_given_for_a_moving_model():
+    moving = bb.models.drifting_gaussian(2)
+    result = wrong_prior_bound(moving, moving, regret=10)
+    assert np.isnan(result["bound"])
+    assert "move" in result["reason"]
 
 
 def test_a_bandit_stands_for_its_model():
