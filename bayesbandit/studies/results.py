@@ -94,7 +94,7 @@ class StudyCollector:
             episodes = (replace(world, episode=i) for i in range(self._schedule.episodes))
             truths = np.stack([own.truths(range(self._replications)) for own in episodes], axis=1)
             named = labelled(world.problem, world.problem.layout.named(truths), _RUNS)
-            parts.append(named.drop_vars(_RUNS))
+            parts.append(named.drop_vars(_RUNS, errors="ignore"))
         joined = xr.concat(parts, "truth", join="outer", data_vars="all")
         if taken := {*joined.dims} & {*self._grid, "t", "bound", "round", "slot", "outcome"}:
             raise ValueError(f"A study has its own dimension {taken.pop()!r}. Rename the world's.")

@@ -58,6 +58,8 @@ class Decisions:
         """Ask the rule about the replications that are still running after ``t`` rounds."""
         if not (t and self._stop and len(running := np.flatnonzero(self.recommended == NO_ARM))):
             return
+        # Only retired arms can be missing, so all replications have the same.
+        available = None if available is None else np.atleast_2d(available)[0]
         flags = np.asarray(self._stop(now := self._situation(running, contexts, available)))
         if flags.dtype != bool or flags.shape not in [(), running.shape]:
             raise TypeError(

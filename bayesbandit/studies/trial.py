@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -91,15 +90,6 @@ class Trial:
     @property
     def _has_every_arm(self) -> bool:
         return self.active is None and self.world.active is None and self.world.available is None
-
-    @cached_property
-    def _arms_left(self) -> np.ndarray | None:
-        """Those that neither the agent nor the world has retired."""
-        return (
-            self.active
-            if self.world.active is None
-            else playable(self.world.active[None, None, self.order], self.active)[0, 0]
-        )
 
     def chunks(self, replications: int) -> list[range]:
         """The replications that are played side by side. This depends on nothing but the trial."""
@@ -193,10 +183,10 @@ class Trial:
             by_round = stretch.outcomes.swapaxes(0, 1).reshape(-1, n * len(order), layout.size)
             played = []
             for step, t in enumerate(range(rounds.start, rounds.stop)):
+                mask = self.active if masks is None else masks[:, t]
                 if t % schedule.batch == 0:
                     feedback.deliver(t)
-                    decisions.review(t, contexts[:, t], self._arms_left)
-                mask = self.active if masks is None else masks[:, t]
+                    decisions.review(t, contexts[:, t], mask)
                 now, context = feedback.now.set(contexts[:, t], mask), contexts[:, t : t + 1]
                 if slate is None:
                     chosen = arms = decisions.overrule(agent.rule, now)[:, None]
@@ -219,7 +209,7 @@ class Trial:
             sets = np.array(played).swapaxes(0, 1) if slate is None else stack_padded(played)
             score.add(stretch, sets, None if offered is None else offered[:, rounds])
         feedback.deliver(schedule.horizon)
-        decisions.review(schedule.horizon, contexts[:, -1], self._arms_left)
+        decisions.review(schedule.horizon, contexts[:, -1], mask)
         advice = decisions.conclude(contexts[:, -1], mask)
         results = score.results(np.append(order, NO_ARM)[advice])
         return results | ({"stopped_at": feedback.stopped_at} if schedule.stop else {})

@@ -83,7 +83,9 @@ def _distances(true: Problem, assumed: Problem) -> tuple[float, float, tuple[flo
     ratios = np.hstack([part for _, part in _log_densities(true, assumed, draws)]).sum(axis=1)
     terms = np.array([-np.expm1(-np.maximum(ratios, 0)), ratios])
     require(not np.isnan(terms).any(), "a prior's density overflows at its own draws")
-    return terms[0].mean(), max(terms[1].mean(), 0), tuple(stats.sem(terms, axis=1))
+    # The second term allows for a part of the prior that no draw has met.
+    errors = np.hypot(stats.sem(terms, axis=1), 2 / len(draws))
+    return terms[0].mean(), max(terms[1].mean(), 0), tuple(errors)
 
 
 def _independent_laws(true: Problem, assumed: Problem) -> list[_Law] | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
@@ -14,7 +13,7 @@ from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.look import Audience, Look
 from bayesbandit.inference.posterior import best_shares
-from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.model.problem import Problem, per_problem, read_model
 from bayesbandit.schema.contexts import Context
 
 if TYPE_CHECKING:
@@ -44,7 +43,9 @@ class PriorBest(NamedTuple):
     most: float
 
 
-_remembered: WeakKeyDictionary[Problem, LRUCache[bytes, PriorBest]] = WeakKeyDictionary()
+@per_problem
+def _remembered(problem: Problem) -> LRUCache[bytes, PriorBest]:
+    return LRUCache(maxsize=64)
 
 
 def entropy_of(probabilities: np.ndarray) -> float:
@@ -73,8 +74,7 @@ def prior_entropy(model: "pm.Model | Bandit", context: Context | None = None) ->
 
 
 def prior_best(problem: Problem, context: Audience) -> PriorBest:
-    known = _remembered.setdefault(problem, LRUCache(maxsize=64))
-    if (key := context.tobytes()) not in known:
+    if (key := context.tobytes()) not in (known := _remembered(problem)):
         known[key] = _prior_best(problem, context)
     return known[key]
 

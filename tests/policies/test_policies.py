@@ -170,6 +170,7 @@ def hinted():
     pm.Deterministic("expected_reward", rates, **ARM)
 
 
+@pytest.mark.slow
 def test_ids_pays_for_what_a_second_outcome_tells():
     model, options = build(hinted), {"outcomes": ["reward", "hint"]}
     bandit = bb.Bandit(model, bb.IDS(), random_seed=0, **options)

@@ -35,6 +35,7 @@ def test_three_uniform_arms_match_an_independent_simulation():
         assert abs(row[name] - value) < 3.5 * np.hypot(*errors), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [FLAT, build(lambda: pm.Bernoulli("reward", logit_p=pm.Normal("logit", **ARM), **ARM))]
 )
@@ -107,6 +108,8 @@ def test_an_agent_that_keeps_no_posterior_in_a_context_recommends_nothing():
 def test_a_retired_arm_is_not_recommended():
     (agent := bb.Bandit(bb.models.gaussian(list("ABC"), mu=[9, 0, 0]))).retire("A")
     study = simulate(agent, GAUSSIAN, horizon=20, replications=30, stop=is_sure)
+    assert set(study["recommended"].values.ravel()) == {"B", "C"}
+    study = simulate(agent.with_model(GAUSSIAN), agent, horizon=20, replications=30, stop=is_sure)
     assert set(study["recommended"].values.ravel()) == {"B", "C"}
 
 
