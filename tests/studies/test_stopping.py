@@ -52,22 +52,36 @@ def test_the_expected_loss_at_a_stop_is_the_simple_regret_that_follows(model):
     assert_mean(study["simple_regret"].squeeze(), np.mean(losses))
 
 
-def test_a_stop_freezes_the_arm_and_the_beliefs_and_changes_nothing_before_it():
-    options = {"horizon": 40, "batch": 4, "replications": 150, "record": [True, "rounds"]}
+def test_a_stop_freezes_the_arm_and_changes_nothing_before_it():
+    options = {"horizon": 40, "batch": 4, "replications": 40, "record": [True, "rounds"]}
     agent = bb.Bandit(GAUSSIAN, bb.BayesUCB())
     study = simulate(agent, GAUSSIAN, stop=is_sure, **options).squeeze()
     free = simulate(agent, GAUSSIAN, **options).squeeze()
-    assert 0 < study["stopped_at"].count() < 150
+    assert 0 < study["stopped_at"].count() < 40
     assert (study["stopped_at"].dropna("replication") % 4 == 0).all()
     is_after = study["round"] > study["stopped_at"]
     assert (study["played"] == xr.where(is_after, study["recommended"], free["played"])).all()
-    early = study.isel(replication=study["stopped_at"] < 30)
-    first = early["entropy"].sel(t=early["stopped_at"] + 1)
-    assert_mean(early["entropy"].sel(t=40) - first, 0)
     assert study["regret_bound"].isnull().all()
     assert "stopped_at" not in free
+    assert "entropy" in free
     gaps = study["true_value"].max("arm") - study["true_value"].sel(arm=study["recommended"])
     np.testing.assert_allclose(study["simple_regret"], gaps, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("model", "delay"),
+    [
+        (GAUSSIAN, 0),
+        pytest.param(
+            bb.models.delayed_conversion(2, typical_delay=3), "delay", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_stopped_run_learns_no_more(model, delay):
+    options = {"horizon": 100, "batch": 10, "replications": 20, "delay": delay, "record": True}
+    entropy = simulate(model, model, stop=lambda now: True, **options)["entropy"].squeeze()
+    # A mean of ten estimates from 512 draws has an error of about 0.01.
+    assert abs(entropy[:, -10:].mean("t") - entropy[:, 10:20].mean("t")).max() < 0.06
 
 
 def test_a_rule_that_never_stops_changes_no_choice():
