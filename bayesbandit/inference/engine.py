@@ -14,7 +14,7 @@ from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.labels import Arms
 from bayesbandit.schema.rows import Rows, Timeline
 
-_LEVELS = special.ndtr(np.linspace(-8, 8, 321))
+_STEPS_PER_SCORE = 20
 _MOST_NODES = 4000
 
 
@@ -60,16 +60,17 @@ class Marginals(NamedTuple):
     def _is_rising(self) -> np.ndarray:
         return (self.scale > 0) != self.is_reciprocal
 
-    def prob_best(self, available: np.ndarray) -> np.ndarray | None:
+    def prob_best(self, available: np.ndarray, reach: int = 6) -> np.ndarray | None:
         """For one replication of independent arms; None where quadrature cannot be trusted.
 
         Each cell of a grid holds a known share of the law of the maximum. That share is divided
         among the arms by how much each raises the log of its CDF there, which sums to one and
-        treats equal arms equally.
+        treats equal arms equally. The grid goes out to normal scores of ``reach``.
         """
         if not self.are_independent or np.any(self.scale == 0):
             return None
-        levels = _LEVELS if len(available) <= 500 else _LEVELS[::8]
+        levels = special.ndtr(np.linspace(-reach, reach, 2 * reach * _STEPS_PER_SCORE + 1))
+        levels = levels if len(available) <= 500 else levels[::8]
         quantiles = self.quantile(levels[:, None, None])[:, 0, available]
         if not np.all(np.diff(quantiles[(levels > 1e-4) & (levels < 1 - 1e-4)], axis=0) > 0):
             return None
