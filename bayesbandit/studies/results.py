@@ -80,9 +80,8 @@ class StudyCollector:
             coords |= {"round": np.arange(1, schedule.horizon + 1), "outcome": np.array(columns)}
             lone += ["slot"] * (schedule.slate is None) + ["outcome"] * (len(columns) == 1)
         study = xr.Dataset(variables, self._grid | coords)
-        return study.assign(self._truths() if "truth" in schedule.record else {}).squeeze(
-            lone, drop=True
-        )
+        truths = self._truths() if "truth" in schedule.record else {}
+        return study.assign(truths).squeeze(lone, drop=True)
 
     def _truths(self) -> Mapping[Hashable, xr.DataArray]:
         """NaN where a world lacks a parameter, or some of its labels, that another has."""
@@ -96,8 +95,8 @@ class StudyCollector:
             named = labelled(world.problem, world.problem.layout.named(truths), _RUNS)
             parts.append(named.drop_vars(_RUNS, errors="ignore"))
         joined = xr.concat(parts, "truth", join="outer", data_vars="all")
-        if taken := {*joined.dims} & {*self._grid, "t", "bound", "round", "slot", "outcome"}:
-            raise ValueError(f"A study has its own dimension {taken.pop()!r}. Rename the world's.")
+        taken = {*joined.dims} & {*self._grid, "t", "bound", "round", "slot", "outcome"}
+        joined = joined.rename({dim: f"{dim}_of_truth" for dim in taken})
         by_cell = joined.isel(truth=xr.DataArray(which, dims=list(self._grid)))
         return {f"truth_{name}": values for name, values in by_cell.items()}
 

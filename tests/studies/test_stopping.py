@@ -179,6 +179,14 @@ def test_the_truth_is_recorded_by_label_for_each_world_that_has_it():
     ).values.tolist() == [0, 1]
 
 
+def test_a_dimension_of_the_truth_may_share_a_name_with_one_of_the_study():
+    model = build(
+        lambda: pm.Normal("reward", pm.Normal("w", dims=("arm", "t")).sum(1), **ARM), t=[7, 8]
+    )
+    study = simulate(model, model, horizon=3, replications=2, record="truth")
+    np.testing.assert_allclose(study["truth_w"].sum("t_of_truth"), study["true_value"])
+
+
 def test_plots_show_the_stops():
     agents = Sweep(lambda sigma: bb.models.gaussian(list("ABC"), sigma=sigma), sigma=[0.3, 3])
     study = simulate(agents, GAUSSIAN, horizon=100, batch=5, replications=41, stop=is_sure)
