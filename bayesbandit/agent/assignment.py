@@ -25,7 +25,11 @@ class _Resampled(Belief):
         self.problem, self._view, self._distinct = view.problem, view, distinct
         self._is_table, self._values = is_table, np.empty(0)
         self.rng = generator(view.seed, "split")
-        self.n_drawn = 0
+        self.n_drawn = self.n_replications = 0
+
+    def draw_parameters(self, n: int) -> np.ndarray:
+        pool, self.n_drawn = self._view.look.pool, self.n_drawn + n
+        return pool[self.rng.integers(len(pool), size=(self.n_replications, n))]
 
     def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
         values, self.n_drawn = self._pool(), self.n_drawn + n
@@ -71,7 +75,7 @@ def _averaged(
 
     def ask(copies: int) -> np.ndarray:
         repeated = contexts.repeat(copies, axis=0)
-        tally = view.log.tally().repeated(len(repeated))
+        tally, belief.n_replications = view.log.tally().repeated(len(repeated)), len(repeated)
         now = Situation(view.problem, belief, lambda: tally, belief.rng).set(repeated, available)
         chances = np.broadcast_to(propensities(view.agent.rule, now), tally.pulls.shape)
         return chances.reshape(len(contexts), copies, -1).mean(axis=1)

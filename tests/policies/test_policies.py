@@ -180,8 +180,10 @@ def test_ids_pays_for_what_a_second_outcome_tells():
     )
     # The draws' own balance of the hypotheses lowers it by one part in 512.
     np.testing.assert_allclose(np.vstack(information).mean(axis=0), [own, own, told], rtol=0.05)
+    share = 0.1 / 0.4 - 2 * own / (told - own)
+    assert bandit.traffic_split()[2] == pytest.approx(share, abs=0.02)
     study = simulate(bandit, model, horizon=1, replications=1000, **options)
-    assert_mean(study["pulls"].sel(arm="C").squeeze(), 0.1 / 0.4 - 2 * own / (told - own))
+    assert_mean(study["pulls"].sel(arm="C").squeeze(), share)
 
 
 def test_minimum_share_lifts_the_control_and_scales_the_rest():
