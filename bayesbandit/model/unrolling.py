@@ -6,7 +6,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph import Variable
-from pytensor.graph.replace import graph_replace
+from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.op import RandomVariable
 
@@ -130,7 +130,7 @@ def _unrolled(problem: Problem, n_steps: int) -> tuple[dict[Variable, Variable],
         )
         for i, law in enumerate(laws)
     ]
-    fixed = [own for own in first if own not in moving]
+    fixed, starts = [own for own in first if own not in moving], [first[own] for own in moving]
 
     def step(*given: Variable) -> list[Variable]:
         pairs = zip([*inputs, *moving, *fixed], given, strict=True)
@@ -138,12 +138,23 @@ def _unrolled(problem: Problem, n_steps: int) -> tuple[dict[Variable, Variable],
             graphs, {v: pt.specify_shape(new, v.type.shape) for v, new in pairs}, strict=False
         )
 
-    starts, others = ([first[own] for own in kind] for kind in (moving, fixed))
-    later = pytensor.scan(step, shocks, starts, others, n_steps, return_updates=False)
-    paths = zip(moving, starts, later if len(moving) > 1 else [later], strict=True)
+    def at_once(own: Variable, graph: Variable) -> Variable | None:
+        """For a walk, which is a running sum, or a fresh draw. A loop is four times slower."""
+        is_sum = graph.owner and graph.owner.op == pt.add and graph.owner.inputs.count(own) == 1
+        change = sum(v for v in graph.owner.inputs if v is not own) if is_sum else graph
+        if depends_on([change], moving):
+            return None
+        given = dict(zip(inputs, shocks, strict=True)) | {v: first[v] for v in fixed}
+        changes = vectorize_graph(change, given) + np.zeros((n_steps, *own.type.shape), own.dtype)
+        return first[own] + changes.cumsum(axis=0) if is_sum else changes
+
+    if None in (later := list(map(at_once, moving, graphs))):
+        others = [first[own] for own in fixed]
+        looped = pytensor.scan(step, shocks, starts, others, n_steps, return_updates=False)
+        later = looped if len(moving) > 1 else [looped]
     return first, {
         own: pt.specify_shape(pt.concatenate([start[None], rest]), (n_steps + 1, *own.type.shape))
-        for own, start, rest in paths
+        for own, start, rest in zip(moving, starts, later, strict=True)
     }
 
 
