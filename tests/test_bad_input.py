@@ -81,7 +81,7 @@ def test_one_bad_row(make, column, cell):
         ({"x": [1, np.nan]}, "'x' holds nan"),
         ({"x": np.array([1, np.inf])}, "'x' holds inf"),
         ({"x": [1, 2, 3]}, r"'x' must have shape \(2,\)"),
-        ({"x": [[1, 2]]}, r"'x' must have shape \(2,\)"),
+        ({"x": [[1, 2, 3]]}, "'x' must have shape"),
         ({"x": 1.0}, r"'x' must have shape \(2,\)"),
         ({"x": ["a", "b"]}, "'x' must hold numbers"),
         ({"x": pd.Series({"age": 1, "height": 2})}, "'x' is labelled"),

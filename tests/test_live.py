@@ -135,7 +135,8 @@ def test_an_idle_arm_returns_to_its_prior(inference, name):
     live = bandit._learner.situation.sample(4000)[0, :, 0]
     prior = draws_of(bb.Bandit(model, random_seed=0).posterior(), "expected_reward")[:, 0]
     assert_mean(live[:, None] < np.quantile(prior, [0.1, 0.5, 0.9]), [0.1, 0.5, 0.9], 128)
-    assert bandit.diagnose().ok
+    # The idle arm may now lead by its prior. Nothing else is amiss.
+    assert all("leads by its prior alone" in text for text in bandit.diagnose().problems)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])

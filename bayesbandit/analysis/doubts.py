@@ -30,6 +30,7 @@ DOUBTS = {
     "alike": "The arms are alike, and the lead is the prior's",
 }
 _FALSE_ALARM = 0.01  # Of each sign. Most of those that chance gives change no decision.
+_FAINTEST = 0.25
 _WORSE = 2.0  # A loss that grows by less is within what a model's details would change.
 _MOST_PERIODS = 20  # More are joined or, where parameters move, only the latest are read.
 _PERIOD_DRAWS = 512
@@ -198,7 +199,7 @@ class Doubts:
         ]
         # The less the leader was played beside its rivals, the fainter the sign that is heeded.
         exposure = 1 + (2 * np.nanmax(ratios[standing.rivals], initial=0)) ** 4
-        if not moves and chances.min() < _FALSE_ALARM * exposure:
+        if not moves and chances.min() < min(_FALSE_ALARM * exposure, _FAINTEST):
             path = np.median(standing.values[:, leader]) + effects[leader] + levels
             low, high = self._shown(path.min(), path.max())
             yield Doubt(
