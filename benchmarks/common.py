@@ -27,9 +27,8 @@ def data_file(name):
 
 def run(*parts):
     """The parts that the command line names, or all of them."""
-    for part in parts:
-        if part.__name__ in sys.argv or not sys.argv[1:]:
-            part()
+    for part in [own for own in parts if own.__name__ in sys.argv] or parts:
+        part()
 
 
 def simulate(agents, worlds, **options):

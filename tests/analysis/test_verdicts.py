@@ -69,6 +69,15 @@ def test_the_level_is_found_behind_contexts_and_several_outcomes():
     assert (kinds["level"].kind, "moved between" in kinds["level"].reason) == ("blocked", True)
 
 
+def test_a_faint_trend_counts_only_against_an_arm_that_ran_apart():
+    def verdict(b_views):
+        days = zip([430, 435, 455, 470, 480], b_views, strict=True)
+        return by_day([([a, int(0.0505 * n)], [10_000, n]) for a, n in days]).verdict(1e-4)
+
+    assert verdict([0, 0, 0, 0, 10_000]).kind == "blocked"
+    assert verdict([2000] * 5).arm == "B"
+
+
 def test_a_doubt_that_changes_nothing_is_a_remark():
     bandit = by_day([([400, 600], 10_000), ([800, 1000], 10_000)])
     assert (bandit.verdict().kind, bandit.diagnose().ok) == ("winner", True)
