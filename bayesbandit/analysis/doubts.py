@@ -282,6 +282,9 @@ class Doubts:
         if not view.problem.moves:
             here = rows_in(view, standing.rows, standing.population)
             is_sure |= np.bincount(here.arm, here.weight, len(is_sure)) >= _FEW_ROUNDS
+            # Rounds in other contexts count, if they have told much about this one.
+            is_told = spreads < spread_of(standing.prior_values) / 2
+            is_sure |= is_told & (view.log.pulls() >= _FEW_ROUNDS)
         if not is_sure[leader] and np.isfinite(self._round):
             known = np.median(values[:, standing.rivals[is_sure[standing.rivals]]], axis=0)
             values[:, leader] -= middle - (known.max() if len(known) else middle)
@@ -349,13 +352,14 @@ class Doubts:
         left, turn = np.linalg.eigh(standard @ standard.mT / after.shape[2])
         learnt = 1 - left[..., None].clip(0, 1) * (1 - _CHANCE * np.sqrt(2 / after.shape[2]))
         moved = turn.mT @ inverse @ (centre - start)
-        # A skewed posterior may be as wide as its prior, and yet have learnt something.
-        if (
-            2 * moved.size * special.ndtr(-np.max(np.abs(moved) / np.sqrt(learnt.clip(_SLIGHT))))
-            > _FALSE_ALARM
-        ):
+        # A prior's tail may be longer than a Normal's, and a skewed posterior as wide as its prior.
+        towards = np.sign(moved) * (turn.mT @ inverse @ (before - start))
+        tail = np.quantile(towards, 1 - _FALSE_ALARM / 2, axis=2, keepdims=True)
+        stretch = (tail / special.ndtri(1 - _FALSE_ALARM / 2)).clip(1)
+        surprise = np.abs(moved) / stretch / np.sqrt(learnt.clip(_SLIGHT))
+        if 2 * moved.size * special.ndtr(-surprise.max()) > _FALSE_ALARM:
             return
-        distance = np.max(np.abs(moved) / learnt)
+        distance = (np.abs(moved) / learnt).flat[surprise.argmax()]
         kept = 1 / (learnt + (1 - learnt) / distance**2)
         wider = root @ turn @ ((kept - 1) * moved + (np.sqrt(kept) - 1) * (turn.mT @ standard))
         values = standing.values.copy()

@@ -78,6 +78,20 @@ def test_a_faint_trend_counts_only_against_an_arm_that_ran_apart():
     assert verdict([2000] * 5).arm == "B"
 
 
+def test_the_best_of_many_arms_is_no_conflict_with_a_skewed_prior():
+    # The best of 300 draws of this prior is over 0.72 in about one case in thirteen.
+    bandit = bb.Bandit(models.beta_bernoulli(300, 2, 8), random_seed=0)
+    bandit.update_from({"arm": [0, 1], "reward": [296, 3], "n": [400, 3]}, trials="n")
+    assert not (report := bandit.diagnose()).problems + report.remarks
+
+
+def test_rounds_in_other_contexts_count_where_they_tell():
+    bandit = bb.Bandit(models.linear(AB, 1), context=["x"], random_seed=0)
+    bandit.update("A", 1.5, {"x": [1.0]}, repeats=12)
+    bandit.update("B", 0.0, {"x": [1.0]}, repeats=100)
+    assert bandit.verdict(0.01, {"x": [2.0]}).arm == "A"
+
+
 def test_a_doubt_that_changes_nothing_is_a_remark():
     bandit = by_day([([400, 600], 10_000), ([800, 1000], 10_000)])
     assert (bandit.verdict().kind, bandit.diagnose().ok) == ("winner", True)
