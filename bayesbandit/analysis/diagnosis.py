@@ -20,7 +20,7 @@ from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import taken
 from bayesbandit.theory.entropy import entropy_of, prior_best
 
-_DRAWS, _CHAINS = 1000, 4
+_DRAWS, _MORE_DRAWS, _CHAINS = 1000, 4000, 4
 _LARGEST_R_HAT = 1.01
 _LEAST_ESS = 400
 _FALSE_ALARM = 1e-4
@@ -175,16 +175,28 @@ def diagnosed(checks: Checks, tolerance: float | None = None) -> Diagnosis:
         checks.standing.view,
         checks.standing.context,
     )
-    tree = build_tree(view, None if isinstance(context, Population) else context, _DRAWS, _CHAINS)
+    # Chains that only mix slowly pass with more draws, and those that are stuck do not.
+    for n in _DRAWS, _MORE_DRAWS:
+        tree = build_tree(view, None if isinstance(context, Population) else context, n, _CHAINS)
+        r_hat, *ess = _convergence(tree["posterior"].to_dataset(), view.look.is_independent)
+        if r_hat <= _LARGEST_R_HAT and min(ess) >= _LEAST_ESS:
+            break
     engine, refit = view.agent.engine, view.refit
     distance = None
     if view.live is not None:
         live = view.live.fork(generator(view.seed, "live")).draw_parameters(2 * _DRAWS)[0]
-        distance = _distance(live, refit.parameters)
+        sides = [live, refit.parameters]
+        # A filter is approximate, and is held only to what choices read.
+        if engine.moves and context is not None:
+            values = (checks.standing.population.values(view.problem, own) for own in sides)
+            sides = [np.hstack([own, own - own[:, :1]]) for own in values]
+        distance = _distance(*sides)
     worth = _EXACT_DRAWS if view.look.is_independent else _SAMPLED_DRAWS
     return Diagnosis(
         engine.inference,
-        *_convergence(tree["posterior"].to_dataset(), view.look.is_independent),
+        r_hat,
+        ess[0],
+        ess[1],
         int(tree["sample_stats"]["diverging"].sum()),
         distance,
         sqrt(log(2 * view.problem.layout.size / _FALSE_ALARM) / (2 * worth)),

@@ -30,6 +30,7 @@ FORGETTING = 30  # The transitions after which a copy shares nothing with its or
 _REFIT_DRAWS = 1000
 _BATCH = 64
 _BLOCK = 32  # Averages of this many draws are nearly independent, even where NUTS mixes slowly.
+_MOST_CARE = 4  # What diverges with steps that were shortened so often is too sharp for any.
 _BURN_IN = 8  # Chains beyond the fourth share their start with another.
 
 
@@ -126,17 +127,22 @@ class Nuts:
     def chains(self, walk: Walk, seed: int) -> Chains:
         target = JointTarget(self.density, walk.features)
         tuned = settled(walk.chains, target, Stream(generator(seed, "tuning")))
-        careful = cache(lambda: tuned.careful(target, Stream(generator(seed, "careful"))))
+
+        @cache
+        def careful(level: int) -> Ensemble:
+            if level == 1:
+                return tuned.careful(target, Stream(generator(seed, "careful")))
+            return careful(1)._replace(step_size=careful(1).step_size / 2 ** (level - 1))
 
         def batches(chain: int) -> Iterator[Draws]:
             """One that diverges takes that batch again with shorter steps, and keeps to them."""
-            stream, chains = Stream(generator(seed, chain)), tuned
+            stream, chains, level = Stream(generator(seed, chain)), tuned, 0
             start, n = tuned.points[chain % N_CHAINS], _BATCH + _BURN_IN
             while True:
                 points, _, stats = chains.run(target, start, n, stream)
                 named = dict(zip(kernel.STATS, stats[-_BATCH:].T, strict=True))
-                if chains is tuned and named["diverging"].any():
-                    chains = careful()
+                if level < _MOST_CARE and named["diverging"].any():
+                    chains = careful(level := level + 1)
                     continue
                 named |= {
                     "diverging": named["diverging"] > 0,
