@@ -373,3 +373,22 @@ def test_each_moving_agent_is_calibrated_in_its_own_world(batch, delay):
     )
     assert (bb.theory.calibration(study, alpha=0.001)["verdict"] == "calibrated").all()
     assert np.ptp(study["true_value"].values, axis=1).max() == 0
+
+
+@pytest.mark.slow
+def test_two_weeks_of_sharp_data_pass_their_checks_and_choices_follow_nuts():
+    model, days, arms = bb.models.drifting_rates(3), np.arange(14).repeat(3), np.tile(range(3), 14)
+    n_flagged, gaps = 0, []
+    for seed in range(12):
+        rng, bandit = np.random.default_rng(seed), bb.Bandit(model, random_seed=seed)
+        level = -3 + rng.normal(0, abs(rng.normal(0, 0.2)), 14).cumsum()
+        wins = rng.binomial(3000, special.expit(level[days] + rng.normal(0, 0.03, 3)[arms]))
+        log = {"arm": arms, "reward": wins, "n": 3000, "day": days}
+        bandit.update_from(log, trials="n", time="day")
+        n_flagged += not bandit.diagnose().ok
+        chosen = np.bincount([bandit.choose() for _ in range(4000)], minlength=3) / 4000
+        gaps.append(np.abs(chosen - bandit.prob_best().values).max())
+    # At a rate of 3%, three of twelve are flagged once in 200 times.
+    assert n_flagged < 3
+    # A look has an error of 0.01, the choices' own fit as much again, and 4,000 draws 0.008.
+    assert max(gaps) < 4 * np.sqrt(2 * 0.01**2 + 0.008**2)

@@ -6,13 +6,14 @@ autoregression that keeps the cloud's mean and covariance (Liu and West 2001, "C
 and state estimation in simulation-based filtering"). Rows that would leave few particles come in
 by tempering.
 
-That smooths the posterior a little, so a look is NUTS's where that can be had. Elsewhere it goes
-over the rows again, in larger and independent runs whose spread is its error.
+That smooths the posterior, so a look is NUTS's where that can be had, and NUTS replaces a cloud
+that much data has worn. Elsewhere a look goes over the rows again, in larger and independent runs
+whose spread is its error.
 """
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -52,19 +53,28 @@ _PER_PARAMETER, _LEAST, _MOST = 800, 2000, 16_000
 _LOOK = 4  # Each run of a look has so many times more.
 _BATCH = 500  # The draws from each run.
 _LEAST_ESS = 0.5
-# The share of the variance that a resampling draws anew. It rises with each in the same period,
-# since a cloud that narrows far and fast must be renewed faster than it loses ancestors.
-_RENEWAL, _MOST_RENEWAL = 0.03, 0.3
+# The share of the variance that a resampling draws anew. A cloud that needs more than one in a
+# period is moving far and fast, and must be renewed faster than it loses ancestors.
+_RENEWAL, _FAST_RENEWAL = 0.03, 0.3
+_WORTH_A_FIT = 5000  # So many rounds of the filter cost about as much as a fit by NUTS.
+_FITTED = 8  # The batches that each of its chains then gives.
 _MOST_RISES = 1000  # Each moves the particles about one standard deviation.
 _NUMBERS_AT_ONCE = 2_000_000
 
 
 class Cloud(NamedTuple):
-    """``points`` are parameters, shaped (parameter, particle). Each block has its own weights."""
+    """``points`` are parameters, shaped (parameter, particle). Each block has its own weights.
+
+    ``turns`` counts each block's resamplings in this period. ``wear`` counts the fast ones, and
+    ``rounds`` the data, since the particles were last exact draws.
+    """
 
     points: np.ndarray
     log_weights: np.ndarray
+    turns: np.ndarray
     log_evidence: float = 0.0
+    wear: int = 0
+    rounds: float = 0.0
 
 
 class Filtered(NamedTuple):
@@ -132,7 +142,12 @@ class ParticleFilterEngine(Engine[Filtered]):
     def draw(
         self, state: Filtered, n: int, stream: Stream, donate: bool
     ) -> tuple[Filtered, np.ndarray]:
-        return state, np.array([self._picked(cloud, n, stream.rng) for cloud in state.clouds])
+        clouds = [
+            self._refitted(state, i, stream.rng) if own.wear and own.rounds >= _WORTH_A_FIT else own
+            for i, own in enumerate(state.clouds)
+        ]
+        draws = np.array([self._picked(cloud, n, stream.rng) for cloud in clouds])
+        return Filtered(clouds, *state[1:]), draws
 
     def chains(self, state: Filtered, seed: int) -> Chains:
         timeline = [(rows, gap) for rows, _, gap in state.course.periods()]
@@ -158,6 +173,17 @@ class ParticleFilterEngine(Engine[Filtered]):
             float(logs.std(ddof=1) / np.sqrt(N_CHAINS)),
         )
 
+    def _refitted(self, state: Filtered, replication: int, rng: np.random.Generator) -> Cloud:
+        timeline = [(rows[who == replication], gap) for rows, who, gap in state.course.periods()]
+        cloud = state.clouds[replication]._replace(wear=0, rounds=0.0)
+        if not (smoother := Smoother(self.problem, timeline, state.seed, state.memo)).walk:
+            return cloud
+        chains = smoother.chains(int(rng.integers(2**62)))
+        batches = zip(*map(chains.batches, range(N_CHAINS)), strict=True)
+        draws = np.vstack([own.parameters for part in islice(batches, _FITTED) for own in part])
+        points = np.resize(draws, cloud.points.T.shape).T.copy()
+        return cloud._replace(points=points, log_weights=np.zeros_like(cloud.log_weights))
+
     def _run(self, timeline: Timeline, seed: int, memo: Memo) -> Cloud:
         """Each period has a seed of its own, so it is the same from the memo as from the prior."""
         with memo.lock:
@@ -180,20 +206,21 @@ class ParticleFilterEngine(Engine[Filtered]):
         else:
             sampler, stream = engine_of(self.problem, SamplingEngine), Stream(rng)
             [points] = sampler.draw(sampler.init(1, stream), n, stream, False)[1]
-        return Cloud(points.T.copy(), np.zeros((len(self._columns), n)))
+        n_blocks = len(self._columns)
+        return Cloud(points.T.copy(), np.zeros((n_blocks, n)), np.zeros(n_blocks))
 
     def _stepped(self, cloud: Cloud, periods: int, rng: np.random.Generator) -> Cloud:
         points = cloud.points.copy() if periods else cloud.points
         for _ in range(periods):
             self.problem.motion.step(rng, points.T)
-        return Cloud(points, *cloud[1:])
+        return Cloud(points, cloud.log_weights, cloud.turns * (not periods), *cloud[3:])
 
     def _absorbed(self, cloud: Cloud, rows: Rows, rng: np.random.Generator) -> Cloud:
-        points, log_weights, log_evidence = cloud.points, cloud.log_weights.copy(), cloud[2]
-        rows = rows[rows.weight > 0]
+        points, log_weights, turns, log_evidence, wear, rounds = cloud
+        log_weights, turns, rows = log_weights.copy(), turns.copy(), rows[rows.weight > 0]
         for block in set((rows.arm * self._is_by_arm).tolist()):
             own, left = rows[rows.arm == block] if self._is_by_arm else rows, 1.0
-            for turn in range(1, _MOST_RISES):
+            for _ in range(_MOST_RISES):
                 slopes = self._log_likelihood(points, own)
                 if not np.any(slopes + log_weights[block] > -np.inf):
                     raise impossible(self.problem.arms, own)
@@ -204,9 +231,10 @@ class ParticleFilterEngine(Engine[Filtered]):
                 log_weights[block] += rise * slopes - log_mean
                 log_evidence, left = log_evidence + log_mean, left - rise
                 if share < _LEAST_ESS:
-                    renewal = min(turn * _RENEWAL, _MOST_RENEWAL)
+                    is_fast = bool(turns[block] or left > 0)
+                    renewal, wear = _FAST_RENEWAL if is_fast else _RENEWAL, wear + is_fast
                     points = self._renewed(points, block, log_weights[block], renewal, rng)
-                    log_weights[block] = 0.0
+                    log_weights[block], turns[block] = 0.0, turns[block] + 1
                 if not left > 0:
                     break
             else:
@@ -214,7 +242,7 @@ class ParticleFilterEngine(Engine[Filtered]):
                     "These rows lie too far from all that the model expects. Check them, or widen "
                     "the priors and the steps."
                 )
-        return Cloud(points, log_weights, log_evidence)
+        return Cloud(points, log_weights, turns, log_evidence, wear, rounds + rows.weight.sum())
 
     def _log_likelihood(self, points: np.ndarray, rows: Rows) -> np.ndarray:
         step, likelihood = _NUMBERS_AT_ONCE // points.shape[1], self.problem.likelihood
