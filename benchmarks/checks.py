@@ -95,7 +95,7 @@ def upworthy():
 
 
 def cost():
-    """Beside the fit: reading the model, learning from the log, and one summary."""
+    """Beside the fit: reading the model, learning from a log of 14 days, and one summary."""
     rng, rows = np.random.default_rng(0), []
     cases = [
         ("beta_bernoulli", catalogue.beta_bernoulli, 10_000, lambda n: rng.random(n) < 0.05),
@@ -107,12 +107,15 @@ def cost():
     ]
     for name, make, n, draw in cases:
         log = pd.DataFrame(rng.standard_normal((n, 3)), columns=["0", "1", "2"])
-        log = log.assign(arm=rng.integers(4, size=n), reward=1.0 * draw(n))
+        log = log.assign(
+            arm=rng.integers(4, size=n), reward=1.0 * draw(n), day=14 * np.arange(n) // n
+        )
         context = {"x": np.ones(3)} if isinstance(make, partial) else None
         # The first pass pays for loading compiled kernels.
-        fit, checks = [seconds(make(4), part, context) for part in (log[:50], log)][-1]
-        rows.append({"model": name, "rows": n, "fit": fit, "checks": checks, "ratio": checks / fit})
-    show("CPU seconds", rows)
+        fit, doubts, checks = [seconds(make(4), part, context) for part in (log[:50], log)][-1]
+        ratios = {"doubts": doubts / fit, "all checks": checks / fit}
+        rows.append({"model": name, "rows": n, "fit": fit} | ratios)
+    show("CPU seconds of the fit, and the checks' time over that", rows)
 
 
 def seconds(model, log, context):
@@ -120,10 +123,13 @@ def seconds(model, log, context):
 
     def fit():
         bandits.append(bb.Bandit(model, context=context and ["x"], random_seed=0))
-        bandits[0].update_from(log)
+        bandits[0].update_from(log, time="day")
         bandits[0].summary(context)
 
-    return cpu_seconds(fit), cpu_seconds(lambda: problems(bandits[0], context))
+    fitting, view = cpu_seconds(fit), bandits[0].view()
+    checks = Checks(Standing(view, view.problem.contexts.for_value(context)))
+    doubting = cpu_seconds(lambda: checks.doubts.findings(None))
+    return fitting, doubting, doubting + cpu_seconds(checks.findings)
 
 
 if __name__ == "__main__":

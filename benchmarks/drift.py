@@ -68,7 +68,7 @@ def late():
 
 
 def daily():
-    """nutpie has the model by hand, in the quicker of its centred and non-centred forms."""
+    """nutpie has the model from ``to_pymc``, and by hand in its centred and non-centred forms."""
     rng = np.random.default_rng(0)
     logits = -3 + rng.normal(0, 0.08, (DAYS, 1)).cumsum(axis=0) + rng.normal(0, 0.02, ARMS)
     wins, bandit = (
@@ -87,7 +87,7 @@ def daily():
         cpu_seconds(lambda d=d: (add(d), bandit.summary())) for d in range(DAYS - LAST_DAYS, DAYS)
     ]
     rows = []
-    for form in "centred", "non-centred":
+    for form in "to_pymc", "centred", "non-centred":
         with pm.Model() as model:
             step, start = pm.HalfNormal("step", 0.2), pm.Normal.dist(-3, 1.5)
             if form == "centred":
@@ -97,7 +97,7 @@ def daily():
                 level = pt.concatenate([pm.Normal("first", -3, 1.5, shape=1), moves]).cumsum()
             logit = level[:, None] + pm.Normal("effect", 0, 0.5, shape=ARMS)
             pm.Binomial("wins", VISITORS, logit_p=logit, observed=wins)
-        compiled = nutpie.compile_pymc_model(model)
+        compiled = nutpie.compile_pymc_model(bandit.to_pymc() if form == "to_pymc" else model)
         theirs = cpu_seconds(
             lambda c=compiled: nutpie.sample(c, chains=4, cores=1, progress_bar=False, seed=0)
         )
