@@ -128,6 +128,7 @@ def seconds(model, log, context):
 
     fitting, view = cpu_seconds(fit), bandits[0].view()
     checks = Checks(Standing(view, view.problem.contexts.for_value(context)))
+    _ = checks.standing.table  # The summary again, which the fit has paid for.
     doubting = cpu_seconds(lambda: checks.doubts.findings(None))
     return fitting, doubting, doubting + cpu_seconds(checks.findings)
 

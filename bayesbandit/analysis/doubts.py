@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 
 from bayesbandit.analysis.datasets import beliefs_after
@@ -220,12 +221,16 @@ class Doubts:
             return None
         sums = np.zeros((4, n_arms, n_periods))
         for scorer, rows, periods in parts:
-            order = rows.arm.argsort(kind="stable")
-            arms, starts = np.unique(rows.arm[order], return_index=True)
-            for arm, own in zip(arms.tolist(), np.split(order, starts[1:]), strict=False):
-                slope, information = scorer.scores(arm, rows[own])
+            # Small integers sort by radix, which is several times as fast.
+            order = rows.arm.astype(np.min_scalar_type(n_arms)).argsort(kind="stable")
+            arms = np.flatnonzero(counts := np.bincount(rows.arm))
+            for arm, own in zip(
+                arms.tolist(), np.split(order, counts[arms].cumsum()), strict=False
+            ):
+                part, when = rows[own], periods[own]
+                slope, information = scorer.scores(arm, part)
                 for total, terms in zip(sums, (1, slope, slope**2, information), strict=True):
-                    total[arm] += np.bincount(periods[own], rows.weight[own] * terms, n_periods)
+                    total[arm] += np.bincount(when, part.weight * terms, n_periods)
         rounds, slopes, squares, information = sums
         centre, information = (
             own.sum(axis=1, keepdims=True) / rounds.sum(axis=1, keepdims=True)
@@ -265,8 +270,9 @@ class Doubts:
                 )
         elif view.log.end[1] > 1:
             rows, periods = view.log.dated(view.log.take(slice(None)))
-            rows = rows.with_weight(rows.weight * view.log.discount ** (periods.max() - periods))
-            _, periods = np.unique(periods, return_inverse=True)
+            if (discount := view.log.discount) < 1:
+                rows = rows.with_weight(rows.weight * discount ** (periods.max() - periods))
+            periods, _ = pd.factorize(periods, sort=True)
             if len(rounds := np.bincount(periods, rows.weight)) > _MOST_PERIODS:
                 periods = (_MOST_PERIODS * (rounds.cumsum() - rounds) / rounds.sum()).astype(int)[
                     periods
@@ -311,14 +317,13 @@ class Doubts:
             axis=1
         ) > _CHANCE * np.sqrt(len(gap))
         rows = standing.view.log.weighted()
-        rows = rows[is_tied[rows.arm]]
         # So many rounds of both have long outweighed any prior that is not in conflict with them.
         if (
             np.bincount(rows.arm, minlength=len(is_tied))[[standing.leader, rival]].min()
             > _MOST_ROWS
         ):
             return 0.0
-        rows = rows.merged()
+        rows = rows[is_tied[rows.arm]].merged()
         n = max(min(len(gap), _MOST_ROWS * _PERIOD_DRAWS // max(len(rows), 1)), _MOST_PERIODS)
         fit = (
             standing.view.problem.likelihood.pointwise(standing.parameters[:n], rows) @ rows.weight

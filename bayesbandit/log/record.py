@@ -238,7 +238,7 @@ class Log:
         if "trials" in columns:
             rows, sources = totals.stand_ins(self.problem, columns, rows.weight)
             return rows, columns["period"][sources]
-        return rows[sources], columns["period"][sources]
+        return rows if len(sources) == len(rows) else rows[sources], columns["period"][sources]
 
     def weigh(self, columns: Columns, period: int | None = None) -> Rows:
         """As some rows count in a period, by default the latest."""
