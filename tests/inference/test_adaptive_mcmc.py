@@ -26,7 +26,7 @@ def live_run(model, horizon, seed):
     world = World(bandit.view().problem, source, seed)
     [contexts] = world.context_tables(range(1), horizon, world.problem, fixed={})
     rewards = np.concatenate(
-        [s.outcomes[0, ..., 0] for s in world.stretches(range(1), horizon, contexts)]
+        [s.outcomes[0, ..., 0] for s in world.stretches(range(1), horizon, 1, contexts)]
     )
     for x, row in zip(contexts[0], rewards, strict=True):
         context = source and {"x": x}
