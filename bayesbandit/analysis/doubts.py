@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from bayesbandit.analysis.datasets import beliefs_after
+from bayesbandit.analysis.datasets import beliefs_after, period_ends
 from bayesbandit.analysis.population import rows_in
 from bayesbandit.analysis.scores import Scorer
 from bayesbandit.analysis.standing import Finding, Standing, spread_of
@@ -260,7 +260,7 @@ class Doubts:
         """Rows with what scores them, and their periods, numbered from 0."""
         view = self.standing.view
         if view.problem.moves:
-            ends = np.unique(view.log["period"], return_counts=True)[1].cumsum()[-_MOST_PERIODS:]
+            ends = period_ends(view.log, len(view.log))[-_MOST_PERIODS:]
             for position, (posterior, rows) in enumerate(beliefs_after(view, ends)):
                 draws = posterior.draw_parameters(_PERIOD_DRAWS)[0]
                 yield (

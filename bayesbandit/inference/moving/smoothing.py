@@ -30,14 +30,13 @@ class Smoother:
     def __init__(self, problem: Problem, timeline: Timeline, seed: int, memo: Memo) -> None:
         rows, periods, self._present = flat_timeline(timeline)
         self._problem, self.walk = problem, None
-        self._rows = Rows(
-            rows.arm, rows.outcomes, np.column_stack([rows.contexts, periods]), rows.weight
-        ).merged()
         n_steps = 2 ** ceil(log2(max(self._present, _LEAST_STEPS)))
         is_small = (
             n_steps <= _MOST_STEPS and n_steps * problem.motion.is_moving.sum() <= _MOST_COORDINATES
         )
         if is_small and len(rows):
+            contexts = np.column_stack([rows.contexts, periods])
+            self._rows = Rows(rows.arm, rows.outcomes, contexts, rows.weight).merged()
             with spinner("Compiling and tuning"):
                 self.walk = self._started(n_steps, periods.max(), seed, memo)
 
