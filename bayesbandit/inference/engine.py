@@ -110,12 +110,15 @@ class Draws:
         By how much shared ancestry inflates the variance of an average, less one.
     block : int
         The length of the runs within which consecutive draws are correlated.
+    stride : int
+        One draw in so many is the chain's own. The others are recycled from its way there.
     """
 
     parameters: np.ndarray
     stats: Mapping[str, np.ndarray] = field(default_factory=dict)
     redundancy: float = 0.0
     block: int = 1
+    stride: int = 1
 
 
 class Chains(NamedTuple):

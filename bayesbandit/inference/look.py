@@ -19,7 +19,7 @@ FEW = 2048
 # Beyond this error, a P(best) is refused.
 _WORST_ERROR = 0.02
 # Fewer draws would misjudge their own error, and the tails of a value.
-_LEAST_DRAWS, _MOST_DRAWS = 2000, 200_000
+_LEAST_DRAWS, _MOST_DRAWS = 1000, 200_000
 # A small tolerance may take up to this many over its square.
 _MOST_WORTH = 3
 _LEAST_KEPT = 400  # Draws of the values, however many the arms: a mean to 1/20 of a deviation.
@@ -112,11 +112,12 @@ class Look:
         In that order, ArviZ sees whatever correlation the moves left.
         """
         first = next(self._chains.batches(chain))
+        n *= first.stride
         batches = list(islice(self._chains.batches(chain), -(-n // len(first.parameters))))
 
         def joined(arrays: list[np.ndarray]) -> np.ndarray:
             shape = (len(arrays) * len(arrays[0]), *arrays[0].shape[1:])
-            return np.stack(arrays, axis=int(first.block == 1)).reshape(shape)[:n]
+            return np.stack(arrays, axis=int(first.block == 1)).reshape(shape)[: n : first.stride]
 
         stats = {name: joined([batch.stats[name] for batch in batches]) for name in first.stats}
         return Draws(joined([batch.parameters for batch in batches]), stats)
@@ -168,10 +169,8 @@ class Look:
             parameters = np.concatenate([batch.parameters for batch in batches])
             values = Population.of(context).values(self.problem, parameters)
             values = values.reshape(N_CHAINS, -1, values.shape[1])
-            is_best, n_draws = (
-                best_shares(values, available),
-                n_batches * N_CHAINS * values.shape[1],
-            )
+            is_best = best_shares(values, available)
+            n_draws = n_batches * len(parameters) / batches[0].stride
             # Each particle is a Markov chain of its own, and each block of a long chain nearly
             # so. The spread of their averages gives the error.
             if (block := batches[0].block) == 1:

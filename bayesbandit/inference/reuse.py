@@ -81,4 +81,4 @@ def resampled(draws: Draws, gains: np.ndarray, rng: np.random.Generator) -> Draw
     stats["lp"] = stats["lp"] + gains[chosen]
     # Copies within a block show in the spread of its average. Elsewhere they must be counted.
     inflation = (1 + draws.redundancy) * (1 + redundancy(chosen) * (draws.block == 1))
-    return Draws(draws.parameters[chosen], stats, inflation - 1, draws.block)
+    return Draws(draws.parameters[chosen], stats, inflation - 1, draws.block, draws.stride)

@@ -43,6 +43,7 @@ _LOOKS = 100  # A large batch is as a rule followed by a look, which takes about
 # second number, even chains that mix poorly are the better bet.
 _WIDE, _BEYOND_PARTICLES = 40, 200
 # New modes come with new data, so NUTS starts cold again when the rounds have grown so many times.
+# Single rounds also wait until they have cost as much as a warm-up, unless there may be modes.
 _GROWTH, _LEAST_ROUNDS = 3, 300
 # Taking rows back divides by their likelihood. Those weights have a finite variance only if the
 # rows hold under half of the information in any direction, and their ESS does not show it. A share
@@ -268,7 +269,10 @@ class SamplingEngine(Engine[Sampled]):
             state = state._replace(
                 past=past, debt=max(state.debt + saving * (rows.shape[1] == 1), 0)
             )
-            if state.rounds >= max(_GROWTH * state.checked, _LEAST_ROUNDS):
+            can_wait = rows.shape[1] == 1 and not self._density.may_have_modes
+            if state.rounds >= max(
+                _GROWTH * state.checked, _WARM_UP if can_wait else _LEAST_ROUNDS
+            ):
                 return self._started_cold(state, stream) or self._as_particles(state, stream), None
             walk = self._nuts.observe(sampler, rows[0], past, discount, stream)
             state = state._replace(sampler=walk)

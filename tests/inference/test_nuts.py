@@ -235,9 +235,9 @@ def test_a_spread_that_rounding_erases_makes_no_false_peak():
 
 def test_chains_that_do_not_move_leave_the_posterior_to_the_particles(monkeypatch):
     def frozen(self, target, start, n, *settings):
-        points, gradients, stats = run(self, target, start, n, *settings)
+        points, gradients, stats, recycled = run(self, target, start, n, *settings)
         stats[:, kernel.STATS.index("acceptance_rate")] = 0.0
-        return np.zeros_like(points), gradients, stats
+        return np.zeros_like(points), gradients, stats, recycled
 
     run = Ensemble.run
     monkeypatch.setattr(Ensemble, "run", frozen)

@@ -31,11 +31,15 @@ def test_a_transition_keeps_a_skewed_density(metric, step_size, depth):
     density = boxed(log_gammas, numba.types.FunctionType(SIGNATURE))
     data = np.zeros(3), np.zeros(0, np.int64), np.zeros(0), SHAPES
     rng = Stream(np.random.default_rng(0)).boxed
-    points, *_ = trace = tuple(np.zeros((N + 1, width)) for width in (3, 3, len(kernel.STATS)))
+    shapes = (3,), (3,), (len(kernel.STATS),), (3, 4)
+    points, *_, recycled = trace = tuple(np.zeros((N + 1, *shape)) for shape in shapes)
     kernel.sample(density, data, tuple(metric), trace, step_size, 0.8, 0.0, depth, rng)
-    deviations = (points[1:] - special.digamma(SHAPES)).reshape(50, -1, 3)
-    assert_mean(deviations.mean(axis=1), 0)
-    assert_mean((deviations**2).mean(axis=1), special.polygamma(1, SHAPES))
+    for draws in points, recycled[:, 0, :3], recycled[:, 2, :3]:
+        deviations = (draws[1:] - special.digamma(SHAPES)).reshape(50, -1, 3)
+        assert_mean(deviations.mean(axis=1), 0)
+        assert_mean((deviations**2).mean(axis=1), special.polygamma(1, SHAPES))
+    drawn, log_density = recycled[1:, :, :3], recycled[1:, :, 3]
+    np.testing.assert_allclose(log_density, np.sum(SHAPES * drawn - np.exp(drawn), axis=2))
 
 
 def test_the_metric_of_a_gaussian_whitens_it():

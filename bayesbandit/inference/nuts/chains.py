@@ -115,19 +115,21 @@ class Ensemble(NamedTuple):
         stream: Stream,
         rate: float = 0.0,
         depth: int = MAX_DEPTH,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """``n`` transitions of one chain, after a first row for its start."""
+        n_recycled: int = 0,
+    ) -> tuple[np.ndarray, ...]:
+        """The kernel's trace of ``n`` transitions of one chain, after a first row for its start."""
         data, metric = (self.mask, *target.features), tuple(self.metric)
         settings = self.step_size, self.acceptance, rate, depth
         points, gradients = np.empty((n + 1, len(start))), np.empty((n + 1, len(start)))
-        points[0], trace = start, (points, gradients, np.zeros((n + 1, len(kernel.STATS))))
+        stats, points[0] = np.zeros((n + 1, len(kernel.STATS))), start
+        trace = points, gradients, stats, np.empty((n + 1, n_recycled, len(start) + 1))
         kernel.sample(target.density.boxed, data, metric, trace, *settings, stream.boxed)
         return trace
 
     def advanced(
         self, target: JointTarget, n: int, stream: Stream, rate: float = 0.0, depth: int = MAX_DEPTH
     ) -> tuple["Ensemble", Trace]:
-        runs = [self.run(target, start, n, stream, rate, depth) for start in self.points]
+        runs = [self.run(target, start, n, stream, rate, depth)[:3] for start in self.points]
         trace = Trace(*(np.stack(arrays)[:, 1:] for arrays in zip(*runs, strict=True)))
         step_size = np.exp(np.median(np.log(trace.stat("step_size")[:, n // 2 :]).mean(axis=1)))
         points, gradients = trace.points[:, -1].copy(), trace.gradients[:, -1].copy()

@@ -6,6 +6,9 @@ which is far less than the overhead of a call to a general sampler, so the loop 
 
 Momenta are in whitened coordinates. The metric is a scale for each coordinate, and then a stretch
 along a few orthonormal axes.
+
+Any point of a trajectory, picked by its weight, is a draw of the posterior. So a look *recycles*
+several from each (Nishimura and Dunson 2020), at no cost in gradients.
 """
 
 from typing import Any
@@ -17,7 +20,11 @@ from bayesbandit.compiling import kernel
 STATS = ("lp", "acceptance_rate", "n_steps", "diverging", "energy", "step_size")
 _DIVERGENT_ENERGY = 1000.0  # As in Stan and PyMC.
 _JITTER = 0.2  # A varying step keeps trajectories from resonating with the posterior's period.
+_USUAL_LEAVES = 32
 _FAST = {"reassoc", "contract"}
+# The rows of a leaf. Its travel is its whitened distance from the start. The first two rows end
+# with its log density, and the third with its log weight.
+_POINT, _GRADIENT, _MOMENTUM, _TRAVEL = range(4)
 
 
 @kernel(fastmath=_FAST)
@@ -40,23 +47,21 @@ def _dot(first: np.ndarray, second: np.ndarray) -> float:
 
 
 @kernel(fastmath=_FAST)
-def _turns(
-    first: np.ndarray, before: np.ndarray, middle: np.ndarray, last: np.ndarray, after: np.ndarray
-) -> bool:
+def _turns(leaves: np.ndarray, first: int, inner: int, middle: int, last: int, way: int) -> bool:
     """Whether a tree turns back, or either half does with the nearest leaf of the other.
 
-    ``before`` and ``after`` are the running sums of momenta around it, and ``middle`` marks its
-    second half. Without the last two checks, a trajectory that comes full circle would go on.
+    Its halves go from ``first`` to ``inner``, and from ``middle`` to ``last``. Without the last two
+    checks, a trajectory that comes full circle would go on.
     """
-    a = b = c = d = e = f = 0.0
-    for i in range(len(first)):
-        whole = after[i] - before[i]
-        left = middle[2, i] - before[i] + middle[1, i]
-        right = after[i] - middle[2, i] + middle[0, i]
-        a, b = a + whole * first[i], b + whole * last[i]
-        c, d = c + left * first[i], d + left * middle[1, i]
-        e, f = e + right * middle[0, i], f + right * last[i]
-    return min(a, b, c, d, e, f) <= 0
+    for start, end in (first, last), (first, middle), (inner, last):
+        at_start = at_end = 0.0
+        for i in range(leaves.shape[2] - 1):
+            gap = leaves[end, _TRAVEL, i] - leaves[start, _TRAVEL, i]
+            at_start += gap * leaves[start, _MOMENTUM, i]
+            at_end += gap * leaves[end, _MOMENTUM, i]
+        if min(way * at_start, way * at_end) <= 0:
+            return True
+    return False
 
 
 @kernel()
@@ -78,97 +83,91 @@ def sample(
     max_depth: int,
     boxed_rng: Any,
 ) -> None:
-    """Fill in the points, gradients and ``STATS`` of ``trace``, from its first point.
+    """Fill in the points, gradients, ``STATS`` and recycled points of ``trace``, from its first.
 
-    After each draw, the log step size moves by ``adaptation_rate`` times the excess acceptance.
+    The last are shaped (draw, any number, coordinate and then log density). After each draw, the
+    log step size moves by ``adaptation_rate`` times the excess acceptance.
     """
     (mask, integers, reals, weight), (scale, axes, stretch) = data, metric
-    points, gradients, stats = trace
+    points, gradients, stats, recycled = trace
     function, rng, size = density.item, boxed_rng.item, len(scale)
-    gradient = function((points[0], mask, integers, reals, weight))[0]
-    stats[0, 0] = gradient[size]
-    _put(gradients[0], gradient)
-    stats[0, 5] = step_size
-
-    ends, momenta, forces = np.empty((2, size)), np.empty((2, size)), np.empty((2, size))
-    # For each open subtree: the momentum before it and its own first, and the sum before it.
-    marks = np.empty((max_depth + 1, 3, size))
-    total, added, velocity = np.empty(size), np.empty(size), np.empty(size)
-    candidate, candidate_gradient = np.empty(size), np.empty(size)
+    # In the order in which they are made, so that each subtree is a run of them.
+    leaves = np.empty((_USUAL_LEAVES, 4, size + 1))
+    forces, velocity = np.empty((2, size)), np.empty(size)
+    _put(leaves[0, _POINT, :size], points[0])
+    _put(leaves[0, _GRADIENT], function((points[0], mask, integers, reals, weight))[0])
+    _put(gradients[0], leaves[0, _GRADIENT])
+    stats[0, 0] = leaves[0, _POINT, size] = leaves[0, _GRADIENT, size]
     for draw in range(1, len(points)):
-        _put(points[draw], points[draw - 1])
-        _put(gradients[draw], gradients[draw - 1])
-        lp = candidate_lp = stats[draw - 1, 0]
+        leaves[0, _MOMENTUM:] = 0.0
         for i in range(size):
-            total[i] = momenta[0, i] = momenta[1, i] = rng.standard_normal()
-            ends[0, i] = ends[1, i] = points[draw, i]
-            forces[0, i] = scale[i] * gradients[draw, i]
+            leaves[0, _MOMENTUM, i] = rng.standard_normal()
+            forces[0, i] = scale[i] * leaves[0, _GRADIENT, i]
         _stretch(forces[0], axes, stretch)
         _put(forces[1], forces[0])
-        energy = _dot(total, total) / 2 - lp
+        energy = _dot(leaves[0, _MOMENTUM], leaves[0, _MOMENTUM]) / 2 - leaves[0, _POINT, size]
         step = step_size * (1 + _JITTER * (2 * rng.random() - 1))
-        log_weight, n_steps, accepted, diverging, has_turned = 0.0, 0, 0.0, False, False
+        log_weight, accepted, diverging, has_turned = 0.0, 0.0, False, False
+        chosen = far = near = last = 0
+        n_leaves, way = 1, 1
 
-        for depth in range(max_depth):
-            side = int(rng.random() < 0.5)
-            point, momentum, force = ends[side], momenta[side], forces[side]
-            signed, log_added = step * (2 * side - 1), -np.inf
-            added[:] = 0.0
-            for leaf in range(1 << depth):
-                # A subtree of 1, 2, 4, ... leaves opens and closes at multiples of its length.
-                n_opening = 0
-                while n_opening <= depth and leaf % (1 << n_opening) == 0:
-                    _put(marks[n_opening, 0], momentum)
-                    _put(marks[n_opening, 2], added)
-                    n_opening += 1
+        while n_leaves < 1 << max_depth and not has_turned:
+            if rng.random() < 0.5:
+                far, near, way = near, far, -way
+            if n_leaves == len(leaves):
+                leaves = np.concatenate((leaves, leaves))
+            force, signed, log_added, candidate = forces[int(way > 0)], step * way, -np.inf, 0
+            for last in range(n_leaves, 2 * n_leaves):
+                old, new = leaves[near if last == n_leaves else last - 1], leaves[last]
+                point, momentum = new[_POINT, :size], new[_MOMENTUM, :size]
                 for i in range(size):
-                    momentum[i] += signed / 2 * force[i]
-                    velocity[i] = momentum[i]
+                    velocity[i] = momentum[i] = old[_MOMENTUM, i] + signed / 2 * force[i]
+                    new[_TRAVEL, i] = old[_TRAVEL, i] + signed * momentum[i]
                 _stretch(velocity, axes, stretch)
                 for i in range(size):
-                    point[i] += signed * scale[i] * velocity[i]
-                gradient = function((point, mask, integers, reals, weight))[0]
-                new_lp = gradient[size]
+                    point[i] = old[_POINT, i] + signed * scale[i] * velocity[i]
+                _put(new[_GRADIENT], function((point, mask, integers, reals, weight))[0])
                 for i in range(size):
-                    force[i] = scale[i] * gradient[i]
+                    force[i] = scale[i] * new[_GRADIENT, i]
                 _stretch(force, axes, stretch)
                 for i in range(size):
                     momentum[i] += signed / 2 * force[i]
-                gain, n_steps = energy + new_lp - _dot(momentum, momentum) / 2, n_steps + 1
-                if not np.isfinite(gain) or gain < -_DIVERGENT_ENERGY:
-                    diverging = True
+                lp = new[_POINT, size] = new[_GRADIENT, size]
+                gain = new[_MOMENTUM, size] = energy + lp - _dot(momentum, momentum) / 2
+                diverging = not np.isfinite(gain) or gain < -_DIVERGENT_ENERGY
+                if diverging:
                     break
                 accepted += np.exp(min(gain, 0.0))
                 log_added = np.logaddexp(log_added, gain)
                 if rng.random() < np.exp(gain - log_added):
-                    candidate_lp = new_lp
-                    _put(candidate, point)
-                    _put(candidate_gradient, gradient)
-
-                for level in range(n_opening):
-                    _put(marks[level, 1], momentum)
-                for i in range(size):
-                    added[i] += momentum[i]
-                for level in range(1, depth + 1):
-                    if (leaf + 1) % (1 << level):
-                        break
-                    first, before = marks[level, 1], marks[level, 2]
-                    has_turned |= _turns(first, before, marks[level - 1], momentum, added)
+                    candidate = last
+                # A subtree of 2, 4, 8, ... leaves closes at multiples of its length.
+                half = 1
+                while half < n_leaves and (last + 1) % (2 * half) == 0 and not has_turned:
+                    middle = last + 1 - half
+                    has_turned = _turns(leaves, middle - half, middle - 1, middle, last, way)
+                    half *= 2
                 if has_turned:
                     break
             if diverging or has_turned:
                 break
             # Favouring the new half moves further than a draw in proportion would.
             if rng.random() < np.exp(log_added - log_weight):
-                lp = candidate_lp
-                _put(points[draw], candidate)
-                _put(gradients[draw], candidate_gradient)
+                chosen = candidate
             log_weight = np.logaddexp(log_weight, log_added)
-            for i in range(size):
-                velocity[i] = -total[i]
-                total[i] += added[i]
-            if _turns(momenta[1 - side], velocity, marks[depth], momentum, added):
-                break
+            has_turned = _turns(leaves, far, near, n_leaves, last, way)
+            near, n_leaves = last, 2 * n_leaves
 
-        step_size *= np.exp(adaptation_rate * (accepted / n_steps - target_acceptance))
-        stats[draw] = lp, accepted / n_steps, float(n_steps), 1.0 * diverging, energy, step_size
+        # Systematic resampling, with the levels turned so that each by itself is uniform.
+        ends = np.exp(leaves[: n_leaves - 1, _MOMENTUM, size] - log_weight).cumsum()
+        level = rng.random()
+        for j in range(recycled.shape[1]):
+            leaf = np.searchsorted(ends, (level + j / recycled.shape[1]) % 1)
+            _put(recycled[draw, j], leaves[leaf, _POINT])
+        _put(leaves[0, _POINT], leaves[chosen, _POINT])
+        _put(leaves[0, _GRADIENT], leaves[chosen, _GRADIENT])
+        _put(points[draw], leaves[0, _POINT])
+        _put(gradients[draw], leaves[0, _GRADIENT])
+        step_size *= np.exp(adaptation_rate * (accepted / last - target_acceptance))
+        lp = leaves[0, _POINT, size]
+        stats[draw] = lp, accepted / last, float(last), 1.0 * diverging, energy, step_size

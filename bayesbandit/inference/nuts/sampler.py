@@ -13,10 +13,10 @@ import numpy as np
 from scipy import optimize, special
 
 from bayesbandit.inference.density.joint import Features, JointDensity, JointTarget
-from bayesbandit.inference.engine import Chains, Draws, Refit
+from bayesbandit.inference.engine import REFIT_DRAWS, Chains, Draws, Refit
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.chains import Ensemble, Trace
-from bayesbandit.inference.nuts.warmup import NEARBY, cold_start, settled
+from bayesbandit.inference.nuts.warmup import NEARBY, VAST, cold_start, settled
 from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS
 from bayesbandit.inference.state import Past
 from bayesbandit.model.problem import Problem
@@ -27,8 +27,8 @@ from bayesbandit.schema.rows import Rows
 _LIVE_RATE = 0.03
 _LEAST_RECENT, _MOST_RECENT = 32, 100  # The draws of each chain that a new metric is fitted to.
 FORGETTING = 30  # The transitions after which a copy shares nothing with its original.
-_REFIT_DRAWS = 1000
 _BATCH = 64
+_RECYCLED = 4  # The draws from each trajectory. More would tell next to nothing.
 _BLOCK = 32  # Averages of this many draws are nearly independent, even where NUTS mixes slowly.
 _MOST_CARE = 4  # What diverges with steps that were shortened so often is too sharp for any.
 _BURN_IN = 8  # Chains beyond the fourth share their start with another.
@@ -127,6 +127,7 @@ class Nuts:
     def chains(self, walk: Walk, seed: int) -> Chains:
         target = JointTarget(self.density, walk.features)
         tuned = settled(walk.chains, target, Stream(generator(seed, "tuning")))
+        k = _RECYCLED if self.density.size < VAST else 1
 
         @cache
         def careful(level: int) -> Ensemble:
@@ -139,17 +140,20 @@ class Nuts:
             stream, chains, level = Stream(generator(seed, chain)), tuned, 0
             start, n = tuned.points[chain % N_CHAINS], _BATCH + _BURN_IN
             while True:
-                points, _, stats = chains.run(target, start, n, stream)
-                named = dict(zip(kernel.STATS, stats[-_BATCH:].T, strict=True))
+                points, _, stats, others = chains.run(target, start, n, stream, n_recycled=k - 1)
+                named = dict(zip(kernel.STATS, stats[-_BATCH:].repeat(k, axis=0).T, strict=True))
                 if level < _MOST_CARE and named["diverging"].any():
                     chains = careful(level := level + 1)
                     continue
+                own = np.column_stack([points, stats[:, 0]])[:, None]
+                drawn = np.concatenate([own, others], axis=1)[-_BATCH:].reshape(k * _BATCH, -1)
                 named |= {
+                    "lp": drawn[:, -1].copy(),
                     "diverging": named["diverging"] > 0,
                     "n_steps": named["n_steps"].astype(int),
                 }
-                parameters = self.density.coordinates.parameters(points[-_BATCH:], chains.mask)
-                yield Draws(parameters, named, block=_BLOCK)
+                parameters = self.density.coordinates.parameters(drawn[:, :-1], chains.mask)
+                yield Draws(parameters, named, block=k * _BLOCK, stride=k)
                 start, n = points[-1].copy(), _BATCH
 
         return Chains(batches, DEAR_TOLERANCE)
@@ -180,7 +184,7 @@ class Nuts:
         """Draws from a cold start, and each chain's estimate of the log normalising constant."""
         target, stream = self._target(rows), Stream(rng)
         chains, _ = cold_start(target, lambda points: 0 * points[:, :1], stream)
-        chains, trace = (chains or walk.chains).advanced(target, _REFIT_DRAWS, stream)
+        chains, trace = (chains or walk.chains).advanced(target, REFIT_DRAWS // N_CHAINS, stream)
         points = trace.points.reshape(-1, self.density.size)
         parameters = self.density.coordinates.parameters(points, chains.mask)
         return parameters, log_normalisers(chains, target, trace, rng)

@@ -19,7 +19,8 @@ from bayesbandit.randomness import Stream
 
 # Each start is a chance to find a mode, and costs a short warm-up.
 _N_STARTS = 10
-_VAST = 1000  # With so many coordinates, a few more starts would explore next to nothing.
+VAST = 1000
+"""With so many coordinates, more starts would explore next to nothing, and draws are bulky."""
 _PRIOR_DRAWS = 200
 # Far from the posterior, long trajectories under a poor metric are wasted.
 _EARLY_DEPTH, _EARLY_WINDOW, _MOST_EARLY_WINDOWS, _EARLY_RATE = 6, 10, 60, 1.0
@@ -27,6 +28,8 @@ _EARLY_DEPTH, _EARLY_WINDOW, _MOST_EARLY_WINDOWS, _EARLY_RATE = 6, 10, 60, 1.0
 _NEGLIGIBLE_MASS = 15.0
 # Chains in separate modes are far beyond this R-hat. Slow ones pass it in a few longer windows.
 _DISAGREEMENT, _CHECKS = 1.3, (40, 120, 360)
+# Beyond this squared shift for each coordinate, the old metric says little about the new posterior.
+_FAR = 1000.0
 NEARBY = 4.0
 """A squared shift, in standard deviations, that one transition makes up for."""
 
@@ -68,10 +71,11 @@ def settled(chains: Ensemble, target: JointTarget, stream: Stream) -> Ensemble:
     shift = np.mean([chains.shift(index, slope) for index, slope in enumerate(gradients)])
     if shift <= NEARBY:
         return chains
-    # Half as much data again shifts each coordinate by about one standard deviation.
-    if not shift <= NEARBY + 2 * target.density.size:
+    if not shift <= _FAR * target.density.size:
         chains = _descended(target, chains.points, chains.mask, stream)
         chains = chains.retuned(target, 25, stream)[0]
+    else:
+        chains = chains.advanced(target, _EARLY_WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)[0]
     return chains.retuned(target, 50, stream)[0].with_step_settled(target, stream)
 
 
@@ -122,7 +126,7 @@ def _dispersed_starts(target: JointTarget, mask: np.ndarray, stream: Stream) -> 
     centred = target.density.prior.draw_free(stream.rng, _PRIOR_DRAWS)
     draws = np.ma.masked_invalid(target.density.coordinates.converted(centred, 0 * mask, mask))
     origin = np.clip(0.0, draws.min(axis=0).filled(0.0), draws.max(axis=0).filled(0.0))
-    starts, n_starts = [], _N_STARTS if target.density.size < _VAST else N_CHAINS
+    starts, n_starts = [], _N_STARTS if target.density.size < VAST else N_CHAINS
     for draw in draws[: 4 * _N_STARTS].filled(0.0):
         near = origin + stream.rng.uniform(-1, 1, len(origin))
         floor = -100 * (abs(target(near, mask)[0]) + target.density.size)
