@@ -35,6 +35,10 @@ def generator(seed: int, *purpose: str | int) -> np.random.Generator:
     return np.random.default_rng(derived_seed(seed, *purpose))
 
 
+def new_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(np.iinfo(np.int64).max))
+
+
 class Stream:
     """A Generator, ``rng``, and the same one in a box, ``boxed``.
 

@@ -10,6 +10,7 @@ from scipy import special
 
 from bayesbandit.errors import DataError
 from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.numerics import AT_ONCE
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.labels import Arms
 from bayesbandit.schema.rows import Rows, Timeline
@@ -93,7 +94,19 @@ class Marginals(NamedTuple):
 TOLERANCE = 0.004
 """The standard error in P(best) that a look aims at, where draws are cheap."""
 
-REFIT_DRAWS = 4000
+CHAIN_DRAWS, N_CHAINS = 1000, 4
+"""A fit, as PyMC makes one by default."""
+
+REFIT_DRAWS = N_CHAINS * CHAIN_DRAWS
+
+STACKED, SEPARATE = 100, 10
+"""Replications to play side by side: if they are sampled together, and if one by one. More would
+gain little, and leave workers idle."""
+
+MOST_ITERATIONS = 100
+"""Whatever has not settled after so many steps never will."""
+
+_BATCH_RANGE = 100, 20_000  # Independent draws that are made at once.
 
 
 @dataclass(frozen=True)
@@ -138,6 +151,13 @@ class Refit(NamedTuple):
     parameters: np.ndarray
     log_evidence: float
     log_evidence_error: float
+
+    @classmethod
+    def pooled(cls, draws: list[np.ndarray], log_evidences: list[float]) -> "Refit":
+        """From independent runs, whose spread gives the error."""
+        evidence = special.logsumexp(log_evidences, b=1 / len(draws))
+        error = np.std(log_evidences, ddof=1) / np.sqrt(len(draws))
+        return cls(np.concatenate(draws), float(evidence), float(error))
 
 
 class Engine[State](ABC):
@@ -224,13 +244,7 @@ class Engine[State](ABC):
 
     def chains(self, state: State, seed: int) -> Chains:
         """For a look at one replication."""
-
-        def batches(chain: int) -> Iterator[Draws]:
-            stream = Stream(generator(seed, chain))
-            while True:
-                yield Draws(self.draw(state, batch_size(self.problem), stream, False)[1][0])
-
-        return Chains(batches)
+        return _independent(self.problem, seed, lambda s, n: self.draw(state, n, s, False)[1][0])
 
     def refit(self, state: State, timeline: Timeline, seed: int) -> Refit:
         """Start again from the prior with one replication's rows, as a check on a state."""
@@ -278,18 +292,18 @@ def engine_of[E: Engine[Any]](problem: Problem, kind: type[E]) -> E:
     return kind(problem)
 
 
-def batch_size(problem: Problem) -> int:
-    """How many independent draws to make at once: about half a million numbers."""
-    return int(np.clip(500_000 // (problem.layout.size + len(problem.arms)), 100, 20_000))
-
-
 def prior_chains(problem: Problem, seed: int) -> Chains:
     """Independent draws of a prior that can be drawn from directly."""
+    return _independent(problem, seed, lambda s, n: problem.prior.draw_parameters(s.rng, n))
+
+
+def _independent(problem: Problem, seed: int, draw: Callable[[Stream, int], np.ndarray]) -> Chains:
+    n = int(np.clip(2 * AT_ONCE // (problem.layout.size + len(problem.arms)), *_BATCH_RANGE))
 
     def batches(chain: int) -> Iterator[Draws]:
-        rng = generator(seed, chain)
+        stream = Stream(generator(seed, chain))
         while True:
-            yield Draws(problem.prior.draw_parameters(rng, batch_size(problem)))
+            yield Draws(draw(stream, n))
 
     return Chains(batches)
 

@@ -13,7 +13,8 @@ from numba.extending import register_jitable
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import InferenceError
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.modes import HUGE, robust_spread
+from bayesbandit.inference.density.modes import robust_spread
+from bayesbandit.numerics import HALF_DIGITS, HUGE, ROUNDING
 
 PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
 """``PRIOR`` and ``LIKELIHOOD`` are logs. ``MASS`` is the share that lies before a node."""
@@ -21,7 +22,8 @@ PLACE, PRIOR, LIKELIHOOD, MASS = range(-4, 0)
 MOST_DOUBT = 0.03
 """A Gaussian meets this with cells 0.4 deviations wide. Its CDF is then right to 0.001."""
 
-_AIM = MOST_DOUBT / 64  # A grid that is refined this far lasts until the rows are many times more.
+# Cells that are four times narrower than they need be last until the rows are many times more.
+_AIM = MOST_DOUBT / 4**3
 _ENOUGH = MOST_DOUBT / 4  # Another pass over the rows is not worth making for less.
 _MOST_PARTS = 8  # A cell in great doubt says little about where in it the nodes are needed.
 _MOST_NODES = 100_000  # Only a density that is rough everywhere needs more.
@@ -30,15 +32,14 @@ _WALL = 300.0  # What a wall counts as a bend, so that its cell has under 1e-4 o
 # log of their ratio of widths, times the bend that it shows. No one round adds over so many nats.
 _SPIKE, _NATS_A_ROUND = 8.0, 100.0
 _MARGIN = 2.0  # Refining is so many times as cautious as checking, or each round would call for it.
-_WIDEST = 1e12  # A heavy tail is hollow for ever, so wider cells are split only if they bulge.
+_WIDEST = 1 / ROUNDING  # A heavy tail is hollow for ever, so wider cells must bulge to be split.
 _NEGLIGIBLE = -60.0  # In nats below the peak. A Cauchy's tail has 1e-13 of its mass beyond.
-_LEVEL = 1e-5  # A cell whose ends differ by fewer nats is level, and differences would lose digits.
-_ROUNDING = 1e-12  # The relative error of a sum of many log densities.
 # Distances from the prior's centre in its own spreads, out to 1e26. The nodes of an outline are a
 # third apart at first, and the survey for the prior's peaks is 200 times finer.
-_SURVEY = np.sinh(4 * np.sinh(np.linspace(-3.4, 3.4, 84 * 200 + 1)))
-_LADDER = np.concatenate([[-(HUGE**2)], _SURVEY[::200], [HUGE**2]])
-_ZOOMS, _ZOOM = 16, np.linspace(0, 1, 33)  # Each is 16 times closer, so they exhaust a float.
+_RUNGS, _FINER = 84, 200
+_SURVEY = np.sinh(4 * np.sinh(3.4 * np.linspace(-1, 1, _RUNGS * _FINER + 1)))
+_LADDER = np.concatenate([[-(HUGE**2)], _SURVEY[::_FINER], [HUGE**2]])
+_ZOOM = 16  # A search looks so many times closer, so many times over, which exhausts a float.
 
 
 def outline(density: Density, block: int, sheets: np.ndarray, draws: np.ndarray) -> np.ndarray:
@@ -106,7 +107,7 @@ def _split(grid: np.ndarray, parts: np.ndarray, target: Target) -> np.ndarray:
 def _about_peaks(heights: np.ndarray) -> np.ndarray:
     """The positions of the local maxima and the edges of the support, and of their neighbours."""
     middle, sides = heights[1:-1], np.array([heights[:-2], heights[2:]])
-    stands_out = middle - sides.min(axis=0) > _ROUNDING * (1 + np.abs(middle))
+    stands_out = middle - sides.min(axis=0) > ROUNDING * (1 + np.abs(middle))
     is_extreme = (middle >= sides.max(axis=0)) | np.isinf(sides).any(axis=0)
     return (np.flatnonzero(stands_out & is_extreme)[:, None] + np.arange(3)).ravel()
 
@@ -122,10 +123,12 @@ def _with_footholds(grid: np.ndarray, target: Target) -> np.ndarray:
         nodes = sheet
         if target.density.is_discrete.all() or _is_alive(sheet):
             continue
-        for _ in range(_ZOOMS):
+        for _ in range(_ZOOM):
             nearest = target.violation(nodes[:PLACE]).argmin()
             left, right = nodes[PLACE].take([nearest - 1, nearest + 1], mode="clip")
-            nodes = _nodes(target.density, sheet[:PLACE, :1], left + (right - left) * _ZOOM)
+            nodes = _nodes(
+                target.density, sheet[:PLACE, :1], np.linspace(left, right, 2 * _ZOOM + 1)
+            )
             if _is_alive(measured(nodes, target)):
                 both = np.hstack([sheet, nodes])
                 sheets[position] = both[:, np.unique(both[PLACE], return_index=True)[1]]
@@ -156,7 +159,7 @@ def weigh(grid: np.ndarray, rounds: float, caution: float, doubts: np.ndarray) -
             continue
         right, gain = np.exp(heights[i + 1] - top), heights[i + 1] - heights[i]
         if width > 0:
-            mean = (right - left) / gain if abs(gain) > _LEVEL else (left + right) / 2
+            mean = (right - left) / gain if abs(gain) > HALF_DIGITS else (left + right) / 2
             total += width * mean * arches[i]
             most = np.exp(high + rises[i]) if rises[i] else max(left, right)
             doubts[i] = width * most * bends[i]
@@ -192,8 +195,8 @@ def _shapes(
         width, is_wall = places[i + 1] - places[i], abs(slope) == np.inf
         left, right = curvatures[i] * width * width, curvatures[i + 1] * width * width
         bend = _WALL if is_wall else min(max(abs(left), abs(right)), _WALL)
-        is_clear = is_wall | (max(abs(left), abs(right)) > _ROUNDING * abs(heights[i]))
-        bends[i] = bend if is_clear & (width > _ROUNDING * abs(places[i])) else 0.0
+        is_clear = is_wall | (max(abs(left), abs(right)) > ROUNDING * abs(heights[i]))
+        bends[i] = bend if is_clear & (width > ROUNDING * abs(places[i])) else 0.0
         arches[i] = 1 + min(max((left + right) / 2, -1.0), 1.0) / 12
         # The flank of one spike is hollow, and may mask the next.
         hint = max(abs(left), abs(right)) if width < _WIDEST else max(left, right)
@@ -241,7 +244,7 @@ def quantiles(grids: np.ndarray, levels: np.ndarray, points: np.ndarray) -> None
         grid, i = grids[index], cells[index, draw]
         share = (level - grid[MASS, i]) / (grid[MASS, i + 1] - grid[MASS, i])
         gain = grid[PRIOR, i + 1] + grid[LIKELIHOOD, i + 1] - grid[PRIOR, i] - grid[LIKELIHOOD, i]
-        if abs(gain) > _LEVEL:
+        if abs(gain) > HALF_DIGITS:
             # Measured from the higher end, so that nothing overflows.
             share = np.log(1 + share * (np.exp(-abs(gain)) - 1)) / -abs(gain)
         start, end = (i + 1, i) if gain > 0 else (i, i + 1)

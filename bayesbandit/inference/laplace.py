@@ -7,8 +7,10 @@ from scipy import special
 
 from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.inference.density.blocks import Density, Target
+from bayesbandit.inference.density.modes import robust_spread
 from bayesbandit.inference.density.verification import density_of
-from bayesbandit.inference.engine import Engine
+from bayesbandit.inference.engine import MOST_ITERATIONS, SEPARATE, Engine
+from bayesbandit.inference.reuse import LEAST_SHARE, normalised
 from bayesbandit.inference.state import Past
 from bayesbandit.inference.watch import N_DRAWS, survey
 from bayesbandit.model.problem import Problem
@@ -16,16 +18,14 @@ from bayesbandit.randomness import Stream
 from bayesbandit.schema.rows import Rows
 
 MOST_COORDINATES = 500  # A step of Newton's method takes a gradient for each.
-_MOST_STEPS = 100
 _NUDGE = 1e-3  # For finite differences, in standard deviations.
 _NEAR = 0.01  # A step that would gain fewer nats than this is the last.
-_FLAT = 1e-6  # No step widens a direction more than this curvature would.
-_STRIDES = 0.4 ** np.arange(12)
+_STRIDES = 0.5 ** np.arange(16)  # The shares of a step that are tried.
 # With fewer rounds than this for each coordinate, a posterior is seldom near enough to a Gaussian.
 _LEAST_ROUNDS = 10
 # Below a Pareto k of 0.5, the weights have a finite variance (Vehtari et al. 2024, "Pareto smoothed
-# importance sampling"). Below that share of the draws, a sampler is cheaper.
-_LARGEST_K, _LEAST_SHARE = 0.5, 0.35
+# importance sampling").
+_LARGEST_K = 0.5
 
 
 class Gaussian(NamedTuple):
@@ -33,6 +33,12 @@ class Gaussian(NamedTuple):
 
     mode: np.ndarray
     root: np.ndarray
+
+    @classmethod
+    def around(cls, draws: np.ndarray) -> "Gaussian":
+        """A start for Newton's method, from draws shaped (coordinate, draw)."""
+        median, spread = robust_spread(draws)
+        return cls(median[:, 0], np.diagflat(spread))
 
     def weighted(
         self, target: Target, n: int, rng: np.random.Generator
@@ -59,14 +65,14 @@ class Gaussian(NamedTuple):
 def at_mode(target: Target, start: Gaussian) -> Gaussian | None:
     """By Newton's method, in the coordinates that the last curvature whitens. None if it fails."""
     (point, root), size = start, len(start.mode)
-    for _ in range(_MOST_STEPS):
+    for _ in range(MOST_ITERATIONS):
         nudged = point[:, None] + np.column_stack([np.zeros(size), _NUDGE * root])
         slopes = root.T @ target.gradient(nudged)
         hessian = (slopes[:, :1] - slopes[:, 1:]) / _NUDGE
         if not np.isfinite(hessian).all():
             return None
         curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-        whitening = axes / np.sqrt(np.abs(curvatures).clip(_FLAT))
+        whitening = axes / np.sqrt(np.abs(curvatures).clip(_NUDGE**2))
         root, step = root @ whitening, whitening.T @ slopes[:, 0]
         # Finite differences are right only once they are small beside the width that they find.
         if step @ step < 2 * _NEAR and _NUDGE < curvatures.min() <= curvatures.max() < 1 / _NUDGE:
@@ -84,23 +90,18 @@ def proposal_for(
     if not (is_small and density.is_smooth):
         return None
     found = survey(density, block, rows, draws[:, :: -(-draws.shape[1] // N_DRAWS)], rng)
-    start = Gaussian(found.peak, np.diag(_spread(draws)))
+    start = Gaussian.around(draws)._replace(mode=found.peak)
     return None if found.peaks is not None else at_mode(Target(density, block, rows), start)
 
 
 @np.errstate(all="ignore")
 def is_vouched_for(log_weights: np.ndarray) -> bool:
-    weights = special.softmax(log_weights)
-    if not 1 / (weights @ weights) > _LEAST_SHARE * len(weights):
+    if normalised(log_weights)[2] < LEAST_SHARE:
         return False
     from arviz_stats.base import array_stats  # It takes half a second to import.
 
     k = array_stats.pareto_khat(log_weights[None], r_eff=1, tail="right", log_weights=True)
     return bool(k < _LARGEST_K)
-
-
-def _spread(draws: np.ndarray) -> np.ndarray:
-    return np.ptp(np.quantile(draws, [0.25, 0.75], axis=-1), axis=0).clip(1e-100)
 
 
 class Approximation(NamedTuple):
@@ -117,7 +118,7 @@ class LaplaceEngine(Engine[Approximation]):
     Each update climbs from the last mode, on all the rows of the blocks that it bears on.
     """
 
-    inference, is_automatic, widest = "laplace", False, 10
+    inference, is_automatic, widest = "laplace", False, SEPARATE
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -133,9 +134,8 @@ class LaplaceEngine(Engine[Approximation]):
 
     def init(self, replications: int, stream: Stream) -> Approximation:
         modes, roots = [], []
-        for block, draws in enumerate(self._density.draw_reference(1000, np.random.default_rng(0))):
-            start = Gaussian(np.median(draws, axis=1), np.diag(_spread(draws)))
-            if (found := at_mode(Target(self._density, block), start)) is None:
+        for block, draws in enumerate(self._density.pilot):
+            if (found := at_mode(Target(self._density, block), Gaussian.around(draws))) is None:
                 raise ModelError("The prior has no smooth peak, which Laplace's method needs.")
             modes.append(found.mode)
             roots.append(found.root)
@@ -177,10 +177,8 @@ class LaplaceEngine(Engine[Approximation]):
         """Laplace's own estimate."""
         if not self.problem.prior.is_normalised:
             return np.nan
-        density, total = (
-            self._density,
-            np.linalg.slogdet(np.sqrt(2 * np.pi) * state.roots[0])[1].sum(),
-        )
+        density, roots = self._density, np.sqrt(2 * np.pi) * state.roots[0]
+        total = np.linalg.slogdet(roots)[1].sum()
         for block, mode in enumerate(state.modes[0]):
             own = state.past.of(0, density.arm_of(block))
             total += Target(density, block, own).log_density(mode[:, None])[0]

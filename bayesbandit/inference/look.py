@@ -9,23 +9,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesbandit.errors import InferenceError
-from bayesbandit.inference.engine import TOLERANCE, Chains, Draws, Marginals, prior_chains
+from bayesbandit.inference.engine import (
+    CHAIN_DRAWS,
+    N_CHAINS,
+    TOLERANCE,
+    Chains,
+    Draws,
+    Marginals,
+    prior_chains,
+)
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.posterior import Posterior, best_shares
-from bayesbandit.inference.reuse import MOST_KEPT, N_CHAINS, kept
+from bayesbandit.inference.reuse import DEAR_TOLERANCE, MOST_KEPT, kept
 from bayesbandit.model.problem import Problem
+from bayesbandit.numerics import pieces
 
 FEW = 2048
 # Beyond this error, a P(best) is refused.
-_WORST_ERROR = 0.02
-# Fewer draws would misjudge their own error, and the tails of a value.
-_LEAST_DRAWS, _MOST_DRAWS = 1000, 200_000
-# A small tolerance may take up to this many over its square.
+_WORST_ERROR = 2 * DEAR_TOLERANCE
+# A look takes at most this many draws over the square of its tolerance.
 _MOST_WORTH = 3
 _LEAST_KEPT = 400  # Draws of the values, however many the arms: a mean to 1/20 of a deviation.
 # Chains that differ by this many of their own standard errors have not mixed.
 _DISAGREEMENT = 3
-_NUMBERS_AT_ONCE = 500_000
 
 
 class Population(NamedTuple):
@@ -43,11 +49,10 @@ class Population(NamedTuple):
         """From draws shaped (draw, parameter), to (draw, arm)."""
         if len(self.contexts) == 1:
             return problem.values(parameters[None], self.contexts)[0]
-        step = max(_NUMBERS_AT_ONCE // (len(self.contexts) * len(problem.arms)), 1)
-        parts = (parameters[start : start + step] for start in range(0, len(parameters), step))
+        parts = pieces(len(parameters), len(self.contexts) * len(problem.arms))
         sums = [
-            np.tensordot(self.weights, problem.values_across(own, self.contexts), 1)
-            for own in parts
+            np.tensordot(self.weights, problem.values_across(parameters[some], self.contexts), 1)
+            for some in parts
         ]
         return np.concatenate(sums) + self.offset
 
@@ -98,7 +103,7 @@ class Look:
     @cached_property
     def pool(self) -> np.ndarray:
         """A few thousand draws of the parameters, from all chains."""
-        n = 2000 if self._chains.tolerance <= TOLERANCE else 1000
+        n = CHAIN_DRAWS * (2 if self._chains.tolerance <= TOLERANCE else 1)
         return np.concatenate([self.draws(chain, n).parameters for chain in range(N_CHAINS)])
 
     @cached_property
@@ -162,7 +167,7 @@ class Look:
     ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         """Add a batch from each chain at a time. Yields its values, then P(best) and its error."""
         tolerance = tolerance or self._chains.tolerance
-        most = max(_MOST_DRAWS, _MOST_WORTH / tolerance**2)
+        most = _MOST_WORTH / min(tolerance, TOLERANCE) ** 2
         totals, blocks = np.zeros(1), []
         chains = zip(*map(self._chains.batches, range(N_CHAINS)), strict=True)
         for n_batches, batches in enumerate(chains, start=1):
@@ -183,9 +188,8 @@ class Look:
             between = np.sqrt(shares.mean(axis=1).var(axis=0, ddof=1) / N_CHAINS)
             error = float(np.where(between > _DISAGREEMENT * within, between, within).max())
             yield values, shares.mean(axis=(0, 1)), error
-            if n_draws >= max(least_draws, _LEAST_DRAWS) and (
-                error <= tolerance or n_draws >= most
-            ):
+            # Fewer draws than one chain's would misjudge their own error, and a value's tails.
+            if n_draws >= max(least_draws, CHAIN_DRAWS) and (error <= tolerance or n_draws >= most):
                 break
         if error > _WORST_ERROR:
             raise InferenceError(

@@ -11,27 +11,24 @@ from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference import grid
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.modes import HUGE, has_one_peak
+from bayesbandit.inference.density.modes import has_one_peak
 from bayesbandit.inference.density.verification import density_of, stacked_likelihood
 from bayesbandit.inference.engine import Chains, Engine, engine_of, impossible, prior_chains
 from bayesbandit.inference.grid import LIKELIHOOD, MASS, PLACE
 from bayesbandit.inference.state import Past
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.numerics import HALF_DIGITS, HELD, HUGE, ROUNDING, pieces
 from bayesbandit.randomness import Stream
 from bayesbandit.schema.rows import Rows
 
 # The values that a block's discrete parameters may take, alone and beside a continuous one.
 # With more, a round would cost more than one of the samplers'.
 _MOST_VALUES, _MOST_SHEETS = 2048, 16
-_PRIOR_DRAWS = 2000  # They find any part of the prior that has over 0.3% of it, however narrow.
 _MISSING = 1e-3  # A grid may lack this share of the prior, which is far more than its own error.
 _ROOM = 1.25  # Grids are padded by this factor, so that refining seldom has to start again.
-_NUMBERS_AT_ONCE = 200_000  # A long batch is absorbed in pieces of this size.
-_NUMBERS_HELD = 2_000_000  # A study's grids stay in the processor's cache if they are no more.
 _LEAST_ATOMS = 16  # To a cell, however many the arms.
-_KEPT_DIGITS = 1e-6  # A subtraction that leaves less than this share has lost too many.
-_PROBES = np.array([0.1, 0.5, 0.9])  # The quantiles at which a check reads the likelihood.
+_PROBES = np.arange(1, 4) / 4  # The quantiles at which a check reads the likelihood.
 
 
 class Grids(NamedTuple):
@@ -62,7 +59,7 @@ class QuadratureEngine(Engine[Grids]):
         self._priors = [Target(density, block) for block in range(len(density.blocks))]
         self._outlines: list[np.ndarray] = []
         sheets = np.array(list(product(*_values(density))), dtype=float).T
-        draws = density.draw_reference(_PRIOR_DRAWS, np.random.default_rng(0))
+        draws = density.pilot
         grids: list[np.ndarray] = []
         for block, prior in enumerate(self._priors):
             # Arms with the same prior get the same grid, and so are treated exactly alike.
@@ -75,7 +72,7 @@ class QuadratureEngine(Engine[Grids]):
         size = int(_ROOM * max(own.shape[1] for own in grids))
         self._start = np.array([_padded(own, size) for own in grids])
         self._log_masses = _log_masses(self._start)
-        self.widest = min(_NUMBERS_HELD // self._start.size + 1, self.widest)
+        self.widest = min(HELD // self._start.size + 1, self.widest)
 
     @classmethod
     def objection(cls, problem: Problem) -> str | None:
@@ -122,7 +119,7 @@ class QuadratureEngine(Engine[Grids]):
         self._add(nodes, rounds, back, is_changed)
         changed = np.flatnonzero(is_changed)
         before, after = state.nodes[changed, LIKELIHOOD], nodes[changed, LIKELIHOOD]
-        is_precise = _KEPT_DIGITS * np.abs(before) < 1 + np.abs(after)
+        is_precise = HALF_DIGITS * np.abs(before) < 1 + np.abs(after)
         state = Grids(nodes, rounds, state.past.extended(back), state.has_faded)
         is_due = np.zeros(len(nodes), dtype=bool)
         grid.weigh_all(nodes, changed, rounds, grid.caution(self._density), is_due)
@@ -145,7 +142,7 @@ class QuadratureEngine(Engine[Grids]):
         [value] = simplify([self.problem.graph.value], self.problem.prior.constrained)
         if len(self._priors) > 1 and local.leaks([local.pick(value)]):
             return None
-        parts = max(_NUMBERS_HELD // self._start.size, _LEAST_ATOMS)
+        parts = max(HELD // self._start.size, _LEAST_ATOMS)
         steps = np.diff(self._start)[..., None]
         points = self._start[..., :-1, None] + steps * (np.arange(parts) + 0.5) / parts
         points = points[:, :PLACE].reshape(len(points), self._density.block_size, -1)
@@ -181,9 +178,8 @@ class QuadratureEngine(Engine[Grids]):
         owners = where[0] * len(self._priors) + rows.arm * self._density.arms_are_independent
         is_changed[owners] = True
         rounds += np.bincount(owners, rows.weight, len(rounds))
-        is_cut, step = np.zeros(len(nodes), dtype=bool), _NUMBERS_AT_ONCE // nodes.shape[2] + 1
-        for start in range(0, len(rows), step):
-            some = slice(start, start + step)
+        is_cut = np.zeros(len(nodes), dtype=bool)
+        for some in pieces(len(rows), nodes.shape[2]):
             grid.add_rows(nodes, owners[some], likelihood(nodes, owners[some], rows[some]), is_cut)
         # Any likelihood may overflow far out. Only a wall can leave mass between two lost nodes.
         return is_cut & self.problem.outcomes.depends_on_parameters
@@ -239,7 +235,8 @@ def _values(density: Density) -> list[range]:
         density.is_discrete[:, None], density.to_blocks(layout.join(ends, (2,)))[0], 0
     )
     # An endless range need only be too long.
-    return [range(int(low), int(high) + 1) for low, high in bounds.clip(-(2**53), 2**53)]
+    bounds = np.nan_to_num(bounds, posinf=1 / ROUNDING, neginf=-1 / ROUNDING)
+    return [range(int(low), int(high) + 1) for low, high in bounds]
 
 
 def _padded(nodes: np.ndarray, size: int) -> np.ndarray:

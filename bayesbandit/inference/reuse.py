@@ -6,14 +6,14 @@ from itertools import count, islice
 
 import numpy as np
 
-from bayesbandit.inference.engine import Chains, Draws
+from bayesbandit.inference.engine import N_CHAINS, Chains, Draws
 from bayesbandit.model.problem import Problem
+from bayesbandit.numerics import MOST_NUMBERS
 from bayesbandit.schema.rows import Rows
 
-N_CHAINS = 4
 DEAR_TOLERANCE = 0.01  # The standard error in P(best) that a look aims at, where draws are dear.
-MOST_KEPT = 20_000_000  # Further draws than so many numbers are made again when they are needed.
-_LEAST_EFFECTIVE = 0.4  # Below this share of the draws, new ones are cheaper than more weights.
+MOST_KEPT = 2 * MOST_NUMBERS  # Further draws than this are made again when they are needed.
+LEAST_SHARE = 0.35  # With an ESS below this share of the draws, new ones are cheaper than weights.
 # Reweighting by k of n rounds, with d parameters, loses about dk/n of the draws.
 _LOSS, _MOST_PENDING = 0.25, 64
 _LEAST_PENDING = 4  # New draws are so dear that this many rounds are always tried as weights.
@@ -51,16 +51,25 @@ def log_weights(problem: Problem, parameters: np.ndarray, rows: Rows) -> np.ndar
     return np.where(gains < np.inf, gains, -np.inf)
 
 
-@np.errstate(invalid="ignore")
 def can_serve(problem: Problem, old: Draws, rows: Rows, live: np.ndarray) -> bool:
     """Whether old draws, weighted by new rows, stand for the posterior that ``live`` is from.
 
     Even weights say nothing of a place where no old draw stands. Live ones there outweigh all.
     """
     gains = log_weights(problem, old.parameters, rows)
-    weights = np.exp(gains - gains.max())
-    is_even = weights.mean() ** 2 > _LEAST_EFFECTIVE * np.mean(weights**2)
+    is_even = normalised(gains)[2] > LEAST_SHARE
     return bool(is_even and np.median(log_weights(problem, live, rows)) <= gains.max())
+
+
+def normalised(log_weights: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """Weights that sum to one, the log of their former mean, and their ESS as a share."""
+    top = log_weights.max()
+    if not -np.inf < top < np.inf:
+        return np.zeros(len(log_weights)), -np.inf, 0.0
+    weights = np.exp(log_weights - top)
+    total = weights.sum()
+    share = total**2 / (weights @ weights * len(weights))
+    return weights / total, top + np.log(total / len(weights)), share
 
 
 def systematic(log_weights: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:

@@ -20,9 +20,17 @@ from bayesbandit.inference.density import modes
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.joint import joint_density_of
 from bayesbandit.inference.density.verification import density_of
-from bayesbandit.inference.engine import Chains, Draws, Engine, Refit, prior_chains
+from bayesbandit.inference.engine import (
+    N_CHAINS,
+    SEPARATE,
+    STACKED,
+    Chains,
+    Draws,
+    Engine,
+    Refit,
+    prior_chains,
+)
 from bayesbandit.inference.nuts.sampler import FORGETTING, Nuts, Walk
-from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.inference.smc import chains, particles
 from bayesbandit.inference.smc.particles import Cloud, Update
 from bayesbandit.inference.smc.sampler import CALL, Budget, OverBudgetError, work_at_a_point
@@ -32,7 +40,7 @@ from bayesbandit.inference.state import Memo, Past, condensed
 from bayesbandit.inference.watch import Watch
 from bayesbandit.model.distributions.traits import is_normal
 from bayesbandit.output import spinner
-from bayesbandit.randomness import Stream, generator
+from bayesbandit.randomness import Stream, generator, new_seed
 from bayesbandit.schema.rows import Rows, Timeline
 
 # Work is counted in likelihoods of one row at one point, each of which takes about 10 ns.
@@ -51,8 +59,6 @@ _GROWTH, _LEAST_ROUNDS = 3, 300
 _SLIGHT = 0.05
 _SLIGHT_FOR_CHAINS = 1.0  # They need no weights, but rows that vary more have shaped their tuning.
 _ROOM = 0.93  # Fresh draws aim below the tolerance, so that weights need not call for more.
-# The replications that are played side by side. More would gain little, and leave workers idle.
-_STACKED, _SEPARATE = 100, 10
 
 
 class Anchor(NamedTuple):
@@ -92,7 +98,7 @@ class Sampled(NamedTuple):
 
     def anchored(self) -> "Sampled":
         anchor = Anchor(self.sampler, self.past, self.rounds, self.anchor.seed + 1, Memo())
-        return Sampled(self.sampler, self.past, self.watch, anchor, (), *self[5:])
+        return self._replace(anchor=anchor, pending=())
 
 
 class SamplingEngine(Engine[Sampled]):
@@ -101,13 +107,13 @@ class SamplingEngine(Engine[Sampled]):
     @cached_property
     def widest(self) -> int:  # type: ignore[override]
         if self._suits_nuts and self._density.block_size >= _WIDE:
-            return _SEPARATE if self._density.may_have_modes else 1
-        return _STACKED if self._density.is_smooth else _SEPARATE
+            return SEPARATE if self._density.may_have_modes else 1
+        return STACKED if self._density.is_smooth else SEPARATE
 
     def init(self, replications: int, stream: Stream) -> Sampled:
         cloud = particles.at_prior(self._density, replications, stream.rng)
         past = Past((self.problem.no_rows,) * replications, is_normal=is_normal(self.problem.graph))
-        anchor = Anchor(cloud, past, 0.0, int(stream.rng.integers(2**62)), Memo())
+        anchor = Anchor(cloud, past, 0.0, new_seed(stream.rng), Memo())
         debt = 0.0 if replications == 1 and self._suits_nuts else np.nan
         return Sampled(
             cloud, past, Watch.start(replications, len(self.problem.arms)), anchor, debt=debt

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesbandit.numerics import HUGE
 from bayesbandit.schema.rows import FORGOTTEN, Rows
 
 _MOST_PARTS = 32  # Beyond this, joining them at each use would cost more than joining them once.
 _LEAST_WAITING = 256  # Rows wait to be merged until they are so many, and a share of the others.
-_SMALLEST_SCALE = 1e-100
 
 
 class Past(NamedTuple):
@@ -37,7 +37,7 @@ class Past(NamedTuple):
 
     def faded(self, discount: float) -> "Past":
         past = Past(self.merged, self.recent, self.n_recent, self.scale * discount, self.is_normal)
-        return past if past.scale > _SMALLEST_SCALE else past._flushed()
+        return past if past.scale > 1 / HUGE else past._flushed()
 
     def extended(self, rows: Rows) -> "Past":
         """With a copy of rows shaped (replication, row). A negative weight takes one back."""
@@ -107,13 +107,6 @@ def condensed(rows: Rows) -> Rows:
     pairs = rows[starts[is_left].repeat(2)].with_weight(n[is_left].repeat(2) / 2)
     pairs.reward[:] += np.column_stack([mean - spread, mean + spread]).ravel()
     return pairs
-
-
-def by_arm(rows: Rows) -> dict[int, Rows]:
-    """Merged rows, split. Arms with no rows are left out."""
-    arms, starts = np.unique(rows.arm, return_index=True)
-    ends = [*starts[1:], len(rows)]
-    return {int(arm): rows[a:b] for arm, a, b in zip(arms, starts, ends, strict=False)}
 
 
 class Memo(dict[Any, Any]):

@@ -10,14 +10,16 @@ pooled, an arm may be the outlier, and then any row can tip the balance.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
+from bayesbandit.model.problem import per_problem
+from bayesbandit.numerics import HUGE
 from bayesbandit.schema.rows import Rows
 
 _OUTLIER = 4.0  # In nats below the best row. Of Student-t rewards, 2% are.
@@ -26,11 +28,11 @@ _SUSPICIOUS, _DANGEROUS = 0.25, 0.35
 _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
 _SCOUTS, _CLIMBS = 8, 60
-_CLOUD = np.array([-1.36, -0.39, 0.39, 1.36])  # Four quantiles of a Normal, with its variance.
+_CLOUD = stats.zscore(stats.norm.ppf((np.arange(4) + 0.5) / 4))  # Quantiles, with unit variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
 _MOST_ROWS = 1000  # Scouts first climb on a sample of so many rows.
-_WAYPOINTS = np.linspace(0, 1, 9)
-N_DRAWS = 16
+_WAYPOINTS = np.linspace(0, 1, _SCOUTS + 1)
+N_DRAWS = 2 * _SCOUTS
 """An inspection needs no more."""
 
 
@@ -90,7 +92,7 @@ class Survey(NamedTuple):
     is_in_doubt: bool = False
 
 
-@lru_cache(maxsize=32)
+@per_problem
 def can_ignore_arms(density: Density) -> bool:
     """Whether arms are pooled, and the pool may hold one to it by giving up on its rows."""
     model, terms = density.model, density.terms
@@ -145,8 +147,9 @@ def survey(
     still, and are weighed arm by arm.
     """
     target = Target(density, block, rows)
-    here, widths = draws[:, [target.log_density(draws).argmax()]], draws.std(axis=1, keepdims=True)
-    scouts, steps, n_held = _starts(density, block, here, widths.clip(1e-100), rng)
+    here = draws[:, [target.log_density(draws).argmax()]]
+    widths = draws.std(axis=1, keepdims=True).clip(HUGE**-2)
+    scouts, steps, n_held = _starts(density, block, here, widths, rng)
     is_free = steps > 0
     if can_ignore_arms(density):
         # Arms would follow the shared coordinates into a funnel before finding their rows.
@@ -158,7 +161,7 @@ def survey(
         if not (by_arm.any() or whole.any() or can_ignore_arms(density)):
             return Survey(scouts[:, n_held], np.full(len(by_arm), np.inf))
 
-    fits, masses = _weighed(target, scouts, widths.clip(1e-100) / _SCOUTS, is_free, rng)
+    fits, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
     if can_ignore_arms(density):
         whole = _rivals(target, fits[0], n_held)[1]
     of_held, of_free = masses[1:, :n_held], masses[:, n_held:].sum(axis=0)

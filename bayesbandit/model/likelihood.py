@@ -13,10 +13,8 @@ from bayesbandit.model.distributions.families import can_draw
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import verify_draws, verify_likelihood
 from bayesbandit.model.reading.refusals import working_on
+from bayesbandit.numerics import pieces
 from bayesbandit.schema.rows import Rows
-
-# Temporaries of this size stay in the processor's cache.
-_NUMBERS_AT_ONCE = 200_000
 
 
 class Likelihood:
@@ -46,12 +44,11 @@ class Likelihood:
     def _by_outcome(self, program: Program, parameters: np.ndarray, rows: Rows) -> np.ndarray:
         model = self._model
         result = np.empty((len(model.outcomes), len(parameters), len(rows)))
-        step = max(_NUMBERS_AT_ONCE // len(parameters), 1)
-        for start in range(0, len(rows), step):
-            columns = model.row_columns(rows[start : start + step, None])
+        for some in pieces(len(rows), len(parameters)):
+            columns = model.row_columns(rows[some, None])
             terms = program(*model.layout.split(parameters[None]), *columns)
             for own, term in zip(result, terms, strict=True):
-                own.T[start : start + step] = term
+                own.T[some] = term
         return result
 
     @property

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, cached_property, lru_cache, partial, wraps
-from typing import Any, Concatenate
+from typing import Any, Concatenate, Protocol
 
 import numpy as np
 import pymc as pm
@@ -103,16 +103,20 @@ class Problem:
         return _unpickled, (dumped, outcomes, self.declared_context, self._is_world)
 
 
-def per_problem[**P, T](
-    function: Callable[Concatenate[Problem, P], T],
-) -> Callable[Concatenate[Problem, P], T]:
-    """Keep a function's result for as long as its problem lives."""
+class Deriving(Protocol):
+    derived: dict[Hashable, Any]
+
+
+def per_problem[D: Deriving, **P, T](
+    function: Callable[Concatenate[D, P], T],
+) -> Callable[Concatenate[D, P], T]:
+    """Keep a function's result for as long as its first argument lives, such as a problem."""
 
     @wraps(function)
-    def remembering(problem: Problem, /, *arguments: P.args, **options: P.kwargs) -> T:
-        if (key := (function, *arguments, *options.items())) not in problem.derived:
-            problem.derived[key] = function(problem, *arguments, **options)
-        return problem.derived[key]
+    def remembering(owner: D, /, *arguments: P.args, **options: P.kwargs) -> T:
+        if (key := (function, *arguments, *options.items())) not in owner.derived:
+            owner.derived[key] = function(owner, *arguments, **options)
+        return owner.derived[key]
 
     return remembering
 

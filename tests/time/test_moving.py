@@ -166,6 +166,13 @@ def test_change_points(inference):
     np.testing.assert_allclose(bandit.summary()["mean"], [0.530, 0.458], atol=0.008)
 
 
+def test_looks_by_filters_keep_the_two_humps_of_a_change_point():
+    """One look's error would hide a bias of 0.04."""
+    bandit = having_seen(change_points(), FALLING, inference="mcmc")
+    chances = bandit.prob_best(tolerance=0.003)
+    assert abs(chances.values[0] - 0.829) < 4.5 * chances.attrs["standard_error"]
+
+
 def test_the_evidence_of_rare_change_points_is_a_sum_over_runs():
     wins, n, hazard = [5000, 5080, 5400, 5390], 10_000, 1e-4
     bandit = having_seen(change_points(hazard), counts(n, A=wins))

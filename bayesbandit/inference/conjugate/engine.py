@@ -11,6 +11,7 @@ from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGa
 from bayesbandit.inference.conjugate.recognition.matching import Conjugacy, conjugacy
 from bayesbandit.inference.engine import Engine, Marginals
 from bayesbandit.model.problem import Problem
+from bayesbandit.numerics import HALF_DIGITS, HELD, pieces
 from bayesbandit.randomness import Stream
 from bayesbandit.schema.rows import Rows
 
@@ -27,9 +28,7 @@ FAMILIES: list[type[Family]] = [
 
 _FEW_DRAWS = 1500  # Finding the arms' cells costs about as much as drawing this many.
 # Near enough to the centre for any posterior, and far enough for a wrong likelihood to show.
-_TILTS = (0.0, -0.1, 0.1)
-_LEAST_LEFT = 1e-4  # A subtraction that leaves less than this share has lost too many digits.
-_NUMBERS_AT_ONCE = 1_000_000
+_TILTS = 0.1 * np.array([0, -1, 1])
 
 
 class ConjugateEngine(Engine[Hyperparameters]):
@@ -79,9 +78,8 @@ class ConjugateEngine(Engine[Hyperparameters]):
             if discount < 1:
                 family.fade(own, discount)
             for feed in factor.feeds:
-                step = max(_NUMBERS_AT_ONCE // (feed.size * len(rows)), 1)
-                for start in range(0, rows.shape[1], step):
-                    piece = rows if rows.shape[1] == 1 else rows[:, start : start + step].copy()
+                for some in pieces(rows.shape[1], feed.size * len(rows), HELD):
+                    piece = rows if rows.shape[1] == 1 else rows[:, some].copy()
                     family.absorb(own, *feed.entries(piece))
         return state
 
@@ -92,7 +90,7 @@ class ConjugateEngine(Engine[Hyperparameters]):
             return None
         twice = self.observe(state, old, stream, 1.0, False)
         left = [own - (more - own) for own, more in zip(state, twice, strict=True)]
-        is_precise = all(np.all(a > _LEAST_LEFT * b) for a, b in zip(left, state, strict=True))
+        is_precise = all(np.all(a > HALF_DIGITS * b) for a, b in zip(left, state, strict=True))
         return self.observe(left, new, stream, discount, True) if is_precise else None
 
     def draw(

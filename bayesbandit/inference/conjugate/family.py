@@ -10,9 +10,7 @@ from scipy import special, stats
 
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.engine import Marginals
-
-# A Gamma variable of very small shape underflows, and its reciprocal must not divide by zero.
-SMALLEST_DRAW = 1e-300
+from bayesbandit.numerics import TINY
 
 
 class Family(ABC):
@@ -210,9 +208,8 @@ def _gamma_cdf(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
 def _draw_gamma(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
     rng = boxed_rng.item
     for r, i, arm in np.ndindex(draws.shape):
-        draws[r, i, arm] = max(
-            rng.standard_gamma(state[r, arm, 0]) / state[r, arm, 1], SMALLEST_DRAW
-        )
+        # A variable of very small shape underflows, and its reciprocal must not divide by zero.
+        draws[r, i, arm] = max(rng.standard_gamma(state[r, arm, 0]) / state[r, arm, 1], TINY)
 
 
 class DirichletFamily(Family):

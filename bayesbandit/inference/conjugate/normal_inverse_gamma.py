@@ -7,8 +7,9 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.conjugate.family import SMALLEST_DRAW, Family, gamma_logpdf, known_for
+from bayesbandit.inference.conjugate.family import Family, gamma_logpdf, known_for
 from bayesbandit.inference.engine import Marginals
+from bayesbandit.numerics import TINY
 
 
 class NormalInverseGammaFamily(Family):
@@ -97,6 +98,6 @@ def _draw(posterior: np.ndarray, power: float, boxed_rng: Any, draws: np.ndarray
     rng, n_arms = boxed_rng.item, posterior.shape[1]
     for r, i, arm in np.ndindex(len(posterior), draws.shape[1], n_arms):
         centre, kappa, alpha, beta = posterior[r, arm]
-        precision = max(rng.standard_gamma(alpha) / beta, SMALLEST_DRAW)
+        precision = max(rng.standard_gamma(alpha) / beta, TINY)
         draws[r, i, arm] = precision if power == 1 else 1 / precision
         draws[r, i, n_arms + arm] = centre + rng.standard_normal() / np.sqrt(kappa * precision)

@@ -7,9 +7,10 @@ axis, NumPy's inner loops are long.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,13 @@ from bayesbandit.inference.density.terms import Terms
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.numerics import IN_CACHE, TINY, pieces
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
 
-# Temporaries of this many numbers stay in the processor's cache.
-NUMBERS_AT_ONCE = 16_000
-# Prior draws that underflowed are put back just below this, and must tie with those further out.
-_UNDERFLOW = 1e-300
 # Rays are followed for 2^40 times their first length. On a log scale they overflow after 2^7.
 _RAYS, _DOUBLINGS, _LEAST_DOUBLINGS = 256, range(41), 7
+_PILOT_DRAWS = 2000  # They find any part of the prior that has over 0.3% of it, however narrow.
 
 
 class Density:
@@ -43,6 +42,7 @@ class Density:
         self, model: ModelGraph, prior: Prior, standardised: StandardisedPrior | None = None
     ) -> None:
         self.model, self.prior = model, prior
+        self.derived: dict[Hashable, Any] = {}
         self.terms = terms = Terms(model, standardised or self.prior)
         local, self._graphs = terms.local, (terms.shared_prior, terms.arm_prior, terms.likelihood)
         self.shared = Layout({v.name: v.type.shape for v in terms.shared})
@@ -105,7 +105,7 @@ class Density:
         """
         if not self.model.source.potentials:
             return False
-        for block, draws in enumerate(self.draw_reference(_RAYS, np.random.default_rng(0))):
+        for block, draws in enumerate(self.pilot[..., :_RAYS]):
             centre, target = np.median(draws, axis=1, keepdims=True), Target(self, block)
             terms = np.array([target.terms(centre + 2**k * (draws - centre)) for k in _DOUBLINGS])
             heights = terms[:, 0] if self.shared.size else terms.sum(axis=1)
@@ -114,6 +114,11 @@ class Density:
             if (is_rising | has_overflowed).all(axis=0).any():
                 return True
         return False
+
+    @property
+    def pilot(self) -> np.ndarray:
+        """Fixed draws of the reference, which show where it lies."""
+        return self.draw_reference(_PILOT_DRAWS, np.random.default_rng(0))
 
     def draw_reference(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Shaped (block, coordinate, particle)."""
@@ -130,7 +135,8 @@ class Density:
     def parameters(self, blocks: np.ndarray) -> np.ndarray:
         """The model's parameters at each particle, shaped (particle, parameter)."""
         parameters = self.prior.parameters(self.to_free(blocks))
-        return np.where(np.abs(parameters) < _UNDERFLOW, 0.0, parameters)
+        # Prior draws that underflowed were put back below this, and must tie with those beyond.
+        return np.where(np.abs(parameters) < TINY, 0.0, parameters)
 
     def values(self, blocks: np.ndarray, contexts: np.ndarray) -> np.ndarray:
         """The arms' values, shaped (particle, arm), each particle in its own context."""
@@ -325,10 +331,9 @@ class Target:
     def _chunks(
         self, shared: list[np.ndarray], local: list[np.ndarray], n_particles: int
     ) -> Iterator[tuple[Rows, float, list[np.ndarray]]]:
-        length = max(NUMBERS_AT_ONCE // n_particles, 4)
         for factor, power in self._factors:
-            for start in range(0, len(factor), length):
-                rows = factor[start : start + length]
+            for some in pieces(len(factor), min(n_particles, IN_CACHE // 4), IN_CACHE):
+                rows = factor[some]
                 own = local if len(self._arms) == 1 else [v[rows.arm] for v in local]
                 yield rows, power, shared + own + self.density.columns(rows)
 
@@ -336,13 +341,10 @@ class Target:
         if len(self._arms) == 1:
             totals += values
             return
-        ends = [*(np.flatnonzero(arms[1:] != arms[:-1]) + 1).tolist(), len(arms)]
-        if values.shape[:1] != arms.shape:
-            values = np.broadcast_to(values, arms.shape + totals.shape[1:])
-        for start, end in zip([0, *ends], ends, strict=False):
-            totals[arms[start]] += (
-                values[start] if end == start + 1 else values[start:end].sum(axis=0)
-            )
+        starts = np.flatnonzero(np.diff(arms, prepend=-1)).tolist()
+        values = np.broadcast_to(values, arms.shape + totals.shape[1:])
+        for start, end in pairwise([*starts, len(arms)]):
+            totals[arms[start]] += values[start] if end == start + 1 else values[start:end].sum(0)
 
 
 def _weighted_sum(counts: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from bayesbandit.model.distributions.families import LOCATION_SCALE, parameters_
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.model_graph import ModelGraph
 
-_RESOLUTION = 1e-13  # A deviation of this share of a number still has three digits beside it.
+RESOLUTION = 1e-13  # A deviation of this share of a number still has three digits beside it.
 
 
 class _Change(NamedTuple):
@@ -133,7 +133,7 @@ def _shift_and_scale(free: Variable, location: Variable, scale: Variable) -> _Ch
 
 def _log_scale(scale: Variable, location: Variable) -> Variable:
     """With a wall where rounding would erase the variable, and leave a high, false plateau."""
-    return pt.log(scale) + pt.switch(scale > _RESOLUTION * pt.abs(location), 0.0, -np.inf)
+    return pt.log(scale) + pt.switch(scale > RESOLUTION * pt.abs(location), 0.0, -np.inf)
 
 
 def _correlate(free: Variable, mean: Variable, covariance: Variable) -> _Change:

@@ -3,7 +3,6 @@
 A wrong yes costs only time.
 """
 
-from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,8 +19,11 @@ from pytensor.tensor.math import Dot
 
 from bayesbandit.graph.nodes import core_op
 from bayesbandit.graph.pymc_internals import AnyMixtureRV
+from bayesbandit.inference.density.coordinates import RESOLUTION
 from bayesbandit.model.distributions.families import is_discrete
+from bayesbandit.model.problem import per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.numerics import HELD, HUGE
 
 if TYPE_CHECKING:
     from bayesbandit.inference.density.blocks import Density
@@ -38,8 +40,7 @@ _ROBUST = (
 
 _LANDMARKS = 64  # Enough to put a few in a mode that has a thousandth of the mass.
 _FLATTENING = 0.1  # At this power of the density, that mode has a third of the mass.
-_SURVEY_DRAWS, _MOST_NUMBERS = 20_000, 2_000_000  # The second bounds the size of any array here.
-HUGE = 1e50  # Numbers are clipped here so that their squares can be summed.
+_SURVEY_DRAWS = 20_000
 
 
 def prior_has_modes(model: ModelGraph) -> bool:
@@ -117,7 +118,8 @@ def _folds(model: ModelGraph) -> bool:
 def robust_spread(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The median and about one standard deviation along the last axis, whatever the tails."""
     ordered, n = np.sort(points, axis=-1), points.shape[-1]
-    median, spread = ordered[..., n // 2], (ordered[..., -1 - n // 6] - ordered[..., n // 6]) / 2
+    tail = n // 6  # About so many of a Normal's draws lie beyond one deviation.
+    median, spread = ordered[..., n // 2], (ordered[..., -1 - tail] - ordered[..., tail]) / 2
     if not spread.all():
         spread = np.where(spread > 0, spread, (ordered[..., -1] - ordered[..., 0]) / 4)
     return median[..., None], np.maximum(spread, resolution(median))[..., None]
@@ -125,14 +127,14 @@ def robust_spread(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def resolution(points: np.ndarray) -> np.ndarray:
     """A distance from each point that is safely more than rounding error."""
-    return 1e-13 * np.abs(points) + HUGE**-2
+    return RESOLUTION * np.abs(points) + HUGE**-2
 
 
-@lru_cache(maxsize=32)
+@per_problem
 def landmarks(density: "Density") -> np.ndarray:
     """Points that cover a prior's rare modes and tails, shaped (block, coordinate, landmark)."""
     rng, half = np.random.default_rng(0), _LANDMARKS // 2
-    n = np.clip(_MOST_NUMBERS // max(density.prior.layout.size, 1), _LANDMARKS, _SURVEY_DRAWS)
+    n = np.clip(HELD // max(density.prior.layout.size, 1), _LANDMARKS, _SURVEY_DRAWS)
     survey = density.draw_reference(int(n), rng).clip(-HUGE, HUGE)
     chosen = np.empty((*survey.shape[:2], _LANDMARKS))
     # Half are quantiles of each coordinate's flattened density.

@@ -1,7 +1,7 @@
 """The densities that samplers are given, each compared with the one that PyMC would sample."""
 
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from pymc.logprob.utils import CheckParameterValue
@@ -11,17 +11,20 @@ from pytensor.graph.traversal import toposort
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.program import BatchShape, Program, compile_batched
 from bayesbandit.graph.simplify import conditions_of
-from bayesbandit.inference.density.blocks import NUMBERS_AT_ONCE, Density, Target
+from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import verify_likelihood
 from bayesbandit.model.reading.refusals import working_on
+from bayesbandit.numerics import HALF_DIGITS, IN_CACHE, pieces
 from bayesbandit.schema.rows import Rows
 
-# Steps of finite differences, and an error in a slope that no rounding explains.
-_STEPS, _SLOPE_ERROR = np.array([1e-5, 1e-6]), 1e-2
+# Two finite differences are taken, with steps so many times apart. They must agree with each other
+# that many times better than with a gradient, to show an error that no rounding explains.
+_MARGIN, _SLOPE_ERROR = 10, 1e-2
+_STEPS = HALF_DIGITS * np.array([_MARGIN, 1])
 
 
 @per_problem
@@ -67,7 +70,9 @@ class VerifiedDensity(Density):
         ahead, behind = target.terms(particle + direction * steps).sum(axis=0).reshape(2, -1)
         coarse, fine = (ahead - behind) / (2 * _STEPS)
         allowed = _SLOPE_ERROR * np.linalg.norm(gradient * direction)
-        return bool(abs(fine - np.sum(gradient * direction)) > allowed > 10 * abs(coarse - fine))
+        return bool(
+            abs(fine - np.sum(gradient * direction)) > allowed > _MARGIN * abs(coarse - fine)
+        )
 
     def _by_row(self, point: int, rows: Rows) -> np.ndarray:
         blocks = rows.arm if self.arms_are_independent else np.zeros_like(rows.arm)
@@ -87,7 +92,7 @@ def _check_parameters(density: Density, rv: Variable, logp: Variable) -> None:
                 raise ModelError(f"{rv.name!r} has invalid parameters. It needs {node.op.msg}.")
 
 
-@lru_cache(maxsize=32)
+@per_problem
 def stacked_likelihood(density: Density) -> "StackedLikelihood":
     return StackedLikelihood(density)
 
@@ -115,9 +120,7 @@ class StackedLikelihood:
         first = n_shared + rows.arm[:, None] * (not density.arms_are_independent)
         own = first + len(density.blocks[0]) * np.arange(density.local.size)
         result = np.empty((len(rows), points.shape[-1]))
-        step = max(NUMBERS_AT_ONCE // points.shape[-1], 1)
-        for start in range(0, len(rows), step):
-            some = slice(start, start + step)
+        for some in pieces(len(rows), points.shape[-1], IN_CACHE):
             shared = density.shared.split(points[populations[some], :n_shared].mT)
             local = density.local.split(points[populations[some, None], own[some]].mT)
             *columns, weight = density.columns(rows[some])

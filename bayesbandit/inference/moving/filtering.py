@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import numpy as np
 from pymc.logprob.transforms import LogTransform
-from scipy import special
 
 from bayesbandit.errors import InferenceError
 from bayesbandit.graph.nodes import depends_on
@@ -26,7 +25,10 @@ from bayesbandit.graph.program import Program, compile_batched
 from bayesbandit.inference.density.steps import step_densities
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.engine import (
+    CHAIN_DRAWS,
+    N_CHAINS,
     REFIT_DRAWS,
+    STACKED,
     Chains,
     Draws,
     Engine,
@@ -36,37 +38,35 @@ from bayesbandit.inference.engine import (
 )
 from bayesbandit.inference.moving.course import Course
 from bayesbandit.inference.moving.smoothing import Smoother
-from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS, systematic
+from bayesbandit.inference.reuse import DEAR_TOLERANCE, normalised, systematic
 from bayesbandit.inference.sampling import SamplingEngine
 from bayesbandit.inference.smc.sampler import next_rise
-from bayesbandit.inference.smc.smc import normalised
 from bayesbandit.inference.state import Memo
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import FURTHEST
 from bayesbandit.model.problem import Problem
-from bayesbandit.randomness import Stream, derived_seed, generator
+from bayesbandit.numerics import HELD, pieces
+from bayesbandit.randomness import Stream, derived_seed, generator, new_seed
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows, Timeline
 
 # The particles behind choices: for each of a block's parameters, and at least and at most.
-_PER_PARAMETER, _LEAST, _MOST = 800, 2000, 16_000
+_PER_PARAMETER, _LEAST, _MOST = 800, 2 * CHAIN_DRAWS, 4 * REFIT_DRAWS
 _LOOK = 4  # Each run of a look has so many times more.
-_BATCH = 500  # The draws from each run.
+_BATCH = CHAIN_DRAWS // 2  # The draws from each run.
 _LEAST_ESS = 0.5
-# The share of the variance that a resampling draws anew. A cloud that needs more than one in a
-# period is moving far and fast, and must be renewed faster than it loses ancestors.
+# The share of the variance that a resampling draws anew. Much of it blurs a posterior's shape, so
+# it waits until a period's rows have left few ancestors, and the cloud must go beyond them.
 _RENEWAL, _FAST_RENEWAL = 0.03, 0.3
-_WORTH_A_FIT = 5000  # So many rounds of the filter cost about as much as a fit by NUTS.
-_FITTED = 8  # The batches that each of its chains then gives.
 _MOST_RISES = 1000  # Each moves the particles about one standard deviation.
-_NUMBERS_AT_ONCE = 2_000_000
+_WORTH_A_FIT = 5000  # So many rounds of the filter cost about as much as a fit by NUTS.
 
 
 class Cloud(NamedTuple):
     """``points`` are parameters, shaped (parameter, particle). Each block has its own weights.
 
-    ``turns`` counts each block's resamplings in this period. ``wear`` counts the fast ones, and
-    ``rounds`` the data, since the particles were last exact draws.
+    ``turns`` counts each block's resamplings in this period. ``wear`` counts those of tempering,
+    and ``rounds`` the data, since the particles were last exact draws.
     """
 
     points: np.ndarray
@@ -87,7 +87,7 @@ class Filtered(NamedTuple):
 
 
 class ParticleFilterEngine(Engine[Filtered]):
-    inference, moves, draws_are_independent, widest = "mcmc", True, False, 25
+    inference, moves, draws_are_independent, widest = "mcmc", True, False, STACKED // 4
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -125,7 +125,7 @@ class ParticleFilterEngine(Engine[Filtered]):
                     self._absorbed(cloud, rows[owners == replication], rng), gap, rng
                 )
             clouds.append(cloud)
-        return Filtered(clouds, course, int(rng.integers(2**62)), Memo())
+        return Filtered(clouds, course, new_seed(rng), Memo())
 
     def observe(
         self, state: Filtered, rows: Rows, stream: Stream, discount: float, donate: bool
@@ -165,23 +165,18 @@ class ParticleFilterEngine(Engine[Filtered]):
         if (smoother := Smoother(self.problem, timeline, state.seed, state.memo)).walk:
             return smoother.refit(seed)
         clouds = [self._run(timeline, derived_seed(seed, run), Memo()) for run in range(N_CHAINS)]
-        rng, logs = generator(seed), np.array([cloud.log_evidence for cloud in clouds])
-        draws = np.concatenate([self._picked(own, REFIT_DRAWS // N_CHAINS, rng) for own in clouds])
-        return Refit(
-            draws,
-            float(special.logsumexp(logs, b=1 / N_CHAINS)),
-            float(logs.std(ddof=1) / np.sqrt(N_CHAINS)),
-        )
+        draws = [self._picked(own, CHAIN_DRAWS, generator(seed, i)) for i, own in enumerate(clouds)]
+        return Refit.pooled(draws, [own.log_evidence for own in clouds])
 
     def _refitted(self, state: Filtered, replication: int, rng: np.random.Generator) -> Cloud:
         timeline = [(rows[who == replication], gap) for rows, who, gap in state.course.periods()]
         cloud = state.clouds[replication]._replace(wear=0, rounds=0.0)
         if not (smoother := Smoother(self.problem, timeline, state.seed, state.memo)).walk:
             return cloud
-        chains = smoother.chains(int(rng.integers(2**62)))
+        chains = smoother.chains(new_seed(rng))
         batches = zip(*map(chains.batches, range(N_CHAINS)), strict=True)
-        draws = np.vstack([own.parameters for part in islice(batches, _FITTED) for own in part])
-        points = np.resize(draws, cloud.points.T.shape).T.copy()
+        draws = np.vstack([own.parameters for part in islice(batches, 4) for own in part])
+        points = np.resize(rng.permutation(draws), cloud.points.T.shape).T.copy()
         return cloud._replace(points=points, log_weights=np.zeros_like(cloud.log_weights))
 
     def _run(self, timeline: Timeline, seed: int, memo: Memo) -> Cloud:
@@ -231,8 +226,9 @@ class ParticleFilterEngine(Engine[Filtered]):
                 log_weights[block] += rise * slopes - log_mean
                 log_evidence, left = log_evidence + log_mean, left - rise
                 if share < _LEAST_ESS:
-                    is_fast = bool(turns[block] or left > 0)
-                    renewal, wear = _FAST_RENEWAL if is_fast else _RENEWAL, wear + is_fast
+                    ancestors = points.shape[1] * _LEAST_ESS ** (turns[block] + 1)
+                    wear += (is_far := bool(turns[block] or left > 0))
+                    renewal = _FAST_RENEWAL if is_far and ancestors < _LEAST else _RENEWAL
                     points = self._renewed(points, block, log_weights[block], renewal, rng)
                     log_weights[block], turns[block] = 0.0, turns[block] + 1
                 if not left > 0:
@@ -245,8 +241,8 @@ class ParticleFilterEngine(Engine[Filtered]):
         return Cloud(points, log_weights, turns, log_evidence, wear, rounds + rows.weight.sum())
 
     def _log_likelihood(self, points: np.ndarray, rows: Rows) -> np.ndarray:
-        step, likelihood = _NUMBERS_AT_ONCE // points.shape[1], self.problem.likelihood
-        parts = (rows[start : start + step] for start in range(0, len(rows), step))
+        likelihood = self.problem.likelihood
+        parts = (rows[some] for some in pieces(len(rows), points.shape[1], HELD))
         total = sum(likelihood.pointwise(points.T, part) @ part.weight for part in parts)
         return np.where(total < np.inf, total, -np.inf)
 

@@ -20,7 +20,7 @@ class KalmanEngine(ConjugateEngine):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._over = lru_cache(maxsize=64)(self._composed)
+        self._over = lru_cache(self._composed)
 
     @property
     def reason(self) -> str:

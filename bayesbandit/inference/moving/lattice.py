@@ -4,8 +4,9 @@ All blocks share the nodes, so a step is one matrix product. Whenever the nodes 
 are doubled and the rows are gone over again. Where that would take too many, particles take over.
 """
 
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,23 +17,22 @@ from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.density.modes import robust_spread
 from bayesbandit.inference.density.steps import step_densities
 from bayesbandit.inference.density.verification import density_of, stacked_likelihood
-from bayesbandit.inference.engine import Chains, Engine, Refit, engine_of
+from bayesbandit.inference.engine import STACKED, Engine, Refit, engine_of
 from bayesbandit.inference.moving.course import Course, flattened
 from bayesbandit.inference.moving.filtering import Filtered, ParticleFilterEngine
 from bayesbandit.model.distributions.families import has_atoms
 from bayesbandit.model.problem import Problem
+from bayesbandit.numerics import HALF_DIGITS, HELD, TINY, pieces
 from bayesbandit.randomness import Stream
 from bayesbandit.schema.rows import Rows, Timeline
 
 _FIRST_SIZE, _FIRST_REACH = 96, 6.0  # So many nodes span so many of the prior's spreads each way.
-_MOST_NUMBERS = (
-    6_000_000  # In the matrices of a step, or in the masses. More cost more than particles.
-)
+# In the matrices of a step, or in the masses. More cost more than particles.
+_MOST_NUMBERS = 3 * HELD
 _MOST_SHARE = 0.16  # Of one node, which a Gaussian meets with nodes 0.4 deviations apart.
 _RIM, _MOST_AT_RIM = 32, 1e-5  # The outer nodes, one in so many, may hold this share.
 _MOST_LOST = 1e-3  # In a step that is too narrow for the nodes. Its variance is then right to 2%.
-_FLOOR = 1e-150  # Products of two such masses are not denormal, which would be very slow.
-_NUDGE = 1e-6  # Of the spacing: for a derivative, and to step off a point mass.
+_FLOOR = TINY**0.5  # Products of two such masses are not denormal, which would be very slow.
 
 
 class Nodes(NamedTuple):
@@ -60,13 +60,25 @@ class _TooFewNodesError(Exception):
     """Its argument is more of them."""
 
 
+def _or_particles(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A state that the particles have taken over goes to their method of the same name."""
+
+    @wraps(method)
+    def dispatched(self: "LatticeEngine", state: Masses | Filtered, *arguments: Any) -> Any:
+        if isinstance(state, Filtered):
+            return getattr(self.particles, method.__name__)(state, *arguments)
+        return method(self, state, *arguments)
+
+    return dispatched
+
+
 class LatticeEngine(Engine[Masses | Filtered]):
-    inference, moves, widest = "quadrature", True, 100
+    inference, moves, widest = "quadrature", True, STACKED
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._density, model = density_of(problem), problem.graph
-        self._particles = engine_of(problem, ParticleFilterEngine)
+        self.particles = engine_of(problem, ParticleFilterEngine)
         (now, later), [logp] = step_densities(problem)  # type: ignore[misc]
         inputs: dict[object, BatchShape] = {now: (None, 1), later: (1, None), model.arm: ()}
         self._logp = compile_batched(inputs, [logp])
@@ -74,8 +86,7 @@ class LatticeEngine(Engine[Masses | Filtered]):
         self._has_atoms = has_atoms(*model.steps.values())
         self._step = lru_cache(maxsize=2)(self._transition)
         self._is_discrete, self._is_fresh = bool(self._density.is_discrete.all()), False
-        draws = self._density.draw_reference(1000, np.random.default_rng(0))[:, 0]
-        centre, spread = robust_spread(draws)
+        centre, spread = robust_spread(self._density.pilot[:, 0])
         low, high = (centre - _FIRST_REACH * spread).min(), (centre + _FIRST_REACH * spread).max()
         self._nodes = Nodes(float(low), float(high - low) / _FIRST_SIZE, _FIRST_SIZE + 1)
         if self._is_discrete:
@@ -111,11 +122,10 @@ class LatticeEngine(Engine[Masses | Filtered]):
         assert self.trial is not None
         return self._rebuilt(Course.start(self.problem, replications), self.trial.nodes, stream)
 
+    @_or_particles
     def observe(
-        self, state: Masses | Filtered, rows: Rows, stream: Stream, discount: float, donate: bool
+        self, state: Masses, rows: Rows, stream: Stream, discount: float, donate: bool
     ) -> Masses | Filtered:
-        if isinstance(state, Filtered):
-            return self._particles.observe(state, rows, stream, discount, donate)
         course, mass = state.course.extended(rows), state.mass if donate else state.mass.copy()
         try:
             gain = self._absorb(state.nodes, mass, *flattened(rows))
@@ -123,11 +133,10 @@ class LatticeEngine(Engine[Masses | Filtered]):
             return self._rebuilt(course, error.args[0], stream)
         return Masses(state.nodes, mass, state.log_evidence + gain, course)
 
+    @_or_particles
     def advance(
-        self, state: Masses | Filtered, periods: int, stream: Stream, donate: bool
+        self, state: Masses, periods: int, stream: Stream, donate: bool
     ) -> Masses | Filtered:
-        if isinstance(state, Filtered):
-            return self._particles.advance(state, periods, stream, donate)
         course = state.course.advanced(periods)
         try:
             mass = self._moved(state.nodes, state.mass, periods)
@@ -135,11 +144,10 @@ class LatticeEngine(Engine[Masses | Filtered]):
             return self._rebuilt(course, error.args[0], stream)
         return Masses(state.nodes, mass, state.log_evidence, course)
 
+    @_or_particles
     def draw(
-        self, state: Masses | Filtered, n: int, stream: Stream, donate: bool
-    ) -> tuple[Masses | Filtered, np.ndarray]:
-        if isinstance(state, Filtered):
-            return self._particles.draw(state, n, stream, donate)
+        self, state: Masses, n: int, stream: Stream, donate: bool
+    ) -> tuple[Masses, np.ndarray]:
         (first, spacing, size), (replications, n_blocks, _) = state.nodes, state.mass.shape
         # Each block's masses add up to one, so in a running sum they begin at whole numbers.
         starts = np.arange(replications * n_blocks)[:, None]
@@ -151,18 +159,14 @@ class LatticeEngine(Engine[Masses | Filtered]):
         parameters = self._density.parameters(places.reshape(n_blocks, 1, -1))
         return state, parameters.reshape(replications, n, -1)
 
-    def chains(self, state: Masses | Filtered, seed: int) -> Chains:
-        if isinstance(state, Filtered):
-            return self._particles.chains(state, seed)
-        return super().chains(state, seed)
+    chains = _or_particles(Engine.chains)
 
-    def refit(self, state: Masses | Filtered, timeline: Timeline, seed: int) -> Refit:
-        if isinstance(state, Filtered):
-            return self._particles.refit(state, timeline, seed)
+    @_or_particles
+    def refit(self, state: Masses, timeline: Timeline, seed: int) -> Refit:
         return super().refit(state, timeline, seed)._replace(log_evidence=state.log_evidence)
 
     def _rebuilt(self, course: Course, nodes: Nodes, stream: Stream) -> Masses | Filtered:
-        return self._replayed(course, nodes) or self._particles.replayed(course, stream)
+        return self._replayed(course, nodes) or self.particles.replayed(course, stream)
 
     def _replayed(self, course: Course, nodes: Nodes) -> Masses | None:
         periods, blocks = course.periods(), range(len(self._density.blocks))
@@ -189,9 +193,9 @@ class LatticeEngine(Engine[Masses | Filtered]):
         flat, density = mass.reshape(-1, nodes.size), self._density
         blocks = owners * mass.shape[1] + rows.arm * density.arms_are_independent
         changed, which = np.unique(blocks, return_inverse=True)
-        heights, step = np.log(flat[changed]), _MOST_NUMBERS // nodes.size
+        heights = np.log(flat[changed])
         points = np.broadcast_to(nodes.places, (len(changed), 1, nodes.size))
-        for some in (slice(start, start + step) for start in range(0, len(rows), step)):
+        for some in pieces(len(rows), nodes.size):
             gains = stacked_likelihood(density)(points, which[some], rows[some])
             np.add.at(heights, which[some], gains)
         flat[changed], log_sums = _weighed(heights)
@@ -211,7 +215,8 @@ class LatticeEngine(Engine[Masses | Filtered]):
     @np.errstate(all="ignore")
     def _transition(self, nodes: Nodes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """By kind of block: each node's chance of staying, of each move, and their sum's error."""
-        blocks, nudge = len(self._density.blocks), _NUDGE * nodes.spacing
+        # The nudge gives a derivative, and steps off a point mass.
+        blocks, nudge = len(self._density.blocks), HALF_DIGITS * nodes.spacing
         here, beside = (
             self._density.parameters(np.tile(nodes.places + shift, (blocks, 1, 1))).T
             for shift in (0, nudge)
@@ -220,7 +225,7 @@ class LatticeEngine(Engine[Masses | Filtered]):
         for kind in range(self._n_kinds):
             sources = here[kind, [nodes.size // 2]] if self._is_fresh else here[kind]
             [logp] = self._logp(sources[:, None], beside[None, kind], np.array(kind))
-            widths = 1 if self._is_discrete else abs(beside[kind] - here[kind]) / _NUDGE
+            widths = 1 if self._is_discrete else abs(beside[kind] - here[kind]) / HALF_DIGITS
             moves.append(np.broadcast_to(np.exp(logp) * widths, (len(sources), nodes.size)))
             if self._has_atoms:
                 [logp] = self._logp(sources[:, None], sources[None], np.array(kind))

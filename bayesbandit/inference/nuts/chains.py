@@ -7,13 +7,14 @@ import numpy as np
 
 from bayesbandit.inference.density.joint import JointTarget
 from bayesbandit.inference.nuts import kernel
+from bayesbandit.inference.nuts.kernel import ACCEPTANCE
+from bayesbandit.numerics import HALF_DIGITS
 from bayesbandit.randomness import Stream
 
 # Fewer draws than this for each coordinate would find correlations in noise.
 _DRAWS_PER_COORDINATE = 2.5
 # An axis costs time in every step, and is kept only if it changes a width by this factor.
 _LEAST_STRETCH = 2.0
-_RIDGE = 1e-8
 
 
 class Metric(NamedTuple):
@@ -46,13 +47,13 @@ class Metric(NamedTuple):
             (a - a.mean(axis=1, keepdims=True)).reshape(-1, a.shape[-1])
             for a in (points, gradients)
         )
-        scale = (np.square(points).sum(axis=0) / np.square(gradients).sum(axis=0)) ** 0.25
+        scale = np.sqrt(np.linalg.norm(points, axis=0) / np.linalg.norm(gradients, axis=0))
         if not (is_known := (scale > 0) & (scale < np.inf)).all():
             return self.diagonal(np.where(is_known, scale, self.scale))
         if len(points) < _DRAWS_PER_COORDINATE * len(scale):
             return self.diagonal(scale)
         spread, curvature = (
-            a.T @ a / len(a) + _RIDGE * np.eye(len(scale))
+            a.T @ a / len(a) + HALF_DIGITS * np.eye(len(scale))
             for a in (points / scale, gradients * scale)
         )
         variances, axes = np.linalg.eigh(curvature)
@@ -68,11 +69,12 @@ class Metric(NamedTuple):
         return Metric(scale * typical, axes.T[is_kept].copy(), stretch[is_kept] / typical)
 
 
-# The usual aim, and one for a posterior in which that has given divergences.
-ACCEPTANCE, CAREFUL_ACCEPTANCE = 0.8, 0.95
+CAREFUL_ACCEPTANCE = 0.95  # For a posterior in which the usual aim has given divergences.
 MAX_DEPTH = 10
 # How fast the step size follows the acceptance rate: under a new metric, and to settle it.
-_FAST_RATE, _SLOW_RATE, _SETTLING_DRAWS = 0.5, 0.25, 15
+_FAST_RATE, _SLOW_RATE = 0.5, 0.25
+WINDOW = 12
+"""The fewest draws of a chain that tell anything of its tuning."""
 # The gradient of a non-centred coordinate has variance 1 + (the data's precision ÷ the prior's).
 # Centring pays from 2, but leaves a funnel unless the variable's elements are enough to pin their
 # scale. So up to 50 of them need a variance of 8, and more of them less.
@@ -141,8 +143,8 @@ class Ensemble(NamedTuple):
         return chains.fitted_to(target, trace), trace
 
     def with_step_settled(self, target: JointTarget, stream: Stream) -> "Ensemble":
-        chains = self.advanced(target, _SETTLING_DRAWS, stream, _SLOW_RATE)[0]
-        return chains.advanced(target, 2 * _SETTLING_DRAWS, stream, _SLOW_RATE / 4)[0]
+        chains = self.advanced(target, WINDOW, stream, _SLOW_RATE)[0]
+        return chains.advanced(target, 2 * WINDOW, stream, _SLOW_RATE / 4)[0]
 
     def careful(self, target: JointTarget, stream: Stream) -> "Ensemble":
         """With shorter steps, for a look at a rough posterior, which reports its far tails."""

@@ -18,9 +18,8 @@ import numpy as np
 from bayesbandit.compiling import kernel
 
 STATS = ("lp", "acceptance_rate", "n_steps", "diverging", "energy", "step_size")
-_DIVERGENT_ENERGY = 1000.0  # As in Stan and PyMC.
+ACCEPTANCE, DIVERGENT_ENERGY = 0.8, 1000.0  # As in Stan and PyMC.
 _JITTER = 0.2  # A varying step keeps trajectories from resonating with the posterior's period.
-_USUAL_LEAVES = 32
 _FAST = {"reassoc", "contract"}
 # The rows of a leaf. Its travel is its whitened distance from the start. The first two rows end
 # with its log density, and the third with its log weight.
@@ -92,7 +91,7 @@ def sample(
     points, gradients, stats, recycled = trace
     function, rng, size = density.item, boxed_rng.item, len(scale)
     # In the order in which they are made, so that each subtree is a run of them.
-    leaves = np.empty((_USUAL_LEAVES, 4, size + 1))
+    leaves = np.empty((2, 4, size + 1))
     forces, velocity = np.empty((2, size)), np.empty(size)
     _put(leaves[0, _POINT, :size], points[0])
     _put(leaves[0, _GRADIENT], function((points[0], mask, integers, reals, weight))[0])
@@ -134,7 +133,7 @@ def sample(
                     momentum[i] += signed / 2 * force[i]
                 lp = new[_POINT, size] = new[_GRADIENT, size]
                 gain = new[_MOMENTUM, size] = energy + lp - _dot(momentum, momentum) / 2
-                diverging = not np.isfinite(gain) or gain < -_DIVERGENT_ENERGY
+                diverging = not np.isfinite(gain) or gain < -DIVERGENT_ENERGY
                 if diverging:
                     break
                 accepted += np.exp(min(gain, 0.0))

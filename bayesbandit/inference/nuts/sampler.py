@@ -7,31 +7,33 @@ whether one transition is enough. The tuning follows the choices' own draws.
 
 from collections.abc import Iterator
 from functools import cache
+from math import log
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
 from bayesbandit.inference.density.joint import Features, JointDensity, JointTarget
-from bayesbandit.inference.engine import REFIT_DRAWS, Chains, Draws, Refit
+from bayesbandit.inference.engine import CHAIN_DRAWS, N_CHAINS, Chains, Draws, Refit
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.chains import Ensemble, Trace
 from bayesbandit.inference.nuts.warmup import NEARBY, VAST, cold_start, settled
-from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS
+from bayesbandit.inference.reuse import DEAR_TOLERANCE
 from bayesbandit.inference.state import Past
 from bayesbandit.model.problem import Problem
+from bayesbandit.numerics import HUGE
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.rows import Rows
 
 # Slow enough for the chains to keep their target, and fast enough to follow a narrowing posterior.
 _LIVE_RATE = 0.03
-_LEAST_RECENT, _MOST_RECENT = 32, 100  # The draws of each chain that a new metric is fitted to.
-FORGETTING = 30  # The transitions after which a copy shares nothing with its original.
-_BATCH = 64
+FORGETTING = 32
+"""The transitions after which even a slow chain owes next to nothing to where it stood."""
+_LEAST_RECENT, _MOST_RECENT = FORGETTING, 3 * FORGETTING  # For a new metric, from each chain.
+_BATCH = 2 * FORGETTING
+_BURN_IN = FORGETTING // 4  # Chains beyond the fourth share their start with another.
 _RECYCLED = 4  # The draws from each trajectory. More would tell next to nothing.
-_BLOCK = 32  # Averages of this many draws are nearly independent, even where NUTS mixes slowly.
 _MOST_CARE = 4  # What diverges with steps that were shortened so often is too sharp for any.
-_BURN_IN = 8  # Chains beyond the fourth share their start with another.
 
 
 class Walk(NamedTuple):
@@ -153,7 +155,7 @@ class Nuts:
                     "n_steps": named["n_steps"].astype(int),
                 }
                 parameters = self.density.coordinates.parameters(drawn[:, :-1], chains.mask)
-                yield Draws(parameters, named, block=k * _BLOCK, stride=k)
+                yield Draws(parameters, named, block=k * FORGETTING, stride=k)
                 start, n = points[-1].copy(), _BATCH
 
         return Chains(batches, DEAR_TOLERANCE)
@@ -184,7 +186,7 @@ class Nuts:
         """Draws from a cold start, and each chain's estimate of the log normalising constant."""
         target, stream = self._target(rows), Stream(rng)
         chains, _ = cold_start(target, lambda points: 0 * points[:, :1], stream)
-        chains, trace = (chains or walk.chains).advanced(target, REFIT_DRAWS // N_CHAINS, stream)
+        chains, trace = (chains or walk.chains).advanced(target, CHAIN_DRAWS, stream)
         points = trace.points.reshape(-1, self.density.size)
         parameters = self.density.coordinates.parameters(points, chains.mask)
         return parameters, log_normalisers(chains, target, trace, rng)
@@ -213,7 +215,7 @@ def log_normalisers(
         proposed = np.array([target(p, chains.mask)[0] for p in proposals])
         own = metric.stretched((points - centre) / metric.scale, -1)
         ratios = [
-            np.nan_to_num(values + (z**2).sum(axis=1) / 2 - log_peak, nan=-1e300, neginf=-1e300)
+            np.fmax(values + (z**2).sum(axis=1) / 2 - log_peak, -HUGE)
             for values, z in [(lp, own), (proposed, standard)]
         ]
         estimates.append(_bridge(*ratios))
@@ -226,7 +228,7 @@ def _bridge(at_draws: np.ndarray, at_proposals: np.ndarray) -> float:
     def excess(offset: float) -> float:
         return special.expit(at_proposals - offset).sum() - special.expit(offset - at_draws).sum()
 
-    low, high = at_draws.min() - 50, max(at_draws.max(), at_proposals.max()) + 50
+    low, high = at_draws.min() - log(HUGE), max(at_draws.max(), at_proposals.max()) + log(HUGE)
     if excess(low) <= 0:
         return np.nan
     estimate = optimize.brentq(excess, low, high)

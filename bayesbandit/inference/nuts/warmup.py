@@ -13,8 +13,9 @@ import numpy as np
 from scipy import stats
 
 from bayesbandit.inference.density.joint import JointTarget
-from bayesbandit.inference.nuts.chains import ACCEPTANCE, Ensemble, Metric, Trace
-from bayesbandit.inference.reuse import N_CHAINS
+from bayesbandit.inference.engine import MOST_ITERATIONS, N_CHAINS
+from bayesbandit.inference.nuts.chains import WINDOW, Ensemble, Metric, Trace
+from bayesbandit.inference.nuts.kernel import ACCEPTANCE
 from bayesbandit.randomness import Stream
 
 # Each start is a chance to find a mode, and costs a short warm-up.
@@ -22,12 +23,14 @@ _N_STARTS = 10
 VAST = 1000
 """With so many coordinates, more starts would explore next to nothing, and draws are bulky."""
 _PRIOR_DRAWS = 200
+_ABSURD = 100  # A start's log density may be so many times that near the origin.
+_PULLS = np.append(1 / 4 ** np.arange(8), 0)  # The shares of its distance that a start may keep.
 # Far from the posterior, long trajectories under a poor metric are wasted.
-_EARLY_DEPTH, _EARLY_WINDOW, _MOST_EARLY_WINDOWS, _EARLY_RATE = 6, 10, 60, 1.0
+_EARLY_DEPTH, _EARLY_RATE, _FIRST_STEP = 6, 1.0, 0.1
 # In nats. The rough volume of a mode is uncertain by a few times the root of its dimension as well.
 _NEGLIGIBLE_MASS = 15.0
 # Chains in separate modes are far beyond this R-hat. Slow ones pass it in a few longer windows.
-_DISAGREEMENT, _CHECKS = 1.3, (40, 120, 360)
+_DISAGREEMENT, _CHECKS = 1.3, [40 * 3**check for check in range(3)]
 # Beyond this squared shift for each coordinate, the old metric says little about the new posterior.
 _FAR = 1000.0
 NEARBY = 4.0
@@ -46,7 +49,7 @@ def cold_start(
         return None, False
     if warm is not None:
         starts[:N_CHAINS] = target.density.coordinates.converted(warm.points, warm.mask, mask)
-    chains = _descended(target, starts, mask, stream).retuned(target, 12, stream)[0]
+    chains = _descended(target, starts, mask, stream).retuned(target, WINDOW, stream)[0]
     for n in _CHECKS:
         parameters, mask = target.density.coordinates.parameters, chains.mask
         chains, trace = chains.retuned(target, n, stream)
@@ -73,10 +76,10 @@ def settled(chains: Ensemble, target: JointTarget, stream: Stream) -> Ensemble:
         return chains
     if not shift <= _FAR * target.density.size:
         chains = _descended(target, chains.points, chains.mask, stream)
-        chains = chains.retuned(target, 25, stream)[0]
+        chains = chains.retuned(target, 2 * WINDOW, stream)[0]
     else:
-        chains = chains.advanced(target, _EARLY_WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)[0]
-    return chains.retuned(target, 50, stream)[0].with_step_settled(target, stream)
+        chains = chains.advanced(target, WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)[0]
+    return chains.retuned(target, 4 * WINDOW, stream)[0].with_step_settled(target, stream)
 
 
 @np.errstate(all="ignore")
@@ -96,10 +99,10 @@ def _descended(
     for start in starts:
         gradient = target(start, mask)[1]
         metric = Metric.diagonal(1 / np.sqrt(np.abs(gradient) + 1))
-        chain = Ensemble(start[None], gradient[None], mask, metric, 0.1)
+        chain = Ensemble(start[None], gradient[None], mask, metric, _FIRST_STEP)
         levels: list[float] = []
-        for _ in range(_MOST_EARLY_WINDOWS):
-            chain, trace = chain.advanced(target, _EARLY_WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)
+        for _ in range(MOST_ITERATIONS // 2):
+            chain, trace = chain.advanced(target, WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)
             metric = chain.metric.refitted(trace.points, trace.gradients)
             chain = chain._replace(metric=metric, step_size=float(trace.stat("step_size")[0, -1]))
             levels.append(trace.stat("lp").mean())
@@ -129,8 +132,8 @@ def _dispersed_starts(target: JointTarget, mask: np.ndarray, stream: Stream) -> 
     starts, n_starts = [], _N_STARTS if target.density.size < VAST else N_CHAINS
     for draw in draws[: 4 * _N_STARTS].filled(0.0):
         near = origin + stream.rng.uniform(-1, 1, len(origin))
-        floor = -100 * (abs(target(near, mask)[0]) + target.density.size)
-        for share in [*0.25 ** np.arange(8), 0.0]:
+        floor = -_ABSURD * (abs(target(near, mask)[0]) + target.density.size)
+        for share in _PULLS:
             lp, gradient = target(point := near + share * (draw - near), mask)
             if floor < lp < np.inf and np.isfinite(gradient).all():
                 starts.append(point)

@@ -17,8 +17,8 @@ from scipy import special
 
 from bayesbandit.inference import laplace
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.engine import TOLERANCE, Chains, Draws, Refit
-from bayesbandit.inference.reuse import DEAR_TOLERANCE, N_CHAINS, redundancy, systematic
+from bayesbandit.inference.engine import CHAIN_DRAWS, N_CHAINS, TOLERANCE, Chains, Draws, Refit
+from bayesbandit.inference.reuse import DEAR_TOLERANCE, redundancy, systematic
 from bayesbandit.inference.smc.kernels import Evaluated, diverges
 from bayesbandit.inference.smc.particles import CHEAP_ROWS, Cloud, by_block, weighted
 from bayesbandit.inference.smc.sampler import HALF_FORGOTTEN, CollapseError, Sampler
@@ -26,11 +26,11 @@ from bayesbandit.inference.smc.smc import Particles, Result, Statistics
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows
 
-_BATCH = 1000  # Four chains then give a first estimate of P(best) to within 0.008.
+_BATCH = CHAIN_DRAWS  # Four chains then give a first estimate of P(best) to within 0.008.
 _LARGE_BLOCK = 60  # Up to here half a batch is enough for tempering, which is most of a fit's work.
 _COUNTS = "sweeps", "tempering_steps", "divergences", "density_evaluations", "gradient_evaluations"
 _MOST_SWEEPS = 8  # For every particle to leave its ancestor. Four cost as much as one batch.
-_LEAST_ESS = 250  # Four independent fits then weigh even stuck modes to within 0.016.
+_LEAST_ESS = _BATCH // 4  # Four independent fits then weigh even stuck modes to within 0.016.
 _HEAVIEST = 5  # The mean weight of the posterior's own draws, were the proposal to miss no mass.
 
 
@@ -77,12 +77,9 @@ def chains_of(density: Density, cloud: Cloud | None, rows: Rows, seed: int) -> C
 
 
 def refit(density: Density, rows: Rows, seed: int) -> Refit:
-    """The spread of the chains gives the error of the evidence."""
     batches = chains_of(density, None, rows, seed).batches
     fits = [next(batches(chain)) for chain in range(N_CHAINS)]
-    logs = np.array([fit.stats["log_evidence"][0] for fit in fits])
-    evidence, error = special.logsumexp(logs, b=1 / N_CHAINS), logs.std(ddof=1) / N_CHAINS**0.5
-    return Refit(np.concatenate([fit.parameters for fit in fits]), float(evidence), float(error))
+    return Refit.pooled([f.parameters for f in fits], [f.stats["log_evidence"][0] for f in fits])
 
 
 def may_have_modes(density: Density, cloud: Cloud, block: int) -> bool:

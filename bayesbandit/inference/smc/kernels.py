@@ -17,14 +17,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.nuts.kernel import DIVERGENT_ENERGY
 from bayesbandit.inference.smc.proposals import Whitening, clusters, propose
 
-_DIVERGENT_ENERGY = 1000.0  # As in PyMC's NUTS.
 _MOST_LEAPFROGS = 256  # It bounds the cost of a trajectory while the step size is poor.
 _SHORT = 1 / 32  # Where steps this much shorter than usual diverge too, tuning is not to blame.
 _STEP_JITTER = 0.3  # Varied steps cannot resonate with a period of the dynamics.
 _WORTHWHILE = 0.3  # Independent draws that are accepted this often cost less than a trajectory.
-_UNMOVED = 0.15  # They are repeated until at most this share of the particles has not moved.
+_UNMOVED = _WORTHWHILE / 2  # They are repeated until at most this share has not moved.
 _PCN_STEPS = 8  # Without gradients, so many small steps stand in for one trajectory.
 _LARGEST_JUMP = 12  # A kernel density estimate is useless in more dimensions.
 
@@ -259,7 +259,7 @@ def _leapfrog(
     released = (kinetic - np.square(momentum + steps / 2 * force).sum(axis=0)) / 2
     end = Evaluated(target, position, target.terms(position), gradient)
     fall = np.nan_to_num(state.log_density - end.log_density, posinf=0.0)
-    return state, end, released, ~(fall - released < _DIVERGENT_ENERGY)
+    return state, end, released, ~(fall - released < DIVERGENT_ENERGY)
 
 
 def _with_metric(state: Evaluated) -> tuple[Evaluated, Whitening]:

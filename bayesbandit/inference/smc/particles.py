@@ -16,11 +16,12 @@ modes of discrete and mixed priors. After an alarm, the next move is a fit from 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, pairwise
 from math import log, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import constants
 
 from bayesbandit.compiling import kernel
 from bayesbandit.inference import laplace
@@ -28,33 +29,33 @@ from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
 from bayesbandit.inference.density.verification import stacked_likelihood
 from bayesbandit.inference.engine import impossible
-from bayesbandit.inference.reuse import redundancy, systematic
+from bayesbandit.inference.reuse import LEAST_SHARE, redundancy, systematic
 from bayesbandit.inference.smc.sampler import Budget, CollapseError, Sampler, UnreachableError
 from bayesbandit.inference.smc.smc import Particles, Result, move_together
 from bayesbandit.inference.smc.tuning import Tuning
-from bayesbandit.inference.state import Past, by_arm
+from bayesbandit.inference.state import Past
 from bayesbandit.inference.watch import Survey
+from bayesbandit.numerics import HELD, TINY, pieces
 from bayesbandit.schema.rows import Rows
 
 LEAST_ESS = 128  # A choice's probabilities are then within about 0.04, and move with each step.
 CHEAP_ROWS = 512  # Beyond so many rows, a round uses particles up less as a move costs more.
 FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
 _MOVE_BELOW, _TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
-_PRESSING = 1.2 * _TEMPER_BELOW  # A share at which a move cannot wait.
-_COMPANY = 8  # Other moves wait for up to this many rounds, to share their overhead.
+_COMPANY = 8  # Above ``LEAST_SHARE``, moves wait up to so many rounds to share their overhead.
 _BULK = 32  # Draws made at once are averaged, so this many count as one.
-_GOLDEN = (sqrt(5) - 1) / 2  # Its multiples spread most evenly round a circle.
 _MOVED_AT_ONCE = 32  # Their arrays stay in the processor's cache.
 _MOST_STEPS = 4  # A row that needs more tempering than this gets the whole sampler.
 _POWERS = 0.7 ** np.arange(30)  # The rises to choose from, as shares of what is left.
 _FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better mode behind.
 # The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
 # number of rows, which a right model reaches in about one run in a hundred.
-_ALARM, _QUIET_ALARM = log(10), log(100)
+_ALARM = log(10)
+_QUIET_ALARM = 2 * _ALARM
 # In 2 coordinates every move's jumps can find a mode of the prior, so a search may wait for more.
-_SEARCHABLE, _SEARCH_ALARM = 2, log(30)
+_SEARCHABLE, _SEARCH_ALARM = 2, _ALARM + log(3)
 _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
-_VAST = 2000  # With so many coordinates, more particles would only take memory.
+_PER_COORDINATE = 8  # Particles enough for a dense metric.
 
 
 class Population(NamedTuple):
@@ -115,8 +116,8 @@ class Cloud(NamedTuple):
 
 def n_particles(density: Density) -> int:
     """Twice the least ESS, or enough for a dense metric while that stays cheap."""
-    most = 1024 if density.block_size <= _VAST else 0
-    return max(min(8 * density.block_size, most), 2 * LEAST_ESS)
+    most = _PER_COORDINATE * min(density.block_size, LEAST_ESS)
+    return max(most * (most * density.block_size < HELD), 2 * LEAST_ESS)
 
 
 def rows_of(density: Density, past: Past, index: int) -> Rows:
@@ -134,7 +135,9 @@ def by_block(density: Density, rows: Rows) -> dict[int, Rows]:
     """Merged. Blocks with no rows are left out."""
     rows = rows.merged()
     rows = rows if rows.weight.all() else rows[rows.weight != 0]
-    return by_arm(rows) if density.arms_are_independent else {0: rows} if len(rows) else {}
+    blocks, starts = np.unique(rows.arm * density.arms_are_independent, return_index=True)
+    spans = pairwise([*starts, len(rows)])
+    return {int(block): rows[slice(*span)] for block, span in zip(blocks, spans, strict=True)}
 
 
 def at_prior(density: Density, replications: int, rng: np.random.Generator) -> Cloud:
@@ -207,7 +210,7 @@ class Update:
         cloud = self.cloud
         cloud.clock[0] += 1
         company = min(_COMPANY, len(self.past.merged))
-        if cloud.clock[0] % company and cloud.shares.min() > _PRESSING:
+        if cloud.clock[0] % company and cloud.shares.min() > LEAST_SHARE:
             return
         due = ((cloud.shares < _MOVE_BELOW) | (cloud.budgets <= 0)).nonzero()[0]
         if len(due):
@@ -313,7 +316,7 @@ class Update:
             chosen = np.arange(len(some)), is_fine.argmax(axis=1)
             left[active] -= rises[chosen]
             cloud.scores[some, :n] = tried[chosen] - tried[chosen].max(
-                axis=1, keepdims=True, initial=-1e300
+                axis=1, keepdims=True, initial=-1 / TINY
             )
             cloud.log_density[some] += rises[chosen][:, None] * slopes
             active = active[is_fine.any(axis=1)]
@@ -332,8 +335,8 @@ class Update:
     def _move_together(self, own: np.ndarray, targets: Sequence[Target]) -> np.ndarray:
         """True for the populations that have mixed. The others are left as they were."""
         cloud, n, has_mixed = self.cloud, self._n, np.empty(len(own), bool)
-        for start in range(0, len(own), _MOVED_AT_ONCE):
-            some = own[part := slice(start, start + _MOVED_AT_ONCE)]
+        for part in pieces(len(own), 1, _MOVED_AT_ONCE):
+            some = own[part]
             state = cloud.points[some, :, :n], cloud.log_density[some], cloud.scores[some, :n]
             position, log_density, done = move_together(targets[part], *state, self.rng)
             has_mixed[part], n_rows = done, [len(target.tables[0]) for target in targets[part]]
@@ -453,12 +456,12 @@ def drawn(
     """The cloud after some draws, and those, shaped (block, coordinate, replication and draw)."""
     (rounds, last), budgets = cloud.clock, cloud.budgets
     levels = rng.random((len(budgets), n))
-    # The first draw after a round was paid for with it. Those after it go round the particles
-    # evenly, so that they are as good as independent draws of the posterior itself.
+    # The first draw after a round was paid for with it. Those after it go round the particles by
+    # the golden ratio, so evenly that they are as good as independent draws of the posterior.
     if last is not None:
         budgets = budgets - max(n / _BULK, 1)
-        levels = (last[:, :1] + _GOLDEN) % 1 if n == 1 else levels
-    cloud = Cloud(*cloud[:6], budgets, *cloud[7:9], [rounds, levels])
+        levels = (last[:, :1] + constants.golden) % 1 if n == 1 else levels
+    cloud = cloud._replace(budgets=budgets, clock=[rounds, levels])
     if budgets.min() <= 1 - min(_COMPANY, len(past.merged)):
         cloud = cloud if donate else cloud.copy()
         cloud.clock[0] = -1

@@ -22,11 +22,11 @@ import copy
 import numpy as np
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.density.modes import HUGE, resolution, robust_spread
+from bayesbandit.inference.density.modes import resolution, robust_spread
+from bayesbandit.numerics import HUGE, ROUNDING
 
 PARTICLES_PER_DIMENSION = 3  # With fewer, correlations are mostly noise, and the fit is diagonal.
 _OUTLIER = 4  # A particle this many times the usual squared distance away counts for less.
-_JITTER = 1e-12  # It keeps a covariance of copies invertible.
 _FLAT = 0.02  # Only a wall, which has no gradient, makes a whitened curvature as small as this.
 
 
@@ -51,10 +51,11 @@ class Whitening:
         weights /= weights.sum(axis=-1, keepdims=True)
         self._is_dense = is_dense = 1 < size <= n // PARTICLES_PER_DIMENSION
         mean, covariance = self._moments(points, weights)
+        # The ridge keeps a covariance of copies invertible.
         if is_dense:
-            root = np.linalg.cholesky(covariance + _JITTER * np.eye(size))
+            root = np.linalg.cholesky(covariance + ROUNDING * np.eye(size))
         else:
-            root = np.sqrt(covariance + _JITTER)
+            root = np.sqrt(covariance + ROUNDING)
         if gradient is not None:
             slope, curvature = self._moments(self._times(root, slopes, transposed=True), weights)
             if is_dense:
@@ -103,8 +104,8 @@ def _whole(halves: np.ndarray) -> np.ndarray:
     return halves.swapaxes(-3, -2).reshape(*halves.shape[:-3], halves.shape[-2], -1)
 
 
-_CENTRES, _LANDMARK_CENTRES = 16, 8  # They are chosen anew each time, so a few are enough.
-_CANDIDATES = 64  # Neighbours are sought among this many, since kernels should be wide.
+_CENTRES = 16  # They are chosen anew each time, so a few are enough. Half as many are landmarks.
+_CANDIDATES = 4 * _CENTRES  # Neighbours are sought among this many, since kernels should be wide.
 _NEIGHBOURS = 4  # Centres use from one to this many, which gives a mix of widths.
 _DISCRETE_WIDTH = 0.3  # A discrete value fills a cell of width one, and should spill into the next.
 # A gap 5 times as wide as the 8 spacings on either side of it separates two modes. In a sample of
@@ -125,7 +126,7 @@ def propose(
     log q(current) - log q(proposal).
     """
     n = points.shape[-1]
-    half, fixed = n // 2, _place(landmarks, _LANDMARK_CENTRES, rng)
+    half, fixed = n // 2, _place(landmarks, _CENTRES // 2, rng)
     proposals, ratios = [], []
     for own, other in (slice(half), slice(half, n)), (slice(half, n), slice(half)):
         fitted = _place(points[..., other], _CENTRES, rng)

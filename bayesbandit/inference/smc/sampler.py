@@ -12,7 +12,7 @@ cheap if they see only a random part of the rows.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from math import exp, log, sqrt
 from typing import Any, NamedTuple
 
@@ -23,27 +23,25 @@ from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.graph.nodes import numbers_computed
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
+from bayesbandit.inference.engine import CHAIN_DRAWS, MOST_ITERATIONS
+from bayesbandit.inference.nuts.kernel import ACCEPTANCE
+from bayesbandit.inference.reuse import LEAST_SHARE, normalised
 from bayesbandit.inference.smc import kernels, smc
-from bayesbandit.inference.smc.smc import (
-    FORGOTTEN,
-    Kernels,
-    Particles,
-    Result,
-    Statistics,
-    normalised,
-)
-from bayesbandit.inference.smc.tuning import HMC_ACCEPTANCE, PCN_ACCEPTANCE, Tuning
+from bayesbandit.inference.smc.smc import FORGOTTEN, Kernels, Particles, Result, Statistics
+from bayesbandit.inference.smc.tuning import PCN_ACCEPTANCE, Tuning
+from bayesbandit.model.problem import per_problem
+from bayesbandit.numerics import HALF_DIGITS, MOST_NUMBERS
 from bayesbandit.schema.rows import Rows
 
-HALF_FORGOTTEN = 0.55  # Memory enough on the way to a target, since more moves will follow.
-_KEPT_ESS, _LAST_KEPT_ESS = 0.5, 0.4  # The last step may be larger, which saves a tiny one.
+HALF_FORGOTTEN = sqrt(FORGOTTEN)  # Memory enough on the way, since more moves will follow.
+_KEPT_ESS = 0.5  # The last step may keep only ``LEAST_SHARE``, which saves a tiny one.
 # A step moves the particles about one standard deviation. Data that lie thousands away would take
 # as many, so after 15 (4 + √dimension) steps they grow by 30% each, and the moves do the work.
 _PATIENCE, _ACCELERATION = 15, 1.3
-_SURVIVING = 0.25  # A constraint that this share of the particles satisfies needs no approach.
-_LEVEL_QUANTILE = 0.35  # Each limit keeps this share, so 400 reach a probability of about 1e-180.
-_MOST_LEVELS, _MOST_STALLS = 400, 8
-_LEAST_PROGRESS = 1e-6  # A smaller fall in the limit shows that the violation has a floor.
+# A constraint that ``LEAST_SHARE`` of the particles satisfy needs no approach. Each limit keeps
+# that share, so 400 reach a probability of about 1e-180.
+_MOST_LEVELS, _MOST_STALLS = 4 * MOST_ITERATIONS, 8
+_ROUGHLY = 0.02
 
 type Step = Callable[..., Result]
 
@@ -69,7 +67,7 @@ def temper(particles: Particles, log_weights: np.ndarray, path: Path, step: Step
         return np.nan_to_num(path.slope(position), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
 
     slopes, total = slopes_at(particles.position), Statistics()
-    if normalised(np.where(slopes > -np.inf, log_weights, -np.inf))[2] < _SURVIVING:
+    if normalised(np.where(slopes > -np.inf, log_weights, -np.inf))[2] < LEAST_SHARE:
         particles, total = _approach(particles, log_weights, path, step)
         slopes, log_weights = slopes_at(particles.position), np.zeros_like(log_weights)
     power, rise, patience = 0.0, 0.0, _PATIENCE * (4 + sqrt(len(particles.position)))
@@ -98,11 +96,11 @@ def next_rise(log_weights: np.ndarray, slopes: np.ndarray, most: float) -> float
 
     if not at_first:
         raise CollapseError("no particle has a finite density")
-    if kept(log(most)) >= _LAST_KEPT_ESS:
+    if kept(log(most)) >= LEAST_SHARE:
         return most
-    # The least changes no weight by more than 0.1%, and the rise is found to within 2%.
-    least = log(min(1e-3 / np.ptp(slopes[is_possible]), most))
-    return exp(optimize.brentq(lambda x: kept(x) - _KEPT_ESS, least, log(most), xtol=0.02))
+    # The least changes next to no weight, and the rise need not be found more closely.
+    least = log(min(_ROUGHLY / np.ptp(slopes[is_possible]), most))
+    return exp(optimize.brentq(lambda x: kept(x) - _KEPT_ESS, least, log(most), xtol=_ROUGHLY))
 
 
 def _approach(particles: Particles, log_weights: np.ndarray, path: Path, step: Step) -> Result:
@@ -111,10 +109,10 @@ def _approach(particles: Particles, log_weights: np.ndarray, path: Path, step: S
     level, stalls = np.inf, 0
     for _ in range(_MOST_LEVELS):
         violation = end.violation(particles.position)
-        if np.mean(violation == 0) >= _SURVIVING:
+        if np.mean(violation == 0) >= LEAST_SHARE:
             return particles, total
-        if len(lower := violation[violation < level * (1 - _LEAST_PROGRESS)]):
-            quantile = np.quantile(violation, _LEVEL_QUANTILE, method="lower")
+        if len(lower := violation[violation < level * (1 - HALF_DIGITS)]):
+            quantile = np.quantile(violation, LEAST_SHARE, method="lower")
             level, stalls = min(quantile, lower.max()), 0
         elif (stalls := stalls + 1) > _MOST_STALLS:
             break
@@ -148,8 +146,9 @@ _SEARCHES = 4  # Jumps to make where a mode may be missing. Each tries every arm
 _DISCRETE_JUMPS = 3  # Only jumps change a discrete value, and they cost less than another sweep.
 _FIRST_BATCH = 64  # Fewer rows cost little more than the call that evaluates them.
 _GROWTH = 4  # It halves the error, and the failed attempts add only a third to the work.
-MOST_PARTICLES, _MOST_NUMBERS = 16_384, 10_000_000  # Beyond these a fit takes many minutes.
-_STUCK_PARTICLES = 2000  # Where only resampling weighs the modes, so many give an error near 0.01.
+MOST_PARTICLES = 16_384  # Beyond these a fit takes many minutes.
+# Where only resampling weighs the modes, so many give an error near 0.01.
+_STUCK_PARTICLES = 2 * CHAIN_DRAWS
 
 
 CALL = 10_000
@@ -159,7 +158,7 @@ _NUMBERS_PER_ROW = 8  # The intermediate results in a usual likelihood.
 _GRADIENT, _USUAL_CALLS = 3, 10  # In densities. A step also takes a gradient for each coordinate.
 
 
-@lru_cache(maxsize=32)
+@per_problem
 def work_at_a_point(density: Density) -> float:
     """What a block's density takes beside its rows, as for a Gaussian process's covariance."""
     terms = density.terms
@@ -214,7 +213,7 @@ class Sampler:
             swaps = [partial(kernels.swap, self.peaks)]
         return Kernels(
             (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
-            HMC_ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
+            ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
             (kernels.jump_arms,) if density.can_ignore_outliers or density.may_have_modes else (),
             (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect, *swaps),
             fixed,
@@ -296,7 +295,7 @@ class Sampler:
             except UnreachableError:
                 raise
             except CollapseError as error:
-                if _GROWTH * n > min(MOST_PARTICLES, _MOST_NUMBERS // len(start)):
+                if _GROWTH * n > min(MOST_PARTICLES, MOST_NUMBERS // len(start)):
                     raise InferenceError(
                         f"The sampler cannot represent this posterior: with {n:,} particles, "
                         f"{error}. Check that the priors cover the data and keep scales away "

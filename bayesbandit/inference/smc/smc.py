@@ -6,20 +6,19 @@ The mean of the weights estimates the ratio of the new target's normalising cons
 """
 
 from collections.abc import Sequence
-from math import log
 from typing import NamedTuple
 
 import numpy as np
 
 from bayesbandit.inference.density.blocks import Target
-from bayesbandit.inference.reuse import systematic
+from bayesbandit.inference.engine import MOST_ITERATIONS
+from bayesbandit.inference.reuse import normalised, systematic
 from bayesbandit.inference.smc.kernels import Evaluated, Info, Kernel, Settings, pcn_proposal
 from bayesbandit.inference.smc.proposals import PARTICLES_PER_DIMENSION, Whitening, clusters
 from bayesbandit.inference.smc.tuning import Mixing, Tuning
 
 FORGOTTEN = 0.3  # A memory that leaves under a tenth of the variance of the ancestors' error.
 STUCK = 0.8  # A memory that, when it has stopped falling, shows a barrier.
-_MOST_SWEEPS = 100  # Enough to drift to the end of the floats, where tied rewards send a scale.
 # At equilibrium a proposal gains g nats with probability at most exp(-g), so a gain of this many
 # shows mass that the particles did not represent.
 DISCOVERY = 20.0
@@ -80,17 +79,6 @@ class Statistics(NamedTuple):
 type Result = tuple[Particles, Statistics]
 
 
-def normalised(log_weights: np.ndarray) -> tuple[np.ndarray, float, float]:
-    """Weights that sum to one, the log of their former mean, and their ESS as a share."""
-    top = log_weights.max()
-    if not -np.inf < top < np.inf:
-        return np.zeros(len(log_weights)), -np.inf, 0.0
-    weights = np.exp(log_weights - top)
-    total = weights.sum()
-    share = total**2 / (weights @ weights * len(weights))
-    return weights / total, top + log(total / len(weights)), share
-
-
 @np.errstate(all="ignore")
 def step(
     particles: Particles,
@@ -115,7 +103,7 @@ def step(
         state = Evaluated.at(target, position)
 
     mixing, total, memories = Mixing(state), Statistics(log_mean), list[float]()
-    for sweep in range(_MOST_SWEEPS):
+    for sweep in range(MOST_ITERATIONS):
         turn = (tuning.first + sweep) % len(kernels.local)
         settings = Settings(
             tuning.step_sizes[turn], tuning.length, sweep < len(kernels.local), kernels.landmarks

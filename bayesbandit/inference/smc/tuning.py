@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandit.inference.density.modes import HUGE, robust_spread
+from bayesbandit.inference.density.modes import robust_spread
 from bayesbandit.inference.smc.kernels import Evaluated, Info
+from bayesbandit.numerics import HALF_DIGITS, HUGE
 
-# Acceptance rates to aim at: a little above the optima for Gaussians, which is safer for the rest.
-HMC_ACCEPTANCE, PCN_ACCEPTANCE = 0.75, 0.3
+PCN_ACCEPTANCE = 0.3  # A little above the optimum for a Gaussian, which is safer for the rest.
 _GAIN = 3.5  # The step size changes by this factor for each unit by which the rate is off.
 _SMALLEST_STEP, _LARGEST_STEP = 1e-4, 0.99  # pCN's must be below one.
-_QUARTER_TURN = 1.5  # A trajectory of this length ends at an independent draw of a Gaussian.
-_LONGEST = 24.0  # What this length does not cross is left to jumps.
+_QUARTER_TURN = np.pi / 2  # A trajectory of this length ends at an independent draw of a Gaussian.
+_LONGEST = 16 * _QUARTER_TURN  # What this length does not cross is left to jumps.
 _SLOW = 0.65  # Two sweeps that leave more of the memory than this call for longer trajectories.
 _RELAXATION = 1.5  # A length that was enough is cut by this, in case less would do.
 
@@ -86,4 +86,4 @@ def _normalised(traits: np.ndarray) -> np.ndarray:
     centred = traits.clip(-_CLIP, _CLIP)
     centred -= centred.mean(axis=1, keepdims=True)
     # What varies by a thousandth of its spread or less counts as constant.
-    return centred / np.sqrt(np.vecdot(centred, centred) + 1e-6)[:, None]
+    return centred / np.sqrt(np.vecdot(centred, centred) + HALF_DIGITS)[:, None]
