@@ -8,14 +8,24 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from scipy import special
 
+from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
 from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.labels import Arms
 from bayesbandit.schema.rows import Rows, Timeline
 
-_STEPS_PER_SCORE = 20
-_MOST_NODES = 4000
+# The normal scores at which a contest reads each arm's quantiles. They give P(best) to 0.00001, or
+# roughly, to 0.003. A crowd of arms takes every fourth of the fine ones.
+_FINE, _ROUGH, _CROWD = np.linspace(-8, 8, 801), np.linspace(-4, 4, 65), 500
+_TIED = 1e-4  # If more of an arm's mass falls on the same floats, only draws can break its ties.
+# On these scales a quantile is nearly a cubic in its score, so four of them give all rough ones.
+_SCALES = {
+    special.betaincinv: (special.logit, special.expit),
+    special.gammaincinv: (np.log, np.exp),
+}
+_FOUR = special.roots_hermitenorm(4)[0]
+_CUBIC = np.linalg.solve(np.vander(_FOUR).T, np.vander(_ROUGH, 4).T)
 
 
 class Marginals(NamedTuple):
@@ -44,50 +54,99 @@ class Marginals(NamedTuple):
     def mean(self) -> np.ndarray:
         return self.shift + np.where(self.scale == 0, 0.0, self.scale * self.expectation)
 
+    def at(self, index: Any) -> "Marginals":
+        """With each array indexed so."""
+        arrays = np.broadcast_arrays(self.expectation, self.scale, self.shift, *self.shapes)
+        expectation, scale, shift, *shapes = (array[index] for array in arrays)
+        return self._replace(expectation=expectation, scale=scale, shift=shift, shapes=(*shapes,))
+
     @np.errstate(all="ignore")
-    def quantile(self, level: np.ndarray | float) -> np.ndarray:
-        x = self.cdf_and_quantile[1](*self.shapes, np.where(self._is_rising, level, 1 - level))
+    def value(self, x: np.ndarray) -> np.ndarray:
         spread = self.scale / x if self.is_reciprocal else self.scale * x
         return self.shift + np.where(self.scale == 0, 0.0, spread)
 
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        levels = np.where((self.scale > 0) != self.is_reciprocal, level, 1 - level)
+        return self.value(self.cdf_and_quantile[1](*self.shapes, levels))
+
+    def prob_best(self, available: np.ndarray) -> np.ndarray | None:
+        """For one replication; None where quadrature cannot be trusted."""
+        contest = self.contest(available, is_rough=False)
+        return contest and contest[0][0]
+
     @np.errstate(all="ignore")
-    def cdf(self, value: np.ndarray) -> np.ndarray:
-        x = (value - self.shift) / self.scale
-        below = self.cdf_and_quantile[0](*self.shapes, 1 / x.clip(0) if self.is_reciprocal else x)
-        return np.where(self._is_rising, below, 1 - below)
+    def contest(self, available: np.ndarray, is_rough: bool) -> tuple[np.ndarray, ...] | None:
+        """P(best) and expected loss, shaped (replication, arm). None if arms tie or are dependent.
 
-    @property
-    def _is_rising(self) -> np.ndarray:
-        return (self.scale > 0) != self.is_reciprocal
-
-    def prob_best(self, available: np.ndarray, reach: int = 6) -> np.ndarray | None:
-        """For one replication of independent arms; None where quadrature cannot be trusted.
-
-        Each cell of a grid holds a known share of the law of the maximum. That share is divided
-        among the arms by how much each raises the log of its CDF there, which sums to one and
-        treats equal arms equally. The grid goes out to normal scores of ``reach``.
+        Quantiles are what costs, so arms with the same posterior share a row of a table of them.
         """
-        if not self.are_independent or np.any(self.scale == 0):
+        if not self.are_independent:
             return None
-        levels = special.ndtr(np.linspace(-reach, reach, 2 * reach * _STEPS_PER_SCORE + 1))
-        levels = levels if len(available) <= 500 else levels[::8]
-        quantiles = self.quantile(levels[:, None, None])[:, 0, available]
-        if not np.all(np.diff(quantiles[(levels > 1e-4) & (levels < 1 - 1e-4)], axis=0) > 0):
+        keys = np.array(np.broadcast_arrays(self.scale, self.shift, *self.shapes))
+        order = np.lexsort(flat := keys.reshape(len(keys), -1))
+        is_new = np.diff(flat[:, order], prepend=np.nan).any(axis=0)
+        (rows := np.empty(keys.shape[1:], np.int64)).flat[order] = is_new.cumsum() - 1
+        distinct = self.at(np.unravel_index(order[is_new, None], rows.shape))
+
+        levels = special.ndtr(_ROUGH if is_rough else _FINE[:: 4 if rows.size > _CROWD else 1])
+        if is_rough and (quantile := self.cdf_and_quantile[1]) in _SCALES:
+            there, back = _SCALES[quantile]
+            x = back(there(quantile(*distinct.shapes, special.ndtr(_FOUR))) @ _CUBIC)
+        else:
+            x = self.cdf_and_quantile[1](*distinct.shapes, levels)
+        table = np.sort(distinct.value(x))
+        if not np.isfinite(table).all() or ((np.diff(table) == 0) @ np.diff(levels)).max() > _TIED:
             return None
-        nodes = np.unique(quantiles[quantiles >= quantiles[0].max()])
-        most = min(_MOST_NODES, max(4_000_000 // len(available), 200))
-        if len(nodes) > most:
-            # Keep the nodes that divide the law of the maximum, and a spread of the others.
-            coarse = nodes[:: len(nodes) // (most // 2)]
-            law = self.cdf(coarse[:, None, None])[:, 0, available].prod(axis=1)
-            nodes = np.union1d(coarse, np.interp(np.linspace(0, 1, most // 2), law, coarse))
-        cdf = self.cdf(nodes[:, None, None])[:, 0, available]
-        log_cdf = np.log(np.vstack([cdf, np.ones(cdf.shape[1])]).clip(1e-300))
-        rises = np.diff(log_cdf, axis=0).clip(0)
-        shares = rises / rises.sum(axis=1, keepdims=True).clip(1e-300)
-        result = np.zeros(len(available))
-        result[available] = np.diff(np.exp(log_cdf.sum(axis=1))).clip(0) @ shares
-        return result / result.sum()
+
+        leaders = np.where(available, table[rows, len(levels) // 2], -np.inf).argmax(axis=1)
+        chances, losses, means = np.zeros(rows.shape), np.zeros((len(rows), 1)), self.mean()
+        logs = np.log(levels / levels[-1])
+        _sweep(table, logs, rows, np.flatnonzero(available), leaders, chances, losses)
+        losses = losses + (np.take_along_axis(means, leaders[:, None], axis=1) - means)
+        return chances / chances.sum(axis=1, keepdims=True), np.where(available, losses, np.inf)
+
+
+@kernel(error_model="numpy")
+def _sweep(
+    table: np.ndarray,
+    logs: np.ndarray,
+    rows: np.ndarray,
+    arms: np.ndarray,
+    leaders: np.ndarray,
+    chances: np.ndarray,
+    losses: np.ndarray,
+) -> None:
+    """Go up from the leader's lowest quantile, in cells in which no arm passes more than two.
+
+    A cell holds a known share of the law of the maximum. That is divided among the arms by how much
+    each raises the log of its CDF there, which treats equal arms equally. The leader's loss is the
+    area between its CDF and the maximum's.
+    """
+    last = len(logs) - 1
+    for r, leader in enumerate(leaders):
+        places = np.zeros(rows.shape[1], np.int64)
+        heights, rises = np.zeros(len(places)), np.zeros(len(places))
+        x = before = table[rows[r, leader], 0]
+        law = gap = 0.0
+        while x < np.inf:
+            following, rise, total = np.inf, 0.0, 0.0
+            for arm in arms:
+                row, j = rows[r, arm], places[arm]
+                while j < last and table[row, j + 1] <= x:
+                    j += 1
+                height = 0.0
+                if j < last:
+                    share = max(x - table[row, j], 0.0) / (table[row, j + 1] - table[row, j])
+                    height = logs[j] + (share * (logs[j + 1] - logs[j]) if share > 0 else 0.0)
+                    following = min(following, table[row, min(j + 2, last)])
+                places[arm], rises[arm], heights[arm] = j, height - heights[arm], height
+                rise, total = rise + rises[arm], total + height
+            mass, law = np.exp(total) - law, np.exp(total)
+            if x > before and rise > 0:
+                for arm in arms:
+                    chances[r, arm] += mass / rise * rises[arm]
+            losses[r, 0] += (x - before) * (gap + np.exp(heights[leader]) - law) / 2
+            before, x, gap = x, following, np.exp(heights[leader]) - law
 
 
 TOLERANCE = 0.004

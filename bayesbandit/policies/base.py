@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy import integrate, special
+from scipy import special
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.engine import Marginals
 from bayesbandit.inference.posterior import N_SAMPLES, Belief, best_shares, undefined_value
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.problem import Problem
@@ -18,8 +17,6 @@ from bayesbandit.schema.rows import Rows
 
 _SETTLED, _TIED, _UNDEFINED = range(3)
 _NO_DRAWS = np.empty(0)
-# These give P(best) to about 0.003. More cells would cost more than draws do.
-_KNOTS, _CELLS_PER_ARM, _MOST_CELLS = special.ndtr([-4, -1, 1, 4]), 8, N_SAMPLES / 4
 _IMAGINED = 32  # Rounds on each arm, which give its information to about a quarter.
 
 
@@ -136,7 +133,9 @@ class Situation:
 
     def expected_loss(self) -> np.ndarray:
         """By how much each arm is expected to fall short of the best available one."""
-        if contest := by_quadrature(self._belief.marginals(self._contexts), self.available):
+        marginals = self._belief.marginals(self._contexts)
+        is_exact = marginals and self.available.ndim == 1 and np.isfinite(marginals.mean()).all()
+        if is_exact and (contest := marginals.contest(self.available, is_rough=True)):
             return contest[1]
         values, offered = self.sample(), np.atleast_2d(self.available)[:, None]
         best = values.max(axis=2, keepdims=True, where=offered, initial=-np.inf)
@@ -193,38 +192,6 @@ class Situation:
                 "This policy reads the posterior, so it must set uses_posterior = True."
             )
         return self._tracked
-
-
-def by_quadrature(
-    marginals: Marginals | None, available: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """P(best) and expected loss, where a few cells beat draws for both precision and speed."""
-    n_cells = _CELLS_PER_ARM * len(available)
-    if (
-        not marginals
-        or not marginals.are_independent
-        or available.ndim > 1
-        or n_cells > _MOST_CELLS
-    ):
-        return None
-    means, quantiles = marginals.mean(), marginals.quantile(_KNOTS[:, None, None])
-    if not (np.isfinite(means).all() and np.all(np.diff(quantiles, axis=0) > 0)):
-        return None
-    means = np.where(available, means, -np.inf)
-    each, leader = np.arange(len(means)), means.argmax(axis=1)
-    # A replication's nodes follow its arms' quantiles, from the lowest of its leader's.
-    knots = np.sort(np.hstack(list(quantiles[..., available])), axis=1)
-    first = (quantiles[0, each, leader] > knots.T).sum(axis=0)
-    places = np.linspace(first, knots.shape[1] - 1, n_cells + 1) + knots.shape[1] * each
-    nodes = np.interp(places, np.arange(knots.size), knots.ravel())
-    logs = np.log(marginals.cdf(nodes[..., None]).clip(1e-300)) * available
-    # As in ``Marginals.prob_best``, arms share a cell by how much each raises its log CDF there.
-    best, rises = np.exp(logs.sum(axis=2)), np.diff(logs, axis=0).clip(0)
-    p = np.einsum(
-        "cr,cra->ra", np.diff(best, axis=0).clip(0) / rises.sum(axis=2).clip(1e-300), rises
-    )
-    least = integrate.simpson(np.exp(logs[:, each, leader]) - best, x=nodes, axis=0).clip(0)
-    return p / p.sum(axis=1, keepdims=True), (least + means[each, leader])[:, None] - means
 
 
 @kernel()

@@ -9,7 +9,7 @@ from bayesbandit.agent.settings import Agent
 from bayesbandit.inference.engine import Marginals
 from bayesbandit.inference.posterior import Belief, Posterior
 from bayesbandit.log.tally import Tally
-from bayesbandit.policies.base import Policy, Situation, by_quadrature
+from bayesbandit.policies.base import Policy, Situation
 from bayesbandit.policies.slates import NO_ARM
 from bayesbandit.studies.feedback import Feedback
 
@@ -34,15 +34,13 @@ class _Running(Belief):
 
     def prob_best(self, contexts: np.ndarray, available: np.ndarray | None) -> np.ndarray:
         offered = np.ones(len(self.problem.arms), dtype=bool) if available is None else available
-        contest = by_quadrature(self.marginals(contexts), offered)
+        marginals = self.marginals(contexts)
+        contest = marginals and marginals.contest(offered, is_rough=True)
         return contest[0] if contest else super().prob_best(contexts, available)
 
     def marginals(self, contexts: np.ndarray) -> Marginals | None:
-        if (whole := self._posterior.marginals(self._contexts)) is None:
-            return None
-        arrays = np.broadcast_arrays(whole.expectation, whole.scale, whole.shift, *whole.shapes)
-        expectation, scale, shift, *shapes = (array[self._running] for array in arrays)
-        return whole._replace(expectation=expectation, scale=scale, shift=shift, shapes=(*shapes,))
+        whole = self._posterior.marginals(self._contexts)
+        return whole and whole.at(self._running)
 
 
 class Decisions:

@@ -24,7 +24,7 @@ _TOLERANCE = 0.002
 _DRAWS_PER_ARM = 200
 _PARTICLES, _MOVES = 10_000, 40
 _RARE = 0.01  # Draws are too few for a chance below this.
-_NEVER, _REACH = 1e-14, 8  # No method resolves a smaller chance, or a larger normal score.
+_NEVER = 1e-14  # No method resolves a smaller chance.
 
 
 def problem_of(model: "pm.Model | Bandit") -> Problem | None:
@@ -82,7 +82,7 @@ def prior_best(problem: Problem, context: Audience) -> PriorBest:
 def _prior_best(problem: Problem, context: Audience) -> PriorBest:
     look, n_arms = Look.at_prior(problem), len(problem.arms)
     marginals, error, unseen = look.marginals(context), 0.0, _NEVER
-    p = marginals and marginals.prob_best(np.ones(n_arms, dtype=bool), _REACH)
+    p = marginals and marginals.prob_best(np.ones(n_arms, dtype=bool))
     # Over a population, each of very many points would need every context.
     if p is None and isinstance(context, np.ndarray):
         p = _on_grids(problem, context)
