@@ -15,6 +15,9 @@ from bayesbandit.policies.slates import Slate, best_sets
 from bayesbandit.schema.contexts import NO_CONTEXT
 from bayesbandit.schema.rows import Rows
 
+ROUNDING = 1e-9
+"""Numbers that differ by a smaller share than this are taken to be equal."""
+
 _SETTLED, _TIED, _UNDEFINED = range(3)
 _NO_DRAWS = np.empty(0)
 _IMAGINED = 32  # Rounds on each arm, which give its information to about a quarter.

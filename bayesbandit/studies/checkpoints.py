@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -89,17 +90,18 @@ def replay(trial: Trial) -> str:
             digest.update(np.asarray(result, dtype=np.float32).tobytes())
 
     def note(this: Round) -> None:
-        digest.update(this.contexts.tobytes())
+        digest.update(this.rows.contexts.tobytes())
         results = [this.arms, this.drawn, this.rows.weight, this.truth]
         results += [] if this.available is None else [this.available]
         if this.t in inspected:
-            now = this.seen_by(agent, np.random.default_rng(this.t))
+            now = this.seen(np.random.default_rng(this.t))
             results.append(getattr(agent.rule, "scores", agent.rule.probabilities)(now))
-            results += [now.draw()] if this.posterior else []
+            results += [now.draw()] if this.player.posterior else []
         add(results)
 
     with np.errstate(over="ignore"):
-        add(trial.watch(replications, note).values())
+        unrecorded = replace(trial, schedule=replace(trial.schedule, record=()))
+        add(unrecorded.play(replications, note).values())
     tables = world.contexts.values() if isinstance(world.contexts, Mapping) else []
     known = [part for rows, gap in trial.known for part in (*rows.columns, gap)]
     for given in [*known, *trial.tally, *tables]:

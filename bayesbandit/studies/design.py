@@ -9,14 +9,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from bayesbandit.agent.learner import View
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.errors import whole_number
+from bayesbandit.policies.base import Situation
 from bayesbandit.policies.slates import Slate, Top, as_slate
 
 MAX_HORIZON = 100_000_000
 MAX_NUMBERS = 500_000_000
 _CHECKPOINTS = 200
 
+type Stop = Callable[[Situation], Any]
 type Record = bool | Literal["rounds", "truth"]
 _RECORDS: tuple[Record, ...] = (True, "rounds", "truth")
 
@@ -35,7 +38,7 @@ class Schedule:
     # A checkpoint knows a slate and a rule by what they do, since a repr may hold an address.
     slate: Slate | None = field(default=None, repr=False)
     episodes: int = 1
-    stop: Callable[[Any], Any] | None = field(default=None, repr=False)
+    stop: Stop | None = field(default=None, repr=False)
 
     @classmethod
     def checked(
@@ -133,12 +136,13 @@ class Sweep:
 class Entry(NamedTuple):
     """One agent or world. It fills the cells at ``place``: all along a dimension it ignores.
 
-    ``given`` is a model, or the view of a bandit.
+    ``given`` is its ``model``, or the view of a bandit.
     """
 
     label: str
     place: dict[str, int]
     given: Any
+    model: Any
 
 
 class Side:
@@ -170,7 +174,8 @@ class Side:
                 made = value.function(**arguments) if grid else value
                 label = f"{self._role} {name!r}" + (f" at {arguments}" if grid else "")
                 given = made.view() if isinstance(made, Bandit) else made
-                yield Entry(label, {self._role: position} | index, given)
+                model = given.problem.graph.source if isinstance(given, View) else given
+                yield Entry(label, {self._role: position} | index, given, model)
 
 
 def _labels(values: list[Any]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """From the agents and worlds that a user names, to the trials that a study plays."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,13 @@ from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem, data_among, outcomes_of, read_model
 from bayesbandit.model.reading.fields import limits_on
 from bayesbandit.model.reading.refusals import check_outline
-from bayesbandit.model.sharing import own_sampler, parameters_among
+from bayesbandit.model.sharing import own_sampler, parameters_among, split_shared, stack_episodes
 from bayesbandit.policies import Cascade, Thompson
 from bayesbandit.policies.base import check_slate
 from bayesbandit.policies.slates import is_built_in
 from bayesbandit.randomness import generator
 from bayesbandit.schema.labels import listing
 from bayesbandit.studies.design import Entry, Schedule, Side, check_size
-from bayesbandit.studies.feedback import for_episodes
-from bayesbandit.studies.stopping import Watched
 from bayesbandit.studies.trial import Trial, concerning
 from bayesbandit.studies.world import (
     ArmSource,
@@ -41,113 +39,132 @@ _GIVE_CONTEXTS = (
 )
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of a study that bear on how its models are read."""
+class _Watched(Agent):
+    """A rule for stopping may read the posterior, even if the policy does not."""
 
-    schedule: Schedule
-    seed: int
-    replications: int = 1
-    contexts: ContextSource | None = None
-    available: ArmSource | None = None
-    outcomes: Sequence[str] | None = None
-    shared: Sequence[str] = ()
+    keeps_posterior = True
 
 
-def plan(worlds: Side, agents: Side, request: Request) -> tuple[list[Trial], list[dict[str, int]]]:
-    """A trial for each world and agent, and where in the grid it belongs."""
-    entries = list(worlds.entries()), list(agents.entries())
-    reader = _Reader(*entries, request)
-    trials, places = [], []
-    for world_entry in entries[0]:
-        with concerning(f"In {world_entry.label}"):
-            world, names = reader.world(world_entry.given)
-        for entry in entries[1]:
-            with concerning(f"In {entry.label}"):
-                agent, log = reader.agent(entry.given, world, names)
-            label = f"{entry.label} in {world_entry.label}"
-            with concerning(f"For {label}"):
-                trials.append(reader.trial(label, agent, log, world, names))
-            places.append(world_entry.place | entry.place)
-    _check_use(trials, request, names)
-    return trials, places
-
-
-class _Reader:
+class Planner:
     """Reads each model in the light of the others, which may name its contexts and outcomes."""
 
-    def __init__(self, worlds: list[Entry], agents: list[Entry], request: Request) -> None:
-        self._request, self._delay = request, request.schedule.delay_outcome
-        made = [entry.given for entry in worlds + agents]
-        models = [m for m in made if isinstance(m, pm.Model)]
-        problems = [view.problem for view in made if isinstance(view, View)]
-        self._models = [m.problem.graph.source if isinstance(m, View) else m for m in made]
-        self._agents = self._models[len(worlds) :]
+    def __init__(
+        self,
+        worlds: Side,
+        agents: Side,
+        schedule: Schedule,
+        seed: int,
+        replications: int = 1,
+        contexts: ContextSource | None = None,
+        available: ArmSource | None = None,
+        outcomes: Sequence[str] = (),
+        shared: Sequence[str] = (),
+    ) -> None:
+        self._schedule, self._seed, self._replications = schedule, seed, replications
+        self._contexts, self._available = contexts, available
+        self._outcomes, self._shared, self._delay = outcomes, shared, schedule.delay_outcome
+        self._worlds, self._agents = list(worlds.entries()), list(agents.entries())
+        entries = self._worlds + self._agents
+        models = [entry.given for entry in entries if isinstance(entry.given, pm.Model)]
+        problems = [entry.given.problem for entry in entries if isinstance(entry.given, View)]
         self._default = next((m.contexts for m in models if "contexts" in vars(m)), None)
         named = [*(problem.outcomes.names for problem in problems), *map(outcomes_of, models)]
-        self._outcomes = [name for names in named for name in names]
+        self._all_outcomes = [name for names in named for name in names]
         self._limits: list[str] = []
         self._follow_ups: list[str] = []
         if self._delay:
-            for entry, model in zip(worlds + agents, self._models, strict=True):
+            for entry in entries:
                 with concerning(f"In {entry.label}"):
-                    check_outline(model, outcomes := self._outcomes_of(model))
-                    self._limits += limits_on(model, outcomes, self._delay)
+                    check_outline(entry.model, own := self._outcomes_of(entry.model))
+                    self._limits += limits_on(entry.model, own, self._delay)
             self._follow_ups = self._limits + [n for p in problems for n in p.contexts.update_only]
 
-    def world(self, given: Any) -> tuple[World, list[str]]:
+    def trials(self) -> list[Trial]:
+        """One for each world and agent."""
+        trials = []
+        for entry in self._worlds:
+            with concerning(f"In {entry.label}"):
+                world, names = self._world(entry.given)
+            trials += [self._trial(agent, entry, world, names) for agent in self._agents]
+        self._check_use([side.problem for t in trials for side in (t.world, t.agent)], names)
+        return trials
+
+    def _world(self, given: Any) -> tuple[World, list[str]]:
         """The world, and the names of the contexts that it draws."""
-        request, source = self._request, self._request.contexts
-        if source is None and isinstance(given, View):
+        source, is_fitted = self._contexts, isinstance(given, View)
+        if source is None and is_fitted:
             source = from_history(given.log)
         if source is None:
             source = getattr(given, "__dict__", {}).get("contexts", self._default)
-        source = None if source is None else by_name(source, self._models)
-        n_rounds = min(request.schedule.horizon, _MOST_PROBED)
-        names = list(draw_contexts(source, generator(request.seed, "names"), n_rounds))
-        if request.contexts is None:
+        source = by_name(source, [entry.model for entry in self._worlds + self._agents])
+        n_rounds = min(self._schedule.horizon, _MOST_PROBED)
+        names = list(draw_contexts(source, generator(self._seed, "names"), n_rounds))
+        if self._contexts is None:
             names = [name for name in names if name not in self._limits]
-        problem = given.problem if isinstance(given, View) else self._read(given, names, True)
-        if source is None and not isinstance(given, View) and self._may_hide_context(problem):
+        problem = given.problem if is_fitted else self._read(given, names, is_world=True)
+        if source is None and not is_fitted and self._may_hide_context(problem):
             self._read(given, names, is_world=True, is_declared=False)
-        _check_world(problem, request.schedule)
-        if shared := self._shared_in(problem):
+        _check_world(problem, self._schedule)
+        if shared := tuple(parameters_among(problem, self._shared)):
             own_sampler(problem, shared)
         follow_up = self._follow_up(problem, names)
-        world = World(problem, source, request.seed, request.available, follow_up, shared)
-        if isinstance(given, View):
-            check_size(request.replications * problem.layout.size)
-            world = world.fitted_to(given, request.replications)
+        world = World(problem, source, self._seed, self._available, follow_up, shared)
+        if is_fitted:
+            check_size(self._replications * problem.layout.size)
+            world = world.fitted_to(given, self._replications)
         return world, names
 
-    def agent(self, made: Any, world: World, names: list[str]) -> tuple[Agent, Log]:
-        if isinstance(made, View):
-            return made.agent, made.log
-        problem = self._read(made, names, is_world=False, is_declared=world.contexts is not None)
-        return Agent.create(problem, Thompson()), Log(problem, 1.0)
-
-    def trial(self, label: str, agent: Agent, log: Log, world: World, names: list[str]) -> Trial:
-        schedule, problem = self._request.schedule, agent.problem
-        pairing = _paired(problem, world.problem, self._delay)
-        follow_up = self._follow_up(problem, names)
-        known = [(rows.merged(), gap) for rows, gap in log.timeline()]
-        if problem.moves and self._delay:
-            raise ModelError("A moving agent hears its rows in order. Give delay= a number.")
-        if schedule.slate is not None:
-            check_slate(agent.rule, schedule.slate)
-        agent, memory = for_episodes(agent, self._shared_in(problem), schedule.episodes)
-        if memory.is_stacked:
-            [(rows, _)] = known
-            rows.contexts = np.column_stack([rows.contexts, np.zeros(len(rows))])
-        if schedule.stop:
-            if schedule.slate or problem.contexts.needed or world.available is not None:
+    def _trial(self, entry: Entry, world_entry: Entry, world: World, names: list[str]) -> Trial:
+        schedule, label = self._schedule, f"{entry.label} in {world_entry.label}"
+        with concerning(f"In {entry.label}"):
+            if isinstance(given := entry.given, View):
+                agent, log, problem = given.agent, given.log, given.problem
+            else:
+                problem = self._read(given, names, False, is_declared=world.contexts is not None)
+                agent, log = Agent.create(problem, Thompson()), Log(problem, 1.0)
+        with concerning(f"For {label}"):
+            pairing = _paired(problem, world.problem, self._delay)
+            follow_up = self._follow_up(problem, names)
+            if problem.moves and self._delay:
+                raise ModelError("A moving agent hears its rows in order. Give delay= a number.")
+            if schedule.slate is not None:
+                check_slate(agent.rule, schedule.slate)
+            agent, is_shared = self._for_episodes(agent)
+            if schedule.stop and (
+                schedule.slate or problem.contexts.needed or world.available is not None
+            ):
                 raise ModelError(
                     "stop= settles on one arm for all later rounds, so it cannot go with a slate, "
                     "available=, or an agent whose best arm depends on a context. Leave one out."
                 )
-            agent = Watched(**vars(agent))
-        start = known, log.tally(), log.allowed(None)
-        return Trial(label, agent, *start, follow_up, memory, world, *pairing, schedule)
+        known = [(rows.merged(), gap) for rows, gap in log.timeline()]
+        for rows, _ in known if agent.problem is not problem else ():
+            # The history belongs to the first episode.
+            rows.contexts = np.column_stack([rows.contexts, np.zeros(len(rows))])
+        agent = _Watched(**vars(agent)) if schedule.stop else agent
+        start = agent, known, log.tally(), log.allowed(None), follow_up, is_shared
+        return Trial(label, world_entry.place | entry.place, *start, world, *pairing, schedule)
+
+    def _for_episodes(self, agent: Agent) -> tuple[Agent, np.ndarray]:
+        """The agent as it plays, and the parameters whose exact posterior it keeps.
+
+        Where that has no closed form, its model is widened to all episodes at once, with the number
+        of the episode as a context.
+        """
+        problem, episodes = agent.problem, self._schedule.episodes
+        if episodes == 1 or not (shared := parameters_among(problem, self._shared)):
+            return agent, np.zeros(problem.layout.size, dtype=bool)
+        if problem.moves:
+            raise ModelError("A moving model cannot carry what is shared into another episode.")
+        is_shared = (sharing := split_shared(problem, shared)).is_shared
+        if is_shared.all() or not agent.rule.uses_posterior:
+            return agent, is_shared & is_shared.all()
+        # A discount fades each old row, which the summary of an episode no longer tells apart.
+        if agent.discount == 1 and agent.engine.renewal(is_shared):
+            return agent, is_shared
+        stacked = stack_episodes(problem, sharing, episodes)
+        engine = Agent.carried_over(stacked, agent.policy, agent.inference, agent.discount).engine
+        return replace(agent, problem=stacked, engine=engine), is_shared
 
     def _read(
         self, model: Any, names: list[str], is_world: bool, is_declared: bool = True
@@ -163,17 +180,17 @@ class _Reader:
         Other values raise no question: a parameter that ``pm.do`` has fixed looks just the same.
         """
         blank = [data.name for data in world.graph.source.data_vars if not np.any(data_value(data))]
-        return bool(set(blank).difference(*(data_among(blank, agent) for agent in self._agents)))
+        return bool(set(blank).difference(*(data_among(blank, a.model) for a in self._agents)))
 
     def _outcomes_of(self, model: Any) -> Sequence[str]:
         """Those that it has of the names given, or else of its own, or else of the others'."""
         free = [rv.name for rv in getattr(model, "free_RVs", ())]
-        choices = [self._request.outcomes or (), outcomes_of(model), self._outcomes]
-        if "outcomes" not in getattr(model, "__dict__", ()) and not self._request.outcomes:
-            choices = [[*outcomes_of(model), *self._outcomes]]
+        choices = [self._outcomes, outcomes_of(model), self._all_outcomes]
+        if "outcomes" not in getattr(model, "__dict__", ()) and not self._outcomes:
+            choices = [[*outcomes_of(model), *self._all_outcomes]]
         found = next((own for names in choices if (own := [n for n in names if n in free])), [])
         found += [name for name in free if name == self._delay]
-        return found or self._request.outcomes or outcomes_of(model)
+        return found or self._outcomes or outcomes_of(model)
 
     def _follow_up(self, problem: Problem, names: list[str]) -> str | None:
         """The one context that is not drawn, where there are delays for it to measure."""
@@ -185,8 +202,28 @@ class _Reader:
             raise DataError(f"the context {listing(missing)} is missing. {_GIVE_CONTEXTS}{hint}")
         return missing[0] if missing else None
 
-    def _shared_in(self, problem: Problem) -> tuple[str, ...]:
-        return tuple(parameters_among(problem, self._request.shared))
+    def _check_use(self, problems: list[Problem], names: list[str]) -> None:
+        """A name that no model has is a slip, and so is a position that means two arms."""
+        used = {name for problem in problems for name in problem.contexts.names}
+        if self._contexts is not None and (unused := [name for name in names if name not in used]):
+            raise DataError(
+                f"No agent or world has a pm.Data named {listing(unused)}. Check contexts=."
+            )
+        if unused := [n for n in self._outcomes if not any(n in p.outcomes for p in problems)]:
+            raise ModelError(f"No agent or world draws {listing(unused)}. Check outcomes=.")
+        if unused := [
+            n for n in self._shared if not any(parameters_among(p, [n]) for p in problems)
+        ]:
+            raise ModelError(
+                f"No agent or world has a parameter {listing(unused)} to share. "
+                f"Try {listing(list(problems[0].layout.shapes))}."
+            )
+        slate, orders = self._schedule.slate, {tuple(p.arms.texts) for p in problems}
+        if slate is not None and not is_built_in(slate) and len(orders) > 1:
+            raise ModelError(
+                f"{slate!r} knows arms by their positions, but the models order them differently. "
+                "List the arms in one order."
+            )
 
 
 def _paired(agent: Problem, world: Problem, delay: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -231,28 +268,3 @@ def _check_world(problem: Problem, schedule: Schedule) -> None:
                 "A Cascade needs one reward, of 0 or 1, whose chance is the arm's value. Use a "
                 "Bernoulli reward with no expected_reward, or subclass Cascade."
             )
-
-
-def _check_use(trials: Sequence[Trial], request: Request, names: Iterable[str]) -> None:
-    """A name that no model has is a slip, and so is a position that means two arms."""
-    problems = [side.problem for trial in trials for side in (trial.agent, trial.world)]
-    used = {name for problem in problems for name in problem.contexts.names}
-    if request.contexts is not None and (unused := [name for name in names if name not in used]):
-        raise DataError(
-            f"No agent or world has a pm.Data named {listing(unused)}. Check contexts=."
-        )
-    drawn = {name for problem in problems for name in problem.outcomes.names}
-    if unused := [name for name in request.outcomes or () if name not in drawn]:
-        raise ModelError(f"No agent or world draws {listing(unused)}. Check outcomes=.")
-    found = {name for problem in problems for name in parameters_among(problem, request.shared)}
-    if unused := [name for name in request.shared if name not in found]:
-        choices = listing(list(trials[0].world.problem.layout.shapes))
-        raise ModelError(
-            f"No agent or world has a parameter {listing(unused)} to share. Try {choices}."
-        )
-    slate, orders = request.schedule.slate, {tuple(p.arms.texts) for p in problems}
-    if slate is not None and not is_built_in(slate) and len(orders) > 1:
-        raise ModelError(
-            f"{slate!r} knows arms by their positions, but the models order them differently. "
-            "List the arms in one order."
-        )

@@ -20,50 +20,48 @@ from bayesbandit.studies.trial import Trial
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 
 _RUNS = ("replication", "episode")
+_CI_PROB = 0.95
 
 
 class StudyCollector:
     """Arrays are shaped (world, agent, sweeps..., replication, episode, ...)."""
 
-    def __init__(
-        self,
-        sides: tuple[Side, Side],
-        trials: list[Trial],
-        places: list[dict[str, int]],
-        replications: int,
-    ) -> None:
+    def __init__(self, sides: tuple[Side, Side], trials: list[Trial], replications: int) -> None:
         swept = sides[0].coords | sides[1].coords
         self._grid = {"world": swept.pop("world"), "agent": swept.pop("agent")} | swept
-        self._shape = tuple(map(len, self._grid.values()))
-        self._places = [tuple(p.get(dim, slice(None)) for dim in self._grid) for p in places]
+        self._cells = np.empty([*map(len, self._grid.values())], dtype=int)  # Each one's trial.
+        for position, trial in enumerate(trials):
+            self._cells[*(trial.place.get(dim, slice(None)) for dim in self._grid)] = position
         self._trials, self._replications = trials, replications
         self._arms, self._schedule = trials[0].world.problem.arms, trials[0].schedule
         self._arrays: dict[str, np.ndarray] = {}
 
     def put(self, position: int, chunk: range, results: Mapping[str, np.ndarray]) -> None:
-        order = self._trials[position].world.problem.arms.places(self._arms.labels)
-        where = (*self._places[position], slice(chunk.start, chunk.stop))
+        trial = self._trials[position]
+        order = trial.order.argsort()[trial.world.problem.arms.places(self._arms.labels)]
         for name, values in results.items():
             if _last_dims(name) == ["arm"]:
                 values = values[..., order]
             elif name in ("played", "recommended"):
                 values = np.where(values == NO_ARM, NO_ARM, np.argsort(order)[values])
             if name not in self._arrays:
-                shape = (*self._shape, self._replications, *values.shape[1:])
+                shape = (*self._cells.shape, self._replications, *values.shape[1:])
                 self._arrays[name] = np.full(shape, blank_for(values), values.dtype)
             array = self._arrays[name] = pad_to(self._arrays[name], values.shape[-1])
-            array[where] = pad_to(values, array.shape[-1])
+            array[self._cells == position, chunk.start : chunk.stop] = pad_to(
+                values, array.shape[-1]
+            )
 
     def dataset(self) -> xr.Dataset:
         schedule, t = self._schedule, self._schedule.checkpoints
-        bounds = np.full((*self._shape, len(BOUNDS), len(t)), np.nan)
-        for trial, place in zip(self._trials, self._places, strict=True):
+        bounds = np.full((len(self._trials), len(BOUNDS), len(t)), np.nan)
+        for own, trial in zip(bounds, self._trials, strict=True):
             if trial.is_textbook:
-                bounds[place] = agent_bounds(trial.agent, trial.world.problem, t)
+                own[:] = agent_bounds(trial.agent, trial.world.problem, t)
         leading = [*self._grid, *_RUNS]
         arrays = {name: a for name, a in self._arrays.items() if not name.startswith(OUTCOME)}
         variables = {name: (leading + _last_dims(name), a) for name, a in arrays.items()}
-        variables["regret_bound"] = [*self._grid, "bound", "t"], bounds
+        variables["regret_bound"] = [*self._grid, "bound", "t"], bounds[self._cells]
         coords = {"replication": np.arange(self._replications), "t": t}
         coords |= {"arm": self._arms.storable, "bound": np.array(list(BOUNDS))}
         coords["episode"] = np.arange(1, schedule.episodes + 1)
@@ -85,10 +83,8 @@ class StudyCollector:
 
     def _truths(self) -> Mapping[Hashable, xr.DataArray]:
         """NaN where a world lacks a parameter, or some of its labels, that another has."""
-        worlds = list({id(trial.world): trial.world for trial in self._trials}.values())
-        which, parts = np.empty(self._shape, dtype=int), []
-        for trial, place in zip(self._trials, self._places, strict=True):
-            which[place] = [id(world) for world in worlds].index(id(trial.world))
+        worlds, parts = list(dict.fromkeys(trial.world for trial in self._trials)), []
+        which = np.array([worlds.index(trial.world) for trial in self._trials])[self._cells]
         for world in worlds:
             episodes = (replace(world, episode=i) for i in range(self._schedule.episodes))
             truths = np.stack([own.truths(range(self._replications)) for own in episodes], axis=1)
@@ -144,7 +140,7 @@ def _standard_error(array: xr.DataArray) -> xr.DataArray:
     return (squares.sum("replication") / (n * (n - 1)).where(n > 1)) ** 0.5
 
 
-def margin(array: xr.DataArray, ci_prob: float = 0.95) -> xr.DataArray:
+def margin(array: xr.DataArray, ci_prob: float = _CI_PROB) -> xr.DataArray:
     """Half the width of Student's interval for the mean over replications."""
     return stats.t.isf((1 - ci_prob) / 2, array.sizes["replication"] - 1) * _standard_error(array)
 
@@ -164,7 +160,7 @@ def against(regret: xr.DataArray, baseline: str | Mapping[str, Any]) -> xr.DataA
 
 
 def summarize(
-    study: xr.Dataset, baseline: str | Mapping[str, Any] | None = None, ci_prob: float = 0.95
+    study: xr.Dataset, baseline: str | Mapping[str, Any] | None = None, ci_prob: float = _CI_PROB
 ) -> pd.DataFrame:
     """Regret at the horizon, summed over any episodes, by world and agent.
 
@@ -187,8 +183,8 @@ def summarize(
     """
     ci_prob, regret = number_in("ci_prob", ci_prob, "(0, 1)"), final_regret(study)
     columns = {"regret": regret.mean("replication"), "se": _standard_error(regret)}
-    for level in (5, 50, 95):
-        columns[f"q{level}"] = regret.quantile(level / 100, "replication").drop_vars("quantile")
+    for name, level in {"q5": 0.05, "q50": 0.5, "q95": 0.95}.items():
+        columns[name] = regret.quantile(level, "replication").drop_vars("quantile")
     # A study that an earlier release saved has no recommendations.
     gaps = study.get("simple_regret", study["settled_wrong"])
     runs = {

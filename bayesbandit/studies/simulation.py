@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import closing
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -22,11 +21,10 @@ from bayesbandit.output import progress_bar
 from bayesbandit.policies.slates import Slate
 from bayesbandit.randomness import RandomSeed, root_seed
 from bayesbandit.studies.checkpoints import Checkpoint, replay
-from bayesbandit.studies.design import MAX_HORIZON, Record, Schedule, Side, check_size
-from bayesbandit.studies.planning import Request, plan
+from bayesbandit.studies.design import MAX_HORIZON, Record, Schedule, Side, Stop, check_size
+from bayesbandit.studies.planning import Planner
 from bayesbandit.studies.recording import OVER_TIME, Round
 from bayesbandit.studies.results import StudyCollector
-from bayesbandit.studies.stopping import Stop
 from bayesbandit.studies.trial import Trial
 from bayesbandit.studies.world import ArmSource, ContextSource
 
@@ -117,22 +115,19 @@ def simulate(
     store = None if checkpoint is None else Checkpoint(checkpoint)
     seed = root_seed(store.seed if store and random_seed is None else random_seed)
 
-    if isinstance(available, Iterator):
-        available = list(available)
+    available = list(available) if isinstance(available, Iterator) else available
     names = _names("outcomes", outcomes), _names("shared", shared)
-    request = Request(schedule, seed, replications, contexts, available, *names)
-    trials, places = plan(*sides, request)
-    check_size(runs * len(trials[0].world.problem.arms) * 3)
-    check_size(schedule.horizon * max(trial.numbers_per_round for trial in trials))
-    if "truth" in schedule.record:
-        check_size(runs * max(trial.world.problem.layout.size for trial in trials))
-    if "rounds" in schedule.record:
-        per_slot = 1 + 2 * max(trial.world.problem.outcomes.layout.size for trial in trials)
-        check_size(runs * schedule.horizon * schedule.slots * per_slot)
+    trials = Planner(*sides, schedule, seed, replications, contexts, available, *names).trials()
+    for trial in trials:
+        world = trial.world.problem
+        size = 3 * len(world.arms) + ("truth" in schedule.record) * world.layout.size
+        if "rounds" in schedule.record:
+            size += schedule.horizon * schedule.slots * (1 + 2 * world.outcomes.layout.size)
+        check_size(max(runs * size, schedule.horizon * trial.numbers_per_round))
     if store:
         replays = sorted(run_all(replay, trials, [(i,) for i in range(len(trials))], executor))
         store.claim(trials, [digest for _, digest in replays], replications, seed)
-    study = StudyCollector(sides, trials, places, replications)
+    study = StudyCollector(sides, trials, replications)
     with progress_bar("Simulating", len(trials) * replications, progressbar) as advance:
         tasks: list[Task] = []
         for position, trial in enumerate(trials):
@@ -196,16 +191,16 @@ def play(
     """
     schedule = Schedule(whole_number("horizon", horizon, 1, MAX_HORIZON))
     sides = Side("world", world), Side("agent", bandit)
-    [trial], _ = plan(*sides, Request(schedule, root_seed(random_seed), contexts=contexts))
+    [trial] = Planner(*sides, schedule, root_seed(random_seed), contexts=contexts).trials()
     log, true_values = Log(trial.agent.problem, 1.0), np.empty(len(bandit.arms))
     with progress_bar("Playing", horizon, progressbar) as advance:
 
         def note(this: Round) -> None:
-            log.stage_one(this.arms[0, 0], this.rows.outcomes[0, 0], 1, this.contexts)
+            log.stage_one(this.arms[0, 0], this.rows.outcomes[0, 0], 1, this.rows.contexts[0])
             log.end, true_values[:] = (this.t, this.t), this.truth[0]
             advance(1)
 
-        regret = trial.watch(range(1), note)["regret"]
+        regret = trial.play(range(1), note)["regret"]
     return Played(log.to_frame(), float(regret[0, 0, -1]), true_values)
 
 
@@ -244,11 +239,5 @@ def run_all[T](
 
 
 def _run[T](work: Callable[..., T], dumped: bytes, *arguments: Any) -> T:
-    trial = _loaded(dumped)
     with threadpool_limits(1):
-        return work(trial, *arguments)
-
-
-@lru_cache(maxsize=8)
-def _loaded(dumped: bytes) -> Trial:
-    return cloudpickle.loads(dumped)
+        return work(cloudpickle.loads(dumped), *arguments)

@@ -6,11 +6,13 @@ All its randomness is tied to the replication, and none to the agent.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
+from math import prod
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
+from numpy.random import default_rng
 
 from bayesbandit.agent.learner import View
 from bayesbandit.errors import DataError, ModelError
@@ -18,32 +20,20 @@ from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import undefined_value
 from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem
-from bayesbandit.model.sharing import redraw_own
-from bayesbandit.randomness import derived_seed, generator
-from bayesbandit.schema.contexts import numbers_of
+from bayesbandit.model.sharing import EPISODE, redraw_own
+from bayesbandit.policies.base import ROUNDING
+from bayesbandit.randomness import derived_seed
+from bayesbandit.schema.contexts import INFINITE, numbers_of
 from bayesbandit.schema.labels import Arms, listing
 
 _TRUTHS_AT_ONCE = 250
-_ROUNDING = 1e-9
 _THINNING = 4  # Of a sampler's draws, so that replications are all but independent.
 type ContextTable = Mapping[str, Any] | pd.DataFrame
 type ContextSource = Callable[[np.random.Generator, int], ContextTable] | ContextTable
 type ArmSource = Callable[[np.random.Generator, int], Any] | Iterable[Any]
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """Some consecutive rounds. Arrays are shaped (replication, round, arm, ...).
-
-    ``values`` has just one round if they never change. ``outcomes`` are in flat rows.
-    """
-
-    start: int
-    values: np.ndarray
-    outcomes: np.ndarray
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class World:
     """One episode of a world.
 
@@ -81,43 +71,47 @@ class World:
         return next(self._paths(replications, 1))
 
     def _truth_block(self, block: int, episode: int) -> np.ndarray:
-        seed = derived_seed(self.seed, "truth", block, *_episode_key(episode))
+        seed, prior = self._seed("truth", block, episode), self.problem.prior
         if episode and self.shared:
             first = self._truth_block(block, 0)
-            return redraw_own(self.problem, self.shared, first, np.random.default_rng(seed))
+            return redraw_own(self.problem, self.shared, first, default_rng(seed))
         if self.fitted is not None and not episode:
             return self.fitted[block * _TRUTHS_AT_ONCE :][:_TRUTHS_AT_ONCE]
-        if self.problem.prior.is_reference:
-            return self.problem.prior.draw_parameters(np.random.default_rng(seed), _TRUTHS_AT_ONCE)
+        if prior.is_reference:
+            return prior.draw_parameters(default_rng(seed), _TRUTHS_AT_ONCE)
         return _thinned(Look.at_prior(self.problem, seed))
 
     def _paths(self, replications: range, batch: int) -> Iterator[np.ndarray]:
         """θ* in each round. Whole blocks step together, so that no path depends on its chunk."""
-        blocks = _blocks_of(replications)
+        first, skipped = divmod(replications.start, _TRUTHS_AT_ONCE)
+        blocks = range(first, replications[-1] // _TRUTHS_AT_ONCE + 1)
         truths = [self._truth_block(block, self.episode).copy() for block in blocks]
-        generators = [self._generator("steps", block) for block in blocks]
+        generators = self._generators("steps", blocks)
         while True:
-            now = np.concatenate(truths)[replications.start % _TRUTHS_AT_ONCE :][
-                : len(replications)
-            ]
-            yield from repeat(now, batch)
+            yield from repeat(np.concatenate(truths)[skipped:][: len(replications)], batch)
             for own, rng in zip(truths, generators, strict=True):
                 self.problem.motion.step(rng, own)
 
-    def _generator(self, purpose: str, replication: int) -> np.random.Generator:
-        return generator(self.seed, purpose, replication, *_episode_key(self.episode))
+    def _seed(self, purpose: str, number: int, episode: int) -> int:
+        """The first episode is the study without episodes."""
+        return derived_seed(self.seed, purpose, number, *([episode] if episode else []))
+
+    def _generators(self, purpose: str, numbers: range) -> list[np.random.Generator]:
+        return [default_rng(self._seed(purpose, number, self.episode)) for number in numbers]
 
     def context_tables(
-        self, replications: range, horizon: int, *problems: Problem, fixed: Mapping[str, float]
+        self, replications: range, horizon: int, agent: Problem, follow_up: str | None = None
     ) -> list[np.ndarray]:
-        """The same contexts as each model sees them, shaped (replication, round, column).
+        """The same contexts as the world and an agent see them: (replication, round, column).
 
-        Those in ``fixed`` are not drawn.
+        The agent's ``follow_up`` times are left for it to fill in.
         """
+        problems, fixed = (self.problem, agent), {EPISODE: self.episode}
+        fixed |= {name: 1 for name in (follow_up, self.follow_up) if name}
         tables = [np.empty((len(replications), horizon, p.contexts.layout.size)) for p in problems]
         in_use = [pair for pair in zip(problems, tables, strict=True) if pair[0].contexts]
-        for position, replication in enumerate(replications if in_use else ()):
-            drawn = draw_contexts(self.contexts, self._generator("contexts", replication), horizon)
+        for i, rng in enumerate(self._generators("contexts", replications) if in_use else ()):
+            drawn = draw_contexts(self.contexts, rng, horizon)
             for problem, table in in_use:
                 own = {
                     name: fixed[name]
@@ -125,7 +119,9 @@ class World:
                     else self._as_given(drawn[name], name, problem, horizon)
                     for name in problem.contexts.names
                 }
-                table[position] = problem.contexts.table(own, horizon)
+                table[i] = problem.contexts.table(own, horizon)
+        if self.follow_up:
+            tables[0][..., self.problem.contexts.layout.slices[self.follow_up]] = INFINITE
         return tables
 
     def _as_given(self, values: Any, name: str, problem: Problem, horizon: int) -> Any:
@@ -143,43 +139,37 @@ class World:
         if self.available is None and self.active is None:
             return None
         arms = self.problem.arms
-        masks = np.ones((len(replications), horizon, len(arms)), dtype=bool)
-        for own, replication in zip(masks, replications, strict=True):
-            if self.available is not None:
-                rng = self._generator("available", replication)
-                own[:] = draw_available(self.available, arms, rng, horizon)
-        return playable(masks, self.active)
+        source = arms.labels if self.available is None else self.available
+        generators = self._generators("available", replications)
+        masks = [_draw_available(source, arms, rng, horizon) for rng in generators]
+        return playable(np.array(masks), self.active)
 
     def stretches(
         self, replications: range, horizon: int, batch: int, contexts: np.ndarray
-    ) -> Iterator[Stretch]:
-        """Every arm's value and outcomes in every round, a stretch at a time to bound memory."""
+    ) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
+        """A few rounds at a time, to bound memory, with every arm's values and outcomes in them.
+
+        Values are shaped (replication, round, arm), with just one round if they never change.
+        Play reads one round at a time, so outcomes are shaped (round, replication, arm, column).
+        """
         problem, paths = self.problem, self._paths(replications, batch)
         truths = None if problem.moves else next(paths)[:, None]
-        likelihood, n_arms, layout = problem.likelihood, len(problem.arms), problem.outcomes.layout
-        generators = [self._generator("rewards", replication) for replication in replications]
-        length = int(
-            np.clip(
-                12_000
-                // (n_arms * layout.size + problem.layout.size // (1 if problem.moves else 10)),
-                8,
-                1000,
-            )
-        )
+        shape = len(problem.arms), problem.outcomes.layout.size
+        generators = self._generators("rewards", replications)
+        size = prod(shape) + problem.layout.size // (1 if problem.moves else 10)
+        length = int(np.clip(12_000 // size, 8, 1000))
         for start in range(0, horizon, length):
             n = min(length, horizon - start)
             part = contexts[:, start : start + n]
             truth = np.stack([*islice(paths, n)], axis=1) if truths is None else truths
-            # Play reads one round of every replication, so those lie together in memory.
-            flat = np.empty((n, len(truth), n_arms * layout.size)).swapaxes(0, 1)
-            for own, rng, path, context in zip(flat, generators, truth, part, strict=True):
-                own[:] = likelihood.draw(rng, path, context, n).reshape(n, -1)
-            outcomes = flat.reshape(len(truth), n, n_arms, layout.size)
+            outcomes = np.empty((n, len(truth), *shape))
+            for i, rng in enumerate(generators):
+                outcomes[:, i] = problem.likelihood.draw(rng, truth[i], part[i], n).reshape(
+                    n, *shape
+                )
             if problem.contexts.needed:
                 repeated = np.broadcast_to(truth, (len(truth), n, truth.shape[2]))[:, :, None]
-                values = np.stack(
-                    [problem.values(*pair)[:, 0] for pair in zip(repeated, part, strict=True)]
-                )
+                values = np.stack([own[:, 0] for own in map(problem.values, repeated, part)])
             else:
                 values = problem.values(truth, part[:, 0])
             if np.isnan(values).any():
@@ -187,7 +177,7 @@ class World:
             if not (np.isfinite(values).all() and np.isfinite(outcomes).all()):
                 raise ModelError("The world drew an infinite value or reward. Narrow its priors.")
             _check_means(problem, values)
-            yield Stretch(start, values, outcomes)
+            yield range(start, start + n), values, outcomes
 
 
 def playable(masks: np.ndarray, active: np.ndarray | None) -> np.ndarray:
@@ -208,22 +198,13 @@ def _check_means(problem: Problem, values: np.ndarray) -> None:
         return
     scale, shift = mapping
     means = (values - shift) / np.where(scale == 0, np.nan, scale)
-    slack = _ROUNDING * (1 + np.abs(means))
+    slack = ROUNDING * (1 + np.abs(means))
     if (is_bad := (means < support.lower - slack) | (means > support.upper + slack)).any():
         arm = problem.arms.labels[np.argwhere(is_bad)[0, -1]]
         raise ModelError(
             f"The world gives arm {arm!r} a mean reward of {means[is_bad][0]:g}, which a "
             f"{support.family} cannot have. Keep its parameters valid in every context."
         )
-
-
-def _blocks_of(replications: range) -> range:
-    return range(replications.start // _TRUTHS_AT_ONCE, replications[-1] // _TRUTHS_AT_ONCE + 1)
-
-
-def _episode_key(episode: int) -> list[int]:
-    """Its part in a seed. The first episode is the study without episodes."""
-    return [episode] if episode else []
 
 
 def _thinned(look: Look, chain: int = 0) -> np.ndarray:
@@ -254,7 +235,7 @@ def draw_contexts(
     return table if callable(source) else _at(table, rng.integers(wanted[0], size=n))
 
 
-def by_name(source: ContextSource, models: Sequence[pm.Model]) -> ContextSource:
+def by_name(source: ContextSource | None, models: Sequence[pm.Model]) -> ContextSource | None:
     """The source with each frame turned into the contexts that these models have columns for."""
     axes: dict[str, tuple[list[Any] | None, tuple[int, ...]]] = {}
     for model in models:
@@ -280,31 +261,27 @@ def from_history(log: Log) -> ContextSource | None:
     return lambda rng, n: _at(table, ends.searchsorted(ends[-1] * rng.random(n), "right"))
 
 
-def draw_available(source: ArmSource, arms: Arms, rng: np.random.Generator, n: int) -> np.ndarray:
+def _draw_available(source: ArmSource, arms: Arms, rng: np.random.Generator, n: int) -> np.ndarray:
     """A mask shaped (round, arm)."""
     given: Any = source(rng, n) if callable(source) else source
+    is_sequence = isinstance(given, Sequence | np.ndarray) and len(given) > 0
     if isinstance(given, pd.DataFrame):
         if (order := arms.order(columns := list(given.columns))) is None:
             raise DataError(
                 f"available has the columns {listing(columns)}, but needs one for each arm: "
                 f"{listing(arms.labels)}."
             )
-        return _mask(given.to_numpy()[:, order.argsort()], arms, n)
-    is_sequence = isinstance(given, Sequence | np.ndarray) and len(given) > 0
-    if not (is_sequence and isinstance(given[0], list | set | np.ndarray)):
-        return np.broadcast_to(arms.mask(given), (n, len(arms)))
-    is_table = isinstance(given, np.ndarray) or all(np.shape(r) == (len(arms),) for r in given)
-    table = np.asarray(given if is_table else [])
-    if table.dtype == bool:
-        return _mask(table, arms, n)
-    if table.shape[1:] == (len(arms),) and np.isin(table, (0, 1)).all():
-        if set(arms.labels) == {0, 1}:
+        table = given.to_numpy()[:, order.argsort()]
+    elif is_sequence and isinstance(given[0], list | set | np.ndarray):
+        is_table = isinstance(given, np.ndarray) or all(np.shape(r) == (len(arms),) for r in given)
+        table = np.asarray(given if is_table else [])
+        is_binary = table.shape[1:] == (len(arms),) and np.isin(table, (0, 1)).all()
+        if table.dtype != bool and not is_binary:
+            table = np.array([arms.mask(labels) for labels in given])
+        elif table.dtype != bool and set(arms.labels) == {0, 1}:
             raise DataError("available may be a mask or the arms 0 and 1. Give True and False.")
-        return _mask(table, arms, n)
-    return _mask(np.array([arms.mask(labels) for labels in given]), arms, n)
-
-
-def _mask(table: np.ndarray, arms: Arms, n: int) -> np.ndarray:
+    else:
+        return np.broadcast_to(arms.mask(given), (n, len(arms)))
     if table.shape != (n, len(arms)) or not np.isin(table, (False, True)).all():
         raise DataError(
             f"available must have True or False for each of {n:,} rounds and {len(arms):,} arms, "

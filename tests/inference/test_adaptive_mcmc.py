@@ -24,9 +24,9 @@ def live_run(model, horizon, seed):
     source = vars(model).get("contexts")
     bandit = bb.Bandit(model, context=source and ["x"], random_seed=seed)
     world = World(bandit.view().problem, source, seed)
-    [contexts] = world.context_tables(range(1), horizon, world.problem, fixed={})
+    contexts, _ = world.context_tables(range(1), horizon, world.problem)
     rewards = np.concatenate(
-        [s.outcomes[0, ..., 0] for s in world.stretches(range(1), horizon, 1, contexts)]
+        [drawn[:, 0, :, 0] for *_, drawn in world.stretches(range(1), horizon, 1, contexts)]
     )
     for x, row in zip(contexts[0], rewards, strict=True):
         context = source and {"x": x}
