@@ -72,7 +72,7 @@ class Marginals(NamedTuple):
     def prob_best(self, available: np.ndarray) -> np.ndarray | None:
         """For one replication; None where quadrature cannot be trusted."""
         contest = self.contest(available, is_rough=False)
-        return contest and contest[0][0]
+        return contest[0][0] if contest else None
 
     @np.errstate(all="ignore")
     def contest(self, available: np.ndarray, is_rough: bool) -> tuple[np.ndarray, ...] | None:
@@ -89,11 +89,11 @@ class Marginals(NamedTuple):
         distinct = self.at(np.unravel_index(order[is_new, None], rows.shape))
 
         levels = special.ndtr(_ROUGH if is_rough else _FINE[:: 4 if rows.size > _CROWD else 1])
-        if is_rough and (quantile := self.cdf_and_quantile[1]) in _SCALES:
+        if (quantile := self.cdf_and_quantile[1]) in _SCALES and is_rough:
             there, back = _SCALES[quantile]
             x = back(there(quantile(*distinct.shapes, special.ndtr(_FOUR))) @ _CUBIC)
         else:
-            x = self.cdf_and_quantile[1](*distinct.shapes, levels)
+            x = quantile(*distinct.shapes, levels)
         table = np.sort(distinct.value(x))
         if not np.isfinite(table).all() or ((np.diff(table) == 0) @ np.diff(levels)).max() > _TIED:
             return None
@@ -131,16 +131,16 @@ def _sweep(
         while x < np.inf:
             following, rise, total = np.inf, 0.0, 0.0
             for arm in arms:
-                row, j = rows[r, arm], places[arm]
+                row, j = rows[r, arm], int(places[arm])
                 while j < last and table[row, j + 1] <= x:
                     j += 1
                 height = 0.0
                 if j < last:
                     share = max(x - table[row, j], 0.0) / (table[row, j + 1] - table[row, j])
                     height = logs[j] + (share * (logs[j + 1] - logs[j]) if share > 0 else 0.0)
-                    following = min(following, table[row, min(j + 2, last)])
+                    following = min(following, float(table[row, min(j + 2, last)]))
                 places[arm], rises[arm], heights[arm] = j, height - heights[arm], height
-                rise, total = rise + rises[arm], total + height
+                rise, total = rise + float(rises[arm]), total + height
             mass, law = np.exp(total) - law, np.exp(total)
             if x > before and rise > 0:
                 for arm in arms:

@@ -20,6 +20,7 @@ ROUNDING = 1e-9
 
 _SETTLED, _TIED, _UNDEFINED = range(3)
 _NO_DRAWS = np.empty(0)
+_TAIL = 0.8, 0.99  # Draws say little beyond these levels, so a Normal's tail goes on from them.
 _IMAGINED = 32  # Rounds on each arm, which give its information to about a quarter.
 
 
@@ -53,9 +54,8 @@ class Situation:
         rng: np.random.Generator,
     ) -> None:
         self._problem, self._tracked, self._tally, self.rng = problem, belief, tally, rng
-        self._everything = self.available = np.ones(len(problem.arms), dtype=bool)
-        self._contexts = NO_CONTEXT
-        self._mask: np.ndarray | None = None
+        self._everything = np.ones(len(problem.arms), dtype=bool)
+        self.set(NO_CONTEXT)
 
     def set(self, contexts: np.ndarray, available: np.ndarray | None = None) -> "Situation":
         """Turn to the next round, in place.
@@ -119,12 +119,11 @@ class Situation:
         """A posterior quantile of each arm's value."""
         if (marginals := self._belief.marginals(self._contexts)) is not None:
             return marginals.quantile(level)
-        values, furthest = self.sample(2 * N_SAMPLES), 0.99
-        if level <= furthest:
+        values = self.sample(2 * N_SAMPLES)
+        if level <= _TAIL[1]:
             return np.quantile(values, level, axis=1, method="nearest")
-        # Draws say little about the far tail, so it is continued as a Normal's.
-        near, far = np.quantile(values, [0.8, furthest], axis=1, method="nearest")
-        z_near, z_far, z = special.ndtri([0.8, furthest, level])
+        near, far = np.quantile(values, _TAIL, axis=1, method="nearest")
+        z_near, z_far, z = special.ndtri([*_TAIL, level])
         extended = far + (far - near) * (z - z_far) / (z_far - z_near)
         return np.minimum(extended, self._problem.value_bounds[1])
 
@@ -137,8 +136,8 @@ class Situation:
     def expected_loss(self) -> np.ndarray:
         """By how much each arm is expected to fall short of the best available one."""
         marginals = self._belief.marginals(self._contexts)
-        is_exact = marginals and self.available.ndim == 1 and np.isfinite(marginals.mean()).all()
-        if is_exact and (contest := marginals.contest(self.available, is_rough=True)):
+        contest = marginals and self.available.ndim == 1 and marginals.contest(self.available, True)
+        if contest and np.isfinite(contest[1][:, self.available]).all():
             return contest[1]
         values, offered = self.sample(), np.atleast_2d(self.available)[:, None]
         best = values.max(axis=2, keepdims=True, where=offered, initial=-np.inf)
@@ -182,11 +181,6 @@ class Situation:
         if outcome == _UNDEFINED:
             raise undefined_value()
         return arms
-
-    def pick(self, probabilities: np.ndarray) -> np.ndarray:
-        """The position of an arm drawn with these probabilities."""
-        ends = probabilities.cumsum(axis=1)
-        return (self.rng.random((len(self.pulls), 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
 
     @cached_property
     def _belief(self) -> Belief:
@@ -242,7 +236,8 @@ class Policy(ABC):
 
     def choose(self, now: Situation) -> np.ndarray:
         """The position of one arm per replication. Override this only if there is a faster way."""
-        return now.pick(propensities(self, now))
+        ends = propensities(self, now).cumsum(axis=1)
+        return (now.rng.random((len(now.pulls), 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
 
     def can_play(self, slate: Slate) -> bool:
         """Whether the best set under ``slate_scores`` is what this policy means on that slate."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesbandit.errors import ModelError, number_in
 from bayesbandit.model.problem import Problem
-from bayesbandit.policies.base import Policy, Situation, check_policy, propensities
+from bayesbandit.policies.base import ROUNDING, Policy, Situation, check_policy, propensities
 from bayesbandit.policies.slates import Slate, Top
 
 
@@ -76,7 +76,7 @@ class MinimumShare(Policy):
         share = self.share
         share = share if isinstance(share, Mapping) else dict.fromkeys(problem.arms.labels, share)
         share = {problem.arms.labels[problem.arms.position(arm)]: share[arm] for arm in share}
-        if (total := sum(share.values())) > 1 + 1e-9:
+        if (total := sum(share.values())) > 1 + ROUNDING:
             raise ModelError(
                 f"The minimum shares of the arms add up to {total:g}. Lower them to at most 1."
             )
@@ -90,6 +90,6 @@ class MinimumShare(Policy):
         while (is_short := ~is_lifted & (result < floors)).any():
             is_lifted |= is_short
             left = (1 - np.vecdot(is_lifted, floors)).clip(0)
-            room = left / (wanted * ~is_lifted).sum(axis=1).clip(1e-300)
+            room = left / (wanted * ~is_lifted).sum(axis=1).clip(np.finfo(float).tiny)
             result = np.where(is_lifted, floors, wanted * room[:, None])
         return result

@@ -10,7 +10,7 @@ from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError, number_in
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.value import Scales
-from bayesbandit.policies.base import IndexPolicy, Policy, Situation
+from bayesbandit.policies.base import ROUNDING, IndexPolicy, Policy, Situation
 
 
 @dataclass(frozen=True)
@@ -169,10 +169,10 @@ def _kl_upper(averages: np.ndarray, budget: np.ndarray, limits: np.ndarray) -> N
             continue
         allowed = budget[index] - m * np.log(m) - (1 - m) * np.log1p(-m)
         u = allowed / (1 - m)
-        for _ in range(60):
+        while True:
             q = -np.expm1(-u)
             step = ((1 - m) * u - m * np.log(q) - allowed) / (1 - m / q)
-            if not step > 1e-10 * u:
+            if not ROUNDING * u < step < u:
                 break
             u -= step
         limits[index] = -np.expm1(-u)

@@ -5,7 +5,6 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -100,8 +99,7 @@ def replay(trial: Trial) -> str:
         add(results)
 
     with np.errstate(over="ignore"):
-        unrecorded = replace(trial, schedule=replace(trial.schedule, record=()))
-        add(unrecorded.play(replications, note).values())
+        add(trial.watch(replications, note).values())
     tables = world.contexts.values() if isinstance(world.contexts, Mapping) else []
     known = [part for rows, gap in trial.known for part in (*rows.columns, gap)]
     for given in [*known, *trial.tally, *tables]:

@@ -157,10 +157,10 @@ class Planner:
         if problem.moves:
             raise ModelError("A moving model cannot carry what is shared into another episode.")
         is_shared = (sharing := split_shared(problem, shared)).is_shared
-        if is_shared.all() or not agent.rule.uses_posterior:
-            return agent, is_shared & is_shared.all()
+        if not (is_shared.all() or agent.rule.uses_posterior):
+            return agent, np.zeros_like(is_shared)
         # A discount fades each old row, which the summary of an episode no longer tells apart.
-        if agent.discount == 1 and agent.engine.renewal(is_shared):
+        if is_shared.all() or (agent.discount == 1 and agent.engine.renewal(is_shared)):
             return agent, is_shared
         stacked = stack_episodes(problem, sharing, episodes)
         engine = Agent.carried_over(stacked, agent.policy, agent.inference, agent.discount).engine

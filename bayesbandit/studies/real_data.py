@@ -1,6 +1,6 @@
 """Worlds made from past experiments."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,10 +9,10 @@ import pymc as pm
 from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
+from bayesbandit.policies.base import ROUNDING
 from bayesbandit.schema.cells import label_texts
 from bayesbandit.schema.labels import in_order
 
-_LEAST_RATE = 1e-12  # A level that has underflowed would give its arms no Beta distribution.
 # The grid of standard deviations runs from far inside the noise to far beyond the data's range.
 _GRID, _NARROWEST, _WIDEST = 400, 0.01, 10.0
 _WIDEST_FOR_RATES = 0.99  # At 1, every rate would be 0 or 1.
@@ -63,10 +63,10 @@ def world_from_table(
         with np.errstate(all="ignore"):
             means = totals[reward] / totals[trials] if trials else totals[reward]
         if (is_bad := ~np.isfinite(means) | (noise is None) & ((means < 0) | (means > 1))).any():
-            problem = (
-                f"The mean reward {means[is_bad][0]:g} is no probability. Give trials= or noise=."
+            raise DataError(
+                f"The mean reward {means[is_bad][0]:g} is no probability. Give trials= or noise=.",
+                row=int(is_bad.argmax()),
             )
-            raise DataError(problem, row=int(is_bad.argmax()))
         if trials and (is_bad := totals[trials] < 0).any():
             raise DataError(f"{trials!r} is negative.", row=int(is_bad.argmax()))
         keys = {"experiment": label_texts(sheet[experiment]), "arm": label_texts(sheet[arm])}
@@ -106,44 +106,31 @@ def world_from_table(
 
 def _true_means(means: np.ndarray, trials: np.ndarray, noise: float | None, chosen: Any) -> Any:
     """Arms scatter around their experiment's level, and those around one overall level."""
-    within = pool(means, trials, noise)
-    between = pool(within.levels[None], within.trials[None], noise)
+    strengths, levels, level_trials = _pool(means, trials, noise)
+    between, [overall], _ = _pool(levels[None], level_trials[None], noise)
 
-    def posterior(name: str, prior: tuple[Any, Any], data: list[np.ndarray], **dims: str) -> Any:
-        centre, strength = prior
+    def posterior(name: str, centre: Any, strength: Any, *data: np.ndarray, **dims: str) -> Any:
         seen = pm.Data(f"{name}_observed", data[0])[chosen]
         count = pm.Data(f"{name}_trials", data[1])[chosen]
         if noise is not None:
             mean = (strength * centre + count * seen) / (strength + count)
             return pm.Normal(name, mean, noise / pm.math.sqrt(strength + count), **dims)
-        centre = pm.math.clip(centre, _LEAST_RATE, 1 - _LEAST_RATE)
+        # A level that has underflowed would give its arms no Beta distribution.
+        centre = pm.math.clip(centre, ROUNDING, 1 - ROUNDING)
         shapes = strength * centre + count * seen, strength * (1 - centre) + count * (1 - seen)
         return pm.Beta(name, *shapes, **dims)
 
-    level = posterior(
-        "level", (between.levels[0], between.strength), [within.levels, within.trials]
-    )
-    quantile = pm.DiscreteUniform("strength_quantile", 0, len(within.strengths) - 1)
-    strength = pm.Data("strengths", within.strengths)[quantile]
-    return posterior("mean", (level, strength), [means, trials], dims="arm")
+    level = posterior("level", overall, np.median(between), levels, level_trials)
+    quantile = pm.DiscreteUniform("strength_quantile", 0, len(strengths) - 1)
+    strength = pm.Data("strengths", strengths)[quantile]
+    return posterior("mean", level, strength, means, trials, dims="arm")
 
 
-class Pooled(NamedTuple):
-    """Equally likely ``strengths``, and each group's level with the trials that it rests on."""
-
-    strengths: np.ndarray
-    levels: np.ndarray
-    trials: np.ndarray
-
-    @property
-    def strength(self) -> float:
-        return float(np.median(self.strengths))
-
-
-def pool(means: np.ndarray, trials: np.ndarray, noise: float | None) -> Pooled:
+def _pool(means: np.ndarray, trials: np.ndarray, noise: float | None) -> tuple[np.ndarray, ...]:
     """Tell the spread of true means from the noise in their estimates.
 
-    Arrays are shaped (group, member). Without ``noise``, the means are Bernoulli rates.
+    Arrays are shaped (group, member). Without ``noise``, the means are Bernoulli rates. It gives
+    equally likely strengths, each group's level, and the trials that each level rests on.
 
     Means scatter around their group's level. A prior of *strength* κ counts for as much as κ
     trials: a Beta's α + β, or the noise's variance over a Normal's. κ is inferred from the
@@ -164,7 +151,7 @@ def pool(means: np.ndarray, trials: np.ndarray, noise: float | None) -> Pooled:
     likely = spreads[mass.searchsorted(mass[-1] * (np.arange(_QUANTILES) + 0.5) / _QUANTILES)]
 
     worth = _worth(trials, np.median(likely), is_rate)
-    return Pooled(likely**-2.0 - is_rate, np.average(means, 1, worth), worth.sum(axis=1))
+    return likely**-2.0 - is_rate, np.average(means, 1, worth), worth.sum(axis=1)
 
 
 def _worth(trials: np.ndarray, spread: float, is_rate: bool) -> np.ndarray:

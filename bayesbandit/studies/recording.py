@@ -214,13 +214,14 @@ class Score:
     def _gaps(self, values: np.ndarray, offered: np.ndarray, played: np.ndarray) -> np.ndarray:
         if (slate := self._slate) is None:
             return offered.max(axis=2) - np.take_along_axis(values, played, axis=2)[..., 0]
-        # A slate takes replications and rounds along one axis.
-        every = np.broadcast_to(values, (*played.shape[:2], values.shape[2]))
-        offered, every, sets = (a.reshape(-1, a.shape[2]) for a in (offered, every, played))
-        best_played = best_sets(slate, offered, offered > -np.inf)
-        true = offered if len(offered) < len(every) else every
-        best = worths(slate, true, best_played).reshape(len(played), -1)
-        gaps = best - worths(slate, every, sets).reshape(len(played), -1)
+
+        def worth(sets: np.ndarray, n_rounds: int) -> np.ndarray:
+            every = np.broadcast_to(values, (len(values), n_rounds, values.shape[2]))
+            return worths(slate, every.reshape(len(sets), -1), sets).reshape(-1, n_rounds)
+
+        flat = offered.reshape(-1, offered.shape[2])
+        best = worth(best_sets(slate, flat, flat > -np.inf), offered.shape[1])
+        gaps = best - worth(played.reshape(-1, played.shape[2]), played.shape[1])
         # The same set, summed in another order, is no worse.
         return np.where(np.abs(gaps) > ROUNDING * np.abs(best), gaps, 0.0)
 

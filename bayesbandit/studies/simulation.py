@@ -200,7 +200,7 @@ def play(
             log.end, true_values[:] = (this.t, this.t), this.truth[0]
             advance(1)
 
-        regret = trial.play(range(1), note)["regret"]
+        regret = trial.watch(range(1), note)["regret"]
     return Played(log.to_frame(), float(regret[0, 0, -1]), true_values)
 
 

@@ -15,7 +15,7 @@ from bayesbandit.model.sharing import EPISODE
 from bayesbandit.policies.slates import best_sets, seen_slots
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows, Timeline
-from bayesbandit.studies.design import Schedule
+from bayesbandit.studies.design import Record, Schedule
 from bayesbandit.studies.player import DrawnDelay, Filtering, FollowUp, Player
 from bayesbandit.studies.recording import Recorder, Round, RoundKeeper, Score, stack_padded
 from bayesbandit.studies.world import World, playable
@@ -95,15 +95,17 @@ class Trial:
         most = max(min(widest, _NUMBERS_AT_ONCE // size, _ARMS_AT_ONCE // len(problem.arms)), 1)
         return [range(replications)[start:][:most] for start in range(0, replications, most)]
 
-    def play(self, replications: range, *watchers: Watcher) -> Results:
-        """Results with leading axes of replications and episodes.
+    def play(self, replications: range) -> Results:
+        """Results with leading axes of replications and episodes."""
+        return self.watch(replications, record=self.schedule.record)
 
-        Watchers are shown each round before the agent hears its reward.
-        """
+    def watch(
+        self, replications: range, *watchers: Watcher, record: tuple[Record, ...] = ()
+    ) -> Results:
+        """Play, and show each round to the watchers before the agent hears its reward."""
         schedule, n, parts = self.schedule, len(replications), []
-        rng, aside = (
-            generator(self.world.seed, use, replications.start) for use in ("agent", "record")
-        )
+        rng = generator(self.world.seed, "agent", replications.start)
+        aside = generator(self.world.seed, "record", replications.start)
         with concerning(f"For {self.label}"):
             posterior, tally = self.agent.start(n, rng), self.tally.repeated(n)
             if posterior:
@@ -112,9 +114,9 @@ class Trial:
                 world = replace(self.world, episode=episode)
                 player = self._kind_of_player(self, posterior, tally, rng)
                 keepers: list[Recorder | RoundKeeper] = []
-                if True in schedule.record:
+                if True in record:
                     keepers.append(Recorder(self.agent, n, schedule.checkpoints, aside))
-                if "rounds" in schedule.record:
+                if "rounds" in record:
                     keepers.append(RoundKeeper(world.problem))
                 parts.append(self._loop(world, player, replications, [*watchers, *keepers]))
                 for keeper in keepers:
@@ -152,7 +154,7 @@ class Trial:
         self, world: World, player: Player, replications: range, watchers: list[Watcher]
     ) -> Results:
         schedule, problem, rule = self.schedule, self.agent.problem, self.agent.rule
-        n, n_arms, slate = len(replications), len(self.order), schedule.slate
+        n, slate = len(replications), schedule.slate
         # A slice spares the usual study a copy of every stretch.
         order = slice(None) if (np.diff(self.order) > 0).all() else self.order
         world_contexts, contexts = world.context_tables(
@@ -164,16 +166,15 @@ class Trial:
         is_checked = isinstance(player, FollowUp) or problem.outcomes.contains(
             world.problem.outcomes, self.order
         )
-        score, layout = Score(n, n_arms, schedule), world.problem.outcomes.layout
+        score, layout = Score(n, len(self.order), schedule), world.problem.outcomes.layout
         rng = generator(world.seed, "stop", replications.start, world.episode)
         choose = player.choose_unless_stopped if schedule.stop else rule.choose
-        first_cells, weight = np.arange(n)[:, None] * n_arms, np.ones((n, 1))
+        each, weight = np.arange(n)[:, None], np.ones((n, 1))
         for rounds, values, outcomes in world.stretches(
             replications, schedule.horizon, schedule.batch, world_contexts
         ):
             values, played = values[..., order], []
-            by_round = outcomes[:, :, order].reshape(len(rounds), n * n_arms, layout.size)
-            for t, cells in zip(rounds, by_round, strict=True):
+            for t, by_arm in zip(rounds, outcomes[:, :, order], strict=True):
                 mask, present = self.active if masks is None else masks[:, t], contexts[:, t]
                 if t % schedule.batch == 0:
                     player.deliver(t)
@@ -185,10 +186,8 @@ class Trial:
                 else:
                     chosen = best_sets(slate, rule.slate_scores(now), now.available, now.rng)
                     arms, context = chosen.clip(0), context.repeat(chosen.shape[1], axis=1)
-                    weight = 1.0 * seen_slots(
-                        slate, layout.named(cells.reshape(n, n_arms, -1)), chosen
-                    )
-                drawn = cells.take(first_cells + arms, axis=0)
+                    weight = 1.0 * seen_slots(slate, layout.named(by_arm), chosen)
+                drawn = by_arm[each, arms]
                 rows = Rows(arms, drawn.take(self.columns, axis=2), context, weight)
                 if not is_checked:
                     problem.outcomes.check(rows[weight > 0])

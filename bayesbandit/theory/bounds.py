@@ -1,7 +1,6 @@
 """Regret bounds, each given as a number only where its conditions hold."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from math import isfinite, pi
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,15 +19,13 @@ from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.traits import fixed_parameters, is_fixed, linear_dimension
 from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import same_model
-from bayesbandit.model.value import ValueMap
 from bayesbandit.policies import HoeffdingUCB, Thompson
+from bayesbandit.policies.base import ROUNDING
 from bayesbandit.schema.contexts import NO_CONTEXT
 from bayesbandit.theory.entropy import prior_best, problem_of
 
 if TYPE_CHECKING:
     from bayesbandit.bandit.live import Bandit
-
-type BoundFormula = Callable[["_Setting", np.ndarray], np.ndarray]
 
 # Where the first pulls' gaps have no limit, they are taken at this quantile of the prior.
 _GAP_RISK = 0.001
@@ -48,23 +45,24 @@ class _Setting:
 
     def __init__(self, problem: Problem, world: Problem, ucb: HoeffdingUCB) -> None:
         self.problem, self.world, self.delta, self._sigma = problem, world, ucb.delta, ucb.sigma
-        self.n_arms = len(world.arms)
-        self.scales = world.scales
+        self.n_arms, self.scales = len(world.arms), world.scales
+        self.scale, self.shift = np.array(world.value_map or (np.nan, np.nan))
         self.failure = pi**2 / 3 * self.n_arms * ucb.delta**2
         self.value_range = self.scales.values[1] - self.scales.values[0]
 
-    def require_value_map(self) -> ValueMap:
-        require(
-            not (self.problem.moves or self.world.moves), "parameters move, so no arm stays best"
-        )
-        require(not (self.problem.contexts or self.world.contexts), "the model has a context")
-        if (mapping := self.world.value_map) is None:
-            raise UnmetError("the value is not a known affine function of a mean reward")
-        return mapping
+    def bound(self, name: str, t: np.ndarray) -> tuple[np.ndarray, str]:
+        """Its values, or NaN and the reason. All bounds need the first three conditions."""
+        problem, world = self.problem, self.world
+        try:
+            require(not (problem.moves or world.moves), "parameters move, so no arm stays best")
+            require(not (problem.contexts or world.contexts), "the model has a context")
+            require(world.value_map, "the value is not a known affine function of a mean reward")
+            return BOUNDS[name].formula(self, t.astype(float)), ""
+        except UnmetError as error:
+            return np.full(len(t), np.nan), str(error)
 
     @property
     def sigma(self) -> float:
-        self.require_value_map()
         own, family = self.scales.sigma, self.world.support.family
         require(not self.scales.has_heavy_tails, f"{family} rewards are not sub-Gaussian")
         if self._sigma is None:
@@ -83,12 +81,15 @@ class _Setting:
 
     @property
     def fixed_gaps(self) -> np.ndarray:
-        self.require_value_map()
         require(is_fixed(self.world.graph), "it needs a fixed θ*: give world=pm.do(model, {...})")
         return self.gaps[0]
 
+    @property
+    def worst_gap(self) -> float:
+        """The most that a round can lose, on average."""
+        return self.value_range if isfinite(self.value_range) else self.gaps.max(axis=1).mean()
+
     def require_true_prior(self) -> None:
-        self.require_value_map()
         require(self._is_own_prior, "the world is not drawn from the model's own prior")
 
     @cached_property
@@ -100,74 +101,33 @@ class _Setting:
         low, high = self.scales.rewards
         require(0 <= low <= high <= 1, "rewards do not lie in [0, 1]")
 
-    @property
-    def entropy(self) -> float:
-        return prior_best(self.problem, NO_CONTEXT).most
 
-    @property
-    def predictive_variance(self) -> float:
-        """s²: the least known limit on a reward's predictive scale, under every posterior."""
-        problem, scale = self.problem, self.require_value_map().scale
-        low, high = self.scales.rewards
-        variances = [(high - low) ** 2 / 4]
-        match = direct_match(problem)
-        if isinstance(match, GaussianMatch):
-            noise, design = match.known.fixed[:, 0], match.known.fixed[:, 2:]
-            variances.append(np.max(scale**2 * (np.sum(design**2, axis=1) + noise**2)))
-        elif not isfinite(variances[0]):
-            sigma = min(self.sigma, self.scales.sigma)
-            reason = "the predictive scale has no limit: the prior is neither Gaussian nor bounded"
-            require(isfinite(self.value_range), reason)
-            variances.append(sigma**2 + self.value_range**2 / 4)
-        return float(min(variances))
-
-    def trivial(self, t: int) -> float:
-        """The regret of always playing the worst arm, at most."""
-        return t * (
-            self.value_range if isfinite(self.value_range) else self.gaps.max(axis=1).mean()
-        )
-
-    @property
-    def confidence(self) -> float:
-        """The probability with which the bound on HoeffdingUCB holds."""
-        return 1 - self.failure - (0 if isfinite(self.value_range) else _GAP_RISK)
+def _predictive_variance(s: _Setting) -> float:
+    """s²: the least known limit on a reward's predictive scale, under every posterior."""
+    low, high = s.scales.rewards
+    if isinstance(match := direct_match(s.problem), GaussianMatch):
+        noise, design = match.known.fixed[:, 0], match.known.fixed[:, 2:]
+        variance = np.max(s.scale**2 * (np.sum(design**2, axis=1) + noise**2))
+        return min(variance, (high - low) ** 2 / 4)
+    if isfinite(high - low):
+        return (high - low) ** 2 / 4
+    variance = min(s.sigma, s.scales.sigma) ** 2 + s.value_range**2 / 4
+    reason = "the predictive scale has no limit: the prior is neither Gaussian nor bounded"
+    require(isfinite(variance), reason)
+    return variance
 
 
-class Bound(NamedTuple):
-    formula: BoundFormula
-    kind: str
-    policy: str
-    regret: str
-    source: str
-
-
-BOUNDS: dict[str, Bound] = {}
-
-
-def _bound(*facts: str) -> Callable[[BoundFormula], BoundFormula]:
-    """List a formula in ``BOUNDS``, under its own name."""
-
-    def register(formula: BoundFormula) -> BoundFormula:
-        BOUNDS[formula.__name__.lstrip("_")] = Bound(formula, *facts)
-        return formula
-
-    return register
-
-
-@_bound("expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016")
 def _entropy(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
-    information_ratio = 2 * linear_dimension(s.problem.graph) * s.predictive_variance
-    return np.sqrt(information_ratio * s.entropy * t)
+    information_ratio = 2 * linear_dimension(s.problem.graph) * _predictive_variance(s)
+    return np.sqrt(information_ratio * prior_best(s.problem, NO_CONTEXT).most * t)
 
 
-@_bound("expectation", "Thompson", "Bayesian", "Russo and Van Roy 2016")
 def _entropy_simple(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_unit_rewards()
-    return np.sqrt(s.n_arms * t * s.entropy)
+    return np.sqrt(s.n_arms * t * prior_best(s.problem, NO_CONTEXT).most)
 
 
-@_bound("high-probability", "HoeffdingUCB", "frequentist", "Hoeffding's inequality, a union bound")
 def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     widths = 8 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
     require(_same_values(s.problem, s.world), "the agent values rewards differently from the world")
@@ -179,7 +139,6 @@ def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     return widths + np.quantile(s.gaps.sum(axis=1), 1 - _GAP_RISK)
 
 
-@_bound("expectation", "Thompson", "Bayesian", "Russo and Van Roy 2014")
 def _posterior_sampling(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_true_prior()
     widths = 16 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
@@ -187,13 +146,11 @@ def _posterior_sampling(s: _Setting, t: np.ndarray) -> np.ndarray:
     return widths + s.value_range * (s.n_arms + 2 * t * s.failure)
 
 
-@_bound("expectation", "Thompson", "Bayesian", "Bubeck and Liu 2013")
 def _prior_free(s: _Setting, t: np.ndarray) -> np.ndarray:
     s.require_unit_rewards()
     return 14 * np.sqrt(s.n_arms * t)
 
 
-@_bound("asymptotic", "any consistent", "frequentist", "Lai and Robbins 1985")
 def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
     gaps, family = s.fixed_gaps, s.world.support.family
     parameters = fixed_parameters(s.world.graph, s.world.graph.outcome)
@@ -204,22 +161,54 @@ def _lai_robbins(s: _Setting, t: np.ndarray) -> np.ndarray:
         density = density_of(s.problem)
         is_simple = density.arms_are_independent and density.block_size == 1
         require(is_simple, "arms are not independent, with one parameter each")
-    scale, shift = s.require_value_map()
     values = s.world.values(np.zeros((1, 1, s.world.layout.size)), NO_CONTEXT)[0, 0]
     with np.errstate(all="ignore"):
         # How hard it is to tell each arm from a version of it that would be the best.
         divergences = _DIVERGENCES[family](
-            (values - shift) / scale, (values.max() - shift) / scale, parameters
+            (values - s.shift) / s.scale, (values.max() - s.shift) / s.scale, parameters
         )
         return np.nansum((gaps / divergences)[gaps > 0]) * np.log(t)
 
 
-@_bound("order", "UCB, Thompson", "frequentist", "the analysis of UCB, without constants")
 def _gap_dependent(s: _Setting, t: np.ndarray) -> np.ndarray:
     gaps = s.fixed_gaps
     return np.minimum(
         s.sigma * np.sqrt(s.n_arms * t), s.sigma**2 * np.sum(1 / gaps[gaps > 0]) * np.log(t)
     )
+
+
+class Bound(NamedTuple):
+    formula: Callable[[_Setting, np.ndarray], np.ndarray]
+    kind: str
+    policy: str
+    regret: str
+    source: str
+
+
+_ON_THOMPSON = "expectation", "Thompson", "Bayesian"
+BOUNDS = {
+    "entropy": Bound(_entropy, *_ON_THOMPSON, "Russo and Van Roy 2016"),
+    "entropy_simple": Bound(_entropy_simple, *_ON_THOMPSON, "Russo and Van Roy 2016"),
+    "ucb": Bound(
+        _ucb,
+        "high-probability",
+        "HoeffdingUCB",
+        "frequentist",
+        "Hoeffding's inequality, a union bound",
+    ),
+    "posterior_sampling": Bound(_posterior_sampling, *_ON_THOMPSON, "Russo and Van Roy 2014"),
+    "prior_free": Bound(_prior_free, *_ON_THOMPSON, "Bubeck and Liu 2013"),
+    "lai_robbins": Bound(
+        _lai_robbins, "asymptotic", "any consistent", "frequentist", "Lai and Robbins 1985"
+    ),
+    "gap_dependent": Bound(
+        _gap_dependent,
+        "order",
+        "UCB, Thompson",
+        "frequentist",
+        "the analysis of UCB, without constants",
+    ),
+}
 
 
 def _binomial(mean: np.ndarray, rival: np.ndarray, n: np.ndarray | float) -> np.ndarray:
@@ -245,7 +234,7 @@ def _same_values(problem: Problem, world: Problem) -> bool:
     own, other = problem.value_map, world.value_map
     if own is None or other is None or (order := problem.arms.order(world.arms.labels)) is None:
         return False
-    return bool(np.allclose(np.array(own)[:, order], other, rtol=1e-9, atol=0))
+    return bool(np.allclose(np.array(own)[:, order], other, rtol=ROUNDING, atol=0))
 
 
 def regret_bounds(
@@ -293,22 +282,17 @@ def regret_bounds(
         truth = read_model(world, data_among(reading.contexts.names, world), is_world=True)
     if reading.arms.order(truth.arms.labels) is None:
         raise ValueError("The model and the world must have the same arms.")
-    setting = _Setting(reading, truth, ucb)
-
-    rows = {}
+    s, rows = _Setting(reading, truth, ucb), {}
+    confidence = 1 - s.failure - (0 if isfinite(s.value_range) else _GAP_RISK)
     for name, bound in BOUNDS.items():
-        try:
-            require(not doubt, doubt)
-            value, reason = float(bound.formula(setting, np.array([float(horizon)]))[0]), ""
-        except UnmetError as error:
-            value, reason = np.nan, str(error)
+        [value], reason = ([np.nan], doubt) if doubt else s.bound(name, np.array([horizon]))
         rows[name] = {
             "value": value,
             "kind": bound.kind,
             "applies": not reason,
             "reason": reason,
-            "vacuous": not reason and bool(value > setting.trivial(horizon)),
-            "confidence": setting.confidence if name == "ucb" and not reason else np.nan,
+            "vacuous": not reason and bool(value > horizon * s.worst_gap),
+            "confidence": confidence if name == "ucb" and not reason else np.nan,
             "policy": bound.policy,
             "regret": bound.regret,
             "source": bound.source,
@@ -322,13 +306,11 @@ def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
     Feedback is taken to be immediate. The rate and the order are left out, as they limit nothing.
     """
     result, rule = np.full((len(BOUNDS), len(t)), np.nan), agent.rule
-    if agent.discount < 1 or not (rule == Thompson() or type(rule) is HoeffdingUCB):
-        return result
-    setting = _Setting(agent.problem, world, rule if type(rule) is HoeffdingUCB else HoeffdingUCB())
-    if isinstance(rule, HoeffdingUCB) and not isfinite(setting.scales.sigma):
-        return result
-    for row, bound in zip(result, BOUNDS.values(), strict=True):
-        if bound.policy == type(rule).__name__:
-            with suppress(UnmetError):
-                row[:] = bound.formula(setting, t.astype(float))
+    # The policy's own sigma may be a guess, so the world must vouch for it.
+    is_ucb = type(rule) is HoeffdingUCB and isfinite(world.scales.sigma)
+    if agent.discount == 1 and (is_ucb or rule == Thompson()):
+        s = _Setting(agent.problem, world, rule if type(rule) is HoeffdingUCB else HoeffdingUCB())
+        for row, (name, bound) in zip(result, BOUNDS.items(), strict=True):
+            if bound.policy == type(rule).__name__:
+                row[:] = s.bound(name, t)[0]
     return result

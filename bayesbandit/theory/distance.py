@@ -13,15 +13,17 @@ from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.policies.base import ROUNDING
 from bayesbandit.theory.bounds import UnmetError, require
 from bayesbandit.theory.wrong_prior import as_normals, differing, priors_differ
 
 # Distances from a prior's centre in its own spreads, out to 1e17. Its ends leave out the first
 # point, which holds the least value of a discrete variable.
-_LADDER, _ENDS = np.sinh(np.linspace(-40, 40, 2**15 + 1)), np.r_[1:330, -330:0]
+_LADDER = np.sinh(40 * np.linspace(-1, 1, 2**15 + 1))
+_ENDS = np.flatnonzero(np.abs(_LADDER) > _LADDER[-1] / 2)[1:]
 _SLACK = 1e-3  # The share of the mass or the divergence that a ladder may miss.
 # Log ratios share a bin if they are within this fraction of each other, or are next to nothing.
-_BIN, _NOTHING = 0.02, 1e-9
+_BIN = 0.02
 
 type _Law = tuple[np.ndarray, np.ndarray]
 """At some points, the true prior's masses and its log density over the assumed one's."""
@@ -145,7 +147,7 @@ def _divergence(law: _Law) -> float:
     """Infinite if it is still growing at the ends of the ladder."""
     masses, ratios = law
     terms = np.where(masses > 0, masses * ratios, 0)
-    if terms[_ENDS].sum() > _SLACK * terms.sum() + _NOTHING:
+    if terms[_ENDS].sum() > _SLACK * terms.sum() + ROUNDING:
         return np.inf
     return max(terms.sum(), 0)
 
@@ -158,7 +160,7 @@ def _summed(first: _Law, second: _Law) -> _Law:
 
 def _binned(law: _Law) -> _Law:
     """Points whose ratios are nearly equal tell the priors apart no better than their union."""
-    masses, ratios = (part[law[0] > _NOTHING**2] for part in law)
-    bins = np.rint(np.arcsinh(np.minimum(ratios, 1 / _BIN) / _NOTHING) / _BIN).astype(int)
+    masses, ratios = (part[law[0] > ROUNDING**2] for part in law)
+    bins = np.rint(np.arcsinh(np.minimum(ratios, 1 / _BIN) / ROUNDING) / _BIN).astype(int)
     own, other = (np.bincount(bins - bins.min(), w) for w in (masses, masses * np.exp(-ratios)))
     return own[own > 0], np.log(own / other)[own > 0]

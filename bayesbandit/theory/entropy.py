@@ -10,6 +10,7 @@ from scipy import special
 
 from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.engine import TOLERANCE
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.look import Audience, Look
 from bayesbandit.inference.posterior import best_shares
@@ -19,7 +20,6 @@ from bayesbandit.schema.contexts import Context
 if TYPE_CHECKING:
     from bayesbandit.bandit.live import Bandit
 
-_TOLERANCE = 0.002
 # The entropy of n draws is low by about (K - 1) / 2n.
 _DRAWS_PER_ARM = 200
 _PARTICLES, _MOVES = 10_000, 40
@@ -88,7 +88,7 @@ def _prior_best(problem: Problem, context: Audience) -> PriorBest:
         p = _on_grids(problem, context)
     if p is None:
         n = max(_DRAWS_PER_ARM * n_arms, _PARTICLES if look.is_independent else 0)
-        p, error = look.prob_best(context, None, _TOLERANCE, n)
+        p, error = look.prob_best(context, None, TOLERANCE / 2, n)
         # The delta method, with the number of draws that the error in P(best) implies.
         variance = max(p[p > 0] @ np.log(p[p > 0]) ** 2 - entropy_of(p) ** 2, 0.0)
         error = error and error * float(np.sqrt(variance / np.max(p * (1 - p))))

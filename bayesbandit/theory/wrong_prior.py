@@ -18,6 +18,7 @@ from bayesbandit.model.distributions.families import family_name
 from bayesbandit.model.distributions.traits import fixed_parameters, reward_measure
 from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import distribution_of, same_likelihood, same_model
+from bayesbandit.policies.base import ROUNDING
 from bayesbandit.randomness import generator
 from bayesbandit.theory.bounds import UnmetError, regret_bounds, require
 
@@ -26,10 +27,7 @@ if TYPE_CHECKING:
 
 type PriorParameters = Sequence[np.ndarray] | np.ndarray
 
-# A ratio jumps to infinity where two priors differ at all, so rounding must not count as that.
-_SAME_NUMBER, _SAME_AFTER_SOLVING = 1e-12, 1e-9
-# Solving by a root of this condition number rounds by about the second of those.
-_LARGEST_CONDITION = 1e7
+_ALPHA = 0.05
 _LEAST_REPLICATIONS = 30
 
 
@@ -168,7 +166,8 @@ def _log_ratio(true: Problem, assumed: Problem) -> float:
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.where(np.isclose(first, second, rtol=_SAME_NUMBER, atol=0), 0.0, first - second)
+    """A ratio jumps to infinity where two priors differ at all, so rounding must not count."""
+    return np.where(np.isclose(first, second, rtol=ROUNDING, atol=0), 0.0, first - second)
 
 
 def _dirichlet(true: PriorParameters, assumed: PriorParameters) -> np.ndarray:
@@ -222,12 +221,12 @@ def _normal_over_t(mean: float, sd: float, nu: float, centre: float, scale: floa
 def _whitened(
     mean: np.ndarray, root: np.ndarray, other_mean: np.ndarray, other_root: np.ndarray
 ) -> np.ndarray:
-    if np.linalg.cond(other_root) > _LARGEST_CONDITION:
-        raise UnmetError("the assumed prior is too near singular for an exact ratio")
+    rounding = np.linalg.cond(other_root) * np.finfo(float).epsneg
+    require(rounding < ROUNDING, "the assumed prior is too near singular for an exact ratio")
     axes, deviations, _ = np.linalg.svd(np.linalg.solve(other_root, root))
     gaps = axes.T @ np.linalg.solve(other_root, mean - other_mean)
-    deviations[np.isclose(deviations, 1, rtol=_SAME_AFTER_SOLVING, atol=0)] = 1.0
-    gaps[np.abs(gaps) < _SAME_AFTER_SOLVING] = 0.0
+    deviations[np.isclose(deviations, 1, rtol=ROUNDING, atol=0)] = 1.0
+    gaps[np.abs(gaps) < ROUNDING] = 0.0
     return np.array([gaps, deviations])
 
 
@@ -256,7 +255,7 @@ _PAIRS: dict[tuple[str, str], Callable[[PriorParameters, PriorParameters], np.nd
 }
 
 
-def calibration(study: xr.Dataset, alpha: float = 0.05) -> pd.DataFrame:
+def calibration(study: xr.Dataset, alpha: float = _ALPHA) -> pd.DataFrame:
     """Test whether each agent's posterior is calibrated in each world, from a recorded study.
 
     Under the true prior and exact inference, sampled and true best values agree on average, and
@@ -284,14 +283,14 @@ def calibration(study: xr.Dataset, alpha: float = 0.05) -> pd.DataFrame:
     terms["rank_spread_z"] = (offsets**2).mean("arm", skipna=False) - 1 / 12
     means = terms.mean("replication", skipna=False)
     errors = terms.std("replication", ddof=1, skipna=False) / np.sqrt(n)
-    table = (means / errors.clip(1e-300)).to_dataframe(dim_order=means["lemma_z"].dims)[list(terms)]
+    table = (means / errors).where(means != 0, 0).to_dataframe(means["lemma_z"].dims)[list(terms)]
     table["p_value"] = (3 * 2 * stats.t.sf(table.abs().max(axis=1), n - 1)).clip(max=1)
     outcomes = [table["p_value"] < alpha, table["p_value"] >= alpha]
     table["verdict"] = np.select(outcomes, ["miscalibrated", "calibrated"], "no posterior")
     return table
 
 
-def prior_conflict(bandit: "Bandit", alpha: float = 0.05) -> pd.Series:
+def prior_conflict(bandit: "Bandit", alpha: float = _ALPHA) -> pd.Series:
     """Test whether a bandit's data have pulled its parameters to where its prior said they are not.
 
     If the prior is right, a posterior draw is itself a draw of the prior, however the arms were
@@ -310,9 +309,7 @@ def prior_conflict(bandit: "Bandit", alpha: float = 0.05) -> pd.Series:
     posterior = view.look.pool
     prior, rng = Look.at_prior(view.problem).pool, generator(view.seed, "conflict")
     half = len(prior) // 2
-    null, seen = (
-        _traits(_normal_scores(draws, prior[:half], rng)) for draws in (prior[half:], posterior)
-    )
+    null, seen = (_traits(draws, prior[:half], rng) for draws in (prior[half:], posterior))
     p_values = {}
     for name, values in seen.items():
         above = 1 - np.sort(null[name]).searchsorted(values).mean() / (half + 1)
@@ -325,18 +322,15 @@ def prior_conflict(bandit: "Bandit", alpha: float = 0.05) -> pd.Series:
     )
 
 
-def _normal_scores(
+def _traits(
     draws: np.ndarray, reference: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
+) -> dict[str, np.ndarray]:
+    """Of each draw's normal scores among the reference."""
     scores = np.empty_like(draws.T)
     for score, own, ordered in zip(scores, draws.T, np.sort(reference.T), strict=True):
         ranks = rng.uniform(ordered.searchsorted(own), ordered.searchsorted(own, "right") + 1)
         beyond = (own - own.clip(ordered[0], ordered[-1])) / (ordered.std() or 1.0)
         score[:] = special.ndtri(ranks / (len(ordered) + 1)).clip(-4, 4) + beyond
-    return scores
-
-
-def _traits(scores: np.ndarray) -> dict[str, np.ndarray]:
     return {
         "location": scores.mean(axis=0),
         "spread": (scores**2).mean(axis=0),
@@ -386,6 +380,6 @@ def compare_models(bandit: "Bandit", models: Mapping[str, pm.Model]) -> pd.DataF
     ).rename_axis("model")
     table["log_bayes_factor"] = table["log_evidence"] - table["log_evidence"].max()
     table["probability"] = special.softmax(table["log_evidence"].to_numpy())
-    table["verdict"] = np.where(table["log_bayes_factor"] < -np.log(20), "rejected", "plausible")
+    table["verdict"] = np.where(table["log_bayes_factor"] < np.log(_ALPHA), "rejected", "plausible")
     table = table.sort_values("log_evidence", ascending=False)
     return table.assign(log_evidence=np.nan) if untold else table

@@ -52,6 +52,29 @@ def test_the_expected_loss_at_a_stop_is_the_simple_regret_that_follows(model):
     assert_mean(study["simple_regret"].squeeze(), np.mean(losses))
 
 
+@pytest.mark.parametrize("arms", [2, 30])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_rule_sees_the_exact_chances_and_losses(arms, sign):
+    def body():
+        pm.Bernoulli("reward", p := pm.Beta("p", 1, 1, **ARM), **ARM)
+        pm.Deterministic("expected_reward", sign * p, **ARM)
+
+    def stop(now):
+        wins = sign * now.averages * now.pulls
+        shapes = np.array([1 + wins, 1 + now.pulls - wins])[::sign]
+        grid = (np.arange(2000)[:, None, None] + 0.5) / 2000
+        cdf, pdf = stats.beta.cdf(grid, *shapes), stats.beta.pdf(grid, *shapes)
+        best = cdf.prod(axis=2, keepdims=True)
+        chances = (pdf * best / cdf.clip(1e-300)).mean(axis=0)
+        np.testing.assert_allclose(now.prob_best(), chances, atol=0.003)
+        np.testing.assert_allclose(now.expected_loss(), (cdf - best).mean(axis=0), atol=0.002)
+        return np.arange(len(wins)) == 0
+
+    model = build(body, range(arms))
+    study = simulate(model, model, horizon=120, batch=40, replications=4, stop=stop)
+    assert study["stopped_at"].count() == 3
+
+
 def test_a_stop_freezes_the_arm_and_changes_nothing_before_it():
     options = {"horizon": 40, "batch": 4, "replications": 40, "record": [True, "rounds"]}
     agent = bb.Bandit(GAUSSIAN, bb.BayesUCB())
