@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy import integrate, special
+from scipy import special
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.engine import Marginals
 from bayesbandit.inference.posterior import N_SAMPLES, Belief, best_shares, undefined_value
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.problem import Problem
@@ -16,10 +15,12 @@ from bayesbandit.policies.slates import Slate, best_sets
 from bayesbandit.schema.contexts import NO_CONTEXT
 from bayesbandit.schema.rows import Rows
 
+ROUNDING = 1e-9
+"""Numbers that differ by a smaller share than this are taken to be equal."""
+
 _SETTLED, _TIED, _UNDEFINED = range(3)
 _NO_DRAWS = np.empty(0)
-# These give P(best) to about 0.003. More cells would cost more than draws do.
-_KNOTS, _CELLS_PER_ARM, _MOST_CELLS = special.ndtr([-4, -1, 1, 4]), 8, N_SAMPLES / 4
+_TAIL = 0.8, 0.99  # Draws say little beyond these levels, so a Normal's tail goes on from them.
 _IMAGINED = 32  # Rounds on each arm, which give its information to about a quarter.
 
 
@@ -53,9 +54,8 @@ class Situation:
         rng: np.random.Generator,
     ) -> None:
         self._problem, self._tracked, self._tally, self.rng = problem, belief, tally, rng
-        self._everything = self.available = np.ones(len(problem.arms), dtype=bool)
-        self._contexts = NO_CONTEXT
-        self._mask: np.ndarray | None = None
+        self._everything = np.ones(len(problem.arms), dtype=bool)
+        self.set(NO_CONTEXT)
 
     def set(self, contexts: np.ndarray, available: np.ndarray | None = None) -> "Situation":
         """Turn to the next round, in place.
@@ -119,12 +119,11 @@ class Situation:
         """A posterior quantile of each arm's value."""
         if (marginals := self._belief.marginals(self._contexts)) is not None:
             return marginals.quantile(level)
-        values, furthest = self.sample(2 * N_SAMPLES), 0.99
-        if level <= furthest:
+        values = self.sample(2 * N_SAMPLES)
+        if level <= _TAIL[1]:
             return np.quantile(values, level, axis=1, method="nearest")
-        # Draws say little about the far tail, so it is continued as a Normal's.
-        near, far = np.quantile(values, [0.8, furthest], axis=1, method="nearest")
-        z_near, z_far, z = special.ndtri([0.8, furthest, level])
+        near, far = np.quantile(values, _TAIL, axis=1, method="nearest")
+        z_near, z_far, z = special.ndtri([*_TAIL, level])
         extended = far + (far - near) * (z - z_far) / (z_far - z_near)
         return np.minimum(extended, self._problem.value_bounds[1])
 
@@ -136,7 +135,9 @@ class Situation:
 
     def expected_loss(self) -> np.ndarray:
         """By how much each arm is expected to fall short of the best available one."""
-        if contest := by_quadrature(self._belief.marginals(self._contexts), self.available):
+        marginals = self._belief.marginals(self._contexts)
+        contest = marginals and self.available.ndim == 1 and marginals.contest(self.available, True)
+        if contest and np.isfinite(contest[1][:, self.available]).all():
             return contest[1]
         values, offered = self.sample(), np.atleast_2d(self.available)[:, None]
         best = values.max(axis=2, keepdims=True, where=offered, initial=-np.inf)
@@ -181,11 +182,6 @@ class Situation:
             raise undefined_value()
         return arms
 
-    def pick(self, probabilities: np.ndarray) -> np.ndarray:
-        """The position of an arm drawn with these probabilities."""
-        ends = probabilities.cumsum(axis=1)
-        return (self.rng.random((len(self.pulls), 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
-
     @cached_property
     def _belief(self) -> Belief:
         if self._tracked is None:
@@ -193,38 +189,6 @@ class Situation:
                 "This policy reads the posterior, so it must set uses_posterior = True."
             )
         return self._tracked
-
-
-def by_quadrature(
-    marginals: Marginals | None, available: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """P(best) and expected loss, where a few cells beat draws for both precision and speed."""
-    n_cells = _CELLS_PER_ARM * len(available)
-    if (
-        not marginals
-        or not marginals.are_independent
-        or available.ndim > 1
-        or n_cells > _MOST_CELLS
-    ):
-        return None
-    means, quantiles = marginals.mean(), marginals.quantile(_KNOTS[:, None, None])
-    if not (np.isfinite(means).all() and np.all(np.diff(quantiles, axis=0) > 0)):
-        return None
-    means = np.where(available, means, -np.inf)
-    each, leader = np.arange(len(means)), means.argmax(axis=1)
-    # A replication's nodes follow its arms' quantiles, from the lowest of its leader's.
-    knots = np.sort(np.hstack(list(quantiles[..., available])), axis=1)
-    first = (quantiles[0, each, leader] > knots.T).sum(axis=0)
-    places = np.linspace(first, knots.shape[1] - 1, n_cells + 1) + knots.shape[1] * each
-    nodes = np.interp(places, np.arange(knots.size), knots.ravel())
-    logs = np.log(marginals.cdf(nodes[..., None]).clip(1e-300)) * available
-    # As in ``Marginals.prob_best``, arms share a cell by how much each raises its log CDF there.
-    best, rises = np.exp(logs.sum(axis=2)), np.diff(logs, axis=0).clip(0)
-    p = np.einsum(
-        "cr,cra->ra", np.diff(best, axis=0).clip(0) / rises.sum(axis=2).clip(1e-300), rises
-    )
-    least = integrate.simpson(np.exp(logs[:, each, leader]) - best, x=nodes, axis=0).clip(0)
-    return p / p.sum(axis=1, keepdims=True), (least + means[each, leader])[:, None] - means
 
 
 @kernel()
@@ -272,7 +236,8 @@ class Policy(ABC):
 
     def choose(self, now: Situation) -> np.ndarray:
         """The position of one arm per replication. Override this only if there is a faster way."""
-        return now.pick(propensities(self, now))
+        ends = propensities(self, now).cumsum(axis=1)
+        return (now.rng.random((len(now.pulls), 1)) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1)
 
     def can_play(self, slate: Slate) -> bool:
         """Whether the best set under ``slate_scores`` is what this policy means on that slate."""

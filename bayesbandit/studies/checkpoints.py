@@ -89,13 +89,13 @@ def replay(trial: Trial) -> str:
             digest.update(np.asarray(result, dtype=np.float32).tobytes())
 
     def note(this: Round) -> None:
-        digest.update(this.contexts.tobytes())
+        digest.update(this.rows.contexts.tobytes())
         results = [this.arms, this.drawn, this.rows.weight, this.truth]
         results += [] if this.available is None else [this.available]
         if this.t in inspected:
-            now = this.seen_by(agent, np.random.default_rng(this.t))
+            now = this.seen(np.random.default_rng(this.t))
             results.append(getattr(agent.rule, "scores", agent.rule.probabilities)(now))
-            results += [now.draw()] if this.posterior else []
+            results += [now.draw()] if this.player.posterior else []
         add(results)
 
     with np.errstate(over="ignore"):
