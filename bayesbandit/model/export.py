@@ -1,7 +1,8 @@
 """A problem given back: as a PyMC model with observed data, as formulas and as named draws."""
 
+import ast
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ from bayesbandit.model.distributions.families import (
 )
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.copying import copying
+from bayesbandit.model.reading.fields import unwrapped
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.outcome import Outcome
 from bayesbandit.model.reading.refusals import misread, working_on
@@ -44,9 +46,15 @@ OBSERVATION = "observation"
 # Beyond this many rounds, an observation for each would make the exported model slow.
 _MOST_EXPANDED = 200_000
 
-_INFIX = {ps.Add: "+", ps.Sub: "-", ps.Mul: "*", ps.TrueDiv: "/", ps.Pow: "**", Dot: "@"}
+_INFIX = {
+    ps.Add: ast.Add(),
+    ps.Sub: ast.Sub(),
+    ps.Mul: ast.Mult(),
+    ps.TrueDiv: ast.Div(),
+    ps.Pow: ast.Pow(),
+    Dot: ast.MatMult(),
+}
 _UNSEEN = DimShuffle, SpecifyShape, Alloc, ViewOp, ScalarFromTensor, ps.Cast, ps.Identity
-_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2, "**": 3}
 # A formula longer or deeper than this does not help, and is shown as f(its parents).
 _LONGEST, _DEEPEST = 60, 12
 _MOST_SHOWN = 6  # Of an array's numbers.
@@ -183,19 +191,23 @@ def _compound(
 
 
 def formulas(model: ModelGraph) -> tuple[list[str], str, str]:
-    """The lines of the prior, those of the likelihood as one text, and what an arm is worth."""
-    source, name, printer = model.source, model.outcome.name, _Printer(model)
-    prior = [f"{rv.name} ~ {printer.distribution(rv)}{_order(model, rv)}" for rv in model.latents]
-    prior += [f"{rv.name} ~ {printer.distribution(rv)}, observed" for rv in source.observed_RVs]
-    prior += [f"{v.name} ~ Potential({printer.definition(v)})" for v in source.potentials]
-    derived = {v.name: f"{v.name} = {printer.definition(v)}" for v in source.deterministics}
-    steps = [v for v in model.steps.values() if v in source.free_RVs]
-    prior += [f"{rv.name} ~ {printer.distribution(rv)}" for rv in steps]
-    value = derived.pop(VALUE, f"the mean of {name}")
-    outcomes = model.outcomes_in_order
-    likelihood = [derived.pop(v.name) for v in source.deterministics if model.is_per_round(v)]
-    likelihood += [f"{o.name} ~ {printer.distribution(o.rv)}" for o in outcomes]
-    return [*prior, *derived.values()], "\n".join(likelihood), value
+    """The lines of the prior, those of the likelihood as one text, and what an arm is worth.
+
+    PyMC's own printer hides every array and expression.
+    """
+    source, outcomes = model.source, [outcome.rv for outcome in model.outcomes_in_order]
+
+    def drawn(rv: Variable) -> str:
+        return f"{rv.name} ~ {_distribution(model, rv)}"
+
+    prior = [drawn(rv) + _order(model, rv) for rv in model.latents]
+    prior += [f"{drawn(rv)}, observed" for rv in source.observed_RVs]
+    prior += [f"{v.name} ~ Potential({_formula(model, v, v)})" for v in source.potentials]
+    prior += [drawn(step) for step in model.steps.values() if step in source.free_RVs]
+    derived = {v.name: f"{v.name} = {_formula(model, v, v)}" for v in source.deterministics}
+    value = derived.pop(VALUE, f"the mean of {model.outcome.name}")
+    between = [derived.pop(v.name) for v in source.deterministics if depends_on([v], outcomes)]
+    return [*prior, *derived.values()], "\n".join([*between, *map(drawn, outcomes)]), value
 
 
 def _order(model: ModelGraph, rv: Variable) -> str:
@@ -204,86 +216,64 @@ def _order(model: ModelGraph, rv: Variable) -> str:
     return ", ordered" if any(isinstance(part, Ordered) for part in parts) else ""
 
 
-class _Printer:
-    """PyMC's own printer hides every array and expression."""
+def _distribution(model: ModelGraph, rv: Variable) -> str:
+    op, inputs = rv.owner.op, rv.owner.inputs
+    if isinstance(op, TruncatedRV):
+        parameters = [untruncated(rv), *inputs[-2:]]
+    elif getattr(op, "extended_signature", True):
+        parameters = parameters_of(rv)
+    else:
+        parameters = [v for v in inputs if not isinstance(v.type, RandomType | NoneTypeT)]
+    if isinstance(op, pm.Gamma | pm.Exponential):
+        # PyMC keeps a scale, and users write a rate.
+        scale = unwrapped(parameters[-1])
+        is_inverted = isinstance(core_op(scale), ps.Reciprocal)
+        parameters[-1] = scale.owner.inputs[0] if is_inverted else 1 / scale
+    elif isinstance(op, pm.HalfNormal):
+        parameters = parameters[1:]
+    name = "Truncated" if isinstance(op, TruncatedRV) else family_name(rv)
+    return f"{name}({', '.join(_formula(model, parameter) for parameter in parameters)})"
 
-    def __init__(self, model: ModelGraph) -> None:
-        self._model = model
-        self._named = list(model.source.named_vars.values())
 
-    def distribution(self, rv: Variable) -> str:
-        op = rv.owner.op
-        if isinstance(op, TruncatedRV):
-            limits = ", ".join(map(self._text, rv.owner.inputs[-2:]))
-            return f"Truncated({self.distribution(untruncated(rv))}, {limits})"
-        if getattr(op, "extended_signature", True):
-            parameters = parameters_of(rv)
-        else:
-            parameters = [
-                v for v in rv.owner.inputs if not isinstance(v.type, RandomType | NoneTypeT)
-            ]
-        if isinstance(op, pm.Gamma | pm.Exponential):
-            # PyMC keeps a scale, and users write a rate.
-            scale = parameters[-1]
-            while isinstance(scale.owner and scale.owner.op, DimShuffle):
-                scale = scale.owner.inputs[0]
-            is_inverted = isinstance(core_op(scale), ps.Reciprocal)
-            parameters[-1] = scale.owner.inputs[0] if is_inverted else 1 / scale
-        elif isinstance(op, pm.HalfNormal):
-            parameters = parameters[1:]
-        return f"{family_name(rv)}({', '.join(self._brief(p, self._text(p)) for p in parameters)})"
+def _formula(model: ModelGraph, whole: Variable, defined: Variable | None = None) -> str:
+    """A graph as Python would write it, down to the named variables other than ``defined``."""
+    named = [v for v in model.source.named_vars.values() if v is not defined]
 
-    def definition(self, variable: Variable) -> str:
-        return self._brief(variable, self._operation(variable, 0, 0))
+    def parents(variable: Variable) -> list[str]:
+        reached = set(ancestors([variable], blockers=named))
+        return [v.name for v in named if v in reached]
 
-    def _brief(self, variable: Variable, text: str) -> str:
-        return text if len(text) <= _LONGEST else self._opaque(variable)
-
-    def _parents(self, variable: Variable) -> list[Variable]:
-        others = [v for v in self._named if v is not variable]
-        reached = set(ancestors([variable], blockers=others))
-        return [v for v in others if v in reached]
-
-    def _opaque(self, variable: Variable) -> str:
-        return f"f({', '.join(parent.name for parent in self._parents(variable))})"
-
-    def _text(self, variable: Variable, binding: int = 0, depth: int = 0) -> str:
-        if variable in self._named:
-            return variable.name
-        if isinstance(variable.owner and variable.owner.op, MeasurableOp):
-            return self.distribution(variable)
-        return self._operation(variable, binding, depth)
-
-    def _operation(self, variable: Variable, binding: int, depth: int) -> str:
-        if not self._parents(variable):
-            [folded] = self._model.plain([variable])
-            if isinstance(folded, Constant):
-                return _numbers(np.asarray(dense(folded).data))
-        if variable.owner is None or depth > _DEEPEST:
-            return self._opaque(variable)
-        op, inputs = variable.owner.op, variable.owner.inputs
+    def term(variable: Variable, depth: int) -> ast.expr:
         kind = core_op(variable)
-        if isinstance(kind, _UNSEEN):
-            return self._text(inputs[0], binding, depth)
-        if isinstance(kind, ps.Second):
-            return self._text(inputs[1], binding, depth)
-        if isinstance(kind, ps.Neg):
-            return f"-{self._text(inputs[0], 3, depth + 1)}"
-        if isinstance(kind, Join):
-            return f"[{', '.join(self._text(part, 0, depth + 1) for part in inputs)}]"
-        if isinstance(op, Subtensor) and op.idx_list == (0,):
-            return f"{self._text(inputs[0], 4, depth + 1)}[{self._text(inputs[1])}]"
-        if symbol := _INFIX.get(type(kind)):
-            level = _PRECEDENCE[symbol]
-            bindings = [level + (symbol == "**"), *[level + 1] * (len(inputs) - 1)]
-            text = f" {symbol} ".join(
-                self._text(part, own, depth + 1) for part, own in zip(inputs, bindings, strict=True)
-            )
-            return f"({text})" if level < binding else text
-        if isinstance(kind, ps.ScalarOp):
-            parts = ", ".join(self._text(part, 0, depth + 1) for part in inputs)
-            return f"{type(kind).__name__.lower()}({parts})"
-        return self._opaque(variable)
+        if variable in named:
+            return ast.Name(variable.name)
+        if isinstance(kind, MeasurableOp):
+            return ast.Name(_distribution(model, variable))
+        if not parents(variable) and isinstance(folded := model.plain([variable])[0], Constant):
+            return ast.Name(_numbers(np.asarray(dense(folded).data)))
+        if isinstance(kind, (*_UNSEEN, ps.Second)):
+            return term(variable.owner.inputs[1 if isinstance(kind, ps.Second) else 0], depth)
+        is_lookup = isinstance(kind, Subtensor) and kind.idx_list == (0,)
+        if depth > _DEEPEST or not (is_lookup or isinstance(kind, ps.ScalarOp | Dot | Join)):
+            return ast.Name(f"f({', '.join(parents(variable))})")
+        return _operation(kind, [term(part, depth + 1) for part in variable.owner.inputs])
+
+    text = ast.unparse(term(whole, 0))
+    is_distribution = isinstance(core_op(whole), MeasurableOp)
+    return text if len(text) <= _LONGEST or is_distribution else f"f({', '.join(parents(whole))})"
+
+
+def _operation(kind: object, parts: list[ast.expr]) -> ast.expr:
+    if operator := _INFIX.get(type(kind)):
+        return reduce(lambda left, right: ast.BinOp(left, operator, right), parts)
+    match kind:
+        case ps.Neg():
+            return ast.UnaryOp(ast.USub(), parts[0])
+        case Join():
+            return ast.List(parts)
+        case Subtensor():
+            return ast.Subscript(parts[0], parts[1])
+    return ast.Call(ast.Name(type(kind).__name__.lower()), parts, [])
 
 
 def _numbers(array: np.ndarray) -> str:
@@ -304,43 +294,34 @@ def named_draws(
     """
     draws = model.layout.named(parameters)
     draws |= {rv.name: draws[rv.name].astype(np.int64) for rv in model.latents if is_discrete(rv)}
-    graphs, program, has_value = _prepared(
-        model, tuple(v for v in model.context_inputs if v.name in model.contexts.lacking(context))
-    )
-    if context is None:
-        context = np.zeros((1, model.contexts.layout.size))
-    if program:
-        results = model.evaluate(program, parameters, context)
-        for (name, graph), result in zip(graphs.items(), results, strict=True):
-            draws[name] = np.broadcast_to(result, parameters.shape[:2] + static_shape(graph))
+    shapes, program = _deterministics(model, tuple(model.contexts.lacking(context)))
+    has_value = context is not None or not model.contexts.needed
+    context = np.zeros((1, model.contexts.layout.size)) if context is None else context
+    results = model.evaluate(program, parameters, context) if program else []
+    for (name, shape), result in zip(shapes.items(), results, strict=True):
+        draws[name] = np.broadcast_to(result, parameters.shape[:2] + shape)
     if has_value:
         draws[VALUE] = model.values(parameters, context)
     return {name: np.array(array) for name, array in draws.items()}
 
 
 @lru_cache(maxsize=32)
-def _prepared(
-    model: ModelGraph, lacking: tuple[Variable, ...]
-) -> tuple[dict[str, Variable], Program | None, bool]:
-    """The Deterministics that need none of these contexts, and whether the value is such a one."""
-    deterministics = [
-        v
-        for v in model.source.deterministics
-        if v.name != VALUE and not (model.is_per_round(v) or model.is_per_period(v))
-    ]
-    graphs = dict(zip((v.name for v in deterministics), model.plain(deterministics), strict=True))
-    graphs = {name: g for name, g in graphs.items() if not depends_on([g], lacking)}
-    program = _verified(model, graphs) if graphs else None
-    return graphs, program, not depends_on([model.value], lacking)
-
-
-def _verified(model: ModelGraph, graphs: dict[str, Variable]) -> Program:
-    probes = model.probes
+def _deterministics(
+    model: ModelGraph, lacking: tuple[str, ...]
+) -> tuple[dict[str, tuple[int, ...]], Program | None]:
+    """The shapes of those that need none of these contexts, and a verified program for them."""
+    probes, unknown = model.probes, [v for v in model.context_inputs if v.name in lacking]
+    later = [*(outcome.rv for outcome in model.outcomes), *model.steps.values()]
+    own = [v for v in model.source.deterministics if v.name != VALUE and not depends_on([v], later)]
+    pairs = zip(own, model.plain(own), strict=True)
+    if not (graphs := {v: graph for v, graph in pairs if not depends_on([graph], unknown)}):
+        return {}, None
     with working_on("A Deterministic"):
         program = model.compile(list(graphs.values()))
         results = model.evaluate(program, probes.parameters[:, None], probes.contexts)
-    for (name, graph), result in zip(graphs.items(), results, strict=True):
-        ours = np.broadcast_to(result, (len(probes), 1, *static_shape(graph)))[:, 0]
+    shapes = {v.name: static_shape(graph) for v, graph in graphs.items()}
+    for (name, shape), result in zip(shapes.items(), results, strict=True):
+        ours = np.broadcast_to(result, (len(probes), 1, *shape))[:, 0]
         if case := probes.disagreement(model.source[name], ours):
             raise misread(repr(name), case)
-    return program
+    return shapes, program

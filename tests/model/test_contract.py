@@ -110,6 +110,11 @@ def test_repr_shows_every_assumption():
     assert positions == sorted(positions)
 
 
+def test_repr_brackets_a_formula_as_python_does():
+    model = build(lambda: pm.Normal("reward", (-(m := mean())) ** 2 - (m - 1), **ARM))
+    assert "reward ~ Normal((-mean) ** 2 - (mean - 1), 1)" in repr(bb.Bandit(model, bb.Uniform()))
+
+
 @pytest.mark.parametrize("inference", both_paths)
 def test_variables_may_be_named_like_dtypes(inference):
     model = build(
