@@ -15,12 +15,12 @@ from pytensor.graph import ancestors
 from bayesbandit.model.distributions.means import Mean
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.motion import Motion
-from bayesbandit.model.outcomes import Outcomes
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.reading.copying import copying, dump_model, load_model, snapshot
 from bayesbandit.model.reading.dims import lowered
 from bayesbandit.model.reading.fields import has_limit, origin_of
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.outcome import Outcomes
 from bayesbandit.model.reading.refusals import check_outline, working_on
 from bayesbandit.model.value import Scales, ValueMap, read_scales, value_map, valued_outcome
 from bayesbandit.schema.fields import DEFAULT_OUTCOME, VALUE

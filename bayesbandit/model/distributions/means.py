@@ -38,9 +38,10 @@ _STEPS, _LONG_STEPS = 52, 80
 # This far inside its limits, a distribution of counts is smooth enough to be integrated.
 _SUMMED_TERMS = 32
 # Euler and Maclaurin's correction for where a sum gives way to an integral.
-_TAPER = np.log([*[1.0] * (_SUMMED_TERMS - 1), 23 / 24, 1 / 24])
-# A density that still grows e-fold between these distances from a limit has a pole there.
-_NEAR, _NEARER = 1e-6, 1e-12
+_CORRECTION = 1 / 24
+_TAPER = np.log([*[1.0] * (_SUMMED_TERMS - 1), 1 - _CORRECTION, _CORRECTION])
+# A density that still grows e-fold from this near a limit to its square has a pole there.
+_NEAR = 1e-6
 
 
 class NoMeanError(Exception):
@@ -129,7 +130,7 @@ def integrated_mean(rv: Variable) -> Variable:
         reached = pt.exp(log_mass + pm.logp(rv, mean) - pm.logp(base, mean))
         span = pt.minimum(upper - lower, _scale(base))
         for end, inwards in [(upper, -span), (lower, span)]:
-            rise = pm.logp(base, end + _NEARER * inwards) - pm.logp(base, end + _NEAR * inwards)
+            rise = pm.logp(base, end + _NEAR**2 * inwards) - pm.logp(base, end + _NEAR * inwards)
             is_pole = (rise > 1) & (reached > 0) & (reached < 1)
             mean = pt.switch(is_pole, end + reached * (mean - end), mean)
             reached = pt.switch(is_pole, 1.0, reached)

@@ -28,7 +28,7 @@ from bayesbandit.graph.nodes import Reference, all_ops, inner_graph, static_shap
 from bayesbandit.graph.pymc_internals import DISPATCHERS, model_with
 from bayesbandit.model.distributions.custom import is_misread, reread
 from bayesbandit.model.distributions.families import has_atoms, is_discrete
-from bayesbandit.model.reading.steps import steps_of
+from bayesbandit.model.reading.refusals import steps_of
 
 
 def with_size(rv: Variable, inputs: list[Variable], size: tuple[int, ...]) -> Variable:
@@ -243,9 +243,7 @@ def _unfold_atoms(model: pm.Model, outcomes: Collection[str]) -> pm.Model:
     """Write each prior with point masses as a function of priors that have none."""
     later = [*steps_of(model, outcomes).values(), *(model[name] for name in outcomes)]
     folded = [rv for rv in model.free_RVs if rv not in later and has_atoms(rv)]
-    if not folded:
-        return model
-    return pm.do(model, {rv: _unfolded(model, rv, rv.name) for rv in folded})
+    return pm.do(model, {rv: _unfolded(model, rv, rv.name) for rv in folded}) if folded else model
 
 
 def _unfolded(model: pm.Model, rv: Variable, name: str) -> Variable:

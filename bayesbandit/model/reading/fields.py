@@ -29,6 +29,7 @@ from bayesbandit.graph.nodes import core_op, depends_on, indices_of, static_shap
 from bayesbandit.graph.program import Program, compile_batched
 from bayesbandit.model.distributions.families import support_of
 from bayesbandit.model.reading.copying import snapshot
+from bayesbandit.model.reading.probes import LOG_DENSITY_ERROR
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.schema.contexts import Contexts, Index
 from bayesbandit.schema.fields import VALUE, Field, Fields, Layout
@@ -40,9 +41,6 @@ if TYPE_CHECKING:
 
 # Labels that were followed any further would rename the arms and segments of saved files.
 _KEEP_LABELS = (Elemwise, DimShuffle, Subtensor, SpecifyShape, ViewOp, CumOp, Softmax)
-# Far below the stand-in for infinity, and far above any time or amount that a model could mean.
-_NEARER = 2.0**-25
-_SETTLED = 1e-6
 
 
 def read_fields(
@@ -206,10 +204,10 @@ def has_limit(problem: "Problem", name: str, far: float) -> bool:
         rows = probes.rows(point)
         is_possible = np.isfinite(log_likelihood(parameters[None], rows)[0])
         scores = []
-        for value in (far * _NEARER, far):
+        for value in (far / 2, far):
             rows.contexts[:, problem.contexts.layout.slices[name]] = value
             scores.append(log_likelihood(parameters[None], rows)[0][is_possible])
         if is_possible.any():
             with np.errstate(invalid="ignore"):
-                verdicts.append(bool(np.all(np.abs(scores[1] - scores[0]) <= _SETTLED)))
-    return bool(verdicts) and 2 * sum(verdicts) >= len(verdicts)
+                verdicts.append(np.all(np.abs(scores[1] - scores[0]) <= LOG_DENSITY_ERROR))
+    return bool(verdicts and np.mean(verdicts) >= 0.5)

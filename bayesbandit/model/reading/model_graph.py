@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 import pymc as pm
@@ -11,7 +12,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.algebra import Intervals, drop_settled_switches
+from bayesbandit.graph.algebra import ANYTHING, Intervals, drop_settled_switches
 from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
 from bayesbandit.graph.program import BatchShape, Program, compile_batched
@@ -25,8 +26,12 @@ from bayesbandit.model.distributions.families import (
 from bayesbandit.model.reading.fields import note_uses, read_fields
 from bayesbandit.model.reading.outcome import Outcome, OutcomeSupport
 from bayesbandit.model.reading.probes import Probes, verify_supports, verify_value
-from bayesbandit.model.reading.refusals import MAX_PARAMETERS, check_graph, refuse_unsupported
-from bayesbandit.model.reading.steps import steps_of
+from bayesbandit.model.reading.refusals import (
+    MAX_PARAMETERS,
+    check_graph,
+    refuse_unsupported,
+    steps_of,
+)
 from bayesbandit.model.value import read_worth
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.labels import Arms
@@ -55,7 +60,7 @@ class ModelGraph:
         An input for the position of one row's arm.
     parameters : list of Variable
         An input for each of ``latents``, the variables that have priors. ``layout`` places them in
-        a flat vector.
+        a flat vector, and ``input_of`` pairs them.
     steps : dict
         For each of ``latents`` that moves, the variable that it is one period later.
     value, mean : Variable
@@ -86,6 +91,7 @@ class ModelGraph:
                 f"{MAX_PARAMETERS:,}. Use fewer arms or features."
             )
         self.parameters = inputs_for(self.layout)
+        self.input_of = dict(zip(self.latents, self.parameters, strict=True))
         self.outcome_fields, self.contexts = read_fields(source, outcomes, context or ())
         self.context_inputs = inputs_for(self.contexts.layout)
         self.arm = pt.lscalar("arm")
@@ -142,14 +148,6 @@ class ModelGraph:
     ) -> list[Variable]:
         """Graphs of the model in plain form, as functions of ``inputs``."""
         return simplify(list(graphs), self._stand_ins | dict(replacements or {}))
-
-    def is_per_round(self, variable: Variable) -> bool:
-        """Whether a variable of the source is an outcome, or a step from one to another."""
-        return depends_on([variable], [outcome.rv for outcome in self.outcomes])
-
-    def is_per_period(self, variable: Variable) -> bool:
-        """Whether a variable of the source is a step, or follows from one."""
-        return depends_on([variable], self.steps.values())
 
     def drawn_afresh(self, rv: Variable) -> Variable:
         """A variable's own distribution, where ``plain`` would put its input."""
@@ -222,9 +220,9 @@ class ModelGraph:
             for i, end in enumerate(self.plain(support_of(rv)))
         ]
 
-    def compile(self, outputs: Sequence[Variable]) -> Program:
+    def compile(self, outputs: Sequence[Variable], draws: BatchShape = (None, None)) -> Program:
         """A function of parameters batched as (replication, draw), and a context for each."""
-        batches = dict.fromkeys(self.parameters, (None, None))
+        batches = dict.fromkeys(self.parameters, draws)
         return compile_batched(batches | dict.fromkeys(self.context_inputs, (None, 1)), outputs)
 
     def evaluate(
@@ -253,10 +251,7 @@ class ModelGraph:
 
     @cached_property
     def _across_program(self) -> Program:
-        batches: dict[Variable, BatchShape] = dict.fromkeys(self.parameters, (1, None))
-        return compile_batched(
-            batches | dict.fromkeys(self.context_inputs, (None, 1)), [self.value]
-        )
+        return self.compile([self.value], draws=(1, None))
 
     @cached_property
     def _value_program(self) -> Program:
@@ -277,27 +272,21 @@ class ModelGraph:
         return needs
 
     def _input_bounds(self) -> Intervals:
-        inputs = dict(zip(self.latents, self.parameters, strict=True))
         known: dict[Variable, tuple[float, float]] = {}
 
         def reach(rv: Variable) -> tuple[float, float]:
             lower, upper = self.plain(support_of(rv) if rv in self.source.free_RVs else [rv, rv])
             return Intervals(known)[lower][0], Intervals(known)[upper][1]
 
-        for rv, stand_in in inputs.items():
-            known[stand_in] = reach(rv)
+        for rv, own in self.input_of.items():
+            known[own] = reach(rv)
         # A step may leave the first prior's range. An end that it then passes again has no limit.
-        for turn in range(1 + len(self.steps)):
-            for rv, step in self.steps.items():
-                (low, high), (least, most) = known[inputs[rv]], reach(step)
-                if least < low or most > high:
-                    least, most = (
-                        (-np.inf if least < low else low, np.inf if most > high else high)
-                        if turn
-                        else (least, most)
-                    )
-                    known[inputs[rv]] = min(low, least), max(high, most)
-                    self.source.rvs_to_transforms[rv] = None
+        for turn, (rv, step) in product(range(1 + len(self.steps)), self.steps.items()):
+            (low, high), (least, most) = known[self.input_of[rv]], reach(step)
+            if least < low or most > high:
+                far = ANYTHING if turn else (least, most)
+                wider = far[0] if least < low else low, far[1] if most > high else high
+                known[self.input_of[rv]], self.source.rvs_to_transforms[rv] = wider, None
         for outcome in self.outcomes_in_order:
             known[outcome.every_arm] = reach(outcome.rv)
         return Intervals(known)

@@ -17,7 +17,6 @@ from pytensor.graph import Variable, ancestors
 from pytensor.graph.replace import graph_replace
 
 from bayesbandit.errors import DataError, ModelError
-from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, Reference, depends_on, jittered, static_shape
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.simplify import is_drawn_by_rejection, simplify
@@ -43,16 +42,17 @@ _POINTS, _FEW_POINTS, _LARGE = 4, 2, 2000
 # A context may be a probability, a scale, a feature or a count, so each kind gets a turn.
 _CONTEXT_RANGES = np.array([(0.1, 0.9), (1.0, 3.0), (-1.0, 1.0), (3.0, 30.0)])
 _CONTEXT_TRIES, _MOST_ARMS = 24, 8
-# Far above what a rewritten graph rounds to, and far below what could change a decision.
-_RELATIVE_ERROR = 1e-6
+# Far above what a rewritten graph rounds to, and far below what could change a decision. It is the
+# relative error that is allowed in anything, and so the absolute one in a logarithm.
+LOG_DENSITY_ERROR = 1e-6
 # A difference is put down to rounding if exaggerated rounding makes a tenth of it.
 _JITTERS, _JITTER_MARGIN = 3, 10
 
-LOG_DENSITY_ERROR = 1e-6
 DRAWS, _STRAYS = 32, 0.25
 # Distances from a mean, in units of its size. The distribution function on this grid pins the
 # mean down to 3% of the mean deviation.
-_DISTANCES = 1.06 ** np.arange(-400, 401)
+_FURTHEST = 1e10
+_DISTANCES = np.geomspace(1 / _FURTHEST, _FURTHEST, 800)
 _GRID = np.concatenate([-_DISTANCES[::-1], [0.0], _DISTANCES])
 _MEAN_ERROR = 1e-3
 # A distribution function says little of a tail that holds less than this.
@@ -64,21 +64,22 @@ _UNSEEN = 1e-14
 class Probes:
     """``parameters`` and ``contexts`` are flat, and ``outcomes`` is shaped (point, arm, flat).
 
-    Each has a row for each point. Checks that go arm by arm take only those in ``arms``.
+    Each has a row for each point, as has what was ``drawn`` of each random variable. Checks that go
+    arm by arm take only those in ``arms``.
     """
 
     def __init__(self, model: "ModelGraph") -> None:
         self._model, self._rng = model, np.random.default_rng(0)
         self._n = _POINTS if model.layout.size + len(model.arms) < _LARGE else _FEW_POINTS
+        self.drawn: dict[Variable, np.ndarray] = {}
         self._points: dict[Variable, np.ndarray] = {}
-        for rv, parameter in zip(model.latents, model.parameters, strict=True):
-            self._points |= dict.fromkeys([rv, parameter], self._draw(rv))
+        for rv, parameter in model.input_of.items():
+            self.drawn[rv] = self._points[rv] = self._points[parameter] = self._draw(rv)
         self.parameters = model.layout.join([self._points[rv] for rv in model.latents], (self._n,))
         self.contexts = self._valid_contexts() if model.contexts else np.empty((self._n, 0))
         self._points |= self._in_contexts(self.contexts)
-        self.drawn_outcomes: dict[Variable, np.ndarray] = {}
         for outcome in model.outcomes_in_order:
-            self.drawn_outcomes[outcome.rv] = drawn = self._draw(outcome.rv)
+            self.drawn[outcome.rv] = drawn = self._draw(outcome.rv)
             # PyMC's draws go astray far out in the tail of a truncated distribution.
             drawn = drawn.clip(outcome.support.lower, outcome.support.upper)
             self._points |= dict.fromkeys([outcome.rv, outcome.every_arm], drawn)
@@ -162,9 +163,11 @@ class Probes:
 
         sizes = [where.stop - where.start for where in contexts.layout.slices.values()]
         found, is_missing = np.zeros((self._n, sum(sizes))), np.ones(self._n, dtype=bool)
-        kinds = np.arange(self._n)[:, None].repeat(len(sizes), axis=1)
         for attempt in range(_CONTEXT_TRIES):
-            low, high = np.moveaxis(_CONTEXT_RANGES[kinds.repeat(sizes, axis=1)], -1, 0)
+            # At first each point has its own kind, and then each context any kind.
+            kinds = self._rng.integers(len(_CONTEXT_RANGES), size=(self._n, len(sizes)))
+            kinds = kinds.repeat(sizes, axis=1) if attempt > 1 else np.indices(found.shape)[0]
+            low, high = np.moveaxis(_CONTEXT_RANGES[kinds], -1, 0)
             # Single precision holds these exactly, should the model use it.
             tried = np.array(self._rng.uniform(low, high), "float32").astype(float)
             tried = tried.round() if is_whole or attempt % 2 else tried
@@ -173,8 +176,7 @@ class Probes:
                 with suppress(DataError):
                     found[point], is_missing[point] = contexts.check(tried[point, None])[0], False
             if not is_missing.any():
-                return found
-            kinds = self._rng.integers(len(_CONTEXT_RANGES), size=kinds.shape) if attempt else kinds
+                break
         found[is_missing] = found[is_missing.argmin()]
         return found
 
@@ -188,7 +190,7 @@ def disagreement(
     ``evaluate`` is told whether to exaggerate its rounding. Its NaN says nothing.
     """
     ours, theirs = np.broadcast_arrays(ours, evaluate(False))
-    differs = ~np.isclose(ours, theirs, _RELATIVE_ERROR, absolute) & (theirs < np.inf)
+    differs = ~np.isclose(ours, theirs, LOG_DENSITY_ERROR, absolute) & (theirs < np.inf)
     # To a sampler, a log density that is undefined is one that is impossible.
     differs &= (ours < np.inf) | (theirs > -np.inf)
     for _ in range(_JITTERS):
@@ -215,10 +217,8 @@ def _without_rejection(graph: Variable, latents: Sequence[Variable]) -> Variable
 def verify_supports(model: "ModelGraph") -> None:
     """What PyMC draws, and finds possible, lies within the bounds that we hold it to."""
     probes = model.probes
-    drawn = dict(zip(model.latents, model.layout.split(probes.parameters), strict=True))
-    for rv, draws in (drawn | probes.drawn_outcomes).items():
-        lower, upper = model.range_of(rv)
-        if (outside := _outside(rv, draws, lower, upper)).any():
+    for rv, draws in probes.drawn.items():
+        if (outside := _outside(rv, draws, *model.range_of(rv))).any():
             value = rv.type()
             logp = probes.evaluate(pm.logp(rv, value, warn_rvs=False), {value: draws})
             if (outside.T & np.isfinite(logp).T).any():
@@ -241,7 +241,7 @@ def verify_draws(model: "ModelGraph", draw: Callable[..., np.ndarray]) -> None:
         # The limits of one that needs others move with their draws.
         ends = model.range_of(outcome.rv) if outcome.needs else support_of(outcome.rv)
         lower, upper = (probes.evaluate(pt.as_tensor(end)) for end in ends)
-        is_sound = ~_outside(outcome.rv, probes.drawn_outcomes[outcome.rv], lower, upper)
+        is_sound = ~_outside(outcome.rv, probes.drawn[outcome.rv], lower, upper)
         limits[outcome.rv] = lower, upper, is_sound
     for i in range(len(probes)):
         try:
@@ -304,7 +304,7 @@ def _is_not_mean(model: "ModelGraph", values: np.ndarray) -> np.ndarray:
         model.arm: (1, None, 1),
         outcome: (None,) * 3,
     }
-    program = compile_batched(batches, simplify([Picker(model.arm, {})(simplify([logcdf])[0], 0)]))
+    program = compile_batched(batches, [model.of_arm(*simplify([logcdf]))])
     inputs = model.layout.split(probes.parameters[:, None, None])
     inputs += model.contexts.layout.split(probes.contexts[:, None, None])
     below = np.exp(np.broadcast_to(program(*inputs, arms[None, :, None], grid)[0], grid.shape))

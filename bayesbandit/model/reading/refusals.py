@@ -3,7 +3,7 @@
 Each refusal tells how to rewrite it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -30,7 +30,7 @@ from bayesbandit.graph.nodes import (
 )
 from bayesbandit.graph.simplify import dense
 from bayesbandit.model.distributions.custom import PointMassMixtureRV, is_atom, is_misread
-from bayesbandit.model.distributions.families import parameters_of
+from bayesbandit.model.distributions.families import can_draw, has_atoms, is_discrete, parameters_of
 from bayesbandit.schema.fields import RESERVED, SAFETY, VALUE
 from bayesbandit.schema.labels import listing
 
@@ -42,6 +42,7 @@ _MAY_BE_INFINITE = (pm.TruncatedNormal, pm.NegativeBinomial, CustomDistRV)
 
 MAX_ARMS = 100_000
 MAX_PARAMETERS = 1_000_000
+_NEXT = "next_"
 
 
 @contextmanager
@@ -224,20 +225,20 @@ def check_graph(
     moves: Sequence[Variable],
 ) -> None:
     """Check a snapshot: who depends on the outcomes, on the context, and on nothing."""
-    outcomes = [model[name] for name in names]
+    outcomes, per_arm = [model[name] for name in names], (len(model.coords["arm"]),)
     latents = [rv for rv in model.free_RVs if rv not in outcomes]
     evidence = [*model.observed_RVs, *model.potentials]
     value = model.named_vars.get(VALUE)
     if value is not None and (value in model.basic_RVs or value in model.potentials):
         raise ModelError(f"{VALUE!r} must be a pm.Deterministic of the parameters.")
-    if value is not None and static_shape(value) != (len(model.coords["arm"]),):
+    if value is not None and static_shape(value) != per_arm:
         raise ModelError(
             f"{VALUE!r} has shape {static_shape(value)}, but needs one value per arm. "
             "Broadcast it, and give it dims='arm'."
         )
 
     guards = [v for v in model.deterministics if v.name == SAFETY]
-    if any(v.dtype != "bool" or static_shape(v) != (len(model.coords["arm"]),) for v in guards):
+    if any(v.dtype != "bool" or static_shape(v) != per_arm for v in guards):
         raise ModelError(
             f"{SAFETY!r} must be True or False for each arm, as in "
             f"pm.Deterministic({SAFETY!r}, harm <= 0.3, dims='arm')."
@@ -282,16 +283,14 @@ def _check_context(
     outcomes: list[Variable],
 ) -> None:
     outcome, data = _names(outcomes), {variable.name: variable for variable in model.data_vars}
-    if context is None:
-        reached = set(ancestors(outcomes, blockers=priors))
-        if direct := [name for name, variable in data.items() if variable in reached]:
-            raise UndeclaredContextError(
-                f"{outcome} depends on the pm.Data {_names(data[n] for n in direct)}. Say which "
-                f"of them change each round, as in context={direct}, or that none does: context=[] "
-                "(or {}, where values are passed)."
-            )
-        return
-    for name in context:
+    reached = set(ancestors(outcomes, blockers=priors))
+    if context is None and (direct := [name for name in data if data[name] in reached]):
+        raise UndeclaredContextError(
+            f"{outcome} depends on the pm.Data {_names(data[n] for n in direct)}. Say which of "
+            f"them change each round, as in context={direct}, or that none does: context=[] "
+            "(or {}, where values are passed)."
+        )
+    for name in context or ():
         if name not in data:
             raise ModelError(
                 f"The context {name!r} is not a pm.Data of the model, "
@@ -303,6 +302,52 @@ def _check_context(
                 f"The context {name!r} feeds a prior or a step, which no round draws. "
                 f"Use it only in the parameters of {outcome} and in {VALUE!r}."
             )
+
+
+def steps_of(model: pm.Model, outcomes: Collection[str]) -> dict[Variable, Variable]:
+    """Each parameter ``X`` that moves, with its step: ``next_X``, which is ``X`` one period later.
+
+    A variable that a round uses, and that has no such ``X``, is only named like a step.
+    """
+    named = model.named_vars
+    in_rounds = [named[name] for name in (*outcomes, VALUE) if name in named]
+    used = set(ancestors([*in_rounds, *model.observed_RVs, *model.potentials]))
+    steps = {}
+    for step in (*model.free_RVs, *model.deterministics):
+        name = step.name.removeprefix(_NEXT)
+        is_plain = name not in named and (step in used or step not in model.free_RVs)
+        if name != step.name and step.name not in outcomes and not is_plain:
+            if fault := _fault_of_step(model, named.get(name), step, outcomes, step in used):
+                raise ModelError(f"{step.name!r} would be {name!r} one period later, but {fault}.")
+            steps[named[name]] = step
+    return steps
+
+
+def _fault_of_step(
+    model: pm.Model, rv: Variable | None, step: Variable, outcomes: Collection[str], is_used: bool
+) -> str | None:
+    names = [v.name for v in model.free_RVs if not (v.name in outcomes or v.name.startswith(_NEXT))]
+    if rv is None or rv.name not in names:
+        return f"that is no parameter with a prior of its own. Those are {names}"
+    dims = [tuple(model.named_vars_to_dims.get(v.name, ())) for v in (step, rv)]
+    shapes = static_shape(step), static_shape(rv)
+    seen = [name for name in outcomes if depends_on([step], [model[name]])]
+    faults = {
+        f"a round, a Potential or data depend on it. Use {rv.name!r} there, or rename it": is_used,
+        f"it depends on the outcome {', '.join(map(repr, seen))}. Use parameters alone": seen,
+        f"it has the shape {shapes[0]}, not {shapes[1]}. Give both the same dims": (
+            shapes[0] != shapes[1]
+        ),
+        f"it has the dims {dims[0]}, not {dims[1]}. Give both the same": (
+            all(dims) and dims[0] != dims[1]
+        ),
+        "only one of them is discrete. Make them alike": is_discrete(step) != is_discrete(rv),
+        "that has a point mass in its prior. Move the mass to a parameter of its own": (
+            has_atoms(rv)
+        ),
+        "it cannot be drawn. Give it random=": step in model.free_RVs and not can_draw(step),
+    }
+    return next((fault for fault, is_found in faults.items() if is_found), None)
 
 
 def _names(variables: Iterable[Variable]) -> str:
