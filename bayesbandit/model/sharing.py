@@ -1,25 +1,24 @@
 """Experiments that share some of a model's parameters, and each draw the others anew."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
-from pymc.distributions.shape_utils import change_dist_size
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.compile import ViewOp
-from pytensor.graph import Variable, ancestors, vectorize_graph
+from pytensor.graph import Variable, ancestors, graph_inputs, vectorize_graph
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import depends_on, static_shape
+from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
 from bayesbandit.graph.sampling import ForwardSampler
-from bayesbandit.model.problem import Problem, read_model
-from bayesbandit.model.reading.copying import copying
+from bayesbandit.model.problem import Problem, per_problem, read_model
+from bayesbandit.model.reading.copying import copying, with_size
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.schema.labels import listing
 
@@ -44,18 +43,15 @@ class Sharing(NamedTuple):
 
 def split_shared(problem: Problem, names: str | Iterable[str]) -> Sharing:
     """A Deterministic among ``names`` stands for the variables that it is worked out from."""
-    model, latents = problem.graph.source, problem.graph.latents
+    latents = problem.graph.latents
     if not isinstance(names, Iterable):
         raise TypeError(f"shared must be a list of the variables' names, not {names!r}.")
     choices = f"Choose from {listing([rv.name for rv in latents])}."
     shared: set[Variable] = set()
     for name in [names] if isinstance(names, str) else names:
-        variable = model.named_vars.get(name) if isinstance(name, str) else None
-        is_parameter = variable in latents or variable in model.deterministics
-        sources = set(ancestors([variable], blockers=latents)) if is_parameter else set()
-        if sources.isdisjoint(latents):
+        if not (sources := _sources(problem, name)):
             raise ModelError(f"{name!r} is no parameter of the model to share. {choices}")
-        shared |= sources.intersection(latents)
+        shared |= sources
     if not shared:
         raise ModelError(f"shared must name what experiments have in common. {choices}")
 
@@ -73,9 +69,14 @@ def split_shared(problem: Problem, names: str | Iterable[str]) -> Sharing:
 
 def parameters_among(problem: Problem, names: Iterable[str]) -> list[str]:
     """The names that this model has for something unknown, which it can therefore share."""
-    source, latents = problem.graph.source, problem.graph.latents
-    named = {v.name: v for v in [*latents, *source.deterministics]}
-    return [name for name in names if name in named and depends_on([named[name]], latents)]
+    return [name for name in names if _sources(problem, name)]
+
+
+def _sources(problem: Problem, name: object) -> set[Variable]:
+    """The latent variable of this name, or those that such a Deterministic is worked out from."""
+    latents = problem.graph.latents
+    named = [v for v in [*latents, *problem.graph.source.deterministics] if v.name == name]
+    return set(ancestors(named, blockers=latents)).intersection(latents)
 
 
 def redraw_own(
@@ -86,7 +87,7 @@ def redraw_own(
     return layout.join(own_sampler(problem, shared)(rng, n, *layout.split(parameters)), (n,))
 
 
-@lru_cache(maxsize=32)
+@per_problem
 def own_sampler(problem: Problem, shared: tuple[str, ...]) -> ForwardSampler:
     """Raises if the prior cannot be split so."""
     graph, own = problem.graph, split_shared(problem, shared).own
@@ -100,8 +101,7 @@ def own_sampler(problem: Problem, shared: tuple[str, ...]) -> ForwardSampler:
                     "transform, or no way to draw it. Add it to shared, or give it a plain prior."
                 )
             [drawn[rv]] = graph.plain([graph.drawn_afresh(rv)], drawn)
-        pairs = zip(graph.latents, graph.parameters, strict=True)
-        outputs = [drawn.get(rv, parameter) for rv, parameter in pairs]
+        outputs = [drawn.get(rv, parameter) for rv, parameter in graph.input_of.items()]
         return ForwardSampler(graph.parameters, outputs, by_quantile=True)
 
 
@@ -129,33 +129,26 @@ def _stacked(
 ) -> Variable:
     """A variable with a leading axis of episodes, given its parents that have one."""
     dims, transform = model.named_vars_to_dims.get(rv.name), model.rvs_to_transforms[rv]
-    name, has_own_parents = f"{rv.name}_by_episode", depends_on([rv], stacked)
-    if has_own_parents and not isinstance(rv.owner.op, RandomVariable):
-        # PyMC knows no density for a vectorised distribution that is built from others.
+    name, op = f"{rv.name}_by_episode", rv.owner.op
+    is_built = depends_on([rv], stacked) and not isinstance(op, RandomVariable)
+    if is_built or isinstance(op, LKJCholeskyCovRV | CustomSymbolicDistRV):
+        # PyMC has no density for a batch of these, or would give it the parents of the original.
         parents = [{v: every[e] for v, every in stacked.items()} for e in range(episodes)]
-        copies = [graph_replace(_reseeded(rv), own, strict=False) for own in parents]
+        copies = [_copy(model, rv, own) for own in parents]
         options = {"dims": dims, "default_transform": transform}
         return pt.stack(
             [model.register_rv(v, f"{name}_{e}", **options) for e, v in enumerate(copies)]
         )
-    if has_own_parents:
-        op, (rng, _, *parameters) = rv.owner.op, _reseeded(rv).owner.inputs
-        size = episodes, *static_shape(rv)[: rv.ndim - op.ndim_supp]
-        every = op.make_node(
-            rng, size, *vectorize_graph(parameters, dict(stacked))
-        ).default_output()
-    else:
-        every = change_dist_size(_reseeded(rv), episodes, expand=True)
+    size = episodes, *static_shape(rv)[: rv.ndim - op.ndim_supp]
+    every = with_size(rv, vectorize_graph(rv.owner.inputs, dict(stacked)), size)
     return model.register_rv(every, name, dims=dims and (_DIM, *dims), default_transform=transform)
 
 
-def _reseeded(rv: Variable) -> Variable:
-    """A copy that PyTensor will not merge with another."""
-    inputs = [
-        pytensor.shared(np.random.default_rng(0)) if isinstance(v.type, RandomType) else v
-        for v in rv.owner.inputs
-    ]
-    return rv.owner.clone_with_new_inputs(inputs).outputs[rv.index]
+def _copy(model: pm.Model, rv: Variable, parents: dict[Variable, Variable]) -> Variable:
+    """With new generators, for its unnamed parts too, so that it shares no draw with another."""
+    own = graph_inputs([rv], blockers=set(model.free_RVs) - {rv})
+    fresh = {v: pt.random.shared_rng(seed=None) for v in own if isinstance(v.type, RandomType)}
+    return graph_replace(rv, parents | fresh, strict=False)
 
 
 def _refuse_evidence(problem: Problem, own: list[str]) -> None:

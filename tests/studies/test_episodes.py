@@ -10,6 +10,8 @@ from helpers import ARM, assert_mean, build, simulate
 from scipy import stats
 
 import bayesbandit as bb
+from bayesbandit.model.problem import read_model
+from bayesbandit.model.sharing import split_shared, stack_episodes
 
 
 def around_centres():
@@ -103,6 +105,31 @@ def test_a_distribution_that_is_built_from_others_can_have_parents_of_its_own():
     study = simulate(model, model, episodes=2, shared="level", horizon=20, replications=20)
     first, second = study["regret"].sel(t=3).squeeze().mean("replication")
     assert second < first / 2
+
+
+OWN = {
+    "a walk whose spread is its own": lambda level: pm.GaussianRandomWalk(
+        "own", sigma=pm.HalfNormal("step"), init_dist=pm.Normal.dist(level), **ARM
+    ),
+    "a CustomDist": lambda level: pm.CustomDist(
+        "own", level, dist=lambda at, size: at + pm.Normal.dist(size=size), **ARM
+    ),
+    "an LKJ factor": lambda level: (
+        level
+        + pm.LKJCholeskyCov("own", n=2, eta=2, sd_dist=pm.HalfNormal.dist(), compute_corr=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_an_agent_takes_its_episodes_to_be_independent_given_what_they_share(name):
+    problem = read_model(build(lambda: pm.Normal("reward", OWN[name](pm.Normal("l")), **ARM)))
+    stacked = stack_episodes(problem, split_shared(problem, "l"), 2)
+    assert stacked.prior.terms
+    draws = stacked.prior.draw_parameters(np.random.default_rng(0), 2000)
+    level = stacked.layout.named(draws)["l"]
+    first, second = stacked.values_across(draws, np.array([[0.0], [1.0]]))[..., 0] - level
+    assert_mean((first - first.mean()) * (second - second.mean()), 0)
 
 
 def test_the_first_episode_is_the_study_without_any():
