@@ -227,7 +227,7 @@ def test_a_wrong_exact_form_is_declined(plant, family, part):
     if part == "likelihood":
         plant(feeds.Known, "unchecked", lambda f, *inputs: 1.001 * f(*inputs))
     else:
-        plant(matching, "_hyperparameters", lambda f, *inputs: 1.001 * f(*inputs))
+        plant(matching, "fixed_parameters", lambda f, *inputs: [1.001 * p for p in f(*inputs)])
         plant(linear_gaussian, "_root", lambda f, *inputs: 1.001 * f(*inputs))
     assert "where PyMC has" in conjugacy(read_model(build(CONJUGATE[family]), ["x"]))
 

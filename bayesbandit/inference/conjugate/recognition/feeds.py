@@ -1,10 +1,8 @@
 """How a row reaches a conjugate posterior: in which cell, as what number and with what weight."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from math import prod
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -16,37 +14,36 @@ from bayesbandit.errors import DataError
 from bayesbandit.graph.nodes import SELECTING, depends_on, positions_in, static_shape
 from bayesbandit.graph.program import compile_batched, structure
 from bayesbandit.graph.simplify import broadcast, simplify
-from bayesbandit.inference.conjugate.recognition.observations import NotConjugateError, Observation
+from bayesbandit.inference.conjugate.recognition.observations import (
+    NotConjugateError,
+    Observation,
+    confirm,
+)
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.probes import Points
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
+
+type Entries = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""What a family absorbs: cells, values, weights and known numbers, by (replication, entry)."""
 
 
 class Known:
     """The numbers that depend on a row alone, evaluated side by side along a last axis.
 
-    The first is a scale of some kind: never negative, and with ``positive`` never zero. Graphs that
-    begin with a ``shape`` give a row of numbers for each element of it, one after the other.
+    The first is a scale of some kind: never negative, and for a Normal never zero. Each graph
+    begins with the outcome's shape, and gives a row of numbers for each element of that.
     """
 
-    def __init__(
-        self,
-        model: ModelGraph,
-        graphs: Sequence[Variable],
-        positive: bool = False,
-        shape: tuple[int, ...] = (),
-    ) -> None:
-        graphs = simplify([graph.astype("float64") for graph in graphs])
-        self._model, self._positive, self._shape = model, positive, shape
-        self._layout = Layout({str(i): static_shape(g)[len(shape) :] for i, g in enumerate(graphs)})
-        self.size = self._layout.size
-        self.uses_outcomes = depends_on(graphs, [outcome.seen for outcome in model.outcomes])
-        inputs = model.row_inputs if self.uses_outcomes else [model.arm, *model.context_inputs]
-        self._program = compile_batched(dict.fromkeys(inputs, (None, None)), graphs)
+    def __init__(self, model: ModelGraph, found: Observation, graphs: Sequence[Variable]) -> None:
+        graphs, shape = simplify([graph.astype("float64") for graph in graphs]), found.outcome.shape
+        self._model, self._shape, self.is_positive = model, shape, found.family == "Normal"
+        self.layout = Layout({str(i): static_shape(g)[len(shape) :] for i, g in enumerate(graphs)})
+        self._program = compile_batched(dict.fromkeys(model.row_inputs, (None, None)), graphs)
         self._table: np.ndarray | None = None
-        if not depends_on(graphs, inputs[1:]):
+        if not depends_on(graphs, model.row_inputs[1:]):
             self._table = self.for_arms(np.zeros((1, model.contexts.layout.size)))[None]
-            if not _are_valid(self._table, positive):
+            if not _are_valid(self._table, self.is_positive):
                 raise NotConjugateError("the model has an invalid parameter")
 
     @property
@@ -62,15 +59,12 @@ class Known:
         return self.checked(self.unchecked(rows)[:, :, None])
 
     def checked(self, numbers: np.ndarray) -> np.ndarray:
-        if not self.are_valid(numbers):
+        if not _are_valid(numbers, self.is_positive):
             raise DataError(
                 "The likelihood has an invalid parameter for this arm and context, such as a "
                 "negative scale. Check the context."
             )
         return numbers
-
-    def are_valid(self, numbers: np.ndarray) -> bool:
-        return _are_valid(numbers, self._positive)
 
     def for_arms(self, contexts: np.ndarray, outcomes: np.ndarray | None = None) -> np.ndarray:
         """Shaped (context, arm, number). ``outcomes`` is shaped (context, arm, flat)."""
@@ -78,116 +72,110 @@ class Known:
             return self._table[0]
         shape = len(contexts), len(self._model.arms)
         arms = np.arange(shape[1])[None].repeat(shape[0], axis=0)
-        contexts = contexts[:, None].repeat(shape[1], axis=1)
         if outcomes is None:
-            outcomes = np.ones((*shape, self._model.outcome_layout.size * self.uses_outcomes))
-        return self.unchecked(Rows(arms, outcomes, contexts, arms))
+            outcomes = np.ones((*shape, self._model.outcome_layout.size))
+        return self.unchecked(Rows(arms, outcomes, contexts[:, None].repeat(shape[1], 1), arms))
 
     def unchecked(self, rows: Rows) -> np.ndarray:
         """Shaped (replication, row and element, number)."""
-        if self.uses_outcomes:
-            parts = self._program(*self._model.row_columns(rows))
-        else:
-            parts = self._program(rows.arm, *self._model.contexts.layout.split(rows.contexts))
-        numbers = self._layout.join(parts, rows.arm.shape + self._shape)
-        return numbers.reshape(len(numbers), -1, self.size) if self._shape else numbers
+        parts = self._program(*self._model.row_columns(rows))
+        numbers = self.layout.join(parts, rows.arm.shape + self._shape)
+        return numbers.reshape(len(numbers), -1, self.layout.size) if self._shape else numbers
 
 
 @kernel()
-def _are_valid(numbers: np.ndarray, positive: bool) -> bool:
+def _are_valid(numbers: np.ndarray, is_positive: bool) -> bool:
     least = numbers[..., 0].min()
-    return bool(np.isfinite(numbers.sum()) and (least > 0 or (least == 0 and not positive)))
+    return bool(np.isfinite(numbers.sum()) and (least > 0 or (least == 0 and not is_positive)))
 
 
-class Entries(NamedTuple):
-    """What a conjugate engine absorbs, shaped (replication, entry, ...) as rows are."""
-
-    cell: np.ndarray
-    outcomes: np.ndarray
-    weight: np.ndarray
-    known: np.ndarray
-
-
-@dataclass(frozen=True)
 class Feed:
-    """An observation in the terms of its family. Graphs are of one row.
+    """An observation in the terms of its family: each element of it is an entry in some ``cell``.
+
+    Parameters
+    ----------
+    numbers : list of Variable
+        What the family needs to know, as ``Known`` takes it.
+    is_by_arm : bool
+        Whether the cells are the arms.
 
     Attributes
     ----------
-    numbers : list of Variable
-        What the family needs to know, as ``Known`` takes it. Each begins with ``shape``.
-    cell, value, weight : Variable
-        These broadcast to ``shape``, and each element is an entry.
-    is_by_arm : bool
-        Whether the cells are the arms.
+    is_direct : bool
+        Whether an engine can read rows just as they are. If not, ``known`` ends with each entry's
+        cell, value and weight.
+    size : int
+        How many numbers a row becomes.
     """
 
-    model: ModelGraph
-    observation: Observation
-    numbers: list[Variable]
-    cell: Variable
-    value: Variable
-    weight: Variable
-    is_by_arm: bool
-    positive: bool = False
+    def __init__(
+        self,
+        model: ModelGraph,
+        observation: Observation,
+        numbers: list[Variable],
+        cell: Variable,
+        is_by_arm: bool,
+    ) -> None:
+        self._model, self.observation, self._shape = model, observation, observation.outcome.shape
+        self.is_direct = observation.is_outcome and is_by_arm
+        graphs = numbers if self.is_direct else self._with_entry(numbers, cell)
+        self.known = Known(model, observation, graphs)
+        self.size = self.known.layout.size * prod(self._shape)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.observation.outcome.shape
-
-    @cached_property
-    def known(self) -> Known:
-        """The numbers alone, which is all that an engine needs where ``is_direct``."""
-        return Known(self.model, self.numbers, self.positive, self.shape)
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether an engine can read rows just as they are."""
-        return self.model.has_scalar_outcome and self.observation.is_outcome and self.is_by_arm
-
-    @cached_property
-    def _whole(self) -> Known:
-        outcome, weight = self.observation.outcome, self.weight
+    def _with_entry(self, numbers: list[Variable], cell: Variable) -> list[Variable]:
+        found, outcome = self.observation, self.observation.outcome
         given = {
             o.seen: pt.switch(pt.isnan(o.seen), o.harmless, o.seen)
             for o in [outcome, *outcome.needs]
             if o.may_be_missing
         }
-        *graphs, weight = simplify([*self.numbers, self.cell, self.value, weight], given)
-        graphs.append(weight * ~pt.isnan(outcome.seen) if outcome.may_be_missing else weight)
-        graphs[-3:] = (broadcast(graph, self.shape) for graph in graphs[-3:])
-        return Known(self.model, graphs, self.positive, self.shape)
-
-    @property
-    def size(self) -> int:
-        """How many numbers a row becomes."""
-        return self.known.size if self.is_direct else self._whole.size * prod(self.shape)
+        *numbers, cell, value, weight = simplify([*numbers, cell, found.value, found.weight], given)
+        weight = weight * ~pt.isnan(outcome.seen) if outcome.may_be_missing else weight
+        return [*numbers, *(broadcast(graph, self._shape) for graph in (cell, value, weight))]
 
     def entries(self, rows: Rows) -> Entries:
         if self.is_direct:
-            return Entries(rows.arm, rows.outcomes, rows.weight, self.known.for_rows(rows))
-        table = self._whole.unchecked(rows)
-        weight = rows.weight.repeat(prod(self.shape), axis=1) if self.shape else rows.weight
+            return rows.arm, rows.outcomes, rows.weight, self.known.for_rows(rows)
+        table = self.known.unchecked(rows)
+        weight = rows.weight.repeat(prod(self._shape), axis=1) if self._shape else rows.weight
         weight = weight * table[..., -1]
-        if not self._whole.are_valid(table := table[:, :, None]):
+        if not _are_valid(table := table[:, :, None], self.known.is_positive):
             # An entry that does not count may have had the log of zero taken, for one.
             is_idle = ~(weight > 0)
             table[is_idle], weight[is_idle] = 1.0, 0.0
             table[is_idle, :, -3] = 0.0
-            self._whole.checked(table)
+            self.known.checked(table)
         cells, values = table[:, :, 0, -3].astype(np.int64), table[..., -2].copy()
-        return Entries(cells, values, weight, table[..., :-3].copy())
+        return cells, values, weight, table[..., :-3].copy()
 
     def for_arms(
         self, contexts: np.ndarray, outcomes: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The numbers and the cells, shaped (context, arm, *shape, ...)."""
-        n_arms = len(self.model.arms)
+        table, n_arms = self.known.for_arms(contexts, outcomes), len(self._model.arms)
         if self.is_direct:
-            return self.known.for_arms(contexts), np.arange(n_arms)[None]
-        table = self._whole.for_arms(contexts, outcomes)
-        table = table.reshape(len(table), n_arms, *self.shape, -1)
+            return table, np.arange(n_arms)[None]
+        table = table.reshape(len(table), n_arms, *self._shape, -1)
         return table[..., :-3], table[..., -3].astype(np.int64)
+
+    @np.errstate(all="ignore")
+    def confirm(
+        self, claim: Callable[..., list[Any]], by_cell: np.ndarray, given: Points | None = None
+    ) -> None:
+        """Decline unless PyMC's likelihood has the parameters that the family takes it to have.
+
+        ``claim`` gives those from an entry's numbers and from what its cell holds, which
+        ``by_cell`` has for each (probe, cell). A lone cell is every entry's.
+        """
+        model, found = self._model, self.observation
+        outcomes, given = model.probes.outcomes.copy(), dict(given or {})
+        for gate in found.gates:
+            outcomes[..., model.outcome_layout.slices[gate.name]] = 1.0
+            given[gate.rv] = np.ones(outcomes.shape[:2])
+        numbers, cells = self.for_arms(model.probes.contexts, outcomes)
+        points = np.arange(len(by_cell)).reshape(-1, *[1] * (cells.ndim - 1))
+        claimed = claim(numbers, by_cell[points, cells.clip(max=by_cell.shape[1] - 1)])
+        confirm(model, found.outcome.name, found.written, claimed, given)
 
 
 class OneCell:
@@ -200,25 +188,26 @@ class OneCell:
     Attributes
     ----------
     place : Variable
-        The element's position in the flattened variable, which is the same for all of them.
+        The element's position in the flattened variable, which is the same for all of them. If
+        there is no such element, the model is declined with ``problem``.
     """
 
-    def __init__(self, model: ModelGraph, name: str, graphs: list[Variable]) -> None:
-        self._model, self._name = model, name
+    def __init__(self, model: ModelGraph, graphs: list[Variable], problem: str) -> None:
+        self._model, self._problem = model, problem
         self._places: list[Variable] = []
         self.own = {rv: pt.dscalar(rv.name) for rv in model.latents}
         self.graphs = simplify([self._lifted(graph, lambda whole: whole) for graph in graphs])
         if not self._places:
-            raise NotConjugateError(f"{name!r} does not depend on the other parameters")
+            raise NotConjugateError(problem)
         self.place, *others = simplify(self._places)
         if not all(map(self.is_at, others)):
-            raise self._mixed()
+            raise NotConjugateError(problem)
 
     @classmethod
     def of(cls, model: ModelGraph, observation: Observation) -> Self:
         """Of the likelihood's parameters in one row."""
-        graphs = [model.of_arm(graph) for graph in observation.parameters]
-        return cls(model, observation.outcome.name, graphs)
+        problem = f"{observation.outcome.name!r} of one arm depends on several parameters at once"
+        return cls(model, [model.of_arm(graph) for graph in observation.parameters], problem)
 
     def is_at(self, place: Variable) -> bool:
         inputs = self._model.row_inputs
@@ -243,7 +232,4 @@ class OneCell:
             return op(*(self._lifted(part, spread) for part in graph.owner.inputs))
         if isinstance(op, SELECTING) and not depends_on(others, model.parameters):
             return self._lifted(source, lambda whole: select(op(whole, *others)))
-        raise self._mixed()
-
-    def _mixed(self) -> NotConjugateError:
-        return NotConjugateError(f"{self._name!r} of one arm depends on several parameters at once")
+        raise NotConjugateError(self._problem)

@@ -5,11 +5,11 @@ included: a variable qualifies if PyMC draws it by an affine function of Normal 
 random walk. The reward's mean is then ``offset + design @ ε``, and the posterior is over ε.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -21,15 +21,20 @@ from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import is_affine
-from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
+from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.simplify import broadcast, simplify
 from bayesbandit.inference.conjugate.recognition.feeds import Feed, Known, OneCell
-from bayesbandit.inference.conjugate.recognition.observations import NotConjugateError, Observation
+from bayesbandit.inference.conjugate.recognition.observations import (
+    NotConjugateError,
+    Observation,
+    confirm,
+)
 from bayesbandit.inference.density.terms import ArmSlices
 from bayesbandit.model.distributions.families import parameters_of
 from bayesbandit.model.motion import Motion
 from bayesbandit.model.reading.model_graph import ModelGraph
+from bayesbandit.model.reading.probes import Points
 from bayesbandit.schema.fields import Layout
 
 # A dense block of this size takes 200 MB, and its root takes seconds to find.
@@ -47,9 +52,6 @@ _STEP = 2.0**100
 # A covariance that is worked out in floating point is this far from positive definite, at most.
 _ROUNDING = 1e-8
 
-type Claims = dict[Variable, tuple[list[Variable], list[Any]]]
-"""For each variable, graphs of PyMC's and what a match takes the last of them to be."""
-
 
 @dataclass(frozen=True)
 class GaussianMatch:
@@ -61,9 +63,6 @@ class GaussianMatch:
         Block ``b`` gives the parameters at ``positions[b]``, as ``centre[b] + factor[b] @ ε``.
     feeds : list of Feed
         Each knows the noise's standard deviation, the offset, and the design in the arm's block.
-    roots : list of ndarray
-        Each variable's standard deviation given its parents, or a root of its covariance. For one
-        that is made of several draws, that of the last.
     n_shared : int
         The last so many ε of every block are the same ones, which all arms share.
     step : ndarray or None
@@ -74,7 +73,6 @@ class GaussianMatch:
     centre: np.ndarray
     factor: np.ndarray
     feeds: list[Feed]
-    roots: list[np.ndarray]
     n_shared: int
     step: np.ndarray | None = None
     family = "Gaussian"
@@ -111,45 +109,6 @@ class GaussianMatch:
         factor[self.positions[:, :, None], self.positions[:, None]] = self.factor
         return centre, factor
 
-    def claims(
-        self, model: ModelGraph, latents: list[Variable]
-    ) -> tuple[np.ndarray, Claims, Callable[..., list[Any]]]:
-        """Draws of the prior, and each distribution's mean and spread at them, or else its density.
-
-        The likelihood's are a function of a feed's numbers and cells.
-        """
-        layout = _layout(latents)
-        noise = np.random.default_rng(0).standard_normal((len(model.probes), layout.size))
-        by_block, draws = noise[:, self.positions], np.empty_like(noise)
-        draws[:, self.positions] = self.centre + np.matvec(self.factor, by_block)
-        priors: Claims = {}
-        parts = layout.split(draws), layout.split(noise)
-        for rv, root, draw, standard in zip(latents, self.roots, *parts, strict=True):
-            if isinstance(rv.owner.op, pm.Normal):
-                priors[rv] = parameters_of(rv), [draw - root * standard, root]
-            elif isinstance(rv.owner.op, pm.MvNormal):
-                priors[rv] = parameters_of(rv), [draw - np.matvec(root, standard), root @ root.mT]
-            else:
-                priors[rv] = self._density_claim(model, layout, rv, standard)
-
-        def likelihood(known: np.ndarray, cells: np.ndarray) -> list[Any]:
-            points = np.arange(len(noise)).reshape(-1, *[1] * (cells.ndim - 1))
-            own = by_block[points, cells.clip(max=len(self.positions) - 1)]
-            return [known[..., 1] + np.vecdot(known[..., 2:], own), known[..., 0]]
-
-        return draws, priors, likelihood
-
-    def _density_claim(
-        self, model: ModelGraph, layout: Layout, rv: Variable, standard: np.ndarray
-    ) -> tuple[list[Variable], list[Any]]:
-        """The log density falls from its peak by half the square of the variable's own ε."""
-        inputs = dict(zip(model.layout.shapes, model.parameters, strict=True))
-        logp = pm.logp(model.with_inputs(rv), inputs[rv.name], warn_rvs=False).sum()
-        centres = np.empty((len(standard), layout.size))
-        centres[:, self.positions] = self.centre
-        peak = model.probes.evaluate(logp, {inputs[n]: c for n, c in layout.named(centres).items()})
-        return [logp], [peak - np.square(standard).reshape(len(peak), -1).sum(axis=1) / 2]
-
 
 def is_gaussian(model: ModelGraph, rv: Variable) -> bool:
     """Whether it is unconstrained, and made of Normal draws with as many elements as it has."""
@@ -157,18 +116,21 @@ def is_gaussian(model: ModelGraph, rv: Variable) -> bool:
         return False
     draws = _draws_in(*model.plain([model.drawn_afresh(rv)]))
     are_normal = all(isinstance(draw.owner.op, pm.Normal | pm.MvNormal) for draw in draws)
-    return are_normal and sum(prod(static_shape(v)) for v in draws) == prod(static_shape(rv))
+    return are_normal and _layout(draws).size == prod(static_shape(rv))
 
 
 def _draws_in(graph: Variable) -> list[Variable]:
     return [n.default_output() for n in toposort([graph]) if isinstance(n.op, RandomVariable)]
 
 
+def _layout(variables: Sequence[Variable]) -> Layout:
+    return Layout({str(i): static_shape(variable) for i, variable in enumerate(variables)})
+
+
 def _from_standard(name: str, graph: Variable, standard: Variable) -> tuple[Variable, np.ndarray]:
     """The graph with a share of ``standard`` behind each draw, and the root of the last draw."""
     draws, replaced = _draws_in(graph), dict[Variable, Variable]()
-    shares = Layout({str(i): static_shape(draw) for i, draw in enumerate(draws)})
-    for draw, where in zip(draws, shares.slices.values(), strict=True):
+    for draw, where in zip(draws, _layout(draws).slices.values(), strict=True):
         mean, spread = simplify(parameters_of(draw), replaced)
         if not isinstance(spread, Constant):
             raise NotConjugateError(f"the spread of {name!r} is not known")
@@ -177,6 +139,18 @@ def _from_standard(name: str, graph: Variable, standard: Variable) -> tuple[Vari
         own = standard if shape == standard.type.shape else standard.ravel()[where].reshape(shape)
         [replaced[draw]] = simplify([mean + (root * own if is_scalar else pt.matvec(root, own))])
     return simplify([graph], replaced)[0], root
+
+
+def _affine_map(
+    inputs: list[Variable], graphs: list[Variable], positions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The flat offset of affine graphs, and their slopes along each column of ``positions``."""
+    layout, size = _layout(inputs), positions.shape[1]
+    points = np.zeros((1 + size, layout.size))
+    points[1 + np.arange(size), positions] = _STEP
+    program = compile_batched(dict.fromkeys(inputs, (None,)), graphs)
+    reached = _layout(graphs).join(program(*layout.split(points)), (1 + size,))
+    return reached[0], (reached[1:] - reached[0]).T / _STEP
 
 
 class Step(NamedTuple):
@@ -213,33 +187,28 @@ def linear_step(model: ModelGraph, motion: Motion) -> Step:
     draws, size = _draws_in(flat), model.layout.size
     if not all(isinstance(draw.owner.op, pm.Normal | pm.MvNormal) for draw in draws):
         raise NotConjugateError("a step is not Normal")
-    standard = pt.tensor(shape=(sum(prod(static_shape(draw)) for draw in draws),))
+    standard = pt.tensor(shape=(_layout(draws).size,))
     flat = _from_standard("a step", flat, standard)[0] if draws else flat
     if not is_affine(flat, inputs := [*model.parameters, standard]) or size > LARGEST_BLOCK:
         raise NotConjugateError("a step is not affine in the parameters, or they are too many")
-    points = _STEP * np.eye(1 + size + standard.type.shape[0])[:, 1:]
-    program = compile_batched(dict.fromkeys(inputs, (None,)), [flat])
-    [reached] = program(*model.layout.split(points[:, :size]), points[:, size:])
-    slopes = (reached[1:] - reached[0]).T / _STEP
-    step, probes = Step(reached[0], slopes[:, :size], slopes[:, size:]), model.probes
-    noise = np.random.default_rng(0).standard_normal((len(probes), step.noise.shape[1]))
-    ours = step.offset + probes.parameters @ step.slope.T + noise @ step.noise.T
-    if case := probes.disagreement(flat, ours, {standard: noise}):
-        raise NotConjugateError(f"the exact form of a step has {case}")
-    return step
+    offset, slopes = _affine_map(inputs, [flat], np.arange(_layout(inputs).size)[None])
+    noise = np.random.default_rng(0).standard_normal((len(model.probes), *standard.type.shape))
+    ours = offset + np.hstack([model.probes.parameters, noise]) @ slopes.T
+    confirm(model, "a step", [flat], [ours], {standard: noise})
+    return Step(offset, slopes[:, :size], slopes[:, size:])
 
 
 def match_gaussian(
     model: ModelGraph, latents: list[Variable], found: list[Observation], step: Step | None
 ) -> GaussianMatch:
-    layout, inputs = _layout(latents), dict(zip(model.latents, model.parameters, strict=True))
-    noise = inputs_for(layout)
+    inputs = [model.input_of[rv] for rv in latents]
+    noise = [own.type(own.name) for own in inputs]
     parameters: dict[Variable, Variable] = {}
     roots = []
-    for rv, standard in zip(latents, noise, strict=True):
+    for rv, own, standard in zip(latents, inputs, noise, strict=True):
         [graph] = simplify(model.plain([model.drawn_afresh(rv)]), parameters)
-        parameters[inputs[rv]], root = _from_standard(rv.name, graph, standard)
-        if not is_affine(parameters[inputs[rv]], noise):
+        parameters[own], root = _from_standard(rv.name, graph, standard)
+        if not is_affine(parameters[own], noise):
             raise NotConjugateError(f"the mean of {rv.name!r} is not affine in the parameters")
         roots.append(root)
     pairs = [simplify(observation.parameters, parameters) for observation in found]
@@ -251,29 +220,24 @@ def match_gaussian(
     if max(prod(observation.outcome.shape) for observation in found) > _LONGEST_VECTOR:
         raise NotConjugateError(f"an outcome has over {_LONGEST_VECTOR} elements")
 
-    local, positions = _blocks(model, layout, noise, parameters, means, step)
+    local, positions = _blocks(model, noise, parameters, means, step)
     if positions.shape[1] > LARGEST_BLOCK:
         raise NotConjugateError(f"it has over {LARGEST_BLOCK:,} correlated parameters")
-    if positions.size * positions.shape[1] > _MOST_NUMBERS:
+    if (n_numbers := positions.size * positions.shape[1]) > _MOST_NUMBERS:
         raise ModelError(
-            f"The posterior would hold {positions.size * positions.shape[1]:,} numbers, for "
-            f"{len(positions):,} arms with {positions.shape[1]:,} parameters each; the limit is "
-            f"{_MOST_NUMBERS:,}. Use fewer arms or features."
+            f"The posterior would hold {n_numbers:,} numbers, for {len(positions):,} arms with "
+            f"{positions.shape[1]:,} parameters each; the limit is {_MOST_NUMBERS:,}. Use fewer "
+            "arms or features."
         )
-    shared = [variable for variable in noise if variable not in local.slices]
-    block = [*local.slices.values(), *shared]
+    block = [*local.slices.values(), *(own for own in noise if own not in local.slices)]
     feeds = [_feed(model, o, local, block, *pair) for o, pair in zip(found, pairs, strict=True)]
-
-    size = positions.shape[1]
-    steps = np.zeros((1 + size, layout.size))
-    steps[1 + np.arange(size), positions] = _STEP
-    program = compile_batched(dict.fromkeys(noise, (None,)), list(parameters.values()))
-    reached = layout.join(program(*layout.split(steps)), (1 + size,))[:, positions]
-    factor = ((reached[1:] - reached[0]) / _STEP).transpose(1, 2, 0)
-    positions, centre, factor = map(np.ascontiguousarray, (positions, reached[0], factor))
+    offset, slopes = _affine_map(noise, list(parameters.values()), positions)
+    positions = np.ascontiguousarray(positions)
+    centre, factor = offset[positions], np.ascontiguousarray(slopes[positions])
     n_shared = int(np.sum(positions[0] == positions[-1])) if local.slices else 0
     moved = step.of_noise(positions, centre, factor) if step else None
-    return GaussianMatch(positions, centre, factor, feeds, roots, n_shared, moved)
+    match = GaussianMatch(positions, centre, factor, feeds, n_shared, moved)
+    return _confirmed(model, latents, roots, match)
 
 
 def match_cell_by_cell(
@@ -281,9 +245,8 @@ def match_cell_by_cell(
 ) -> GaussianMatch | None:
     """A block for each element, where an arm has many independent ones and a row bears on one."""
     rv, shape = latents[0], static_shape(latents[0])
-    if latents[1:] or not isinstance(rv.owner.op, pm.Normal):
-        return None
-    if prod(shape) <= _FEW_CELLS * len(model.arms):
+    is_plain = len(latents) == 1 and isinstance(rv.owner.op, pm.Normal)
+    if not is_plain or prod(shape) <= _FEW_CELLS * len(model.arms):
         return None
     centre, spread = (p.data.astype(float) for p in model.plain(parameters_of(rv)))
     root, feeds = _root(rv.name, spread, is_scalar=True), []
@@ -300,14 +263,47 @@ def match_cell_by_cell(
         offset, reached = (simplify([mean], {own: at})[0] for at in (start, start + step))
         numbers = [sigma, offset, (reached - offset) / _STEP]
         numbers = [broadcast(number, observation.outcome.shape) for number in numbers]
-        row = cells.place, observation.value, observation.weight
-        feeds.append(Feed(model, observation, numbers, *row, is_by_arm=False, positive=True))
+        feeds.append(Feed(model, observation, numbers, cells.place, is_by_arm=False))
     positions = np.arange(len(centres))[:, None]
-    return GaussianMatch(positions, centres[:, None], roots[:, None, None], feeds, [root], 0)
+    match = GaussianMatch(positions, centres[:, None], roots[:, None, None], feeds, 0)
+    return _confirmed(model, latents, [root], match)
 
 
-def _layout(latents: list[Variable]) -> Layout:
-    return Layout({rv.name: static_shape(rv) for rv in latents})
+def _confirmed(
+    model: ModelGraph, latents: list[Variable], roots: list[np.ndarray], match: GaussianMatch
+) -> GaussianMatch:
+    """The match, if at draws of its prior each distribution is PyMC's.
+
+    A root is a variable's standard deviation given its parents, or a root of its covariance.
+    """
+    layout, inputs = _layout(latents), [model.input_of[rv] for rv in latents]
+    noise = np.random.default_rng(0).standard_normal((len(model.probes), layout.size))
+
+    def at(noise: np.ndarray) -> Points:
+        draws, positions = np.empty_like(noise), match.positions
+        draws[:, positions] = match.centre + np.matvec(match.factor, noise[:, positions])
+        return dict(zip(latents + inputs, layout.split(draws) * 2, strict=True))
+
+    given = at(noise)
+    for rv, root, standard in zip(latents, roots, layout.split(noise), strict=True):
+        if isinstance(rv.owner.op, pm.Normal):
+            graphs, claimed = parameters_of(rv), [given[rv] - root * standard, root]
+        elif isinstance(rv.owner.op, pm.MvNormal):
+            mean = given[rv] - np.matvec(root, standard)
+            graphs, claimed = parameters_of(rv), [mean, root @ root.mT]
+        else:
+            # The log density falls from its peak by half the square of the variable's own ε.
+            logp = pm.logp(model.with_inputs(rv), model.input_of[rv], warn_rvs=False).sum()
+            fall = np.square(standard).reshape(len(noise), -1).sum(axis=1) / 2
+            graphs, claimed = [logp], [model.probes.evaluate(logp, at(0 * noise)) - fall]
+        confirm(model, rv.name, graphs, claimed, given)
+    for feed in match.feeds:
+        feed.confirm(
+            lambda known, own: [known[..., 1] + np.vecdot(known[..., 2:], own), known[..., 0]],
+            noise[:, match.positions],
+            given,
+        )
+    return match
 
 
 def _feed(
@@ -329,7 +325,7 @@ def _feed(
     ]
     origin = {variable: pt.constant(np.zeros(variable.type.shape)) for variable in block}
     numbers = simplify([sigma, mean, *design], origin)
-    return Feed(model, found, numbers, model.arm, found.value, found.weight, True, positive=True)
+    return Feed(model, found, numbers, model.arm, is_by_arm=True)
 
 
 def _root(name: str, spread: np.ndarray, is_scalar: bool) -> np.ndarray:
@@ -356,14 +352,13 @@ def _root(name: str, spread: np.ndarray, is_scalar: bool) -> np.ndarray:
 
 def _blocks(
     model: ModelGraph,
-    layout: Layout,
     noise: list[Variable],
     parameters: dict[Variable, Variable],
     means: Sequence[Variable],
     step: Step | None,
 ) -> tuple[ArmSlices, np.ndarray]:
     """Per-arm slices if they save work, and where each block lies in the flat vector."""
-    local, n_arms = ArmSlices(model, noise), len(model.arms)
+    local, layout, n_arms = ArmSlices(model, noise), _layout(noise), len(model.arms)
     graphs = dict(zip(noise, parameters.values(), strict=True))
     while True:
         picks = [local.pick(g, local.axes[v]) if v in local.axes else g for v, g in graphs.items()]

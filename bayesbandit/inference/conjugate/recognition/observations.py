@@ -8,6 +8,7 @@ rows with a visit, and says nothing in the others.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -23,16 +24,30 @@ from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import family_name, is_discrete, parameters_of
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.outcome import Outcome
+from bayesbandit.model.reading.probes import Points
 
 _FAMILIES = (
     *(pm.Bernoulli, pm.Binomial, pm.Geometric, pm.NegativeBinomial),
     *(pm.Poisson, pm.Exponential, pm.Categorical, pm.Multinomial, pm.Normal),
 )
-_ONCE = pt.constant(1.0, dtype="float64")
+ONE = pt.constant(1.0, dtype="float64")
 
 
 class NotConjugateError(Exception):
     """Why a model takes no fast path."""
+
+
+def confirm(
+    model: ModelGraph,
+    name: str,
+    graphs: list[Variable],
+    claimed: list[Any],
+    given: Points | None = None,
+) -> None:
+    """Decline unless the last of a distribution's parameters are, at the probes, as claimed."""
+    for graph, ours in zip(graphs[::-1], claimed[::-1], strict=False):
+        if case := model.probes.disagreement(graph, ours, given):
+            raise NotConjugateError(f"the exact form of {name!r} has {case}")
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,8 @@ class Observation:
         With an element for each arm: as the model has them, and in plain form.
     value, weight : Variable
         Graphs of one row, with the outcome's shape.
+    is_outcome : bool
+        Whether it is the model's one scalar outcome, just as the model has it.
     gates : tuple of Outcome
         Those that must be 1 for the row to count. ``parameters`` takes them to be so.
     """
@@ -54,13 +71,9 @@ class Observation:
     written: list[Variable]
     parameters: list[Variable]
     value: Variable
-    weight: Variable = _ONCE
+    weight: Variable = ONE
+    is_outcome: bool = False
     gates: tuple[Outcome, ...] = ()
-
-    @property
-    def is_outcome(self) -> bool:
-        """Whether it is a scalar outcome just as the model has it."""
-        return self.value is self.outcome.seen and self.weight is _ONCE and not self.outcome.shape
 
 
 def observations(model: ModelGraph) -> list[Observation]:
@@ -68,7 +81,7 @@ def observations(model: ModelGraph) -> list[Observation]:
     found = [
         _gated(model, observation)
         for outcome in model.outcomes_in_order
-        for observation in _split(model, outcome, outcome.rv, _ONCE)
+        for observation in _split(model, outcome, outcome.rv, ONE)
     ]
     return [o for o in found if depends_on(o.parameters, model.parameters)]
 
@@ -91,10 +104,8 @@ def _split(
         if depends_on([shape], model.parameters):
             raise NotConjugateError(f"the shape of {outcome.name!r} is not known")
         shape = model.of_arm(shape)
-        value, weight = (
-            pt.switch(shape > 0, value / shape, np.nan),
-            weight * pt.switch(shape > 0, shape, 1.0),
-        )
+        value = pt.switch(shape > 0, value / shape, np.nan)
+        weight = weight * pt.switch(shape > 0, shape, 1.0)
     elif isinstance(op, pm.MvNormal):
         mean, covariance = parameters_of(rv)
         whitener = _whitener(model, outcome, covariance)
@@ -105,7 +116,8 @@ def _split(
         family, written = kinds[0].__name__, parameters_of(rv)
     else:
         raise NotConjugateError(f"no fast path covers {family_name(rv)} rewards")
-    yield Observation(outcome, family, written, model.plain(written), value, weight)
+    is_outcome = model.has_scalar_outcome and rv is outcome.rv and value is outcome.seen
+    yield Observation(outcome, family, written, model.plain(written), value, weight, is_outcome)
 
 
 def _amount_of_hurdle(model: ModelGraph, rv: Variable) -> int | None:
