@@ -149,7 +149,8 @@ def test_an_interrupted_update_changes_nothing(inference, failure):
             if "bayesbandit" not in frame.f_globals.get("__name__", ""):
                 return None
             # From here on the update is complete.
-            if event == "line" and bandit._log.end == (1, 1) and (lines := lines - 1) < 0:
+            is_complete = bandit._learner.settled is not settled
+            if event == "line" and not is_complete and (lines := lines - 1) < 0:
                 raise failure
             return trace
 
@@ -162,7 +163,7 @@ def test_an_interrupted_update_changes_nothing(inference, failure):
     for each in (bandit, twin):
         each.update("A", 0.5)
     copy.deepcopy(twin).update_from(log)
-    lines, failures, tracer = 1, 0, sys.gettrace()
+    lines, failures, tracer, settled = 1, 0, sys.gettrace(), bandit._learner.settled
     while bandit._log.end == (1, 1):
         sys.settrace(fail_after(lines))
         try:

@@ -1,5 +1,7 @@
 """Many independent choices at once, with the probabilities that they were drawn with."""
 
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
 
@@ -10,7 +12,6 @@ from bayesbandit.inference.posterior import Belief, mean_best_shares
 from bayesbandit.policies.base import Situation, propensities
 from bayesbandit.randomness import generator
 
-MAX_ASSIGNMENTS = 100_000_000
 # The draws behind each context of a table, for a standard error of 0.011, and behind a lone one.
 _TABLE_DRAWS, _LONE_DRAWS = FEW, 16_384
 # A random policy is asked up to this often, in case it draws one number for all replications.
@@ -23,8 +24,7 @@ class _Resampled(Belief):
 
     def __init__(self, view: View, distinct: np.ndarray, is_table: bool) -> None:
         self.problem, self._view, self._distinct = view.problem, view, distinct
-        self._is_table, self._values = is_table, np.empty(0)
-        self.rng = generator(view.seed, "split")
+        self._is_table, self.rng = is_table, generator(view.seed, "split")
         self.n_drawn = self.n_replications = 0
 
     def draw_parameters(self, n: int) -> np.ndarray:
@@ -32,13 +32,13 @@ class _Resampled(Belief):
         return pool[self.rng.integers(len(pool), size=(self.n_replications, n))]
 
     def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
-        values, self.n_drawn = self._pool(), self.n_drawn + n
+        values, self.n_drawn = self._values, self.n_drawn + n
         own = np.arange(len(values)).repeat(len(contexts) // len(values))[:, None]
         return values[own, self.rng.integers(values.shape[1], size=(len(contexts), n))]
 
     def prob_best(self, contexts: np.ndarray, available: np.ndarray | None) -> np.ndarray:
         if self._is_table:
-            chances = mean_best_shares(self._pool(), available)
+            chances = mean_best_shares(self._values, available)
         else:
             chances = self._view.look.prob_best(self._distinct, available, TOLERANCE)[0][None]
         return chances.repeat(len(contexts) // len(chances), axis=0)
@@ -46,13 +46,11 @@ class _Resampled(Belief):
     def marginals(self, contexts: np.ndarray) -> Marginals | None:
         return self._view.look.marginals(contexts)
 
-    def _pool(self) -> np.ndarray:
+    @cached_property
+    def _values(self) -> np.ndarray:
         """Shaped (distinct context, draw, arm)."""
-        if not self._values.size:
-            self._values = self.problem.values_across(
-                self._view.look.few if self._is_table else self._view.look.pool, self._distinct
-            )
-        return self._values
+        look = self._view.look
+        return self.problem.values_across(look.few if self._is_table else look.pool, self._distinct)
 
 
 def traffic_split(

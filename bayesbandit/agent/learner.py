@@ -1,5 +1,6 @@
 """A live bandit's log with the posterior that is kept in step with it, and frozen views of them."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,23 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesbandit.agent.settings import Agent
-from bayesbandit.compiling import uninterrupted
 from bayesbandit.inference.engine import Refit
 from bayesbandit.inference.look import Look
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.log.record import Change, Log
+from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem
 from bayesbandit.policies import Situation
 from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.schema.clock import Clock
 from bayesbandit.schema.rows import Rows, Timeline, timeline_of
-
-type Revision = Callable[[Posterior], bool]
-"""Brings a posterior up to date, or is False if that must be fitted again."""
-
-
-def _exchange(old: Rows, new: Rows, discount: float) -> Revision:
-    return lambda posterior: posterior.amend(old[None], new[None], discount)
 
 
 class States(NamedTuple):
@@ -52,11 +45,10 @@ class Learner:
         self, agent: Agent, log: Log, rng: np.random.Generator, states: States | None
     ) -> None:
         self._agent, self.log, self._rng, self._moves = agent, log, rng, agent.problem.moves
-        if states is None:
-            self._adopt(self._fitted(log) if agent.keeps_posterior else None)
-        else:
-            self._adopt(Posterior(agent.engine, states.live, rng))
-            self.settled = states.settled
+        self._draws_to_learn = not agent.engine.draws_are_independent
+        self._adopt(states and Posterior(agent.engine, states.live, rng), states and states.settled)
+        if agent.keeps_posterior:
+            self.posterior_to_draw_from()
 
     @property
     def states(self) -> States | None:
@@ -65,22 +57,19 @@ class Learner:
     def posterior_to_draw_from(self) -> Posterior:
         """Under a policy that keeps none, one is fitted now and kept up from here on."""
         if self.posterior is None:
-            self._adopt(self._fitted(self.log))
+            self._adopt(posterior := self._fitted(), posterior.state)
         assert self.posterior is not None
         return self.posterior
 
-    def absorb(self, rows: Rows, n_staged: int, clock: Clock | None = None) -> None:
-        """Take the staged rows, which ``rows`` are as the posterior counts them.
-
-        They make a period of their own, or else are in the last of a ``clock`` that has gone on.
-        """
+    def absorb(self, rows: Rows, clock: Clock | None) -> None:
+        """Take the staged row, as a period of its own or in the latest of a ``clock``."""
         log, posterior, (n_rows, periods) = self.log, self.posterior, self.log.end
-        end, old = (n_rows + n_staged, clock.n_periods if clock else periods + 1), log.clock
+        end, old = (n_rows + 1, clock.n_periods if clock else periods + 1), log.clock
         if posterior is None:
             log.end, log.clock = end, clock or old
             return
-        live, settled = posterior.state, self.settled
-        before = self._rng.bit_generator.state if self._draws_to_learn else None
+        states = posterior.state, self.settled
+        random_state = self._rng.bit_generator.state if self._draws_to_learn else None
         try:
             if clock:
                 posterior.advance(end[1] - 1 - log.present)
@@ -92,65 +81,65 @@ class Learner:
                     posterior.advance(1)
             self.settled, log.end = posterior.state, end
         except BaseException:
-            posterior.state, self.settled = live, settled
             log.end, log.clock = (n_rows, periods), old
-            self._rng.bit_generator.state = before or self._rng.bit_generator.state
+            self._roll_back(states, random_state)
             raise
 
-    def apply(self, change: Change) -> None:
-        """Add the rows that are new, and amend those that are known."""
-        log, (places, amended, added, n_periods, _, clock) = self.log, change
-        is_rewound = log.is_renumbered_by(clock) or n_periods < log.end[1]
-        if self._moves:
-            present = n_periods - bool(clock.kind)
-            timeline = timeline_of(*log.dated(added), log.present, present)
-            if is_rewound or len(places) or timeline[0][1] < 0:
-                return self._commit(lambda posterior: False, log, change)
-            return self._commit(lambda posterior: posterior.follow(timeline), log, change)
-        old, new = log.weigh(log.take(places)), log.weigh(added, n_periods - 1)
-        if len(places):
-            new = Rows.concatenate([log.weigh(amended, n_periods - 1), new])
-        if is_rewound and log.discount < 1:
-            return self._commit(lambda posterior: False, log, change)
-        discount = log.discount ** (n_periods - log.end[1])
-        return self._commit(_exchange(old, new, discount), log, change)
-
-    def replace(self, log: Log) -> None:
-        """Go on with another log, such as this one merged with another writer's."""
-        old = self.log.weighted()
-        rows = Rows.concatenate([log.weighted(), old.with_weight(-old.weight)]).merged()
-        old, new = rows.with_weight(-rows.weight)[rows.weight < 0], rows[rows.weight > 0]
-        self._commit((lambda posterior: False) if self._moves else _exchange(old, new, 1.0), log)
-
-    def _commit(self, revise: Revision, log: Log, change: Change | None = None) -> None:
-        posterior, before = self.posterior, self._rng.bit_generator.state
+    def apply(self, edit: Callable[[Log], None]) -> None:
+        """Make any change to the log, and let the posterior follow."""
+        before, states = self.log.snapshot(), self.states
+        random_state = self._rng.bit_generator.state
         try:
-            if posterior is not None:
-                posterior = Posterior(posterior.engine, state := posterior.state, posterior.stream)
-                if not revise(posterior):
-                    after = log.copy()
-                    if change is not None:
-                        after.apply(change)
-                    posterior = self._fitted(after)
-            with uninterrupted():
-                if change is not None:
-                    log.apply(change)
-                self.log = log
-                self._adopt(
-                    posterior, self.settled if posterior and posterior.state is state else None
-                )
+            edit(self.log)
+            if self.posterior:
+                self._follow(self.posterior, before)
         except BaseException:
-            if self.posterior is not posterior:
-                self._rng.bit_generator.state = before
+            self.log.restore(before)
+            self._roll_back(states, random_state)
             raise
 
-    def _fitted(self, log: Log) -> Posterior:
-        return Posterior.fitted(self._agent.engine, log.timeline(), self._rng)
+    def _follow(self, posterior: Posterior, before: Log) -> None:
+        """Learn the rows that were amended or added, or else fit them all again."""
+        log, (places, old), live = self.log, self.log.replaced, posterior.state
+        start, elapsed = len(before), log.end[1] - before.end[1]
+        index = np.append(places, np.arange(start, len(log))) if len(places) else np.s_[start:]
+        new = log.take(index)
+        is_renumbered = before.clock.kind and before.clock.period_of(0) != log.clock.period_of(0)
+        if (is_renumbered or elapsed < 0) and (self._moves or log.discount < 1):
+            is_done = False
+        elif self._moves:
+            timeline = timeline_of(*log.dated(new), before.present, log.present)
+            is_late = timeline[0][1] < 0
+            is_done = not (len(places) or is_late) and posterior.follow(timeline)
+        else:
+            discount = log.discount**elapsed
+            is_done = posterior.amend(before.weigh(old)[None], log.weigh(new)[None], discount)
+        if not is_done:
+            posterior.state = self._fitted().state
+        if posterior.state is not live:
+            self.settled = posterior.state
 
-    def _adopt(self, posterior: Posterior | None, settled: Any = None) -> None:
-        self.posterior = posterior
-        self.settled = posterior.state if posterior and settled is None else settled
-        self._draws_to_learn = not self._agent.engine.draws_are_independent
+    def _roll_back(self, states: tuple[Any, Any] | None, random_state: Any) -> None:
+        if self.posterior and states:
+            self.posterior.state, self.settled = states
+        self._rng.bit_generator.state = random_state or self._rng.bit_generator.state
+
+    def successor(self, log: Log) -> "Learner":
+        """For another log, such as this one merged with another writer's."""
+        posterior, states = copy.copy(self.posterior), None
+        if posterior and not self._moves:
+            old = self.log.weighted()
+            rows = Rows.concatenate([log.weighted(), old.with_weight(-old.weight)]).merged()
+            old, new = rows.with_weight(-rows.weight)[rows.weight < 0], rows[rows.weight > 0]
+            if posterior.amend(old[None], new[None]):
+                states = States(posterior.state, posterior.state if len(rows) else self.settled)
+        return Learner(self._agent, log, self._rng, states)
+
+    def _fitted(self) -> Posterior:
+        return Posterior.fitted(self._agent.engine, self.log.timeline(), self._rng)
+
+    def _adopt(self, posterior: Posterior | None, settled: Any) -> None:
+        self.posterior, self.settled = posterior, settled
         self.situation = Situation(self._agent.problem, posterior, self.log.tally, self._rng)
 
 

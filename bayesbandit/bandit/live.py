@@ -13,7 +13,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from bayesbandit.agent.assignment import MAX_ASSIGNMENTS, assignments, traffic_split
+from bayesbandit.agent.assignment import assignments, traffic_split
 from bayesbandit.agent.learner import Learner, View
 from bayesbandit.agent.settings import Agent
 from bayesbandit.analysis.datasets import build_tree, draw_from, replay
@@ -28,8 +28,8 @@ from bayesbandit.bandit.saving import Resume
 from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.inference.posterior import Posterior
 from bayesbandit.log import saved
-from bayesbandit.log.changes import advance_to, change_to, from_table, started, with_reading
-from bayesbandit.log.reading import Table, read_table
+from bayesbandit.log.changes import enter
+from bayesbandit.log.reading import MAX_ROWS, Table, read_table
 from bayesbandit.log.record import Log
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.tables import Batch, Named, Naming, id_of, read_batch
@@ -132,7 +132,7 @@ class Bandit:
     @property
     def retired(self) -> list[Hashable]:
         """The labels of the arms that have been retired."""
-        return [self._problem.arms.labels[position] for position in sorted(self._log.retired)]
+        return list(self._log.retired)
 
     @property
     def inference(self) -> str:
@@ -199,7 +199,7 @@ class Bandit:
         available : list of labels, optional
             The arms to choose among. By default, all that are not retired.
         """
-        n = whole_number("n", n, 0, MAX_ASSIGNMENTS)
+        n = whole_number("n", n, 0, MAX_ROWS)
         contexts = self._problem.contexts.for_value(context, n)
         mask = self._allowed(available)
         index = self._problem.contexts.row_labels(context)
@@ -260,42 +260,31 @@ class Bandit:
         time : number or timestamp, optional
             When it was played. A number counts periods. By default, in the present.
         """
-        problem = self._problem
-        others: dict[str, Any] | None = None
+        problem, kind = self._problem, ""
+        others: dict[str, Any] = {}
         position, contexts = problem.arms.position(arm), problem.contexts.one(context)
         if type(repeats) is not int or repeats != 1:
             repeats = whole_number("repeats", repeats, 0, MOST_ROUNDS)
-        if propensity is not None or id is not None:
-            others = {} if id is None else {"id": id_of(id)}
-            if propensity is not None:
-                others["propensity"] = number_in("propensity", propensity, "(0, 1]")
+        if id is not None:
+            others["id"] = id_of(id)
+        if propensity is not None:
+            others["propensity"] = number_in("propensity", propensity, "(0, 1]")
+        if time is not None:
+            kind, others["time"] = time_of(time)
         with self._lock:
-            log, clock, kind = self._log, None, ""
-            is_known = others is not None and others.get("id", "") in log.places
-            if time is not None or (log.clock.kind and not is_known):
-                kind, moment = (
-                    (log.clock.kind, log.clock.span[1]) if time is None else time_of(time)
-                )
-                clock, others = (
-                    started(log, kind, (moment, moment)),
-                    (others or {}) | {"time": moment},
-                )
+            log, clock = self._log, None
+            is_known = id is not None and others["id"] in log.places
+            if is_known or (kind and others["time"] < log.clock.span[1]) or not repeats:
+                return self._update_as_batch(position, reward, contexts, repeats, others, kind)
+            if kind or log.clock.kind:
+                moment = others.setdefault("time", log.clock.span[1])
+                clock = log.clock_with(kind, (moment, moment))
                 others["period"] = clock.period_of(moment)
-                is_known |= moment < log.clock.span[1]
-            if is_known:
-                return self._revise(position, reward, contexts, repeats, others or {}, kind)
             reward = problem.outcomes.one(position, reward, contexts)
             rows = log.stage_one(position, reward, repeats, contexts, others)
-            return self._learner.absorb(
-                rows if repeats else rows[:, :0], repeats > 0 or id is not None, clock
-            )
+            return self._learner.absorb(rows, clock)
 
-    def advance(self, time: Time) -> None:
-        """Let the present be ``time``, with no new rows, unless it is later already."""
-        with self._lock:
-            self._learner.apply(advance_to(self._log, *time_of(time)))
-
-    def _revise(
+    def _update_as_batch(
         self,
         arm: int,
         reward: Any,
@@ -304,20 +293,25 @@ class Bandit:
         others: dict[str, Any],
         kind: str,
     ) -> None:
-        """For a row that amends another, or comes late."""
-        others.pop("period", None)
+        """For a row that amends another, comes late, or has no rounds."""
         outcomes, places = self._problem.outcomes.flattened(reward)
         row = Rows(np.array([arm]), outcomes[None], contexts.copy(), np.array([repeats], float))
         given = {
             name: np.array([v], object if name == "id" else float) for name, v in others.items()
         }
         left_out = [place for place in range(len(outcomes)) if place not in places]
+        batch = Batch(columns_of(row) | given, left_out, kind=kind)
         try:
-            change = change_to(self._log, Batch(columns_of(row) | given, left_out, kind=kind))
+            self._learner.apply(lambda log: enter(log, batch))
         except DataError as error:
-            hint = " What is left out is kept: give None to clear it." * bool(left_out)
-            raise DataError(error.problem + hint) from None
-        self._learner.apply(change)
+            hint = " What is left out is kept: give None to clear it."
+            raise DataError(error.problem + hint * bool(left_out and "id" in given)) from None
+
+    def advance(self, time: Time) -> None:
+        """Let the present be ``time``, with no new rows, unless it is later already."""
+        kind, moment = time_of(time)
+        with self._lock:
+            self._learner.apply(lambda log: log.keep_time(kind, len(log), (moment, moment)))
 
     @spinner("Learning")
     def update_from(
@@ -372,15 +366,23 @@ class Bandit:
         sheet = read_table(table, naming.required, naming.optional, problem.arms)
         known = self._log.provenance.reading.get("id") or ["id"] * ("id" in self._log.names)
         naming = naming.completed(sheet, known, problem.moves)
+
+        def edit(log: Log) -> None:
+            before = log.moment
+            enter(log, batch)
+            if sheet.file and len(sheet.frame):
+                log.provenance = log.provenance.with_file(
+                    sheet, naming.required, before, log.moment
+                )
+            if id is not None:
+                log.provenance = log.provenance.with_reading({"id": [*map(str, naming.id)]})
+
         with sheet.naming_rows():
             batch = read_batch(sheet, problem, naming)
             if check_sums and not naming.is_history:
                 refuse_sums(sheet, arm, batch.totals, "check_sums=False", are_arms_known=True)
             with self._lock:
-                change = from_table(self._log, sheet, naming, batch)
-                if id is not None:
-                    change = with_reading(change, id=[*map(str, naming.id)])
-                self._learner.apply(change)
+                self._learner.apply(edit)
         for note in batch.notes:
             _log.warning(note)
 
@@ -451,7 +453,9 @@ class Bandit:
             The length of each chain, and their number.
         """
         draws, chains = whole_number("draws", draws), whole_number("chains", chains)
-        return build_tree(self.view(), self._optional(context), draws, chains)
+        contexts = self._problem.contexts
+        known = None if context is None and contexts.needed else contexts.for_value(context)
+        return build_tree(self.view(), known, draws, chains)
 
     @spinner("Sampling")
     def diagnose(self, context: Context | None = None) -> Diagnosis:
@@ -533,7 +537,7 @@ class Bandit:
         problem = saving.read_successor(model, names, outcomes, *before)
         problem = minimized(problem) if is_minimized(old.problem) else problem
         agent = Agent.carried_over(problem, old.policy, old.inference, old.discount)
-        log = Log.of(self._copied_log().history(), problem, agent.discount)
+        log = Log.of(self.view().log.history(), problem, agent.discount)
         seed = derived_seed(self._seed, "with_model")
         return restored(agent, log, Resume(seed, self._is_seeded))
 
@@ -551,8 +555,7 @@ class Bandit:
         with locked(path) as target, self._lock:
             log, keep_old = (self._log, False) if overwrite else saved.reconciled(target, self._log)
             if log is not self._log:
-                self._learner.replace(log)
-                self._log, self._view = log, None
+                self._learner, self._log, self._view = self._learner.successor(log), log, None
             checksum = saving.write(target, *self.__getstate__(), keep_old)
             log.provenance = replace(log.provenance, checksum=checksum)
 
@@ -566,16 +569,8 @@ class Bandit:
                 self._view = View(self._agent, log.copy(), seed, live)
             return self._view
 
-    def _copied_log(self) -> Log:
-        with self._lock:
-            return self._log.copy()
-
     def _allowed(self, available: Iterable[Hashable] | None) -> np.ndarray | None:
         return self._log.allowed(None if available is None else self._problem.arms.mask(available))
-
-    def _optional(self, context: Context | None) -> np.ndarray | None:
-        contexts = self._problem.contexts
-        return None if context is None and contexts.needed else contexts.for_value(context)
 
     def __repr__(self) -> str:
         facts = describe(self.view())

@@ -2,17 +2,24 @@
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.changes import change_to, places_of, refuse_repeat
-from bayesbandit.log.provenance import Provenance, Source, digest_of, name_of, row_hashes
+from bayesbandit.log.changes import enter, places_of
+from bayesbandit.log.provenance import (
+    Moment,
+    Provenance,
+    Source,
+    digest_of,
+    name_of,
+    refuse_repeat,
+    row_hashes,
+)
 from bayesbandit.log.reading import Sheet, read_table
-from bayesbandit.log.record import Change, Log
+from bayesbandit.log.record import Log
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.log.tables import Batch, Naming, read_batch
 from bayesbandit.model.problem import Problem
@@ -98,15 +105,16 @@ class Job:
                 batch = read_batch(sheet, log.problem, naming)
                 if check_sums and not naming.is_history:
                     _refuse_sums(log, sheet, naming, batch, trials)
-                batch = batch._replace(source=Source(*identity, digest_of(sheet, naming.required)))
-                change = change_to(log, batch, self.reading.get("logs") == "cumulative")
-                self._prove(log, batch, change, sheet, naming)
-            self.counts.append(_applied(change, log, batch, str(sheet.file)))
+                before, source = log.copy(), Source(*identity, digest_of(sheet, naming.required))
+                enter(log, batch, self.reading.get("logs") == "cumulative")
+                self._prove(before, log.moment, batch, source, sheet, naming)
+            log.provenance = log.provenance.with_source(source, before.moment, log.moment)
+            self.counts.append(_counted(before, log, batch, str(sheet.file)))
             self.news += [f"{sheet.file}: {note}" for note in batch.notes]
             self._remember(log.problem, naming)
         # Columns that no log has shown yet may still be corrected.
         kept = {k: v for k, v in self.reading.items() if self.sheets or k not in self.columns}
-        log.provenance = replace(log.provenance, reading={**log.provenance.reading, **kept})
+        log.provenance = log.provenance.with_reading(kept)
 
     def _refuse_contradiction(self, key: str, old: Any, new: Any) -> None:
         """Another column may be named only where the old one has gone, and so was renamed."""
@@ -128,10 +136,10 @@ class Job:
     def _naming(self, problem: Problem) -> Naming:
         reading = self.reading
         outcomes = {n: own for n, own in self.named("outcome").items() if n in problem.outcomes}
-        contexts = {n: own for n, own in self.named("context").items() if n in problem.contexts}
         contexts = {
-            name: problem.contexts.columns(name) for name in problem.contexts.names
-        } | contexts
+            name: reading.get(f"context {name}", problem.contexts.columns(name))
+            for name in problem.contexts.names
+        }
         others = {key: reading[key][0] for key in (*TOTALS, "repeats", "time") if key in reading}
         rewards = reading.get("reward") or outcomes or None
         return Naming.of(problem, reading["arm"][0], rewards, contexts, reading.get("id"), **others)
@@ -152,33 +160,31 @@ class Job:
         # A history's own columns say nothing of the logs that will follow it.
         self.reading |= {} if naming.is_history else used
 
-    def _prove(self, log: Log, batch: Batch, change: Change, sheet: Sheet, naming: Naming) -> None:
-        assert batch.source is not None
-        logs, has_ids, sources = (
-            self.reading.get("logs"),
-            "id" in batch.given,
-            log.provenance.sources,
-        )
+    def _prove(
+        self, log: Log, after: Moment, batch: Batch, source: Source, sheet: Sheet, naming: Naming
+    ) -> None:
+        """That the batch, which took the log to ``after``, counts no round twice."""
+        logs, has_ids = self.reading.get("logs"), "id" in batch.given
         if has_ids:
             _refuse_other_arms(log, batch)
-        if logs is None and (doubt := _doubt(log, batch, batch.source)):
+        if logs is None and (doubt := _doubt(log, batch, source)):
             raise DataError(f"{sheet.file} may hold rounds that are counted: {doubt}. {_ASK}")
         if logs == "cumulative" and not has_ids:
             _refuse_shrinking(log, batch, sheet)
-        if logs != "new" or has_ids:
-            if log.provenance.has_read(sheet, batch.source.digest):
-                refuse_repeat(change, sheet.file, "give it a column with today's date")
-        elif (used := _digests(sources, batch.source.name)) and np.isin(
-            used, row_hashes(sheet, naming.required).cumsum()
-        ).any():
-            raise DataError(
-                f"{sheet.file} begins with all the rounds of an earlier log of that name, which "
-                "would count twice. Leave those out or, if all are new, give it a name of its own."
-            )
+        if logs == "new" and not has_ids:
+            _refuse_continuation(log, source, sheet, naming)
+        elif log.provenance.has_read(sheet, source.digest):
+            refuse_repeat(sheet.file, log.moment, after, "give it a column with today's date")
 
 
-def _digests(sources: Sequence[Source], name: str) -> list[np.uint64]:
-    return [np.uint64(int(own.used, 16)) for own in sources if own.name == name and own.used]
+def _refuse_continuation(log: Log, source: Source, sheet: Sheet, naming: Naming) -> None:
+    sources = log.provenance.sources
+    earlier = [np.uint64(own.used) for own in sources if own.name == source.name and own.used]
+    if earlier and np.isin(earlier, row_hashes(sheet, naming.required).cumsum()).any():
+        raise DataError(
+            f"{sheet.file} begins with all the rounds of an earlier log of that name, which "
+            "would count twice. Leave those out or, if all are new, give it a name of its own."
+        )
 
 
 def _doubt(log: Log, batch: Batch, source: Source) -> str | None:
@@ -242,11 +248,11 @@ def _pulls(log: Log, batch: Batch) -> np.ndarray:
     )
 
 
-def _applied(change: Change, log: Log, batch: Batch, file: str) -> Count:
-    old, new = log["repeats"][change.places], change.amended["repeats"]
+def _counted(before: Log, after: Log, batch: Batch, file: str) -> Count:
+    places = np.flatnonzero(after.column("amendment") > before.n_amendments)
     # A row with an id is replaced whole, and any other only as far as it is withdrawn.
-    replaced = (old - new * (log.column("id")[change.places] == "")).sum()
-    added = change.added["repeats"].sum() + (new - old).sum()
-    repeated = max(_pulls(log, batch).sum() - added - replaced, 0)
-    log.apply(change)
+    kept = after["repeats"][places] * (after.column("id")[places] == "")
+    replaced = (before["repeats"][places] - kept).sum()
+    added = after["repeats"].sum() - before["repeats"].sum()
+    repeated = max(_pulls(after, batch).sum() - added - replaced, 0)
     return Count(file, int(added), int(replaced), int(repeated))

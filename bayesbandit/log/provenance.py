@@ -7,10 +7,10 @@ the rows of a file count up from one that the file fixes, whoever reads it.
 
 import re
 import secrets
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 from pandas.api.types import is_string_dtype
 
 from bayesbandit.compiling import kernel
-from bayesbandit.log.reading import Sheet
+from bayesbandit.errors import DataError
+from bayesbandit.log.reading import EXACT, UNCODED, Sheet, numbers_in
 from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.cells import numbers_if_any, utf8
 from bayesbandit.schema.labels import plain
@@ -30,6 +31,7 @@ type Moment = tuple[int, int]
 KEYS = 2**62
 _FORMAT = re.compile(r"(\.(csv|tsv|txt|xlsx|xlsm|parquet|pq|gz|bz2|xz|zip|zst))+$", re.IGNORECASE)
 _MIDNIGHT = " 00:00:00"  # A workbook keeps a date as a time.
+_AS_FRAME = "read it with pandas and pass the frame: a frame that is given twice counts twice"
 _ODD, _HALF, _SPACE = np.uint64(0x9E3779B97F4A7C15), np.uint64(32), ord(" ")
 
 
@@ -57,37 +59,36 @@ def name_of(sheet: Sheet) -> str:
 
 def digest_of(sheet: Sheet, columns: Iterable[Hashable] | None = None) -> str:
     """Of some columns, or of all. As a sum over rows, it does not depend on their order."""
-    return f"{row_hashes(sheet, columns).sum():x}"
+    return str(row_hashes(sheet, columns).sum())
 
 
 def row_hashes(sheet: Sheet, columns: Iterable[Hashable] | None = None) -> np.ndarray:
     # A column with no name only numbers the rows.
-    named = {position for position, name in enumerate(sheet.frame) if name not in (None, "")}
-    totals = np.zeros(len(sheet.frame), np.uint64)
-    for position in named if columns is None else named & {*map(sheet.position, columns)}:
+    names = {at: plain(name) for at, name in enumerate(sheet.frame) if name not in (None, "")}
+    positions = names.keys() & (names if columns is None else map(sheet.position, columns))
+    hashes = np.zeros(len(sheet.frame), np.uint64)
+    for position in sorted(positions, key=names.__getitem__):
         cells = sheet.frame.iloc[:, position]
-        if position in sheet.coded:
-            codes, distinct = sheet.coded[position]
-            hashes = np.zeros(len(distinct), np.uint64)
-            _add_column(pd.Series(distinct, None, cells.dtype, cells.name), None, sheet, hashes)
-            _add_coded(hashes, codes, totals)
-        else:
-            _add_column(cells, sheet.parsed.get(position), sheet, totals)
-    _mix_each(totals)
-    return totals
+        codes, values = sheet.parsed.get(position, (UNCODED, cells))
+        if not isinstance(values, np.ndarray):
+            # Labels are few, and seldom worth the try.
+            may_be_numbers = not len(codes) or len(numbers_in(values)) == len(values)
+            cells = pd.Series(values, dtype=cells.dtype)
+            values = numbers_if_any(cells, sheet.decimal) if may_be_numbers else None
+            if values is None or (abs(values) >= EXACT).any():
+                values = _text_hashes(cells)
+        salt = np.uint64(derived_seed(0, names[position]) % KEYS)
+        _stir_in(np.ascontiguousarray(values), codes, salt, hashes)
+    return hashes
 
 
-def _add_column(
-    cells: pd.Series, values: np.ndarray | None, sheet: Sheet, totals: np.ndarray
-) -> None:
-    values = numbers_if_any(cells, sheet.decimal) if values is None else values
-    salt = np.uint64(derived_seed(0, plain(cells.name)) % KEYS)
-    if values is not None and np.fmax.reduce(np.abs(values), initial=0) < 2**53:
-        return _add_numbers(np.ascontiguousarray(values), salt, totals)
+def _text_hashes(cells: pd.Series) -> np.ndarray:
+    """As floats, with NaN for an empty cell."""
     texts = pa.array(cells if is_string_dtype(cells) else cells.astype(str), from_pandas=True)
     if pc.any(pc.ends_with(texts, _MIDNIGHT)).as_py():
         texts = pc.replace_substring(texts, _MIDNIGHT, "")
-    return _add_texts(*utf8(texts.fill_null("")), salt, totals)
+    _hash_texts(*utf8(texts.fill_null("")), values := np.empty(len(cells)))
+    return values
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Provenance:
         That of a saved file of which this log is known to hold everything.
     """
 
-    experiment: str = field(default_factory=partial(secrets.token_hex, 16))
+    experiment: str = field(default_factory=lambda: uuid4().hex)
     runs: tuple[tuple[Moment, int], ...] = field(default_factory=lambda: (((0, 0), _new_key()),))
     sources: tuple[Source, ...] = ()
     reading: Mapping[str, Any] = field(default_factory=dict)
@@ -119,6 +120,23 @@ class Provenance:
         key = derived_seed(after[0] - before[0], source.name, source.used) % KEYS
         sources = tuple(dict.fromkeys([*self.sources, source]))
         return replace(self.branched(before, key).branched(after), sources=sources)
+
+    def with_file(
+        self, sheet: Sheet, columns: Sequence[Hashable], before: Moment, after: Moment
+    ) -> "Provenance":
+        """As ``with_source``, but a file whose rows were read before must have changed nothing."""
+        name, used = name_of(sheet), digest_of(sheet, columns)
+        # Under another name, a column that was not read may tell two days apart.
+        is_all = sum(column not in (None, "") for column in sheet.frame) <= len(columns)
+        rivals = [own.used for own in self.sources if is_all or own.name == name]
+        whole = digest_of(sheet) if rivals and not is_all else used
+        if used in rivals or self.has_read(sheet, whole):
+            refuse_repeat(sheet.file, before, after, _AS_FRAME)
+        source = Source(name, used if is_all else sheet.sha256 or used, used)
+        return self.with_source(source, before, after)
+
+    def with_reading(self, reading: Mapping[str, Any]) -> "Provenance":
+        return replace(self, reading={**self.reading, **reading})
 
     def has_read(self, sheet: Sheet, digest: str, name: str | None = None) -> bool:
         """Whether a sheet with that digest was read before: under a name, if one is given."""
@@ -146,43 +164,37 @@ class Provenance:
         return replace(self, runs=(*runs, ((len(rows), len(amendments)), _new_key())))
 
 
+def refuse_repeat(file: str | None, before: Moment, after: Moment, remedy: str) -> None:
+    """For a file whose rows were read before. It may be given again if that changes nothing."""
+    given = f"A file with exactly the rows of {file} was given before"
+    if after[1] > before[1]:
+        raise DataError(f"{given}, and would undo later amendments. If that is meant, {remedy}.")
+    if after[0] > before[0]:
+        raise DataError(f"{given}, and its rows are counted. If these are new rounds, {remedy}.")
+
+
 def _new_key() -> int:
     return secrets.randbelow(KEYS)
 
 
 # pandas has such hashes, but it would take as long over them as over reading the file.
 @kernel()
-def _add_numbers(values: np.ndarray, salt: np.uint64, totals: np.ndarray) -> None:
-    for i, value in enumerate(values):
+def _stir_in(values: np.ndarray, codes: np.ndarray, salt: np.uint64, hashes: np.ndarray) -> None:
+    for i in range(len(hashes)):
+        value = values[codes[i]] if len(codes) else values[i]
         if not np.isnan(value):
             # Formats differ in the last digits that they keep.
             rounded = value if value == np.floor(value) else np.float32(value)
-            totals[i] += _mixed(np.float64(rounded + 0.0).view(np.uint64) ^ salt)
+            bits = hashes[i] ^ salt ^ np.float64(rounded + 0.0).view(np.uint64)
+            for _ in range(2):
+                bits = (bits ^ bits >> _HALF) * _ODD
+            hashes[i] = bits ^ bits >> _HALF
 
 
 @kernel()
-def _add_texts(data: np.ndarray, offsets: np.ndarray, salt: np.uint64, totals: np.ndarray) -> None:
-    for i in range(len(totals)):
-        value = salt
+def _hash_texts(data: np.ndarray, offsets: np.ndarray, values: np.ndarray) -> None:
+    for i in range(len(values)):
+        bits = _ODD
         for at in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
-            value = value if data[at] <= _SPACE else (value ^ data[at]) * _ODD
-        totals[i] += _mixed(value) * np.uint64(value != salt)
-
-
-@kernel()
-def _add_coded(hashes: np.ndarray, codes: np.ndarray, totals: np.ndarray) -> None:
-    for i, code in enumerate(codes):
-        totals[i] += hashes[code]
-
-
-@kernel()
-def _mix_each(values: np.ndarray) -> None:
-    for i, value in enumerate(values):
-        values[i] = _mixed(value)
-
-
-@kernel(inline="always")
-def _mixed(value: np.uint64) -> np.uint64:
-    for _ in range(3):
-        value = (value ^ value >> _HALF) * _ODD
-    return value ^ value >> _HALF
+            bits = bits if data[at] <= _SPACE else (bits ^ data[at]) * _ODD
+        values[i] = np.nan if bits == _ODD else bits

@@ -21,12 +21,16 @@ from pandas.io.common import get_handle, infer_compression
 
 from bayesbandit.errors import DataError
 from bayesbandit.schema.cells import TEXT, numbers
-from bayesbandit.schema.labels import UNKNOWN, Factorized, Labels, factorized, listing, plain, tidy
+from bayesbandit.schema.labels import UNKNOWN, Labels, factorized, listing, plain, tidy
 
 type Table = pd.DataFrame | str | os.PathLike[str] | Any
 
 MAX_ROWS = 100_000_000
-MAX_FILE_BYTES = 8 * 2**30
+_GIB = 2**30
+MAX_FILE_BYTES = 8 * _GIB
+EXACT = 2**53
+"""From here on, floats lack the last digits of whole numbers."""
+UNCODED = np.empty(0, np.intp)
 _HEADER_WITHIN = 30
 _KINDS = {".parquet": "Parquet", ".pq": "Parquet", ".xlsx": "a workbook", ".xlsm": "a workbook"}
 _NUMBER = re.compile(r"\W*\d([\d\s.,'’]|e[+-]?\d)*\W*|true|false|t|f")
@@ -52,8 +56,8 @@ class Sheet:
         The rows above the header.
     faults : dict
         For each column with a broken cell, what reading it raises.
-    parsed, coded : dict
-        Each column that has been read as numbers, or as labels.
+    parsed : dict
+        Each column that has been read: as codes with their labels, or ``UNCODED`` with its numbers.
     """
 
     frame: pd.DataFrame
@@ -62,15 +66,14 @@ class Sheet:
     content: bytes = field(default=b"", repr=False)
     titles: Sequence[Sequence[Any]] = ()
     faults: Mapping[int, DataError] = field(default_factory=dict)
-    parsed: dict[int, np.ndarray] = field(default_factory=dict, init=False)
-    coded: dict[int, Factorized] = field(default_factory=dict, init=False)
+    parsed: dict[int, tuple[np.ndarray, Any]] = field(default_factory=dict, init=False)
 
     @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(self.content).hexdigest() if self.content else ""
 
     def __contains__(self, column: Hashable) -> bool:
-        return bool(_present([column], list(self.frame)))
+        return plain(column) in map(plain, self.frame)
 
     def __getitem__(self, column: Hashable) -> pd.Series:
         if (position := self.position(column)) in self.faults:
@@ -81,15 +84,25 @@ class Sheet:
         self, column: Hashable, is_whole: bool = False, may_lack: bool = False
     ) -> np.ndarray:
         values = numbers(self[column], self.decimal, is_whole, may_lack)
-        self.parsed[self.position(column)] = values
+        self.parsed[self.position(column)] = UNCODED, values
         return values
 
     def positions(self, column: Hashable, labels: Labels) -> np.ndarray:
-        self.coded[self.position(column)] = coded = factorized(cells := self[column])
+        self.parsed[self.position(column)] = coded = factorized(cells := self[column])
         return labels.positions(cells, coded)
 
     def position(self, column: Hashable) -> int:
-        return _position(column, list(self.frame))
+        """An exact name wins. Otherwise case and spacing do not matter."""
+        header = self.frame.columns.tolist()
+        found = [i for i, name in enumerate(header) if name == column]
+        found = found or [i for i, name in enumerate(header) if plain(name) == plain(column)]
+        if len(found) > 1:
+            raise DataError(f"The table has {len(found)} columns named {column!r}. Keep one.")
+        if not found:
+            raise DataError(
+                f"The table has no column {column!r}. Its columns are {listing(header)}."
+            )
+        return found[0]
 
     @contextmanager
     def naming_rows(self) -> Iterator[None]:
@@ -130,7 +143,7 @@ def read_table(
     for row, cells in enumerate(table.titles, start=1):
         may_be_arm = len(cells) > at and cells[at] not in (None, "")
         may_be_arm = may_be_arm and (arms is None or arms.find(cells[at]) != UNKNOWN)
-        if may_be_arm and len(cells) > 1 and _numbers_in(cells) & _numbers_in(first):
+        if may_be_arm and len(cells) > 1 and numbers_in(cells) & numbers_in(first):
             raise _in_row(row, table.file, _ABOVE)
     return table
 
@@ -145,22 +158,6 @@ def _read_frame(table: Any, columns: Sequence[Hashable]) -> Sheet:
     if levels := [name for name in table.index.names if name in columns and name not in table]:
         table = table.assign(**{name: table.index.get_level_values(name) for name in levels})
     return Sheet(table)
-
-
-def _present(columns: Sequence[Hashable], header: Sequence[object]) -> list[Hashable]:
-    names = set(map(plain, header))
-    return [column for column in columns if plain(column) in names]
-
-
-def _position(column: Hashable, header: Sequence[object]) -> int:
-    """An exact name wins. Otherwise case and spacing do not matter."""
-    found = [i for i, name in enumerate(header) if name == column]
-    found = found or [i for i, name in enumerate(header) if plain(name) == plain(column)]
-    if len(found) > 1:
-        raise DataError(f"The table has {len(found)} columns named {column!r}. Keep one.")
-    if not found:
-        raise DataError(f"The table has no column {column!r}. Its columns are {listing(header)}.")
-    return found[0]
 
 
 def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hashable]) -> Sheet:
@@ -187,7 +184,7 @@ def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hasha
 
 def _check_size(name: str, n_bytes: int) -> None:
     if n_bytes > MAX_FILE_BYTES:
-        raise DataError(f"{name} is larger than {MAX_FILE_BYTES >> 30} GiB. Give it in parts.")
+        raise DataError(f"{name} is larger than {MAX_FILE_BYTES // _GIB} GiB. Give it in parts.")
 
 
 def _read_text(content: bytes, wanted: Sequence[Hashable], path: Path) -> Sheet:
@@ -236,7 +233,7 @@ def _refuse_swallowed_rows(frame: pd.DataFrame, delimiter: str, path: Path) -> N
     breaks = [cells.str.contains("\n", regex=False, na=False) for _, cells in frame.items()]
     for row, *cells in frame[np.any(breaks, axis=0)].fillna("").itertuples():
         lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n")]
-        shapes = [_numbers_in(line) for line in lines if len(line) >= len(cells)]
+        shapes = [numbers_in(line) for line in lines if len(line) >= len(cells)]
         if any(one & other or one == other for one, other in combinations(shapes, 2)):
             raise _in_row(row, path.name, _STRAY_QUOTE)
 
@@ -293,7 +290,8 @@ def _below_header(head: Any, frame: pd.DataFrame) -> Sheet:
     return Sheet(frame.set_axis(range(len(head) + 1, len(head) + 1 + len(frame))), titles=titles)
 
 
-def _numbers_in(cells: Sequence[object]) -> set[int]:
+def numbers_in(cells: Sequence[object]) -> set[int]:
+    """The positions of those that look like numbers."""
     return {position for position, cell in enumerate(cells) if _NUMBER.fullmatch(plain(cell))}
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import replace
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from bayesbandit.log.provenance import Moment, Provenance
 from bayesbandit.log.tally import Tally
 from bayesbandit.model.distributions.traits import tells_evidence
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.clock import Clock
+from bayesbandit.schema.clock import Clock, hull
 from bayesbandit.schema.fields import RESERVED, TOTALS
 from bayesbandit.schema.labels import UNKNOWN, listing
 from bayesbandit.schema.rows import (
@@ -49,20 +50,6 @@ class History(NamedTuple):
     clock: Clock
 
 
-class Change(NamedTuple):
-    """The rows at ``places`` become ``amended``, and ``added`` follow the last.
-
-    ``n_periods`` and ``clock`` are the log's afterwards.
-    """
-
-    places: np.ndarray
-    amended: Columns
-    added: Columns
-    n_periods: int
-    provenance: Provenance
-    clock: Clock
-
-
 class Log:
     """The columns ``arm``, ``outcomes``, ``contexts``, ``repeats``, ``period`` and ``BLANKS``.
 
@@ -76,17 +63,22 @@ class Log:
         only amends. With them, the rows' periods may be in any order.
     n_amendments : int
         The calls that have amended rows. The column ``amendment`` has the last to touch each row.
-    retired : frozenset of int
-        The positions of the arms that are no longer played.
+    replaced : (ndarray, dict)
+        The places of the amendment since the last ``snapshot``, if any, and the rows that they had.
+    retired : tuple
+        The labels of the arms that are no longer played.
+    active : ndarray of bool
+        True at each of the others.
     """
 
     def __init__(self, problem: Problem, discount: float, clock: Clock = Clock()) -> None:  # noqa: B008
         problem.schema.check_names(RESERVED + ("time",) * bool(clock.kind))
         self.problem, self.discount, self.provenance = problem, discount, Provenance()
         self.end, self.n_amendments, self.clock = (0, 0), 0, clock
-        self.retired: frozenset[int] = frozenset()
-        empty = problem.no_rows
-        self._columns = columns_of(empty) | {"period": np.empty(0, np.int64)}
+        self.retired: tuple[Hashable, ...] = ()
+        self.active = np.ones(len(problem.arms), dtype=bool)
+        self._columns = columns_of(empty := problem.no_rows) | {"period": np.empty(0, np.int64)}
+        self.replaced = self._unamended = np.empty(0, np.int64), self._columns
         self._shared: frozenset[str] = frozenset()
         self._places: dict[str, int] = {}
         self._n_placed = 0
@@ -109,8 +101,7 @@ class Log:
     def history(self) -> History:
         given = totals.as_given(self.take(slice(None)))
         given = {name: values for name, values in given.items() if name in self or name == "mean"}
-        retired = [self.problem.arms.labels[position] for position in sorted(self.retired)]
-        facts = self.end[1], self.n_amendments, retired, self.provenance, self.clock
+        facts = self.end[1], self.n_amendments, self.retired, self.provenance, self.clock
         return History(self.problem.schema, given, *facts)
 
     def has_room_for(self, history: History) -> bool:
@@ -150,29 +141,21 @@ class Log:
         """The period that choices are about: that of the latest time, or else the next."""
         return self.end[1] - bool(self.clock.kind)
 
-    @property
-    def active(self) -> np.ndarray:
-        """True at each arm that has not been retired."""
-        mask = np.ones(len(self.problem.arms), dtype=bool)
-        mask[list(self.retired)] = False
-        return mask
-
     def allowed(self, available: np.ndarray | None) -> np.ndarray | None:
         """The available arms that are not retired, or None if nothing limits the choice."""
         if not self.retired:
             return available
-        if available is None:
-            return self.active
-        if not (mask := available & self.active).any():
+        if not (mask := self.active if available is None else available & self.active).any():
             labels = self.problem.arms.index[self.active].tolist()
             raise DataError(f"Every available arm is retired. Name some of {listing(labels)}.")
         return mask
 
     def retire(self, *arms: Hashable) -> None:
-        retired = self.retired.union(map(self.problem.arms.position, arms))
-        if len(retired) == len(self.problem.arms):
+        active = self.active.copy()
+        active[[*map(self.problem.arms.position, arms)]] = False
+        if not active.any():
             raise DataError("That would retire every arm. Keep one, or first add a new one.")
-        self.retired = retired
+        self.active, self.retired = active, tuple(compress(self.problem.arms.labels, ~active))
 
     @property
     def is_total(self) -> np.ndarray:
@@ -195,17 +178,15 @@ class Log:
     @property
     def places(self) -> Mapping[str, int]:
         """The row of each id. It is built only as far as it is needed, as that takes a while."""
-        if self._n_placed < len(self) and "id" in self._columns:
-            start, stop = self._n_placed, len(self)
-            ids = self._columns["id"][start:stop].tolist()
-            self._places.update(zip(ids, range(start, stop), strict=True))
+        if (start := self._n_placed) < (stop := self.end[0]) and "id" in self._columns:
+            self._places.update(zip(self._columns["id"][start:stop].tolist(), count(start)))
             self._places.pop("", None)
             self._n_placed = stop
         return self._places
 
     def column(self, name: str) -> np.ndarray:
-        """One of ``BLANKS``, whether or not any row has it."""
-        return self[name] if name in self._columns else _blank(name, (len(self),))
+        """A column, or one of ``BLANKS`` that no row has."""
+        return self[name] if name in self._columns else np.broadcast_to(_blank(name, ()), len(self))
 
     def take(self, index: Any) -> Columns:
         return {name: self[name][index] for name in self._columns}
@@ -214,17 +195,13 @@ class Log:
         """The places of the rows, by period and then as they came."""
         return self["period"].argsort(kind="stable")
 
-    def weighted(
-        self, start: int = 0, stop: int | None = None, *, rounds_only: bool = False
-    ) -> Rows:
+    def weighted(self, *, rounds_only: bool = False) -> Rows:
         """The rows as a posterior counts them.
 
         Totals become stand-ins, which are not data. ``rounds_only`` leaves them out.
         """
-        columns = self.take(slice(start, stop))
-        if rounds_only and "trials" in columns:
-            columns = taken(columns, np.isnan(columns["trials"]))
-        return self.weigh(columns)
+        is_filtered = rounds_only and "trials" in self._columns
+        return self.weigh(self.take(~self.is_total if is_filtered else slice(None)))
 
     def timeline(self) -> Timeline:
         """What leads from the prior to the present. To a still model, all rows come at once."""
@@ -234,11 +211,8 @@ class Log:
 
     def dated(self, columns: Columns) -> tuple[Rows, np.ndarray]:
         """Rows with no discount, as a posterior takes them, and the period of each."""
-        rows, sources = rows_of(columns), np.flatnonzero(columns["repeats"])
-        if "trials" in columns:
-            rows, sources = totals.stand_ins(self.problem, columns, rows.weight)
-            return rows, columns["period"][sources]
-        return rows if len(sources) == len(rows) else rows[sources], columns["period"][sources]
+        rows, sources = totals.stand_ins(self.problem, columns, columns["repeats"])
+        return rows, columns["period"][sources]
 
     def weigh(self, columns: Columns, period: int | None = None) -> Rows:
         """As some rows count in a period, by default the latest."""
@@ -273,66 +247,72 @@ class Log:
         if context.size:
             columns["contexts"][at] = row.contexts[0] = context
         if others or len(columns) > _N_REQUIRED:
-            self._add_columns(others := others or {})
+            columns = self._columns_for(others := others or {})
             for name in columns.keys() & BLANKS.keys():
                 columns[name][at] = others.get(name, BLANKS[name])
             columns["period"][at] = others.get("period", period)
         return row
 
     def stage(self, given: Columns) -> None:
-        """The first rows are kept without a copy, since they may be many."""
+        """The first rows may be many, so the log takes over their arrays if they are writeable."""
         start, n_rows = len(self), len(given["arm"])
         if start == 0:
-            self._columns = {
-                name: np.require(c, requirements=["C", "O", "W"]) for name, c in given.items()
-            }
+            self._columns = {name: np.require(c, requirements="CW") for name, c in given.items()}
         elif n_rows:
             self._reserve(start + n_rows)
-            self._add_columns(given)
-            for name, values in self._columns.items():
-                values[start : start + n_rows] = column_of(given, name)
+            self._write(slice(start, start + n_rows), given)
 
-    def apply(self, change: Change) -> None:
-        """All of it or, after any error, none."""
-        places, n_rows = change.places, len(self)
-        old, before = self.take(places), (self.end, self.n_amendments, self.provenance, self.clock)
-        try:
-            self.stage(change.added)
-            if len(places):
-                self.n_amendments += 1
-                number = np.full(len(places), self.n_amendments)
-                self.overwrite(places, change.amended | {"amendment": number})
-            self.provenance = change.provenance
-            self.end = n_rows + len(change.added["arm"]), change.n_periods
-            is_renumbered, self.clock = self.is_renumbered_by(change.clock), change.clock
-            if is_renumbered:
-                self.renumber()
-        except BaseException:
-            self.overwrite(places, old)
-            self.end, self.n_amendments, self.provenance, self.clock = before
-            raise
-
-    def renumber(self) -> None:
-        """Put each row that has a time in the period that the clock now gives it."""
-        places = np.flatnonzero(~np.isnan(self.column("time")))
-        periods = self.clock.period_of(self.column("time")[places]).astype(np.int64)
-        self.overwrite(places, self.take(places) | {"period": periods})
-
-    def is_renumbered_by(self, clock: Clock) -> bool:
-        return bool(self.clock.kind) and clock.period_of(0.0) != self.clock.period_of(0.0)
+    def amend(self, places: np.ndarray, given: Columns, kind: str = "") -> None:
+        """The rows keep their periods, unless they are given other times, of that ``kind``."""
+        if len(places):
+            self.replaced = places, (old := self.take(places))
+            self.n_amendments += 1
+            number = np.full(len(places), self.n_amendments)
+            self.overwrite(places, given | {"period": old["period"], "amendment": number})
+            if kind and differ(column_of(old, "time"), given["time"]).any():
+                self.keep_time(kind, 0, self.clock.marks)
 
     def overwrite(self, places: np.ndarray, given: Columns) -> None:
         """Rows that count. A column that a copy shares first moves to memory of its own."""
-        self._add_columns(given)
-        self._tallied = self._untallied
-        for name, values in list(self._columns.items()):
-            new = column_of(given, name)
-            if name in self._shared:
-                if not differ(values[places], new).any():
-                    continue
-                self._columns[name] = values = values.copy()
+        for name in self._shared:
+            if differ(self[name][places], column_of(given, name)).any():
+                self._columns = self._columns | {name: self._columns[name].copy()}
                 self._shared -= {name}
-            values[places] = new
+        self._tallied = self._untallied
+        self._write(places, given)
+
+    def clock_with(self, kind: str, span: Sequence[float]) -> Clock:
+        """The clock, with more times. Their ``kind`` may be left empty, if it has one."""
+        if not self.clock.kind:
+            self.problem.schema.check_names([*RESERVED, "time"], DataError)
+        return self.clock.including(kind or self.clock.kind, span, self.end[1])
+
+    def keep_time(self, kind: str, start: int, marks: Sequence[float]) -> None:
+        """Set the clock by the rows from ``start`` on, and put them in the periods of their times.
+
+        ``marks`` are the earliest and the latest of some times that count without any row.
+        """
+        times, marks = self.column("time")[start:], hull(self.clock.marks, marks)
+        clock = self.clock_with(kind, span := hull(marks, span_of(times)))
+        if start and span[0] < self.clock.span[0]:
+            return self.keep_time(kind, 0, marks)  # The earliest time sets every row's period.
+        self.clock = clock = clock._replace(span=clock.span if start else span, marks=marks)
+        self.end = len(self), clock.n_periods
+        if not start:
+            self._columns = self._columns | {"period": self._columns["period"].copy()}
+            self._tallied = self._untallied
+        periods = self._columns["period"][start : len(self)]
+        return np.copyto(periods, clock.period_of(times), "unsafe", where=~np.isnan(times))
+
+    def snapshot(self) -> "Log":
+        """What ``restore`` goes back to, over new rows and one amendment. It copies no row."""
+        self.replaced = self._unamended
+        return copy.copy(self)
+
+    def restore(self, snapshot: "Log") -> None:
+        places, old = self.replaced
+        vars(self).update(vars(snapshot))
+        self.overwrite(places, old)
 
     def copy(self) -> "Log":
         """It has no spare room, so its first new row moves it to memory of its own."""
@@ -348,8 +328,6 @@ class Log:
     def tally(self) -> Tally:
         """Brought up to date only for the policies that ask."""
         (start, period), tally = self._tallied
-        if period > self.end[1]:
-            (start, period), tally = self._untallied
         if (start, period) != self.end:
             new = (None, slice(start, len(self)))
             rows = Rows(*(self._columns[name][new] for name in ROW_COLUMNS))
@@ -381,10 +359,21 @@ class Log:
                 grown[name][: len(self)] = old[: len(self)]
             self._columns, self._shared = grown, frozenset()
 
-    def _add_columns(self, given: Mapping[str, Any]) -> None:
-        columns = self._columns
-        for name in given.keys() - columns.keys():
-            columns[name] = _blank(name, (len(columns["arm"]), *np.shape(given[name])[1:]))
+    def _write(self, index: Any, given: Columns) -> None:
+        for name, values in self._columns_for(given).items():
+            values[index] = column_of(given, name)
+
+    def _columns_for(self, given: Mapping[str, Any]) -> Columns:
+        """With any more that are given. The dict is never changed, since a snapshot shares it."""
+        for name in given.keys() - self._columns.keys():
+            shape = len(self._columns["arm"]), *np.shape(given[name])[1:]
+            self._columns = self._columns | {name: _blank(name, shape)}
+        return self._columns
+
+
+def span_of(times: Any) -> tuple[float, float]:
+    """The earliest and the latest of those that are not NaN."""
+    return np.fmin.reduce(times, None, initial=np.inf), np.fmax.reduce(times, None, initial=-np.inf)
 
 
 def column_of(columns: Columns, name: str) -> Any:
@@ -396,7 +385,7 @@ def differ(before: Any, after: Any) -> np.ndarray:
     """True at each row in which two versions of a column differ."""
     # NaN alone is unequal to itself.
     unequal = (before != after) & ((before == before) | (after == after))
-    return np.any(unequal, axis=1) if np.ndim(unequal) > 1 else unequal
+    return unequal.any(axis=1) if unequal.ndim > 1 else unequal
 
 
 def _blank(name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,13 +21,13 @@ import xarray as xr
 
 from bayesbandit import output
 from bayesbandit.errors import DataError
-from bayesbandit.log.changes import merged
+from bayesbandit.log.changes import merge
 from bayesbandit.log.provenance import KEYS, Provenance, Source
+from bayesbandit.log.reading import EXACT
 from bayesbandit.log.record import History, Log
 from bayesbandit.schema.clock import Clock
 from bayesbandit.schema.fields import TOTALS, Field, Fields
 from bayesbandit.schema.labels import Arms, Labels
-from bayesbandit.schema.rows import Columns
 from bayesbandit.schema.schema import Schema
 
 _ALONG_ROWS = {"arm": "arm_index"} | {
@@ -94,7 +94,9 @@ def from_dataset(dataset: xr.Dataset) -> History:
     given = {name: others[own].values for name, own in _ALONG_ROWS.items() if own in others}
     periods, amendments = int(dataset.attrs["periods"]), given.get("amendment", np.zeros(0, int))
     n_amendments = int(dataset.attrs.get("amendments", amendments.max(initial=0)))
-    _check(given, {"arm": len(schema.arms), "repeats": np.inf, "period": periods})
+    for name, beyond in {"arm": len(schema.arms), "repeats": np.inf, "period": periods}.items():
+        if given[name].dtype.kind != "i" or np.any((given[name] < 0) | (given[name] >= beyond)):
+            raise KeyError(name)
     kinds = {"id": object} | dict.fromkeys(["arm", "period", "amendment"], np.int64)
     given = {name: values.astype(kinds.get(name, float)) for name, values in given.items()}
     for name, fields, arrays in [
@@ -121,7 +123,7 @@ def with_provenance(dataset: xr.Dataset, provenance: Provenance) -> xr.Dataset:
         writer_token=("writer", np.array([f"{key:x}" for key in keys], "S")),
         file_name=("file", np.strings.encode(names, errors="backslashreplace").astype("S")),
         file_digest=("file", digests.astype("S64")),
-        file_used=("file", used.astype("S16")),
+        file_used=("file", used.astype("S20")),
     ).assign_attrs(experiment=provenance.experiment, reading=json.dumps(provenance.reading))
 
 
@@ -148,23 +150,15 @@ def _fields(kind: str, arrays: dict[str, xr.DataArray]) -> Fields:
         coords = {str(d): list(array.indexes[d]) if d in array.coords else None for d in array.dims}
         del coords["row"]
         indexes, is_certain = json.loads(array.attrs.get("indexes", "[{}, false]"))
-        field = Field(kind, name, array.shape[1:], coords, indexes=indexes)
         levels = Labels(name, next(iter(indexes.values()))) if is_certain else None
-        fields.append(replace(field, levels=levels))
+        fields.append(Field(kind, name, array.shape[1:], coords, levels=levels, indexes=indexes))
     return Fields(fields)
-
-
-def _check(given: Columns, limits: dict[str, float]) -> None:
-    for name, beyond in limits.items():
-        values = given[name]
-        if values.dtype.kind != "i" or not np.all((values >= 0) & (values < beyond)):
-            raise KeyError(name)
 
 
 def _narrowed(counts: np.ndarray) -> np.ndarray:
     """A file is built in memory, so a long log needs small integers. Those have no NaN."""
     largest = np.abs([counts.min(initial=0), counts.max(initial=0)]).max()
-    return counts.astype(np.min_scalar_type(-1 - int(largest))) if largest < 2**53 else counts
+    return counts.astype(np.min_scalar_type(-1 - int(largest))) if largest < EXACT else counts
 
 
 FORMAT = "bayesbandit"
@@ -225,9 +219,8 @@ def read(path: str | os.PathLike[str]) -> Saved:
             f"{FORMAT_VERSION}. Upgrade bayesbandit to open it."
         )
     with naming_damage(path):
-        for old in range(version, FORMAT_VERSION):
-            root = _MIGRATIONS[old](root)
-        history = from_dataset(root)
+        # Each later version has only added parts.
+        history = from_dataset(root := _from_version_1(root) if version == 1 else root)
     provenance = replace(history.provenance, checksum=checksum)
     return Saved(path, history._replace(provenance=provenance), root.attrs, groups)
 
@@ -247,9 +240,8 @@ def reconciled(target: Path, log: Log) -> tuple[Log, bool]:
     if history.provenance.experiment != log.provenance.experiment:
         return log, True
     try:
-        return merged(log, Log.of(history, log.problem, log.discount)), not log.has_room_for(
-            history
-        )
+        merge(log, both := Log.of(history, log.problem, log.discount))
+        return both, not log.has_room_for(history)
     except DataError as error:
         raise DataError(
             f"Nothing was saved, since this bandit cannot be merged with {target.name}: "
@@ -277,9 +269,3 @@ def _from_version_1(log: xr.Dataset) -> xr.Dataset:
     log = with_provenance(log, Provenance(name, (((0, 0), state % KEYS),)))
     # A seed that nobody chose had 128 random bits, and all but one in ten million have over 104.
     return log.assign_attrs(outcomes='["reward"]', is_seeded=int(int(seed).bit_length() <= 104))
-
-
-_MIGRATIONS: dict[int, Callable[[xr.Dataset], xr.Dataset]] = {
-    1: _from_version_1,
-    2: xr.Dataset.copy,
-}

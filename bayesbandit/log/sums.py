@@ -19,6 +19,7 @@ from pandas.api.types import is_string_dtype
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.reading import Sheet
+from bayesbandit.log.totals import ROUNDING
 from bayesbandit.schema.cells import TEXT
 
 _MOST_LABELS = 20_000  # A column with more holds ids or measurements.
@@ -37,11 +38,13 @@ def refuse_sums(
     are_totals: bool = True,
 ) -> None:
     """``columns`` holds the rewards, and the trials if there are any. A known arm is no mark."""
+    if not columns:
+        return
     taken = {sheet.position(column) for column in [arm, *columns]}
     labelled = [*sheet.frame.items(), *sheet.frame.index.to_frame().items()]
     markers = [] if are_arms_known else [sheet[arm]]
     markers += [cells for i, (_, cells) in enumerate(labelled) if i not in taken and are_totals]
-    if not columns or not (worded := list(filter(None, map(_words, markers)))):
+    if not (worded := list(filter(None, map(_words, markers)))):
         return
     amounts = np.array([np.where(np.isfinite(values), values, 0) for values in columns.values()]).T
     codes, labels = sheet[arm].factorize()
@@ -83,7 +86,7 @@ def _words(cells: pd.Series) -> tuple[np.ndarray, pd.Series] | None:
 
 def _parts(amounts: np.ndarray) -> np.ndarray:
     """For each row, how many of the rows just before it add up to it, or 0 if none do."""
-    before, slack = amounts.cumsum(axis=0) - amounts, 1e-13 * np.abs(amounts).sum(axis=0)
+    before, slack = amounts.cumsum(axis=0) - amounts, ROUNDING * np.abs(amounts).sum(axis=0)
     start = np.searchsorted(before[:-1, -1], (before - amounts - slack)[:, -1])
     adds_up = (np.abs(before - before[start] - amounts) <= slack).all(axis=1)
     counted = np.append(0, amounts.any(axis=1).cumsum())

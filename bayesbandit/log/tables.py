@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayesbandit.errors import DataError
-from bayesbandit.log.provenance import Source
-from bayesbandit.log.reading import Sheet
+from bayesbandit.log.reading import EXACT, Sheet
 from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.cells import utf8
@@ -60,7 +59,7 @@ def _canonical(cells: pd.Series, may_lack: bool) -> pa.Array | pa.ChunkedArray:
     """A pattern is tried only if some id could match it, since that costs as much as reading."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(object)
-    if cells.dtype == float and ((cells % 1 == 0) & (cells.abs() < 2**53)).all():
+    if cells.dtype == float and ((cells % 1 == 0) & (cells.abs() < EXACT)).all():
         cells = cells.astype(np.int64)
     is_plain = cells.dtype.kind in "iu" or pd.api.types.infer_dtype(cells) == "string"
     texts = pa.array(cells if is_plain else _each_text(cells), from_pandas=True)
@@ -83,29 +82,24 @@ def _canonical(cells: pd.Series, may_lack: bool) -> pa.Array | pa.ChunkedArray:
 
 
 def _each_text(cells: pd.Series) -> list[str]:
-    texts = []
-    for row, (cell, is_empty) in enumerate(zip(cells.array, cells.isna(), strict=True)):
-        try:
-            texts.append("" if is_empty else _text(cell))
-        except DataError as error:
-            raise DataError(error.problem, row=row) from None
-    return texts
+    each = enumerate(zip(cells.array, cells.isna(), strict=True))
+    return ["" if is_empty else _text(cell, row) for row, (cell, is_empty) in each]
 
 
-def _text(value: object) -> str:
+def _text(value: object, row: int | None = None) -> str:
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, Integral | UUID) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, float | np.floating) and np.isfinite(value):
         if abs(np.spacing(value)) > 1:
-            raise DataError(f"The id {value} {_LOST_DIGITS}")
+            raise DataError(f"The id {value} {_LOST_DIGITS}", row)
         return str(int(value)) if value.is_integer() else str(value)
     if isinstance(value, Decimal) and value.is_finite():
         return f"{value:f}"
     if isinstance(value, date) and value is not pd.NaT:
         return str(value)
-    raise DataError(f"{value!r:.80} cannot be an id. Use text or an integer.")
+    raise DataError(f"{value!r:.80} cannot be an id. Use text or an integer.", row)
 
 
 type Named = Mapping[str, str | Sequence[str]]
@@ -132,7 +126,6 @@ class Batch(NamedTuple):
     left_out: Sequence[int] = ()
     names: Sequence[Hashable] = ()
     notes: Sequence[str] = ()
-    source: Source | None = None
     kind: str = ""
 
     @property
@@ -247,7 +240,7 @@ def read_batch(sheet: Sheet, problem: Problem, naming: Naming) -> Batch:
         kind, given["time"] = _times(sheet[column], sheet.decimal, may_lack=naming.is_history)
     for key, column in others.items():
         is_count = key in ("trials", "repeats", "period")
-        given[key] = values = sheet.numbers(column, is_count, not is_count)
+        given[key] = values = sheet.numbers(column, is_count, not is_count).copy()
         if is_count:
             is_fine = (values == values.round()) & (values >= 0) & (values <= MOST_ROUNDS)
             _refuse(column, values, ~is_fine, "must be a whole number from 0 to 1e15")
@@ -265,7 +258,7 @@ def read_batch(sheet: Sheet, problem: Problem, naming: Naming) -> Batch:
         given["id"] = ids_in([sheet[column] for column in naming.id], may_lack=naming.is_history)
     left_out = [i for i, c in enumerate(naming.outcomes) if c is None and "mean" not in others]
     names = [*(c or others.get("mean") for c in naming.outcomes), others.get("trials")]
-    return Batch(given, left_out, names, notes, kind=kind)
+    return Batch(given, left_out, names, notes, kind)
 
 
 def _times(cells: pd.Series, decimal: str, may_lack: bool) -> tuple[str, np.ndarray]:

@@ -21,7 +21,7 @@ from bayesbandit.schema.rows import Columns, Rows, columns_of, rows_of, taken
 MOST_ROUNDS = 10**15
 """In one row. Floats count exactly this far."""
 
-_ROUNDING = 1e-12  # Of a sum that was added up in another order.
+ROUNDING = 1e-12  # Of a sum that was added up in another order.
 
 
 def checked(problem: Problem, given: Columns, names: Sequence[Hashable] = ()) -> Columns:
@@ -99,13 +99,13 @@ def _from_totals(problem: Problem, given: Columns, names: Sequence[Hashable]) ->
 
 @np.errstate(all="ignore")
 def pooled(
-    problem: Problem, columns: Columns, signs: np.ndarray, cell: np.ndarray
+    problem: Problem, columns: Columns, cell: np.ndarray
 ) -> tuple[Columns, np.ndarray, np.ndarray]:
-    """Each cell's rows added or subtracted, as one total in a history's columns.
+    """Each cell's rows as one total in a history's columns. Negative repeats are subtracted.
 
     Also returns where that could be a total of some rounds, and where it comes to nothing.
     """
-    rounds, supports = signs * columns["repeats"], problem.outcomes.supports.values()
+    rounds, supports = columns["repeats"], problem.outcomes.supports.values()
 
     def summed(values: np.ndarray) -> np.ndarray:
         return np.column_stack([np.bincount(cell, own) for own in rounds * values.T])
@@ -119,7 +119,7 @@ def pooled(
     sums, has_sd = excess + trials * centre, ~np.isnan(last["sd"])
     is_whole = [support.is_discrete for support in supports]
     whole = np.where(is_whole, sums.round(), sums)
-    slack = _ROUNDING * np.bincount(cell, columns["repeats"])[:, None] * (abs(centre) + centre**2)
+    slack = ROUNDING * np.bincount(cell, abs(rounds))[:, None] * (abs(centre) + centre**2)
     lower, upper = (
         np.array([own.closed(own.lower, own.upper) for own in supports])
         .T[last["arm"]]
@@ -152,7 +152,10 @@ def as_given(columns: Columns) -> Columns:
 @np.errstate(all="ignore")
 def stand_ins(problem: Problem, columns: Columns, weight: np.ndarray) -> tuple[Rows, np.ndarray]:
     """Rows for a posterior, of which totals share out their ``weight``, and the source of each."""
-    rows, is_total = rows_of(columns).with_weight(weight), ~np.isnan(columns["trials"])
+    rows = rows_of(columns).with_weight(weight)
+    if "trials" not in columns:
+        return rows if weight.all() else rows[weight != 0], np.flatnonzero(weight)
+    is_total = ~np.isnan(columns["trials"])
     parts, sources = [rows[~is_total]], [np.flatnonzero(~is_total)]
     for position, support in enumerate(problem.outcomes.supports.values()):
         where = np.flatnonzero(is_total & ~np.isnan(rows.outcomes[:, position]))

@@ -251,3 +251,18 @@ def test_an_amendment_is_checked_with_what_it_keeps():
     with pytest.raises(bb.DataError, match="give None to clear it"):
         bandit.update("A", {"bought": 0}, id=1)
     assert bandit.history[["bought", "spend"]].to_numpy().tolist() == [[1, 12.5]]
+
+
+def test_rounds_are_amended_into_totals():
+    bandit = bb.Bandit(bb.models.gamma_poisson(["A", "B"]))
+    bandit.update_from(table((1, "A", 2), (2, "B", 0)), id="id")
+    bandit.update_from(table((1, "A", 7), (2, "B", 0)).assign(n=[3, 1]), trials="n")
+    assert bandit.history[["reward", "trials"]].to_numpy().tolist() == [[7, 3], [0, 1]]
+
+
+def test_the_log_shares_no_memory_with_a_table():
+    frame, bandit = table((1, "A", 0.0)).assign(repeats=2.0, propensity=0.5), bb.Bandit(MODEL)
+    before = frame.copy()
+    bandit.update_from(frame, id="id")
+    bandit.update("B", 1, id=1)
+    pd.testing.assert_frame_equal(frame, before)

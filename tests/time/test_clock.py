@@ -151,6 +151,34 @@ def test_a_discount_follows_the_clock():
     assert frequencies(bandit, 5).tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("is_table", [False, True])
+def test_a_time_with_no_rounds_stays_the_present(is_table):
+    bandit, whole = bb.Bandit(MODEL), bb.Bandit(MODEL)
+    bandit.update("A", 1.0, time=2, id=1)
+    if is_table:
+        bandit.update_from({"arm": ["B"], "reward": 0.0, "repeats": 0, "when": 9}, time="when")
+    else:
+        bandit.update("B", 0.0, repeats=0, time=9)
+    bandit.update("A", 1.0, time=3, id=1)
+    whole.update("A", 1.0, time=3)
+    whole.advance(9)
+    np.testing.assert_allclose(state(bandit), state(whole))
+
+
+def test_a_refused_file_leaves_the_times_that_it_would_have_changed(tmp_path):
+    bandit = bb.Bandit(bb.models.gaussian(["A", "B"]), discount=0.5)
+    bandit.update_from({"arm": ["B"] * 10_000, "reward": 0.0})
+    table([1, 5, 6]).assign(id=range(3)).to_csv(path := tmp_path / "log.csv")
+    bandit.update_from(path, time="when", id="id")
+    bandit.update("A", 3.0, time=4, id=0)
+    view, history = bandit.view(), bandit.history
+    with pytest.raises(bb.DataError, match="would undo"):
+        bandit.update_from(path, time="when")
+    assert bandit.view() is view
+    pd.testing.assert_frame_equal(bandit.history, history)
+    pd.testing.assert_frame_equal(view.log.to_frame(), history)
+
+
 def test_two_writers_merge_their_times(tmp_path):
     path, first, whole = tmp_path / "state.nc", bb.Bandit(MODEL), bb.Bandit(MODEL)
     first.update("A", 1.0, time=5)
