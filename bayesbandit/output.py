@@ -7,7 +7,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from itertools import count
@@ -75,12 +75,9 @@ def write_whole(path: str | os.PathLike[str], content: bytes | memoryview) -> No
 @contextmanager
 def progress_bar(description: str, total: int, is_shown: bool) -> Iterator[Callable[[int], None]]:
     """Yields the function that advances it."""
-    with _claiming_display():
-        if not is_shown:
-            yield lambda steps: None
-            return
-        with _progress(Console(stderr=True)) as progress:
-            yield partial(progress.advance, progress.add_task(description, total=total))
+    progress = _progress(Console(stderr=True))
+    with _claiming_display(), progress if is_shown else nullcontext():
+        yield partial(progress.advance, progress.add_task(description, total=total))
 
 
 @contextmanager

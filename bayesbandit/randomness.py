@@ -12,13 +12,15 @@ from bayesbandit.compiling import boxed
 
 type RandomSeed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | None
 
+_SEED_BYTES = 16
+
 
 def root_seed(random_seed: RandomSeed) -> int:
     """One integer from which all of an object's streams derive. A Generator is advanced."""
     if isinstance(random_seed, Integral) and random_seed >= 0:
         return int(random_seed)
     try:
-        return int.from_bytes(np.random.default_rng(random_seed).bytes(16))
+        return int.from_bytes(np.random.default_rng(random_seed).bytes(_SEED_BYTES))
     except (TypeError, ValueError):
         raise TypeError(
             "random_seed must be None, an integer of at least 0 or a numpy Generator, "
@@ -28,7 +30,7 @@ def root_seed(random_seed: RandomSeed) -> int:
 
 def derived_seed(seed: int, *purpose: str | int) -> int:
     """The seed of an independent stream. It depends on nothing but the arguments."""
-    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:16])
+    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:_SEED_BYTES])
 
 
 def generator(seed: int, *purpose: str | int) -> np.random.Generator:
