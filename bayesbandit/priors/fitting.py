@@ -1,31 +1,39 @@
-"""Learn the prior of the next experiment from a table of past ones."""
+"""Learn the prior of the next experiment: sample the shared variables, and sum up their draws.
+
+The draws are summed up by one Normal variable, ``learnt``, in the coordinates that PyMC samples in.
+A coordinate that is clearly not Normal, as the log of a scale seldom is, is bent: its normal score
+z gains multiples of log Φ(z) and -log Φ(-z). They make its tails exponential, as a power law is on
+a log scale, and keep the order of the draws.
+"""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count, product
+from operator import mul
+from typing import Any, NamedTuple
 
 import arviz as az
 import numpy as np
 import nutpie
-import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
+from pymc.model.fgraph import fgraph_from_model, model_deterministic, model_from_fgraph
+from pytensor.graph import Variable
+from pytensor.graph.replace import graph_replace
+from scipy import optimize, special, stats
 
-from bayesbandit.errors import DataError, InferenceError, ModelError, whole_number
+from bayesbandit.errors import InferenceError, ModelError, whole_number
+from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.density.coordinates import StandardisedPrior
-from bayesbandit.log.reading import Table, read_table
-from bayesbandit.log.sums import refuse_sums
-from bayesbandit.log.tables import Naming, read_batch
-from bayesbandit.log.totals import checked, stand_ins
+from bayesbandit.log.reading import Table
 from bayesbandit.model.problem import Problem, read_model
+from bayesbandit.model.reading.copying import copying, without_initial_values
 from bayesbandit.model.sharing import split_shared
 from bayesbandit.output import spinner
-from bayesbandit.priors import learnt
-from bayesbandit.priors.hierarchy import Experiments, Hierarchy
+from bayesbandit.priors.hierarchy import Experiments, Hierarchy, read_past
 from bayesbandit.randomness import RandomSeed, derived_seed, root_seed
-from bayesbandit.schema.cells import label_texts
-from bayesbandit.schema.rows import rows_of
+from bayesbandit.schema.fields import Layout
 
 _COLUMNS = ["arm", "reward", "trials", "context", "repeats", "mean", "sd", "check_sums"]
 # A fit is in doubt past any of these: R-hat, effective draws, and the share that diverged.
@@ -33,6 +41,9 @@ _MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGING = 1.05, 100, 0.005
 _CAUTIOUS = 0.95  # For a second fit. Longer steps would diverge in a heavy tail, and so cut it.
 # A covariance is too noisy to serve as a prior with fewer draws for each coordinate.
 _DRAWS_PER_COORDINATE = 10
+# A few hundred effective draws of a Normal variable seldom show more skew than this, or more than
+# twice as much kurtosis.
+_CLEAR_SKEW = 0.4
 
 
 def fit_prior(
@@ -83,7 +94,10 @@ def fit_prior(
     """
     if unknown := [name for name in columns if name not in _COLUMNS]:
         raise TypeError(f"fit_prior has no option {unknown[0]!r}. The table's are {_COLUMNS}.")
-    draws, chains = whole_number("draws", draws, 10), whole_number("chains", chains, 2)
+    draws, chains = (
+        whole_number("draws", draws, _DRAWS_PER_COORDINATE),
+        whole_number("chains", chains, 2),
+    )
     seed = root_seed(random_seed)
     problem = read_model(model, columns.get("context"), outcomes=outcomes)
     if problem.moves:
@@ -116,10 +130,10 @@ def fit_prior(
         )
 
     if point:
-        middle = learnt.constrained(problem, hierarchy.shared, np.median(free, axis=0)[None])
-        result = learnt.with_fixed(model, {name: value[0] for name, value in middle.items()})
+        middle = hierarchy.constrained(np.median(free, axis=0)[None])
+        result = with_fixed(model, {name: value[0] for name, value in middle.items()})
     else:
-        result = learnt.with_prior(model, hierarchy.shared, learnt.summarise(free))
+        result = with_prior(model, hierarchy.shared, summarise(free))
     result.idata, result.outcomes = idata, list(problem.outcomes.names)
     if hasattr(model, "contexts"):
         result.contexts = model.contexts
@@ -162,7 +176,7 @@ def _sample(
         ) from error
     shape = trace.posterior["free"].shape[:2]
     free = hierarchy.unconstrained(trace.posterior["free"].values.reshape(-1, size))
-    named = learnt.constrained(problem, hierarchy.shared, free)
+    named = hierarchy.constrained(free)
     source = problem.graph.source
     idata = az.from_dict(
         {"posterior": {name: v.reshape(shape + v.shape[1:]) for name, v in named.items()}},
@@ -194,58 +208,94 @@ def _doubts(idata: xr.DataTree) -> list[str]:
     return [doubt for doubt, is_fine in checks.items() if not is_fine]
 
 
-def read_past(
-    table: Table,
-    problem: Problem,
-    takes_any_arms: bool,
-    experiment: str,
-    *,
-    arm: str = "arm",
-    reward: Any = None,
-    context: Any = None,
-    check_sums: bool = True,
-    **others: str | None,
-) -> Experiments:
-    """If the model ``takes_any_arms``, all rows count as its first arm's, in cells of their own."""
-    named = context if isinstance(context, Mapping) and context else None
-    naming = Naming.of(problem, arm, reward, named, **others)
-    if experiment in naming.required:
-        raise DataError(f"The experiment needs a column of its own, not {experiment!r}.")
-    sheet = read_table(table, [*naming.required, experiment], naming.optional)
-    naming = naming.completed(sheet)
-    if sheet.frame.empty:
-        raise DataError("The table has no rows.")
-    with sheet.naming_rows():
-        experiments, labels = label_texts(sheet[experiment]), label_texts(sheet[arm])
-        if takes_any_arms:
-            frame = sheet.frame.copy(deep=False)
-            frame.isetitem(sheet.position(arm), [problem.arms.labels[0]] * len(frame))
+class BentNormal(NamedTuple):
+    """A Normal distribution. ``bends`` has the coefficients of ``_basis`` for some coordinates."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    bends: dict[int, np.ndarray]
+
+
+def _basis(score: Any, log_cdf: Callable[[Any], Any]) -> list[Any]:
+    return [score**0, score, log_cdf(score), -log_cdf(-score)]
+
+
+def summarise(draws: np.ndarray) -> BentNormal:
+    """Of draws shaped (draw, coordinate)."""
+    straight, bends = draws.copy(), {}
+    oddity = np.maximum(abs(stats.skew(draws)), stats.kurtosis(draws) / 2)
+    for i in np.flatnonzero(oddity > _CLEAR_SKEW).tolist():
+        score = special.ndtri((stats.rankdata(draws[:, i]) - 0.5) / len(draws))
+        basis = np.column_stack(_basis(score, special.log_ndtr))
+        bends[i] = optimize.lsq_linear(basis, draws[:, i], ([-np.inf, 0, 0, 0], np.inf)).x
+        straight[:, i] = draws[:, i].mean() + draws[:, i].std() * score
+    return BentNormal(straight.mean(axis=0), np.atleast_2d(np.cov(straight.T)), bends)
+
+
+def with_fixed(model: pm.Model, values: dict[str, np.ndarray]) -> pm.Model:
+    """A copy in which these variables are constants.
+
+    ``pm.do`` would make them ``pm.Data``, which a bandit would take for contexts.
+    """
+    with copying():
+        copy = _without_evidence(model, values)
+        graph, copies = fgraph_from_model(copy)
+        for name, value in values.items():
+            old = copies[copy[name]]
+            fixed = old.type.filter_variable(pt.constant(value, dtype=old.dtype)).copy()
+            graph.replace(old, model_deterministic(fixed, name, *old.owner.op.dims))
+        return model_from_fgraph(graph, mutate_fgraph=True)
+
+
+def with_prior(model: pm.Model, shared: Layout, summary: BentNormal) -> pm.Model:
+    """A copy in which the shared variables are worked out from ``learnt``."""
+    with copying(), _without_evidence(model, shared.shapes) as copy:
+        taken = {*copy.named_vars, *copy.coords}
+        names = (f"learnt_{i}".removesuffix("_1") for i in count(1))
+        name = next(n for n in names if taken.isdisjoint([n, f"{n}_element"]))
+        mean, covariance, bends = summary
+        scale = np.sqrt(covariance.diagonal())
+        if shared.size == 1:
+            learnt = pm.Normal(name, mean[0], scale[0])[None]
         else:
-            frame, labels = sheet.frame, _known(sheet[arm], problem)
-        batch = read_batch(replace(sheet, frame=frame), problem, naming)
-        if check_sums:
-            refuse_sums(sheet, arm, batch.totals, "check_sums=False", not takes_any_arms)
-        columns = checked(problem, batch.given, batch.names)
-    rows, source = rows_of(columns), np.flatnonzero(columns["repeats"])
-    rows, source = (
-        stand_ins(problem, columns, rows.weight) if "trials" in columns else (rows[source], source)
-    )
-    if not len(rows):
-        raise DataError("The table has no rounds.")
-    cell, cells = pd.MultiIndex.from_arrays([experiments[source], labels[source]]).factorize()
-    arms = np.empty(len(cells), np.int64)
-    arms[cell] = rows.arm
-    merged = replace(rows, arm=cell).merged()
-    by_cell = cells.get_level_values(0).factorize()[0]
-    return Experiments(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
+            copy.add_coord(f"{name}_element", _labels(copy, shared))
+            learnt = pm.MvNormal(name, mean, covariance, dims=f"{name}_element")
+        graphs: dict[Variable, Variable] = {}
+        for rv in (rv for rv in copy.free_RVs if rv.name in shared.shapes):
+            where, shape = shared.slices[rv.name], shared.shapes[rv.name]
+            free = learnt[where if shape else where.start]
+            if bent := [i for i in bends if where.start <= i < where.stop]:
+                terms = _basis((learnt[bent] - mean[bent]) / scale[bent], _log_cdf)
+                curved = sum(map(mul, terms, np.array([bends[i] for i in bent]).T))
+                free = learnt[bent].set(curved)[where if shape else where.start]
+            free = free.reshape(shape) if len(shape) > 1 else free
+            if (transform := copy.rvs_to_transforms[rv]) is not None:
+                free = transform.backward(free, *rv.owner.inputs)
+                [free] = graph_replace([free], graphs, strict=False) if graphs else [free]
+            graphs[rv] = pt.specify_shape(free, rv.type.shape).astype(rv.dtype)
+    with copying():
+        return pm.do(copy, graphs)
 
 
-def _known(cells: pd.Series, problem: Problem) -> np.ndarray:
-    try:
-        return problem.arms.positions(cells)
-    except DataError as error:
-        raise DataError(
-            f"{error.problem} This model tells its arms apart, or ties them together, so it needs "
-            "every arm of the past among its own.",
-            error.row,
-        ) from None
+def _log_cdf(score: Variable) -> Variable:
+    return pm.logcdf(pm.Normal.dist(), score)
+
+
+def _without_evidence(model: pm.Model, shared: Iterable[str]) -> pm.Model:
+    """A copy without the Potentials and data on these variables, which their posterior holds."""
+    graph, copies = fgraph_from_model(without_initial_values(model))
+    for term in (*model.potentials, *model.observed_RVs):
+        if depends_on([term], [model[name] for name in shared]):
+            graph.remove_output(graph.outputs.index(copies[term]))
+    return model_from_fgraph(graph, mutate_fgraph=True)
+
+
+def _labels(model: pm.Model, shared: Layout) -> list[str]:
+    labels = []
+    for name, shape in shared.shapes.items():
+        coords = [model.coords.get(dim) or () for dim in model.named_vars_to_dims.get(name, ())]
+        fits = tuple(map(len, coords)) == shape
+        value = model.rvs_to_values[model[name]].name
+        for index in product(*(coords if fits else map(range, shape))):
+            labels.append(f"{value}[{', '.join(map(str, index))}]" if index else value)
+    return labels

@@ -1,4 +1,4 @@
-"""The log density of many experiments that follow one model and share some of its variables.
+"""Many experiments that follow one model and share some variables: their rows, and log density.
 
 A shared variable appears once, and any other once for each experiment. Where the arms of an
 experiment are independent given the rest, a variable over the arms appears once for each *cell*: an
@@ -6,30 +6,38 @@ arm that some experiment tried. An experiment may then have any number of arms, 
 Small discrete variables of a cell are summed out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+import pandas as pd
 import pytensor
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.graph.replace import vectorize_graph
+from scipy import stats
 
 from bayesbandit.compiling import uninterrupted
-from bayesbandit.errors import ModelError
+from bayesbandit.errors import DataError, ModelError
 from bayesbandit.graph.nodes import PYTENSOR_LOCK, Reference, depends_on, parts_in, static_shape
 from bayesbandit.graph.program import exported, stabilised
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.inference.density.terms import ArmSlices, log_likelihood
+from bayesbandit.log.reading import Table, read_table
+from bayesbandit.log.sums import refuse_sums
+from bayesbandit.log.tables import Naming, read_batch
+from bayesbandit.log.totals import checked, stand_ins
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import Prior
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.model.sharing import Sharing
+from bayesbandit.schema.cells import label_texts
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
 
@@ -47,6 +55,60 @@ class Experiments(NamedTuple):
     rows: Rows
     cell: np.ndarray
     experiment: np.ndarray
+
+
+def read_past(
+    table: Table,
+    problem: Problem,
+    takes_any_arms: bool,
+    experiment: str,
+    *,
+    arm: str = "arm",
+    reward: Any = None,
+    context: Any = None,
+    check_sums: bool = True,
+    **others: str | None,
+) -> Experiments:
+    """If the model ``takes_any_arms``, all rows count as its first arm's, in cells of their own."""
+    named = context if isinstance(context, Mapping) and context else None
+    naming = Naming.of(problem, arm, reward, named, **others)
+    if experiment in naming.required:
+        raise DataError(f"The experiment needs a column of its own, not {experiment!r}.")
+    sheet = read_table(table, [*naming.required, experiment], naming.optional)
+    naming = naming.completed(sheet)
+    if sheet.frame.empty:
+        raise DataError("The table has no rows.")
+    with sheet.naming_rows():
+        experiments, labels = label_texts(sheet[experiment]), label_texts(sheet[arm])
+        if takes_any_arms:
+            frame = sheet.frame.copy(deep=False)
+            frame.isetitem(sheet.position(arm), [problem.arms.labels[0]] * len(frame))
+        else:
+            frame, labels = sheet.frame, _known(sheet[arm], problem)
+        batch = read_batch(replace(sheet, frame=frame), problem, naming)
+        if check_sums:
+            refuse_sums(sheet, arm, batch.totals, "check_sums=False", not takes_any_arms)
+        columns = checked(problem, batch.given, batch.names)
+    rows, source = stand_ins(problem, columns, columns["repeats"])
+    if not len(rows):
+        raise DataError("The table has no rounds.")
+    cell, cells = pd.MultiIndex.from_arrays([experiments[source], labels[source]]).factorize()
+    arms = np.empty(len(cells), np.int64)
+    arms[cell] = rows.arm
+    merged = replace(rows, arm=cell).merged()
+    by_cell = cells.get_level_values(0).factorize()[0]
+    return Experiments(replace(merged, arm=arms[merged.arm]), merged.arm, by_cell)
+
+
+def _known(cells: pd.Series, problem: Problem) -> np.ndarray:
+    try:
+        return problem.arms.positions(cells)
+    except DataError as error:
+        raise DataError(
+            f"{error.problem} This model tells its arms apart, or ties them together, so it needs "
+            "every arm of the past among its own.",
+            error.row,
+        ) from None
 
 
 class PooledDensity(NamedTuple):
@@ -77,6 +139,7 @@ class Hierarchy:
         model, free = self._model, {variable.name: variable for variable in form.free}
         self._shared = [free[name] for name in sharing.shared]
         self.shared = Layout({v.name: v.type.shape for v in self._shared})
+        self._places = np.r_[*(form.layout.slices[name] for name in sharing.shared)]
         own = [free[name] for name in sharing.own]
         self._check_evidence(sharing)
 
@@ -171,7 +234,10 @@ class Hierarchy:
         pilot = self._prior.draw_free(np.random.default_rng(0), _PILOT_DRAWS)
         if isinstance(self._form, StandardisedPrior):
             pilot = self._form.standardise(pilot)
-        low, middle, high = np.nanquantile(pilot, [0.25, 0.5, 0.75], axis=0)
+        middle, spread = (
+            np.nanquantile(pilot, 0.5, axis=0),
+            stats.iqr(pilot, axis=0, nan_policy="omit"),
+        )
         arms = np.empty(len(past.experiment), np.int64)
         arms[past.cell] = past.rows.arm
         with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
@@ -186,7 +252,7 @@ class Hierarchy:
             logp, gradient = compiled(point)
             return logp.item(), np.ascontiguousarray(gradient)
 
-        return PooledDensity(function, middle[origins], (high - low)[origins])
+        return PooledDensity(function, middle[origins], spread[origins])
 
     @pytensor.config.change_flags(cxx="", on_opt_error="ignore")
     def _graph(
@@ -244,13 +310,20 @@ class Hierarchy:
 
     def unconstrained(self, draws: np.ndarray) -> np.ndarray:
         """Draws of the start of a point, in PyMC's own coordinates whatever the form."""
-        if not isinstance(self._form, StandardisedPrior):
-            return draws
-        positions = self._prior.layout.positions()
-        where = np.concatenate([positions[name].ravel() for name in self.shared.shapes])
+        if isinstance(self._form, StandardisedPrior):
+            return self._form.centre(self._as_points(draws))[:, self._places]
+        return draws
+
+    def constrained(self, draws: np.ndarray) -> dict[str, np.ndarray]:
+        """The shared variables themselves, from unconstrained draws shaped (draw, coordinate)."""
+        named = self._model.layout.named(self._prior.parameters(self._as_points(draws)))
+        return {name: named[name].copy() for name in self.shared.shapes}
+
+    def _as_points(self, draws: np.ndarray) -> np.ndarray:
+        """Of one experiment. Its own variables are left at 0, since no shared one needs them."""
         points = np.zeros((len(draws), self._prior.layout.size))
-        points[:, where] = draws
-        return self._form.centre(points)[:, where]
+        points[:, self._places] = draws
+        return points
 
 
 def _total(terms: list[Variable]) -> Variable:

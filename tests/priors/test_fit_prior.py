@@ -15,9 +15,8 @@ import bayesbandit as bb
 from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.problem import read_model
 from bayesbandit.model.sharing import split_shared
-from bayesbandit.priors.fitting import read_past
-from bayesbandit.priors.hierarchy import Hierarchy
-from bayesbandit.priors.learnt import summarise, with_fixed, with_prior
+from bayesbandit.priors.fitting import summarise, with_fixed, with_prior
+from bayesbandit.priors.hierarchy import Hierarchy, read_past
 from bayesbandit.schema.fields import Layout
 
 GAUSSIAN = bb.models.hierarchical_gaussian(list("AB"), spread=1.0)
