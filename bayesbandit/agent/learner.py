@@ -41,6 +41,8 @@ class Learner:
         Its state as of the last update.
     """
 
+    settled: Any
+
     def __init__(
         self, agent: Agent, log: Log, rng: np.random.Generator, states: States | None
     ) -> None:

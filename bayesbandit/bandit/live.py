@@ -372,7 +372,7 @@ class Bandit:
             enter(log, batch)
             if sheet.file and len(sheet.frame):
                 log.provenance = log.provenance.with_file(
-                    sheet, naming.required, before, log.moment
+                    sheet, naming.required, before, log.moment, has_times=bool(batch.kind)
                 )
             if id is not None:
                 log.provenance = log.provenance.with_reading({"id": [*map(str, naming.id)]})

@@ -122,7 +122,12 @@ class Provenance:
         return replace(self.branched(before, key).branched(after), sources=sources)
 
     def with_file(
-        self, sheet: Sheet, columns: Sequence[Hashable], before: Moment, after: Moment
+        self,
+        sheet: Sheet,
+        columns: Sequence[Hashable],
+        before: Moment,
+        after: Moment,
+        has_times: bool,
     ) -> "Provenance":
         """As ``with_source``, but a file whose rows were read before must have changed nothing."""
         name, used = name_of(sheet), digest_of(sheet, columns)
@@ -132,8 +137,9 @@ class Provenance:
         whole = digest_of(sheet) if rivals and not is_all else used
         if used in rivals or self.has_read(sheet, whole):
             refuse_repeat(sheet.file, before, after, _AS_FRAME)
-        source = Source(name, used if is_all else sheet.sha256 or used, used)
-        return self.with_source(source, before, after)
+        # Times have been hashed as they were read, and a job first sees them as they were written.
+        digest = used if is_all and not has_times else sheet.sha256 or used
+        return self.with_source(Source(name, digest, used), before, after)
 
     def with_reading(self, reading: Mapping[str, Any]) -> "Provenance":
         return replace(self, reading={**self.reading, **reading})

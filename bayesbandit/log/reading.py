@@ -21,6 +21,7 @@ from pandas.io.common import get_handle, infer_compression
 
 from bayesbandit.errors import DataError
 from bayesbandit.schema.cells import TEXT, numbers
+from bayesbandit.schema.clock import times_in
 from bayesbandit.schema.labels import UNKNOWN, Labels, factorized, listing, plain, tidy
 
 type Table = pd.DataFrame | str | os.PathLike[str] | Any
@@ -86,6 +87,14 @@ class Sheet:
         values = numbers(self[column], self.decimal, is_whole, may_lack)
         self.parsed[self.position(column)] = UNCODED, values
         return values
+
+    def times(self, column: Hashable, may_lack: bool) -> tuple[str, np.ndarray]:
+        """Their kind, if there are any, and their numbers."""
+        cells = self[column]
+        times, is_read = np.full(len(cells), np.nan), cells.notna().to_numpy() | (not may_lack)
+        kind, times[is_read] = times_in(cells[is_read], self.decimal) if is_read.any() else ("", [])
+        self.parsed[self.position(column)] = UNCODED, times
+        return kind, times
 
     def positions(self, column: Hashable, labels: Labels) -> np.ndarray:
         self.parsed[self.position(column)] = coded = factorized(cells := self[column])

@@ -257,7 +257,9 @@ class Log:
         """The first rows may be many, so the log takes over their arrays if they are writeable."""
         start, n_rows = len(self), len(given["arm"])
         if start == 0:
-            self._columns = {name: np.require(c, requirements="CW") for name, c in given.items()}
+            self._columns = {
+                name: np.require(c, requirements=["C", "W"]) for name, c in given.items()
+            }
         elif n_rows:
             self._reserve(start + n_rows)
             self._write(slice(start, start + n_rows), given)

@@ -19,7 +19,6 @@ from bayesbandit.log.reading import EXACT, Sheet
 from bayesbandit.log.totals import MOST_ROUNDS
 from bayesbandit.model.problem import Problem
 from bayesbandit.schema.cells import utf8
-from bayesbandit.schema.clock import times_in
 from bayesbandit.schema.fields import DEFAULT_OUTCOME, TOTALS, Fields
 from bayesbandit.schema.labels import listing, plain, tidy
 from bayesbandit.schema.rows import Columns, columns_of
@@ -237,7 +236,8 @@ def read_batch(sheet: Sheet, problem: Problem, naming: Naming) -> Batch:
     named = naming.arm, naming.outcomes, naming.contexts
     given = columns_of(problem.schema.rows(sheet, *named, are_sums="trials" in others))
     if (column := others.pop("time", None)) is not None:
-        kind, given["time"] = _times(sheet[column], sheet.decimal, may_lack=naming.is_history)
+        # A history has none for its rows that came before any time was given.
+        kind, given["time"] = sheet.times(column, may_lack=naming.is_history)
     for key, column in others.items():
         is_count = key in ("trials", "repeats", "period")
         given[key] = values = sheet.numbers(column, is_count, not is_count).copy()
@@ -259,13 +259,6 @@ def read_batch(sheet: Sheet, problem: Problem, naming: Naming) -> Batch:
     left_out = [i for i, c in enumerate(naming.outcomes) if c is None and "mean" not in others]
     names = [*(c or others.get("mean") for c in naming.outcomes), others.get("trials")]
     return Batch(given, left_out, names, notes, kind)
-
-
-def _times(cells: pd.Series, decimal: str, may_lack: bool) -> tuple[str, np.ndarray]:
-    """Only a history may lack some: those of its rows that came before any time was given."""
-    times, is_read = np.full(len(cells), np.nan), cells.notna().to_numpy() | (not may_lack)
-    kind, times[is_read] = times_in(cells[is_read], decimal) if is_read.any() else ("", [])
-    return kind, times
 
 
 def _refuse(column: Hashable, values: np.ndarray, is_bad: np.ndarray, rule: str) -> None:

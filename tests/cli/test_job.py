@@ -120,6 +120,14 @@ def test_one_log_in_any_format_and_order(count, logs):
         assert count(f"{name} {logs}", "gaussian")["rounds"] == 30
 
 
+@pytest.mark.parametrize("time", [None, "day"])
+def test_a_log_that_was_counted_in_python_is_a_retry(count, time):
+    write("log.csv", "A,1,2026-03-01 B,0,2026-03-02", "arm,reward,day")
+    (bandit := bb.Bandit(MODEL)).update_from("log.csv", time=time)
+    bandit.save("s.nc")
+    assert count(f"log.csv {'--time day' * bool(time)}")["rounds"] == 2
+
+
 def test_two_days_with_the_same_rows(count):
     for name in ("09.csv", "10.csv"):
         write(name, "A,0 B,0", "arm,reward")

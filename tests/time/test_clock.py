@@ -83,6 +83,16 @@ def test_times_with_two_readings_or_none_are_refused(times, cause):
     assert bandit.history.empty
 
 
+@pytest.mark.parametrize("style", ["%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M", "%Y-%m-%dT%H:%M"])
+def test_a_file_is_known_with_its_times_written_another_way(tmp_path, style):
+    path, bandit = tmp_path / "log.csv", bb.Bandit(MODEL)
+    table(DAYS).to_csv(path, index=False)
+    bandit.update_from(path, time="when")
+    table(DAYS).to_csv(path, index=False, date_format=style)
+    with pytest.raises(bb.DataError, match="was given before"):
+        bandit.update_from(path, time="when")
+
+
 def test_a_clock_keeps_to_one_kind_of_time():
     bandit = bb.Bandit(MODEL)
     bandit.update("A", 1.0, time=3)
