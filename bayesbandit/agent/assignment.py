@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.agent.learner import View
-from bayesbandit.inference.engine import TOLERANCE, Marginals
+from bayesbandit.inference.engine import TOLERANCE
 from bayesbandit.inference.look import FEW
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Belief, mean_best_shares
 from bayesbandit.policies.base import Situation, propensities
 from bayesbandit.randomness import generator

@@ -15,10 +15,10 @@ from bayesbandit.inference.engine import (
     TOLERANCE,
     Chains,
     Draws,
-    Marginals,
     prior_chains,
 )
 from bayesbandit.inference.engines import choose_engine
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Posterior, best_shares
 from bayesbandit.inference.reuse import DEAR_TOLERANCE, MOST_KEPT, kept
 from bayesbandit.model.problem import Problem

@@ -7,7 +7,8 @@ import numpy as np
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.engine import Engine, Marginals, Refit
+from bayesbandit.inference.engine import Engine, Refit
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.model.problem import Problem
 from bayesbandit.randomness import Stream
 from bayesbandit.schema.rows import Rows, Timeline

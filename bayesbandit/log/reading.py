@@ -74,7 +74,7 @@ class Sheet:
         return hashlib.sha256(self.content).hexdigest() if self.content else ""
 
     def __contains__(self, column: Hashable) -> bool:
-        return plain(column) in map(plain, self.frame)
+        return plain(column) in self._header[1]
 
     def __getitem__(self, column: Hashable) -> pd.Series:
         if (position := self.position(column)) in self.faults:
@@ -102,9 +102,9 @@ class Sheet:
 
     def position(self, column: Hashable) -> int:
         """An exact name wins. Otherwise case and spacing do not matter."""
-        header = self.frame.columns.tolist()
-        found = [i for i, name in enumerate(header) if name == column]
-        found = found or [i for i, name in enumerate(header) if plain(name) == plain(column)]
+        header, by_plain = self._header
+        alike = by_plain.get(plain(column), [])
+        found = [i for i in alike if header[i] == column] or alike
         if len(found) > 1:
             raise DataError(f"The table has {len(found)} columns named {column!r}. Keep one.")
         if not found:
@@ -112,6 +112,14 @@ class Sheet:
                 f"The table has no column {column!r}. Its columns are {listing(header)}."
             )
         return found[0]
+
+    @cached_property
+    def _header(self) -> tuple[list[Hashable], dict[str, list[int]]]:
+        """The names, and the positions of each plain one. A table may have thousands."""
+        header, by_plain = self.frame.columns.tolist(), dict[str, list[int]]()
+        for position, name in enumerate(header):
+            by_plain.setdefault(plain(name), []).append(position)
+        return header, by_plain
 
     @contextmanager
     def naming_rows(self) -> Iterator[None]:

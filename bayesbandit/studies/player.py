@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayesbandit.errors import ModelError
-from bayesbandit.inference.engine import Marginals
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Belief, Posterior
 from bayesbandit.log.tally import RunningTally, Tally
 from bayesbandit.policies.base import Situation

@@ -9,7 +9,8 @@ from bayesbandit.inference.conjugate.family import BetaFamily, DirichletFamily, 
 from bayesbandit.inference.conjugate.gaussian import GaussianFamily, averaged_by_arm
 from bayesbandit.inference.conjugate.normal_inverse_gamma import NormalInverseGammaFamily
 from bayesbandit.inference.conjugate.recognition.matching import Conjugacy, conjugacy
-from bayesbandit.inference.engine import Engine, Marginals
+from bayesbandit.inference.engine import Engine
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.model.problem import Problem
 from bayesbandit.numerics import HALF_DIGITS, HELD, pieces
 from bayesbandit.randomness import Stream

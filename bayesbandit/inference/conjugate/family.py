@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayesbandit.compiling import kernel
-from bayesbandit.inference.engine import Marginals
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.numerics import TINY
 
 
@@ -116,23 +116,20 @@ class BetaFamily(AdditiveFamily):
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
         shapes = alpha, beta = hyper[..., 0], hyper[..., 1]
         trials = known[..., 0]
-        functions = _beta_cdf, special.betaincinv
         if self.match.likelihood in ("Bernoulli", "Binomial"):
-            return Marginals(functions, shapes, alpha / (alpha + beta), trials)
+            return Marginals(special.betaincinv, shapes, alpha / (alpha + beta), trials)
         # The wait for n successes is n / p, and a NegativeBinomial counts only the failures.
         with np.errstate(divide="ignore", invalid="ignore"):
             reciprocal_mean = np.where(alpha > 1, (alpha + beta - 1) / (alpha - 1), np.inf)
         shift = -trials if self.match.likelihood == "NegativeBinomial" else 0.0
-        return Marginals(functions, shapes, reciprocal_mean, trials, shift, is_reciprocal=True)
+        return Marginals(
+            special.betaincinv, shapes, reciprocal_mean, trials, shift, is_reciprocal=True
+        )
 
     def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
         p = special.expit(np.log(state[:, 0] / state[:, 1]) + tilt)
         prior, posterior = (stats.beta.logpdf(p, *s.T) for s in (self.prior, state))
         return p, np.sum(posterior - prior)
-
-
-def _beta_cdf(alpha: np.ndarray, beta: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return special.betainc(alpha, beta, x.clip(0, 1))
 
 
 @kernel(error_model="numpy")
@@ -184,11 +181,12 @@ class GammaFamily(AdditiveFamily):
     @np.errstate(divide="ignore")
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
         shape, rate, exposure = hyper[..., 0], hyper[..., 1], known[..., 0]
-        functions = _gamma_cdf, special.gammaincinv
         if self.match.likelihood == "Poisson":
-            return Marginals(functions, (shape,), shape, exposure / rate)
+            return Marginals(special.gammaincinv, (shape,), shape, exposure / rate)
         reciprocal_mean = 1 / (shape - 1).clip(0)
-        return Marginals(functions, (shape,), reciprocal_mean, rate / exposure, is_reciprocal=True)
+        return Marginals(
+            special.gammaincinv, (shape,), reciprocal_mean, rate / exposure, is_reciprocal=True
+        )
 
     def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
         rate = np.exp(tilt) * state[:, 0] / state[:, 1]
@@ -198,10 +196,6 @@ class GammaFamily(AdditiveFamily):
 
 def gamma_logpdf(x: np.ndarray, shape: np.ndarray, rate: np.ndarray) -> np.ndarray:
     return stats.gamma.logpdf(x, shape, scale=1 / rate)
-
-
-def _gamma_cdf(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return special.gammainc(shape, x.clip(0))
 
 
 @kernel()

@@ -18,7 +18,7 @@ from scipy import linalg, special
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.conjugate.family import Family, known_for
-from bayesbandit.inference.engine import Marginals
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.schema.rows import Rows
 
 # Rounding moves the posterior by about 1e-16 deviations times a column's length over its pivot.
@@ -65,7 +65,7 @@ class GaussianFamily(Family):
         spread = _over_root(known[..., 2:].reshape(shape), hyper)
         mean = np.matvec(spread, hyper[..., :-1, -1]).reshape(len(hyper), -1)
         return Marginals(
-            (special.ndtr, special.ndtri),
+            special.ndtri,
             (),
             np.zeros(mean.shape),
             np.sqrt(np.vecdot(spread, spread)).reshape(mean.shape),

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from bayesbandit.compiling import kernel
 from bayesbandit.inference.conjugate.family import Family, gamma_logpdf, known_for
-from bayesbandit.inference.engine import Marginals
+from bayesbandit.inference.marginals import Marginals
 from bayesbandit.numerics import TINY
 
 
@@ -43,7 +43,7 @@ class NormalInverseGammaFamily(Family):
         centre, kappa, alpha, beta = np.moveaxis(hyper, -1, 0)
         scale = np.sqrt(beta / (alpha * kappa))
         expectation = np.where(2 * alpha > 1, 0.0, np.nan)
-        return Marginals((special.stdtr, special.stdtrit), (2 * alpha,), expectation, scale, centre)
+        return Marginals(special.stdtrit, (2 * alpha,), expectation, scale, centre)
 
     def log_posterior_over_prior(self, state: np.ndarray, tilt: float) -> tuple[np.ndarray, float]:
         posterior = self.hyperparameters(state[None])[0]

@@ -1,0 +1,141 @@
+"""The exact distribution of each arm's value, and which of independent arms is best."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from bayesbandit.compiling import kernel
+
+# The normal scores at which a contest reads each arm's quantiles. They give P(best) to 0.00001, or
+# roughly, to 0.003. A crowd of arms takes every fourth of the fine ones.
+_FINE, _ROUGH, _CROWD = np.linspace(-8, 8, 801), np.linspace(-4, 4, 65), 500
+_TIED = 1e-4  # If more of an arm's mass falls on the same floats, only draws can break its ties.
+# On these scales a quantile is nearly a cubic in its score, so four of them give all rough ones.
+_SCALES = {
+    special.betaincinv: (special.logit, special.expit),
+    special.gammaincinv: (np.log, np.exp),
+}
+_FOUR = special.roots_hermitenorm(4)[0]
+_CUBIC = np.linalg.solve(np.vander(_FOUR).T, np.vander(_ROUGH, 4).T)
+
+
+class Marginals(NamedTuple):
+    """Each value is ``shift + scale * X``, or ``shift + scale / X`` if ``is_reciprocal``.
+
+    Attributes
+    ----------
+    quantile_of
+        SciPy's function for X, which takes ``shapes`` and then the level.
+    expectation : ndarray
+        E[X], or E[1/X]. It may be infinite, or NaN where it is undefined.
+    """
+
+    quantile_of: Any
+    shapes: tuple[np.ndarray, ...]
+    expectation: np.ndarray
+    scale: np.ndarray
+    shift: np.ndarray | float = 0.0
+    is_reciprocal: bool = False
+    are_independent: bool = True
+
+    def transformed(self, scale: np.ndarray, shift: np.ndarray) -> "Marginals":
+        return self._replace(scale=scale * self.scale, shift=scale * self.shift + shift)
+
+    @np.errstate(invalid="ignore")
+    def mean(self) -> np.ndarray:
+        return self.shift + np.where(self.scale == 0, 0.0, self.scale * self.expectation)
+
+    def at(self, index: Any) -> "Marginals":
+        """With each array indexed so."""
+        arrays = np.broadcast_arrays(self.expectation, self.scale, self.shift, *self.shapes)
+        expectation, scale, shift, *shapes = (array[index] for array in arrays)
+        return self._replace(expectation=expectation, scale=scale, shift=shift, shapes=(*shapes,))
+
+    @np.errstate(all="ignore")
+    def value(self, x: np.ndarray) -> np.ndarray:
+        spread = self.scale / x if self.is_reciprocal else self.scale * x
+        return self.shift + np.where(self.scale == 0, 0.0, spread)
+
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        levels = np.where((self.scale > 0) != self.is_reciprocal, level, 1 - level)
+        return self.value(self.quantile_of(*self.shapes, levels))
+
+    def prob_best(self, available: np.ndarray) -> np.ndarray | None:
+        """For one replication; None where quadrature cannot be trusted."""
+        contest = self.contest(available, is_rough=False)
+        return contest[0][0] if contest else None
+
+    @np.errstate(all="ignore")
+    def contest(self, available: np.ndarray, is_rough: bool) -> tuple[np.ndarray, ...] | None:
+        """P(best) and expected loss, shaped (replication, arm). None if arms tie or are dependent.
+
+        Quantiles are what costs, so arms with the same posterior share a row of a table of them.
+        """
+        if not self.are_independent:
+            return None
+        keys = np.array(np.broadcast_arrays(self.scale, self.shift, *self.shapes))
+        order = np.lexsort(flat := keys.reshape(len(keys), -1))
+        is_new = np.diff(flat[:, order], prepend=np.nan).any(axis=0)
+        (rows := np.empty(keys.shape[1:], np.int64)).flat[order] = is_new.cumsum() - 1
+        distinct = self.at(np.unravel_index(order[is_new, None], rows.shape))
+
+        levels = special.ndtr(_ROUGH if is_rough else _FINE[:: 4 if rows.size > _CROWD else 1])
+        if (quantile := self.quantile_of) in _SCALES and is_rough:
+            there, back = _SCALES[quantile]
+            x = back(there(quantile(*distinct.shapes, special.ndtr(_FOUR))) @ _CUBIC)
+        else:
+            x = quantile(*distinct.shapes, levels)
+        table = np.sort(distinct.value(x))
+        if not np.isfinite(table).all() or ((np.diff(table) == 0) @ np.diff(levels)).max() > _TIED:
+            return None
+
+        leaders = np.where(available, table[rows, len(levels) // 2], -np.inf).argmax(axis=1)
+        chances, losses, means = np.zeros(rows.shape), np.zeros((len(rows), 1)), self.mean()
+        logs = np.log(levels / levels[-1])
+        _sweep(table, logs, rows, np.flatnonzero(available), leaders, chances, losses)
+        losses = losses + (np.take_along_axis(means, leaders[:, None], axis=1) - means)
+        return chances / chances.sum(axis=1, keepdims=True), np.where(available, losses, np.inf)
+
+
+@kernel(error_model="numpy")
+def _sweep(
+    table: np.ndarray,
+    logs: np.ndarray,
+    rows: np.ndarray,
+    arms: np.ndarray,
+    leaders: np.ndarray,
+    chances: np.ndarray,
+    losses: np.ndarray,
+) -> None:
+    """Go up from the leader's lowest quantile, in cells in which no arm passes more than two.
+
+    A cell holds a known share of the law of the maximum. That is divided among the arms by how much
+    each raises the log of its CDF there, which treats equal arms equally. The leader's loss is the
+    area between its CDF and the maximum's.
+    """
+    last = len(logs) - 1
+    for r, leader in enumerate(leaders):
+        places = np.zeros(rows.shape[1], np.int64)
+        heights, rises = np.zeros(len(places)), np.zeros(len(places))
+        x = before = table[rows[r, leader], 0]
+        law = gap = 0.0
+        while x < np.inf:
+            following, rise, total = np.inf, 0.0, 0.0
+            for arm in arms:
+                row, j = rows[r, arm], int(places[arm])
+                while j < last and table[row, j + 1] <= x:
+                    j += 1
+                height = 0.0
+                if j < last:
+                    share = max(x - table[row, j], 0.0) / (table[row, j + 1] - table[row, j])
+                    height = logs[j] + (share * (logs[j + 1] - logs[j]) if share > 0 else 0.0)
+                    following = min(following, float(table[row, min(j + 2, last)]))
+                places[arm], rises[arm], heights[arm] = j, height - heights[arm], height
+                rise, total = rise + float(rises[arm]), total + height
+            mass, law = np.exp(total) - law, np.exp(total)
+            if x > before and rise > 0:
+                for arm in arms:
+                    chances[r, arm] += mass / rise * rises[arm]
+            losses[r, 0] += (x - before) * (gap + np.exp(heights[leader]) - law) / 2
+            before, x, gap = x, following, np.exp(heights[leader]) - law
