@@ -11,7 +11,7 @@ from math import inf, prod
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph import Apply, Constant, Variable, ancestors
+from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -23,11 +23,10 @@ from pytensor.tensor.subtensor import (
     IncSubtensor,
 )
 
-from bayesbandit.graph.nodes import SELECTING, core_op, depends_on, static_shape
+from bayesbandit.graph.nodes import SELECTING, core_op, dependents, depends_on, static_shape
 from bayesbandit.graph.numpy_ops import numpy_function
 from bayesbandit.graph.simplify import simplify
 
-_LINEAR_IN_ALL = (ps.Add, ps.Sub, ps.Neg, Join, MakeVector)
 _LINEAR_IN_FIRST = (*SELECTING, JoinDims, SplitDims, Repeat, Sum, ps.TrueDiv)
 
 type Interval = tuple[float, float]
@@ -55,29 +54,26 @@ _LEAST_VIOLATION = 1e-9
 
 
 def is_affine(graph: Variable, inputs: Iterable[Variable]) -> bool:
-    varying = set(inputs)
-    for node in toposort([graph]):
-        positions = {i for i, variable in enumerate(node.inputs) if variable in varying}
-        if positions:
-            if not _is_linear(node, positions):
-                return False
-            varying.update(node.outputs)
-    return True
+    varying = dependents([graph], inputs)
+    return all(_is_linear(node, varying) for node in toposort([graph]))
 
 
-def _is_linear(node: Apply, positions: set[int]) -> bool:
-    op = core_op(node.outputs[0])
-    if isinstance(op, ps.Mul | Dot):
-        return len(positions) == 1
-    if isinstance(op, ps.Switch):
-        return 0 not in positions
-    if isinstance(op, IncSubtensor | AdvancedIncSubtensor):
-        return positions <= {0, 1}
-    if isinstance(op, ps.Cast):
-        return node.outputs[0].dtype == "float64"
-    if isinstance(op, CumOp):
-        return op.mode == "add"
-    return isinstance(op, _LINEAR_IN_ALL) or (isinstance(op, _LINEAR_IN_FIRST) and positions == {0})
+def _is_linear(node: Apply, varying: set[Variable]) -> bool:
+    positions = {i for i, variable in enumerate(node.inputs) if variable in varying}
+    match op := core_op(node.outputs[0]):
+        case _ if not positions:
+            return True
+        case ps.Add() | ps.Sub() | ps.Neg() | Join() | MakeVector() | CumOp(mode="add"):
+            return True
+        case ps.Mul() | Dot():
+            return len(positions) == 1
+        case ps.Switch():
+            return 0 not in positions
+        case IncSubtensor() | AdvancedIncSubtensor():
+            return positions <= {0, 1}
+        case ps.Cast():
+            return node.outputs[0].dtype == "float64"
+    return isinstance(op, _LINEAR_IN_FIRST) and positions == {0}
 
 
 def exponent(graph: Variable, positive: Variable) -> float | None:
@@ -120,22 +116,21 @@ class Intervals:
         return self._known.get(variable, ANYTHING)
 
     def _bound(self, node: Apply) -> Interval:
-        op, inputs = getattr(node.op, "core_op", node.op), node.inputs
-        if isinstance(op, Elemwise):
-            return _elementwise(node, [self[variable] for variable in inputs])
-        if isinstance(op, (*SELECTING, Max, Min)) or (
-            isinstance(op, All | Any) and inputs[0].dtype == "bool"
-        ):
-            return self[inputs[0]]
-        if isinstance(op, Join | MakeVector):
-            return _hull([self[variable] for variable in inputs])
-        if isinstance(op, Sum):
-            terms = prod(static_shape(inputs[0])) / prod(static_shape(node.outputs[0]))
-            return _product(self[inputs[0]], (terms, terms))
-        if isinstance(op, Dot):
-            terms = static_shape(inputs[0])[-1]
-            return _product(_product(self[inputs[0]], self[inputs[1]]), (terms, terms))
-        return ANYTHING
+        inputs = node.inputs
+        match op := getattr(node.op, "core_op", node.op):
+            case Elemwise():
+                return _elementwise(node, [self[variable] for variable in inputs])
+            case Join() | MakeVector():
+                return _hull([self[variable] for variable in inputs])
+            case Sum():
+                terms = prod(static_shape(inputs[0])) / prod(static_shape(node.outputs[0]))
+                return _product(self[inputs[0]], (terms, terms))
+            case Dot():
+                terms = static_shape(inputs[0])[-1]
+                return _product(_product(self[inputs[0]], self[inputs[1]]), (terms, terms))
+            case All() | Any() if inputs[0].dtype == "bool":
+                return self[inputs[0]]
+        return self[inputs[0]] if isinstance(op, (*SELECTING, Max, Min)) else ANYTHING
 
 
 def drop_settled_switches(outputs: Sequence[Variable], bounds: Intervals) -> list[Variable]:
@@ -213,30 +208,34 @@ def violation(logp: Variable) -> Variable:
     Only the zero has to be exact. The rest guides a search, and may be rough.
     """
     distance = pt.constant(_LEAST_VIOLATION, dtype="float64")
-    for variable in ancestors([logp]):
-        op = core_op(variable)
-        if isinstance(op, ps.Switch):
-            condition, *branches = variable.owner.inputs
-            for branch, wanted in zip(branches, (False, True), strict=True):
-                if getattr(branch, "unique_value", None) == -np.inf:
-                    distance += _distance(condition, wanted).sum()
-        elif isinstance(op, ps.Log) and variable.owner.inputs[0].dtype == "bool":
-            distance += _distance(variable.owner.inputs[0], True).sum()
-    return simplify([pt.switch(logp > -np.inf, 0.0, distance)])[0]
+    for node in toposort([logp]):
+        match core_op(node.outputs[0]), node.inputs:
+            case ps.Switch(), [condition, first, _] if _is_impossible(first):
+                distance += _distance(condition, False).sum()
+            case ps.Switch(), [condition, _, second] if _is_impossible(second):
+                distance += _distance(condition, True).sum()
+            case ps.Log(), [condition] if condition.dtype == "bool":
+                distance += _distance(condition, True).sum()
+    return simplify([pt.switch(logp > -inf, 0.0, distance)])[0]
+
+
+def _is_impossible(logp: Variable) -> bool:
+    return getattr(logp, "unique_value", None) == -inf
 
 
 def _distance(condition: Variable, wanted: bool) -> Variable:
-    op, inputs = core_op(condition), condition.owner.inputs if condition.owner else []
-    if isinstance(op, ps.LT | ps.LE | ps.GT | ps.GE):
-        gap = pt.abs(inputs[0] - inputs[1]).astype("float64")
-        return pt.switch(pt.eq(condition, int(wanted)), 0.0, gap)
-    if isinstance(op, ps.AND | ps.OR):
-        combine = pt.add if isinstance(op, ps.AND) == wanted else pt.minimum
-        return combine(*(_distance(part, wanted) for part in inputs))
-    if isinstance(op, ps.Invert):
-        return _distance(inputs[0], not wanted)
-    if inputs and isinstance(condition.owner.op, DimShuffle):
-        return condition.owner.op(_distance(inputs[0], wanted))
-    if inputs and isinstance(condition.owner.op, All) and wanted:
-        return _distance(inputs[0], True).sum(axis=condition.owner.op.axis)
+    inputs = condition.owner.inputs if condition.owner else []
+    match op := core_op(condition):
+        case ps.LT() | ps.LE() | ps.GT() | ps.GE():
+            gap = pt.abs(inputs[0] - inputs[1]).astype("float64")
+            return pt.switch(pt.eq(condition, int(wanted)), 0.0, gap)
+        case ps.AND() | ps.OR():
+            combine = pt.add if isinstance(op, ps.AND) == wanted else pt.minimum
+            return combine(*(_distance(part, wanted) for part in inputs))
+        case ps.Invert():
+            return _distance(inputs[0], not wanted)
+        case DimShuffle():
+            return op(_distance(inputs[0], wanted))
+        case All() if wanted:
+            return _distance(inputs[0], True).sum(axis=op.axis)
     return pt.neq(condition, int(wanted)).astype("float64")

@@ -22,6 +22,7 @@ from pytensor.graph import Apply, Op, Variable, ancestors
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.random.type import RandomType
@@ -47,6 +48,15 @@ _JITTER_ULPS = 64
 
 def depends_on(outputs: Iterable[Variable], variables: Iterable[Variable]) -> bool:
     return not set(variables).isdisjoint(ancestors(list(outputs)))
+
+
+def dependents(outputs: Iterable[Variable], inputs: Iterable[Variable]) -> set[Variable]:
+    """The inputs, and whatever in the graphs is computed from them."""
+    found = set(inputs)
+    for node in toposort(outputs):
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 def core_op(variable: Variable) -> object:
@@ -147,20 +157,20 @@ class Reference:
 
 
 def _step(node: Apply) -> Any:
-    if isinstance(node.op, OpFromGraph):
-        return Reference(*inner_graph(node))
-    if isinstance(node.op, IfElse):
-        n = len(node.outputs)
-        return lambda test, *both: (both[:n] if test else both[n:])[slice(None) if n > 1 else 0]
-    if isinstance(node.op, CheckParameterValue):
-        # One invalid parameter fails the whole array, which then says nothing of its elements.
-        return lambda logp, *checks: logp if all(checks) else np.full(np.shape(logp), np.nan)
-    if isinstance(node.op, Sum) and not node.inputs[0].ndim:
-        return lambda x: x  # PyTensor counts on a rewrite to remove it.
-    if isinstance(core_op(node.outputs[0]), HasInnerGraph):
-        # A loop would compile its body to C.
-        with PYTENSOR_LOCK, pytensor.config.change_flags(cxx=""):
-            return performed(node)
+    match node.op:
+        case OpFromGraph():
+            return Reference(*inner_graph(node))
+        case IfElse(n_outs=n):
+            return lambda test, *both: (both[:n] if test else both[n:])[slice(None) if n > 1 else 0]
+        case CheckParameterValue():
+            # One invalid parameter fails the whole array, which then says nothing of its elements.
+            return lambda logp, *checks: logp if all(checks) else np.full(np.shape(logp), np.nan)
+        case Sum() if not node.inputs[0].ndim:
+            return lambda x: x  # PyTensor counts on a rewrite to remove it.
+        case HasInnerGraph() | Blockwise(core_op=HasInnerGraph()):
+            # A loop would compile its body to C.
+            with PYTENSOR_LOCK, pytensor.config.change_flags(cxx=""):
+                return performed(node)
     return performed(node)
 
 
@@ -190,8 +200,4 @@ def jittered(variable: Variable, value: Any, rng: np.random.Generator) -> Any:
 
 def numbers_computed(graphs: Iterable[Variable], inputs: Iterable[Variable]) -> int:
     """How many intermediate results depend on some inputs. An unknown length counts as one."""
-    varying = set(inputs)
-    for node in toposort(graphs):
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-    return sum(prod(filter(None, getattr(v.type, "shape", ()))) for v in varying)
+    return sum(prod(filter(None, getattr(v.type, "shape", ()))) for v in dependents(graphs, inputs))

@@ -6,13 +6,13 @@ through their own ``perform``, so any graph works, black-box ones included.
 """
 
 import pkgutil
-from functools import partial, reduce, singledispatch
+from functools import partial, reduce
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph import Apply, Constant, Op
+from pytensor.graph import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, AllocDiag, AllocEmpty, Join, MakeVector
 from pytensor.tensor.blockwise import Blockwise
@@ -36,17 +36,57 @@ _DIAGONAL_JITTER = 1e-12
 
 
 def numpy_function(node: Apply) -> Function:
-    return _convert(node.op, node)
+    dtype = getattr(node.outputs[0], "dtype", None)
+    match op := node.op:
+        case Elemwise(scalar_op=ps.IntDiv() | ps.Mod() | ps.Sqr()) if dtype == "bool":
+            return performed(node)  # NumPy would give integers.
+        case Elemwise() if is_vectorised(node):
+            return _elementwise(node)
+        case DimShuffle():
+            return _shuffle(op)
+        case CAReduce(scalar_op=ps.Add() | ps.Mul() | ps.AND() | ps.OR()):
+            ufunc = getattr(np, op.scalar_op.nfunc_spec[0])
+            return partial(ufunc.reduce, axis=op.axis if node.inputs[0].ndim else None, dtype=dtype)
+        case Subtensor() | AdvancedSubtensor():
+            return _lookup(node.inputs[1:], op.idx_list)
+        case Dot() | Blockwise(core_op=Dot()):
+            return np.matmul
+        case Reshape():
+            return lambda x, shape: x.reshape(shape)
+        case MakeVector():
+            return lambda *elements: np.array(elements, dtype)
+        case SpecifyShape() | CheckAndRaise():
+            return lambda x, *conditions: x
+        case Shape_i():
+            return lambda x: np.int64(x.shape[op.i])
+        case Alloc():
+            return lambda value, *shape: np.broadcast_to(value, shape)
+        case AllocEmpty():
+            # Stray memory, folded into a constant, would make a model differ from itself.
+            return lambda *shape: np.zeros(shape, dtype)
+        case Join(axis=axis):
+            return partial(_join, axis=axis, dtype=dtype)
+        case RandomVariable():
+            return partial(_draw_normal if type(op) is NormalRV else _draw, op)
+        # PyTensor or SciPy would loop over the batch of these in Python.
+        case Blockwise(core_op=Join(axis=axis)):
+            return partial(_join, axis=op.batch_ndim(node) + axis, dtype=dtype)
+        case Blockwise(core_op=AllocDiag(offset=0), inputs_sig=[[_]]):
+            return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0.0)
+        case Blockwise(core_op=Cholesky(lower=True)):
+            return _cholesky
+        case Blockwise(core_op=SolveTriangular(unit_diagonal=False, lower=lower, b_ndim=b_ndim)):
+            return partial(_solve, lower=lower, b_ndim=b_ndim)
+        case Blockwise(core_op=CholeskySolve(lower=True, b_ndim=b_ndim)):
+            return lambda root, b: _solve(root.mT, _solve(root, b, True, b_ndim), False, b_ndim)
+    return performed(node)
 
 
 def is_vectorised(node: Apply) -> bool:
     """False for the elementwise operations that PyTensor can only loop over in Python."""
-    return not isinstance(node.op, Elemwise) or _scalar_function(node) is not None
-
-
-@singledispatch
-def _convert(op: Op, node: Apply) -> Function:
-    return performed(node)
+    op = getattr(node.op, "scalar_op", None)
+    is_known = type(op) in (ps.Cast, *_SCALAR_FUNCTIONS) or getattr(op, "nfunc_spec", None)
+    return not isinstance(node.op, Elemwise) or bool(is_known)
 
 
 def _switch(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -100,34 +140,12 @@ def _with_batch_innermost(ufunc: np.ufunc, shape: tuple[int | None, ...]) -> Fun
     return lambda a, b: ufunc(a.transpose(order), b.transpose(order), order="C").transpose(back)
 
 
-def _scalar_function(node: Apply) -> Function | None:
-    scalar_op = node.op.scalar_op
-    if isinstance(scalar_op, ps.Cast):
-        return partial(np.asarray, dtype=node.outputs[0].dtype)
-    if type(scalar_op) in _SCALAR_FUNCTIONS:
-        return _SCALAR_FUNCTIONS[type(scalar_op)]
-    if getattr(scalar_op, "nfunc_spec", None) is None:
-        return None
-    name, arity, _ = scalar_op.nfunc_spec
-    ufunc = pkgutil.resolve_name(name if "." in name else f"numpy.{name}")
-    if arity == 2 and isinstance(ufunc, np.ufunc):
-        ufunc = _with_batch_innermost(ufunc, node.outputs[0].type.shape)
-    if len(node.inputs) == arity:
-        return ufunc
-    # Combine the small operands first, so that few passes are made over the large ones.
-    order = np.argsort([-sum(x.type.broadcastable) for x in node.inputs], kind="stable").tolist()
-    return lambda *values: reduce(ufunc, [values[position] for position in order])
-
-
-@_convert.register
-def _(op: Elemwise, node: Apply) -> Function:
-    function = _scalar_function(node)
-    if function is None:
-        return performed(node)
-    dtype = node.outputs[0].dtype
-    first = int(isinstance(op.scalar_op, ps.Switch | ps.Second))
-    if dtype == "bool" and isinstance(op.scalar_op, ps.IntDiv | ps.Mod | ps.Sqr):
-        return performed(node)
+def _elementwise(node: Apply) -> Function:
+    op, dtype = node.op.scalar_op, node.outputs[0].dtype
+    if isinstance(op, ps.Cast):
+        return partial(np.asarray, dtype=dtype)
+    function = _SCALAR_FUNCTIONS.get(type(op)) or _ufunc(node)
+    first = int(isinstance(op, ps.Switch | ps.Second))
     if dtype == "bool" or all(x.dtype == dtype for x in node.inputs[first:]):
         return function
     return lambda *values: function(
@@ -135,8 +153,20 @@ def _(op: Elemwise, node: Apply) -> Function:
     )
 
 
-@_convert.register
-def _(op: DimShuffle, node: Apply) -> Function:
+def _ufunc(node: Apply) -> Function:
+    """The function of NumPy or SciPy that PyTensor names for the operation."""
+    name, arity, _ = node.op.scalar_op.nfunc_spec
+    ufunc = pkgutil.resolve_name(name if "." in name else f"numpy.{name}")
+    if arity == 2 and isinstance(ufunc, np.ufunc):
+        ufunc = _with_batch_innermost(ufunc, node.outputs[0].type.shape)
+    if len(node.inputs) == arity:
+        return ufunc
+    # Combine the small operands first, so that few passes are made over the large ones.
+    order = sorted(range(node.nin), key=lambda i: -sum(node.inputs[i].type.broadcastable))
+    return lambda *values: reduce(ufunc, [values[position] for position in order])
+
+
+def _shuffle(op: DimShuffle) -> Function:
     order = (*op.drop, *op.shuffle)
     index = (0,) * len(op.drop) + tuple(None if a == "x" else slice(None) for a in op.new_order)
     if order == tuple(sorted(order)):
@@ -144,64 +174,11 @@ def _(op: DimShuffle, node: Apply) -> Function:
     return lambda x: x.transpose(order)[index]
 
 
-@_convert.register
-def _(op: Dot, node: Apply) -> Function:
-    return np.matmul
-
-
-@_convert.register
-def _(op: Reshape, node: Apply) -> Function:
-    return lambda x, shape: x.reshape(shape)
-
-
-@_convert.register
-def _(op: MakeVector, node: Apply) -> Function:
-    return lambda *elements: np.array(elements, op.dtype)
-
-
-@_convert.register
-def _(op: CAReduce, node: Apply) -> Function:
-    if type(op.scalar_op) not in (ps.Add, ps.Mul, ps.AND, ps.OR):
-        return performed(node)
-    ufunc = getattr(np, op.scalar_op.nfunc_spec[0])
-    axis = op.axis if node.inputs[0].ndim else None
-    return partial(ufunc.reduce, axis=axis, dtype=node.outputs[0].dtype)
-
-
-@_convert.register(Subtensor)
-@_convert.register(AdvancedSubtensor)
-def _(op: Subtensor, node: Apply) -> Function:
-    if all(isinstance(index, Constant) for index in node.inputs[1:]):
-        fixed = unflatten_index_variables([index.data for index in node.inputs[1:]], op.idx_list)
+def _lookup(flat_indices: list[Variable], pattern: tuple[Any, ...]) -> Function:
+    if all(isinstance(index, Constant) for index in flat_indices):
+        fixed = unflatten_index_variables([index.data for index in flat_indices], pattern)
         return lambda x, *indices: x[fixed]
-    return lambda x, *indices: x[unflatten_index_variables(indices, op.idx_list)]
-
-
-@_convert.register(SpecifyShape)
-@_convert.register(CheckAndRaise)
-def _(op: Op, node: Apply) -> Function:
-    return lambda x, *conditions: x
-
-
-@_convert.register
-def _(op: Shape_i, node: Apply) -> Function:
-    return lambda x: np.int64(x.shape[op.i])
-
-
-@_convert.register
-def _(op: Alloc, node: Apply) -> Function:
-    return lambda value, *shape: np.broadcast_to(value, shape)
-
-
-@_convert.register
-def _(op: AllocEmpty, node: Apply) -> Function:
-    # Stray memory, folded into a constant, would make a model differ from itself.
-    return lambda *shape: np.zeros(shape, op.dtype)
-
-
-@_convert.register
-def _(op: Join, node: Apply) -> Function:
-    return partial(_join, axis=op.axis, dtype=node.outputs[0].dtype)
+    return lambda x, *indices: x[unflatten_index_variables(indices, pattern)]
 
 
 def _join(*parts: Any, axis: int, dtype: str) -> Any:
@@ -216,74 +193,24 @@ def _join(*parts: Any, axis: int, dtype: str) -> Any:
     return np.rollaxis(joined, 0, axis + 1)
 
 
-@_convert.register
-def _(op: RandomVariable, node: Apply) -> Function:
-    def draw(rng: np.random.Generator, size: Any, *parameters: Any) -> list[Any]:
-        shape = None if size is None else tuple(size)
-        if isinstance(op, MvNormalRV):
-            mean, covariance = parameters
-            parameters = mean, covariance * (1 + _DIAGONAL_JITTER * np.eye(covariance.shape[-1]))
-        return [rng, np.asarray(op.rng_fn(rng, *map(np.asarray, parameters), shape), op.dtype)]
-
-    def draw_normal(rng: np.random.Generator, size: Any, mu: Any, sigma: Any) -> list[Any]:
-        """The same numbers as ``rng.normal``, which is slow to broadcast its parameters."""
-        if np.min(sigma, initial=0) < 0:
-            raise ValueError("scale < 0")
-        shape = np.broadcast_shapes(np.shape(mu), np.shape(sigma)) if size is None else tuple(size)
-        noise = rng.standard_normal(shape)
-        noise *= sigma
-        noise += mu
-        return [rng, np.asarray(noise, op.dtype)]
-
-    return draw_normal if type(op) is NormalRV else draw
+def _draw(op: RandomVariable, rng: np.random.Generator, size: Any, *parameters: Any) -> list[Any]:
+    if isinstance(op, MvNormalRV):
+        mean, covariance = parameters
+        parameters = mean, covariance * (1 + _DIAGONAL_JITTER * np.eye(covariance.shape[-1]))
+    drawn = op.rng_fn(rng, *map(np.asarray, parameters), None if size is None else tuple(size))
+    return [rng, np.asarray(drawn, op.dtype)]
 
 
-@_convert.register
-def _(op: Blockwise, node: Apply) -> Function:
-    return _convert_batched(op.core_op, node, op.batch_ndim(node)) or performed(node)
-
-
-@singledispatch
-def _convert_batched(op: Op, node: Apply, n_batch: int) -> Function | None:
-    """For operations whose batch PyTensor or SciPy would loop over in Python."""
-    return None
-
-
-@_convert_batched.register
-def _(op: Join, node: Apply, n_batch: int) -> Function:
-    return partial(_join, axis=n_batch + op.axis, dtype=node.outputs[0].dtype)
-
-
-@_convert_batched.register
-def _(op: AllocDiag, node: Apply, n_batch: int) -> Function | None:
-    if op.offset or node.inputs[0].ndim > n_batch + 1:
-        return None
-    return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0.0)
-
-
-@_convert_batched.register
-def _(op: Dot, node: Apply, n_batch: int) -> Function:
-    return np.matmul
-
-
-@_convert_batched.register
-def _(op: Cholesky, node: Apply, n_batch: int) -> Function | None:
-    if not op.lower:
-        return None
-    return _cholesky
-
-
-@_convert_batched.register
-def _(op: SolveTriangular, node: Apply, n_batch: int) -> Function | None:
-    return (
-        None if op.unit_diagonal else partial(_solve_triangular, lower=op.lower, b_ndim=op.b_ndim)
-    )
-
-
-@_convert_batched.register
-def _(op: CholeskySolve, node: Apply, n_batch: int) -> Function | None:
-    solve = partial(_solve_triangular, b_ndim=op.b_ndim)
-    return (lambda root, b: solve(root.mT, solve(root, b, True), False)) if op.lower else None
+def _draw_normal(
+    op: NormalRV, rng: np.random.Generator, size: Any, mu: Any, sigma: Any
+) -> list[Any]:
+    """The same numbers as ``rng.normal``, which is slow to broadcast its parameters."""
+    if np.min(sigma, initial=0) < 0:
+        raise ValueError("scale < 0")
+    noise = rng.standard_normal(np.broadcast(mu, sigma).shape if size is None else tuple(size))
+    noise *= sigma
+    noise += mu
+    return [rng, np.asarray(noise, op.dtype)]
 
 
 def _cholesky(x: np.ndarray) -> np.ndarray:
@@ -306,8 +233,8 @@ def _factorise(matrices: np.ndarray) -> None:
             a[:] = np.nan
 
 
-def _solve_triangular(matrix: Any, b: Any, lower: bool, b_ndim: int) -> Any:
-    """Substitution, a row at a time but over the whole batch."""
+def _solve(matrix: Any, b: Any, lower: bool, b_ndim: int) -> Any:
+    """A triangular system by substitution, a row at a time but over the whole batch."""
     columns = b[..., None] if b_ndim == 1 else b
     size = matrix.shape[-1]
     batch = np.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])

@@ -5,9 +5,9 @@ graph with its numbers left out, so models that differ only in hyperparameters s
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pytensor
@@ -22,14 +22,14 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.rewriting.basic import EquilibriumGraphRewriter, in2out
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Dot
-from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.rewriting.blockwise import blockwise_of
+from pytensor.tensor.rewriting.math import is_neg
 from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, Function, core_op
+from bayesbandit.graph.nodes import PYTENSOR_LOCK, Function, core_op, dependents
 from bayesbandit.graph.numpy_ops import is_vectorised, numpy_function
 
 type BatchShape = tuple[int | None, ...]
@@ -45,38 +45,66 @@ _UNWANTED_REWRITES = (
 
 TRUSTED = ("pytensor.", "pymc.", "bayesbandit.")
 
-_plans: LRUCache[tuple[Any, ...], "_Plan | None"] = LRUCache(maxsize=1024)
+_plans: LRUCache[tuple[Any, ...], "Program | None"] = LRUCache(maxsize=1024)
+
+type _Instruction = tuple[Function, list[int], int | slice, list[int]]
+"""A function, the registers that it reads, those it writes, and those never read again."""
 
 
 class Program:
-    """A batched function. An output has length 1, or no axis, where it does not vary."""
+    """A batched function. An output has length 1, or no axis, where it does not vary.
 
-    def __init__(self, plan: "_Plan", numbers: Sequence[np.ndarray]) -> None:
-        self._registers = registers = list(plan.registers)
-        registers[plan.n_inputs : plan.n_inputs + len(numbers)] = numbers
-        self._n_inputs, self._outputs, self._steps = plan.n_inputs, plan.outputs, plan.steps
-        self._run(plan.setup, registers)
+    The graph takes ``n_inputs`` inputs, and then a model's numbers. Until it is ``given`` those,
+    the program is only a plan.
+    """
+
+    def __init__(self, graph: FunctionGraph, n_inputs: int) -> None:
+        # What reads only the model's numbers comes first, and runs once.
+        varying = dependents(graph.outputs, graph.inputs[:n_inputs])
+        nodes = sorted(toposort(graph.outputs), key=lambda node: node.outputs[0] in varying)
+        constants = [v for v in ancestors(graph.outputs) if isinstance(v, Constant)]
+        variables = [*graph.inputs, *constants, *(v for node in nodes for v in node.outputs)]
+        slot = {variable: position for position, variable in enumerate(variables)}
+        last_reader = {v: node for node in nodes for v in node.inputs if v not in graph.outputs}
+
+        def instruction(node: Apply) -> _Instruction:
+            first = slot[node.outputs[0]]
+            target = first if node.nout == 1 else slice(first, first + node.nout)
+            spent = [slot[v] for v in set(node.inputs) if last_reader.get(v) is node]
+            return numpy_function(node), [slot[v] for v in node.inputs], target, spent
+
+        self._setup = [instruction(node) for node in nodes if node.outputs[0] not in varying]
+        self._steps = [instruction(node) for node in nodes[len(self._setup) :]]
+        self._registers = [getattr(variable, "data", None) for variable in variables]
+        self._n_inputs, self._outputs = n_inputs, [slot[v] for v in graph.outputs]
+
+    def given(self, numbers: Sequence[np.ndarray]) -> Self:
+        program: Self = copy(self)
+        program._registers = self._registers.copy()
+        program._registers[self._n_inputs : self._n_inputs + len(numbers)] = numbers
+        _run(self._setup, program._registers)
+        return program
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
         registers = self._registers.copy()
         registers[: self._n_inputs] = inputs
         if self._steps:
-            self._run(self._steps, registers)
+            _run(self._steps, registers)
         return [registers[output] for output in self._outputs]
 
-    @staticmethod
-    @np.errstate(all="ignore")
-    def _run(steps: Sequence["_Instruction"], registers: list[Any]) -> None:
-        for function, sources, target, spent in steps:
-            if len(sources) == 1:
-                registers[target] = function(registers[sources[0]])
-            elif len(sources) == 2:
-                registers[target] = function(registers[sources[0]], registers[sources[1]])
-            else:
-                registers[target] = function(*[registers[source] for source in sources])
-            # Freed memory is reused while it is still in the processor's cache.
-            for source in spent:
-                registers[source] = None
+
+@np.errstate(all="ignore")
+def _run(steps: Sequence[_Instruction], registers: list[Any]) -> None:
+    for function, sources, target, spent in steps:
+        if len(sources) == 1:
+            registers[target] = function(registers[sources[0]])
+        elif len(sources) == 2:
+            registers[target] = function(registers[sources[0]], registers[sources[1]])
+        else:
+            registers[target] = function(*[registers[source] for source in sources])
+        # Freed memory is reused while it is still in the processor's cache.
+        for source in spent:
+            registers[source] = None
 
 
 def compile_batched(inputs: Mapping[Variable, BatchShape], outputs: Sequence[Variable]) -> Program:
@@ -102,9 +130,9 @@ def _compile(
     with PYTENSOR_LOCK:
         if key not in _plans:
             graph = _batched_graph({**inputs, **dict.fromkeys(numbers, ())}, outputs, wrt)
-            _plans[key] = None if graph is None else _Plan.of(graph, len(inputs))
+            _plans[key] = None if graph is None else Program(graph, len(inputs))
         plan = _plans[key]
-    return None if plan is None else Program(plan, [number.data for number in numbers])
+    return None if plan is None else plan.given([number.data for number in numbers])
 
 
 def _is_incidental(variable: Variable) -> bool:
@@ -186,70 +214,21 @@ def _batched_graph(
     return None if wrt and not all(map(is_vectorised, graph.apply_nodes)) else graph
 
 
-type _Instruction = tuple[Function, list[int], int | slice, list[int]]
-"""A function, the registers that it reads, those it writes, and those never read again."""
-
-
-@dataclass(frozen=True)
-class _Plan:
-    n_inputs: int
-    registers: list[Any]
-    setup: list[_Instruction]
-    steps: list[_Instruction]
-    outputs: list[int]
-
-    @classmethod
-    def of(cls, graph: FunctionGraph, n_inputs: int) -> "_Plan":
-        """Steps that read only the model's numbers run once, as setup."""
-        nodes = list(toposort(graph.outputs))
-        constants = [v for v in ancestors(graph.outputs) if isinstance(v, Constant)]
-        variables = [*graph.inputs, *constants, *(v for node in nodes for v in node.outputs)]
-        slot = {variable: position for position, variable in enumerate(variables)}
-        varying = set(graph.inputs[:n_inputs])
-        last_reader = {variable: node for node in nodes for variable in node.inputs}
-        setup: list[_Instruction] = []
-        steps: list[_Instruction] = []
-        for node in nodes:
-            first = slot[node.outputs[0]]
-            target = first if len(node.outputs) == 1 else slice(first, first + len(node.outputs))
-            step = (numpy_function(node), [slot[v] for v in node.inputs], target)
-            if varying.isdisjoint(node.inputs) and not isinstance(node.op, RandomVariable):
-                setup.append((*step, []))
-                continue
-            varying.update(node.outputs)
-            spent = {v for v in node.inputs if last_reader[v] is node and v not in graph.outputs}
-            steps.append((*step, [slot[variable] for variable in spent]))
-        registers = [getattr(variable, "data", None) for variable in variables]
-        return cls(n_inputs, registers, setup, steps, [slot[v] for v in graph.outputs])
-
-
-def _negated(variable: Variable) -> Variable | None:
-    """``x``, if the variable is ``-x``."""
-    node = variable.owner
-    match core_op(variable):
-        case ps.Neg():
-            return node.inputs[0]
-        case ps.Mul() if getattr(node.inputs[0], "unique_value", None) == -1:
-            return node.inputs[1] if len(node.inputs) == 2 else None
-    return None
-
-
 @node_rewriter([pt.switch])
 def _share_branches(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """``switch(c, f(a), f(b))`` is ``f(switch(c, a, b))``, at half the cost: a logit's logp."""
     condition, first, second = node.inputs
     if first.type != second.type or first.dtype != "float64":
         return None
-    if (a := _negated(first)) is second:
+    if (a := is_neg(first)) is second:
         return [second * pt.switch(condition, -1.0, 1.0)]
-    if (b := _negated(second)) is first:
+    if (b := is_neg(second)) is first:
         return [first * pt.switch(condition, 1.0, -1.0)]
     if a is not None and b is not None:
         return [-pt.switch(condition, a, b)]
-    if not (first.owner and second.owner and first.owner.op == second.owner.op):
-        return None
-    if isinstance(first.owner.op, Elemwise) and len(first.owner.inputs) == 1:
-        return [first.owner.op(pt.switch(condition, *first.owner.inputs, *second.owner.inputs))]
+    match first.owner:
+        case Apply(op=Elemwise() as op, inputs=[a]) if second.owner and second.owner.op == op:
+            return [op(pt.switch(condition, a, *second.owner.inputs))]
     return None
 
 
@@ -259,11 +238,10 @@ def _indicator(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     condition, *branches = node.inputs
     values = [getattr(branch, "unique_value", None) for branch in branches]
     [output] = node.outputs
-    if condition.dtype != "bool" or condition.type.shape != output.type.shape:
-        return None
-    if values not in ([0, 1], [1, 0]):
-        return None
-    return [(condition if values[0] else ~condition).astype(output.dtype)]
+    is_mask = condition.dtype == "bool" and condition.type.shape == output.type.shape
+    if is_mask and values in ([0, 1], [1, 0]):
+        return [(condition if values[0] else ~condition).astype(output.dtype)]
+    return None
 
 
 @node_rewriter([pt.log1mexp])
@@ -271,27 +249,25 @@ def _survival(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """PyMC writes a log survival function as the complement of its guarded complement."""
 
     def complement(variable: Variable) -> Variable | None:
-        if isinstance(op := core_op(variable), ps.Log1mexp):
-            return variable.owner.inputs[0]
-        if isinstance(op, ps.Switch):
-            condition, *branches = variable.owner.inputs
-            found = [pt.log1mexp(b) if b.owner is None else complement(b) for b in branches]
-            return None if None in found else pt.switch(condition, *found)
+        match core_op(variable):
+            case ps.Log1mexp():
+                return variable.owner.inputs[0]
+            case ps.Switch():
+                condition, *branches = variable.owner.inputs
+                found = [pt.log1mexp(b) if b.owner is None else complement(b) for b in branches]
+                return None if None in found else pt.switch(condition, *found)
         return None
 
     result = complement(node.inputs[0])
     return [result] if result is not None and result.type == node.outputs[0].type else None
 
 
-@node_rewriter([Blockwise])
+@node_rewriter([blockwise_of(Subtensor | AdvancedSubtensor)])
 def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """Index by a batched index in one step. PyTensor would loop over the batch."""
-    op = node.op.core_op
-    if not isinstance(op, Subtensor | AdvancedSubtensor):
-        return None
     source, *flat_indices = node.inputs
     n_batch = node.op.batch_ndim(node)
-    indices = unflatten_index_variables(flat_indices, op.idx_list)
+    indices = unflatten_index_variables(flat_indices, node.op.core_op.idx_list)
     arrays = {axis: i for axis, i in enumerate(indices) if not isinstance(i, slice)}
     slices = [index for index in indices if isinstance(index, slice)]
     if any(s != slice(None) for s in slices) or any(a.dtype == "bool" for a in arrays.values()):
@@ -318,10 +294,10 @@ def _gather(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return [gathered]
 
 
-@node_rewriter([Blockwise])
+@node_rewriter([blockwise_of(Dot)])
 def _outer_matmul(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """Every row's features times every particle's weights is a single matrix product."""
-    if not isinstance(node.op.core_op, Dot) or node.op.batch_ndim(node) != 2:
+    if node.op.batch_ndim(node) != 2:
         return None
     left, right = node.inputs
     if left.type.broadcastable[2] and right.type.broadcastable[3]:
@@ -334,10 +310,10 @@ def _outer_matmul(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return None
 
 
-@node_rewriter([Blockwise])
+@node_rewriter([blockwise_of(Dot)])
 def _sum_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """Compiled code would call BLAS once for each row's tiny inner product."""
-    if not isinstance(node.op.core_op, Dot) or not all(node.outputs[0].type.broadcastable[-2:]):
+    if not all(node.outputs[0].type.broadcastable[-2:]):
         return None
     left, right = node.inputs
     return [(left[..., 0, :] * right[..., 0]).sum(axis=-1)[..., None, None]]

@@ -1,12 +1,13 @@
 """Draw from graphs with random variables, a batch at a time."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph import Constant, Variable, ancestors
+from pytensor.graph import Apply, Constant, Variable, graph_inputs
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
@@ -14,8 +15,8 @@ from scipy import stats
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import TINY, Intervals, drop_settled_switches
-from bayesbandit.graph.nodes import Reference, static_shape
-from bayesbandit.graph.program import Program, compile_batched
+from bayesbandit.graph.nodes import Function, Reference, static_shape
+from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.simplify import simplify
 
 # These are drawn by shifting a standard Normal and by SciPy's quantiles. PyMC's quantiles of the
@@ -70,29 +71,17 @@ class ForwardSampler:
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], by_quantile: bool = False
     ) -> None:
         self._shapes = [static_shape(output) for output in outputs]
-        if by_quantile:
-            outputs = self._through_quantiles(outputs)
-        self._inputs, self._outputs = list(inputs), list(outputs)
-        self._generators = [
-            v for v in ancestors(outputs) if isinstance(v.type, RandomType) and v.owner is None
-        ]
-        nodes = toposort(outputs)
-        random_nodes = [n for n in nodes if any(isinstance(v.type, RandomType) for v in n.inputs)]
-        self._program: Program | None = None
-        if all(isinstance(n.op, RandomVariable) and n.op.ndims_params for n in random_nodes):
-            self._compile()
-        else:
-            self._reference = Reference(inputs, outputs)
-
-    @property
-    def is_vectorised(self) -> bool:
-        return self._program is not None
+        outputs = _through_quantiles(outputs) if by_quantile else outputs
+        self.is_vectorised = all(
+            isinstance(node.op, RandomVariable) and node.op.ndims_params
+            for node in toposort(outputs)
+            if any(isinstance(variable.type, RandomType) for variable in node.inputs)
+        )
+        self._draw = (_all_at_once if self.is_vectorised else _one_at_a_time)(inputs, outputs)
 
     def __call__(self, rng: np.random.Generator, n: int, *inputs: np.ndarray) -> list[np.ndarray]:
         try:
-            if self._program is None:
-                return self._one_at_a_time(rng, n, inputs)
-            draws = self._program(np.zeros(n), *[rng] * len(self._generators), *inputs)
+            draws = self._draw(rng, n, *inputs)
         except ModelError:
             raise
         except ValueError as error:
@@ -105,52 +94,53 @@ class ForwardSampler:
             for draw, shape in zip(draws, self._shapes, strict=True)
         ]
 
-    def _through_quantiles(self, outputs: Sequence[Variable]) -> list[Variable]:
-        replaced: dict[Variable, Variable] = {}
-        for node in toposort(outputs):
-            if not isinstance(node.op, RandomVariable) or isinstance(node.op, _ALREADY_SMOOTH):
-                continue
-            if node.op.name in _SCIPY_QUANTILES:
-                op = _ByQuantileRV(node.op.name, signature=node.op.signature, dtype=node.op.dtype)
-                by_quantile = op.make_node(*simplify(node.inputs, replaced))
-                replaced.update(zip(node.outputs, by_quantile.outputs, strict=True))
-                continue
-            rng, _, *parameters = node.inputs
-            rv = node.default_output()
-            stand_ins = [p if isinstance(p, Constant) else p.type() for p in parameters]
-            next_rng, level = _level.make_node(rng, static_shape(rv), 0.0).outputs
-            try:
-                template = node.op.make_node(rng, node.inputs[1], *stand_ins).default_output()
-                quantile = quantile_of(template, level).astype(rv.dtype)
-            except NotImplementedError:
-                continue
-            [quantile] = drop_settled_switches(
-                simplify([quantile], {level: level}), Intervals({level: (TINY, np.nextafter(1, 0))})
-            )
-            given = dict(zip(stand_ins, simplify(parameters, replaced), strict=True))
-            replaced[rv], replaced[node.outputs[0]] = simplify(
-                [quantile, next_rng], replaced | given
-            )
-        return simplify(outputs, replaced)
 
-    def _compile(self) -> None:
-        # A variable with constant parameters would be drawn once for the whole batch.
-        zero = pt.dscalar("zero")
-        replaced = {generator: generator.type() for generator in self._generators}
-        generators = list(replaced.values())
-        for node in toposort(self._outputs):
-            if isinstance(node.op, RandomVariable):
-                rng, size, first, *others = simplify(node.inputs, replaced)
-                tied = node.op.make_node(rng, size, first + zero.astype(first.dtype), *others)
-                replaced.update(zip(node.outputs, tied.outputs, strict=True))
-        batches = (
-            {zero: (None,)} | dict.fromkeys(generators, ()) | dict.fromkeys(self._inputs, (None,))
-        )
-        self._program = compile_batched(batches, simplify(self._outputs, replaced))
+def _through_quantiles(outputs: Sequence[Variable]) -> list[Variable]:
+    replaced: dict[Variable, Variable] = {}
+    for node in toposort(outputs):
+        if isinstance(node.op, RandomVariable) and not isinstance(node.op, _ALREADY_SMOOTH):
+            with suppress(NotImplementedError):
+                replaced.update(zip(node.outputs, _by_quantile(node, replaced), strict=True))
+    return simplify(outputs, replaced)
 
-    def _one_at_a_time(
-        self, rng: np.random.Generator, n: int, inputs: Sequence[np.ndarray]
-    ) -> list[np.ndarray]:
-        """For graphs that loop over random draws, which PyTensor cannot vectorise."""
-        rows = [self._reference(rng, *(given[row] for given in inputs)) for row in range(n)]
+
+def _by_quantile(node: Apply, replaced: dict[Variable, Variable]) -> list[Variable]:
+    """The next generator, and the draw."""
+    op, (rng, size, *parameters) = node.op, node.inputs
+    if op.name in _SCIPY_QUANTILES:
+        op = _ByQuantileRV(op.name, signature=op.signature, dtype=op.dtype)
+        return op.make_node(*simplify(node.inputs, replaced)).outputs
+    stand_ins = [p if isinstance(p, Constant) else p.type() for p in parameters]
+    next_rng, level = _level.make_node(rng, static_shape(node.outputs[1]), 0.0).outputs
+    quantile = quantile_of(op.make_node(rng, size, *stand_ins).outputs[1], level).astype(op.dtype)
+    [quantile] = drop_settled_switches(
+        simplify([quantile], {level: level}), Intervals({level: (TINY, np.nextafter(1, 0))})
+    )
+    given = dict(zip(stand_ins, simplify(parameters, replaced), strict=True))
+    return simplify([next_rng, quantile], replaced | given)
+
+
+def _all_at_once(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
+    # A variable with constant parameters would be drawn once for the whole batch.
+    zero = pt.dscalar("zero")
+    replaced = {v: v.type() for v in graph_inputs(outputs) if isinstance(v.type, RandomType)}
+    generators = dict.fromkeys(replaced.values(), ())
+    for node in toposort(outputs):
+        if isinstance(node.op, RandomVariable):
+            rng, size, first, *others = simplify(node.inputs, replaced)
+            tied = node.op.make_node(rng, size, first + zero.astype(first.dtype), *others)
+            replaced.update(zip(node.outputs, tied.outputs, strict=True))
+    batches = {zero: (None,)} | generators | dict.fromkeys(inputs, (None,))
+    program = compile_batched(batches, simplify(outputs, replaced))
+    return lambda rng, n, *values: program(np.zeros(n), *[rng] * len(generators), *values)
+
+
+def _one_at_a_time(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
+    """For graphs that loop over random draws, which PyTensor cannot vectorise."""
+    reference = Reference(inputs, outputs)
+
+    def draw(rng: np.random.Generator, n: int, *values: np.ndarray) -> list[np.ndarray]:
+        rows = [reference(rng, *(given[row] for given in values)) for row in range(n)]
         return [np.array(draws, dtype=float) for draws in zip(*rows, strict=True)]
+
+    return draw

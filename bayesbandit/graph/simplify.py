@@ -62,42 +62,38 @@ def simplify(
 
 
 def _rebuild(node: Apply, inputs: list[Variable]) -> list[Variable]:
-    op = node.op
-    if (rewritten := batchable(op, node, *inputs)) is not None:
+    if (rewritten := batchable(node.op, node, *inputs)) is not None:
         return simplify(rewritten, {v: v for v in inputs if not isinstance(v, Constant)})
-    if isinstance(op, OpFromGraph):
-        stand_ins, inlined = inner_graph(node)
-        return simplify(inlined, dict(zip(stand_ins, inputs, strict=True)))
-    if isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf:
-        return [_checked(*inputs)]
-    if isinstance(op, ViewOp | CheckAndRaise):
-        return inputs[:1]
-    if (
-        isinstance(op, SpecifyShape | Alloc)
-        and None not in (shape := inputs[0].type.shape)
-        and (isinstance(op, SpecifyShape) or shape == node.outputs[0].type.shape)
-    ):
-        return inputs[:1]
-    if isinstance(op, Shape | Shape_i):
-        lengths = np.array(static_shape(inputs[0]), dtype="int64")
-        return [pt.constant(lengths[op.i] if isinstance(op, Shape_i) else lengths)]
-    if isinstance(op, Elemwise):
-        if (branch := _only_branch(op, inputs)) is not None:
+    match op := node.op:
+        case OpFromGraph():
+            stand_ins, inlined = inner_graph(node)
+            return simplify(inlined, dict(zip(stand_ins, inputs, strict=True)))
+        case CheckParameterValue(can_be_replaced_by_ninf=True):
+            return [_checked(*inputs)]
+        case ViewOp() | CheckAndRaise():
+            return inputs[:1]
+        case SpecifyShape() | Alloc() if None not in (shape := inputs[0].type.shape):
+            if isinstance(op, SpecifyShape) or shape == node.outputs[0].type.shape:
+                return inputs[:1]
+        case Shape() | Shape_i():
+            lengths = np.array(static_shape(inputs[0]), dtype="int64")
+            return [pt.constant(lengths[getattr(op, "i", ...)])]
+        case Elemwise() if (branch := _only_branch(op, inputs)) is not None:
             shape = np.broadcast_shapes(*map(static_shape, inputs))
             branch = branch.astype(node.outputs[0].dtype.replace("float32", "float64"))
             return simplify([broadcast(branch, shape)], {i: i for i in inputs})
-        if node.outputs[0].dtype.startswith("float"):
-            if isinstance(op.scalar_op, ps.Cast):
-                double = inputs[0].astype("float64")
-                return inputs if double is inputs[0] else _folded(double.owner)
+        case Elemwise(scalar_op=ps.Cast()) if node.outputs[0].dtype.startswith("float"):
+            double = inputs[0].astype("float64")
+            return inputs if double is inputs[0] else _folded(double.owner)
+        case Elemwise() if node.outputs[0].dtype.startswith("float"):
             inputs = [_in_double_precision(variable) for variable in inputs]
-    elif isinstance(op, RandomVariable) and op.dtype.startswith("float"):
-        reals = slice(2, -1 if isinstance(op, StickBreakingWeightsRV) else None)
-        inputs[reals] = map(_in_double_precision, inputs[reals])
-    elif isinstance(op, MakeVector):
-        op = MakeVector(ps.upcast(op.dtype, *(variable.dtype for variable in inputs)))
-    elif isinstance(op, HasInnerGraph):
-        inputs = [_typed_like(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
+        case RandomVariable() if op.dtype.startswith("float"):
+            reals = slice(2, -1 if isinstance(op, StickBreakingWeightsRV) else None)
+            inputs[reals] = map(_in_double_precision, inputs[reals])
+        case MakeVector():
+            op = MakeVector(ps.upcast(op.dtype, *(variable.dtype for variable in inputs)))
+        case HasInnerGraph():
+            inputs = [_typed_like(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
     return _folded(op.make_node(*inputs))
 
 
@@ -116,13 +112,11 @@ def _folded(node: Apply) -> list[Variable]:
 
 def _only_branch(op: Elemwise, inputs: list[Variable]) -> Variable | None:
     """The one input that an operation passes on, where the others give at most a shape."""
-    if isinstance(op.scalar_op, ps.Second | ps.Identity):
-        return inputs[-1]
-    if isinstance(op.scalar_op, ps.Switch) and isinstance(inputs[0], Constant):
-        if inputs[0].data.all():
-            return inputs[1]
-        if not inputs[0].data.any():
-            return inputs[2]
+    match op.scalar_op, inputs:
+        case ps.Second() | ps.Identity(), [*_, last]:
+            return last
+        case ps.Switch(), [Constant(data=test), first, second]:
+            return first if test.all() else None if test.any() else second
     return None
 
 

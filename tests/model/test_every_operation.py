@@ -10,13 +10,14 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile import Mode
+from pytensor.graph import Op
 from pytensor.raise_op import Assert
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from scipy import sparse
 
-from bayesbandit.graph import numpy_ops
+from bayesbandit.graph import numpy_ops, program
 from bayesbandit.graph.algebra import Intervals, is_affine
 from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import Reference, all_ops
@@ -182,8 +183,8 @@ def compared(name):
     values, batches = expected(matrices), {x: (None, None), i: (None, 1)}
     assert_same(Reference([x, i], [written])(rng, matrices[0, 0], indices[0, 0])[0], values[0, 0])
     with (
-        mock.patch.object(numpy_ops, "_convert", wraps=numpy_ops._convert) as convert,
-        mock.patch("bayesbandit.graph.program._plans", {}),
+        mock.patch.object(program, "numpy_function", wraps=numpy_ops.numpy_function) as convert,
+        mock.patch.object(program, "_plans", {}),
     ):
         [plain] = simplify([written])
         assert_same(compile_batched(batches, [plain])(matrices, indices)[0], values)
@@ -206,7 +207,7 @@ def compared(name):
     assert low <= values.min() <= values.max() <= high
     if is_affine(plain, [x]):
         assert_same(expected(3 * matrices) - values, 2 * (values - expected(0 * matrices)))
-    return {call.args[0] for call in convert.call_args_list} | set(all_ops([written]))
+    return {call.args[0].op for call in convert.call_args_list} | set(all_ops([written]))
 
 
 @pytest.mark.parametrize("name", ARRAYS)
@@ -216,12 +217,12 @@ def test_array_operation(name):
 
 def test_no_array_operation_is_left_out():
     ops = set().union(*map(compared, ARRAYS))
+    ops |= {op.core_op for op in ops if isinstance(op, Blockwise)}
+    matched = [v for v in vars(numpy_ops).values() if isinstance(v, type) and issubclass(v, Op)]
     # The tests of every distribution cover what draws.
     kinds = {
         kind
-        for kind in [*numpy_ops._convert.registry, *batchable.registry]
-        if kind is not RandomVariable and not kind.__module__.startswith("pymc")
+        for kind in [*matched, *batchable.registry]
+        if not issubclass(kind, RandomVariable) and not kind.__module__.startswith("pymc")
     }
     assert not {kind for kind in kinds if not any(isinstance(op, kind) for op in ops)}
-    batched = {type(op.core_op) for op in ops if isinstance(op, Blockwise)}
-    assert {kind for kind in numpy_ops._convert_batched.registry if kind is not object} <= batched
