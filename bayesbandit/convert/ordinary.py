@@ -1,7 +1,6 @@
 """From a model with observed rows, to a model of one round and the rounds seen so far."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -23,11 +22,14 @@ from bayesbandit.schema.labels import listing
 _SURELY_ARMS = 20
 
 
-class OneRound(NamedTuple):
+class OneRound:
     """A model of one round, and the source's data by the names of that model.
+
+    ``levels`` are the labels of a categorical outcome, by which ``worth`` may be given.
 
     Attributes
     ----------
+    model : pymc.Model
     arms : ndarray
         For each row of the data, the position of its arm.
     outcomes, contexts : dict
@@ -38,75 +40,44 @@ class OneRound(NamedTuple):
         For each parameter and each other term of the prior, its name in the source.
     """
 
-    model: pm.Model
-    arms: np.ndarray
-    outcomes: dict[str, np.ndarray]
-    contexts: dict[str, np.ndarray]
-    places: dict[str, tuple[str, np.ndarray]]
-    parts: dict[str, str]
-
-
-def one_round(
-    source: pm.Model, arm: str, worth: ExpectedReward, levels: Sequence[Hashable] | None = None
-) -> OneRound:
-    """``levels`` are the labels of a categorical outcome, by which ``worth`` may be given."""
-    refuse_minibatches(source)
-    return _Conversion(source, arm, worth, levels).result()
-
-
-class _Conversion:
-    """Builds the graphs of a round, checks them, and then names them in a new model."""
-
     def __init__(
         self, source: pm.Model, arm: str, worth: ExpectedReward, levels: Sequence[Hashable] | None
     ) -> None:
+        refuse_minibatches(source)
         self._source, self._copy = source, Copier(source)
-        self._arms = _read_arms(self._copy, arm)
+        self._labels, arm_rows, self.arms = _read_arms(self._copy, arm)
         observed = _outcomes(self._copy, source[arm])
         holders = {unwrapped(source.rvs_to_values[rv]): rv for rv in observed}
         holders = {data: rv for data, rv in holders.items() if data in source.data_vars}
-        self._resize = RowAxis(self._copy, source[arm], self._arms.rows, holders)
-        self._observed = {_outcome_name(source, rv): rv for rv in observed}
-        self._outcomes = {name: self._resize(rv, 0).graph for name, rv in self._observed.items()}
-        self._value = self._value_of(worth, levels)
+        self._resize = RowAxis(self._copy, source[arm], arm_rows, holders)
+        self._rvs = {_outcome_name(source, rv): self._resize(rv, 0) for rv in observed}
+        value = self._value_of(worth, levels)
         # Columns that are met from here on serve only Deterministics, and are not asked for.
-        self._columns = dict(self._resize.columns)
+        columns = dict(self._resize.columns)
 
         evidence = [*(rv for rv in source.observed_RVs if rv not in observed), *source.potentials]
-        wanted = [*self._outcomes.values(), *map(self._copy, evidence), self._value]
+        wanted = [*self._rvs.values(), *map(self._copy, evidence), value]
         self._used = set(ancestors([graph for graph in wanted if graph is not None]))
-        self._along_rows = self._with_rows(source[arm], [*self._columns, *holders, *observed])
+        self._along_rows = self._with_rows(source[arm], [*columns, *holders, *observed])
         self._check_rows_stand_alone()
-        self._assembly = Assembly(source, {"arm": self._arms.labels}, [VALUE])
 
-    def result(self) -> OneRound:
-        parts = self._assemble()
-        places = {name: (rv.name, self._rows_of(rv)) for name, rv in self._observed.items()}
-        outcomes = {}
-        for name, rv in self._observed.items():
-            values = self._seen(rv)
-            outcomes[name] = np.full((self._resize.n_rows, *values.shape[1:]), np.nan)
-            outcomes[name][places[name][1]] = values
-        contexts = {
-            data.name: np.moveaxis(evaluated(self._copy(variable)), axis, 0)
-            for variable, (data, axis) in self._columns.items()
-        }
-        return OneRound(
-            self._assembly.model, self._arms.positions, outcomes, contexts, places, parts
-        )
-
-    def _seen(self, rv: Variable) -> np.ndarray:
-        return evaluated(self._copy(self._source.rvs_to_values[rv]))
-
-    def _rows_of(self, rv: Variable) -> np.ndarray:
-        rows = self._resize(rv, 0).rows
-        rows = np.arange(self._resize.n_rows) if rows is None else rows
-        if not len(np.unique(rows)) == len(rows) == len(self._seen(rv)):
-            raise ModelError(
-                f"{rv.name!r} does not have one value for each row. Give the arm and the other "
-                "data a row for each of its values."
-            )
-        return rows
+        self.contexts: dict[str, np.ndarray] = {}
+        self.outcomes: dict[str, np.ndarray] = {}
+        self.places: dict[str, tuple[str, np.ndarray]] = {}
+        self.parts: dict[str, str] = {}
+        self._assembly = Assembly(source, {"arm": self._labels}, [VALUE])
+        for variable in source.named_vars.values():
+            if variable in columns:
+                self._add_context(variable, *columns[variable])
+            elif variable in source.deterministics:
+                self._add_deterministic(variable)
+            else:
+                self._add_to_prior(variable)
+        for name, rv in zip(self._rvs, observed, strict=True):
+            self._add_outcome(name, rv)
+        if value is not None:
+            self._assembly.add_deterministic(VALUE, view_op(value), ("arm",))
+        self.model = self._assembly.model
 
     def _value_of(
         self, worth: ExpectedReward, levels: Sequence[Hashable] | None
@@ -114,30 +85,30 @@ class _Conversion:
         source = self._source
         if worth is None and VALUE in source.named_vars:
             worth = VALUE
-        if isinstance(worth, str) and worth not in self._outcomes:
+        if isinstance(worth, str) and worth not in self._rvs:
             return self._named_value(worth)
-        dims = source.named_vars_to_dims.get(next(iter(self._outcomes)), ())
+        dims = source.named_vars_to_dims.get(next(iter(self._rvs)), ())
         levels = levels or (source.coords.get(dims[1]) if len(dims) == 2 else None)
         latents = [self._copy(rv) for rv in source.free_RVs]
-        contexts = [column.data for column in self._resize.columns.values()]
-        return value_of(self._outcomes, worth, latents, contexts, levels)
+        contexts = [data for data, _ in self._resize.columns.values()]
+        return value_of(self._rvs, worth, latents, contexts, levels)
 
     def _named_value(self, name: str) -> Variable:
-        source, n_rows, n_arms = self._source, self._resize.n_rows, len(self._arms.labels)
+        source, resize = self._source, self._resize
+        n_rows, n_arms = resize.n_rows, len(self._labels)
         choices = [*source.deterministics, *source.free_RVs]
         if (variable := source.named_vars.get(name)) not in choices:
-            names = [*self._outcomes, *(choice.name for choice in choices)]
+            names = [*self._rvs, *(choice.name for choice in choices)]
             raise ModelError(f"expected_reward is {name!r}, but must be one of {listing(names)}.")
         shape = self._copy.shape(variable)
         if shape == (n_rows,):
-            resize = self._resize
-            before = dict(resize.columns), dict(resize.done)
+            before = dict(resize.columns), dict(resize.done), dict(resize.rows)
             try:
-                return resize.for_each_arm(resize(variable, 0).graph, 0)
+                return resize.for_each_arm(resize(variable, 0), 0)
             except ModelError:
                 if n_rows != n_arms:
                     raise
-                resize.columns, resize.done = before
+                resize.columns, resize.done, resize.rows = before
         if shape != (n_arms,):
             raise ModelError(
                 f"expected_reward is {name!r}, which has shape {shape}, but needs one value for "
@@ -150,7 +121,7 @@ class _Conversion:
         source, by_name = self._source, self._source.named_vars_to_dims
         # With a row for each arm, the rows may run along the arms' own dim, as a price list does.
         row_dim = {
-            dim for dim in by_name.get(arm.name, ())[:1] if source.coords[dim] != self._arms.labels
+            dim for dim in by_name.get(arm.name, ())[:1] if source.coords[dim] != self._labels
         }
         alike = [v for v in source.data_vars if row_dim.intersection(by_name.get(v.name, ()))]
         found = set(map(self._copy, [arm, *columns, *alike]))
@@ -182,45 +153,53 @@ class _Conversion:
             if copy(rv) in self._used and any(map(mixes, copy(rv).owner.inputs)):
                 raise rows_depend(rv.name, "has a prior that is worked out from the rows")
 
-    def _assemble(self) -> dict[str, str]:
-        """Returns the ``parts`` of a ``OneRound``."""
-        source, assembly, parts = self._source, self._assembly, {}
-        for variable in source.named_vars.values():
-            if variable in self._columns:
-                name, (data, axis) = assembly.spare_name(variable.name), self._columns[variable]
-                dims = list(source.named_vars_to_dims.get(variable.name, ()))
-                del dims[axis : axis + 1]
-                assembly.add_data(name, data, assembly.dims(name, data, dims))
-            elif variable in source.deterministics:
-                if variable.name not in (VALUE, *self._outcomes):
-                    self._add_deterministic(variable)
-            elif (copy := self._copy(variable)) in self._used and copy not in self._along_rows:
-                seen = self._seen(variable) if variable in source.observed_RVs else None
-                assembly.add_like(variable, copy, seen)
-                if variable not in source.data_vars:
-                    parts[copy.name] = variable.name
-        for name, rv in self._outcomes.items():
-            assembly.add_random(name, rv, self._arm_dims(name, rv, 0))
-        if self._value is not None:
-            assembly.add_deterministic(VALUE, view_op(self._value), ("arm",))
-        return parts
+    def _add_context(self, column: Variable, data: Variable, axis: int) -> None:
+        name = self._assembly.spare_name(column.name)
+        dims = self._source.named_vars_to_dims.get(column.name, ())
+        dims = self._assembly.dims(name, data, dims[:axis] + dims[axis + 1 :])
+        self._assembly.add_data(name, data, dims)
+        self.contexts[name] = np.moveaxis(evaluated(self._copy(column)), axis, 0)
+
+    def _add_to_prior(self, variable: Variable) -> None:
+        if (copy := self._copy(variable)) in self._used and copy not in self._along_rows:
+            seen = self._seen(variable) if variable in self._source.observed_RVs else None
+            self._assembly.add_like(variable, copy, seen)
+            if variable not in self._source.data_vars:
+                self.parts[copy.name] = variable.name
+
+    def _add_outcome(self, name: str, rv: Variable) -> None:
+        seen, rows = self._seen(rv), self._resize.rows.get((rv, 0), np.arange(len(self.arms)))
+        if not len(np.unique(rows)) == len(rows) == len(seen):
+            raise ModelError(
+                f"{rv.name!r} does not have one value for each row. Give the arm and the other "
+                "data a row for each of its values."
+            )
+        self._assembly.add_random(name, self._rvs[name], self._arm_dims(name, self._rvs[name], 0))
+        self.outcomes[name] = np.full((len(self.arms), *seen.shape[1:]), np.nan)
+        self.outcomes[name][rows] = seen
+        self.places[name] = rv.name, rows
+
+    def _seen(self, rv: Variable) -> np.ndarray:
+        return evaluated(self._copy(self._source.rvs_to_values[rv]))
 
     def _add_deterministic(self, variable: Variable) -> None:
         """One that no outcome needs is kept if it can be worked out in a round."""
+        if variable.name in (VALUE, *self._rvs):
+            return
         resize, copy = self._resize, self._copy(variable)
         axes = [axis for axis in range(variable.ndim) if (variable, axis) in resize.done]
         if not axes and copy in self._along_rows:
             axes = [axis for axis, n in enumerate(static_shape(copy)) if n == resize.n_rows]
         try:
-            graph = resize(variable, axes[0]).graph if axes else copy
+            graph = resize(variable, axes[0]) if axes else copy
         except ModelError:
             return
         if axes and (full := resize.for_each_arm(graph, axes[0])) is not graph:
             graph = view_op(full)
         unknown = {*map(self._copy, self._source.basic_RVs), *self._along_rows}
-        unknown |= {column.data for column in resize.columns.values()}
+        unknown |= {data for data, _ in resize.columns.values()}
         extra = set(ancestors([graph], blockers=self._used)) - self._used
-        if extra & unknown or (extra and depends_on([graph], self._outcomes.values())):
+        if extra & unknown or (extra and depends_on([graph], self._rvs.values())):
             return
         if axes:
             dims = self._arm_dims(variable.name, graph, axes[0])
@@ -273,16 +252,11 @@ def _outcome_name(source: pm.Model, rv: Variable) -> str:
     return name if f"{name}_unobserved" in source.named_vars else rv.name
 
 
-class ArmColumn(NamedTuple):
-    """``rows`` is what the ``pm.Data`` holds for each arm, and ``positions`` each row's arm."""
+def _read_arms(copy: Copier, name: str) -> tuple[Sequence[Hashable], np.ndarray, np.ndarray]:
+    """The arms' labels, what the ``pm.Data`` holds for each arm, and each row's arm.
 
-    labels: Sequence[Hashable]
-    rows: np.ndarray
-    positions: np.ndarray
-
-
-def _read_arms(copy: Copier, name: str) -> ArmColumn:
-    """An index has an arm for each element that it could pick, and a dose one for each value."""
+    An index has an arm for each element that it could pick, and a dose one for each value.
+    """
     source = copy.source
     if (data := source.named_vars.get(name)) not in source.data_vars:
         raise ModelError(
@@ -294,7 +268,7 @@ def _read_arms(copy: Copier, name: str) -> ArmColumn:
     if values.ndim == 2 and np.isin(values, [0, 1]).all() and np.all(values.sum(axis=1) == 1):
         dim = source.named_vars_to_dims.get(name, [None])[-1]
         labels = source.coords.get(dim) or range(values.shape[1])
-        return ArmColumn(labels, np.eye(len(labels), dtype=values.dtype), values.argmax(axis=1))
+        return labels, np.eye(len(labels), dtype=values.dtype), values.argmax(axis=1)
     if values.ndim != 1:
         raise ModelError(
             f"The arm {name!r} has shape {values.shape}, but needs one number for each row, or "
@@ -311,7 +285,7 @@ def _read_arms(copy: Copier, name: str) -> ArmColumn:
     if not tables:
         distinct, positions = np.unique(values, return_inverse=True)
         check_is_choice(name, len(distinct), len(values))
-        return ArmColumn(distinct.tolist(), distinct, positions)
+        return distinct.tolist(), distinct, positions
     n_arms = min(length for length, _ in tables)
     if (is_bad := (values < 0) | (values >= n_arms) | (values % 1 != 0)).any():
         raise ModelError(
@@ -320,7 +294,7 @@ def _read_arms(copy: Copier, name: str) -> ArmColumn:
         )
     coords = [source.coords[dim] for length, dims in tables if length == n_arms for dim in dims]
     labels = next(filter(None, coords), range(n_arms))
-    return ArmColumn(labels, np.arange(n_arms, dtype=values.dtype), values.astype(np.int64))
+    return labels, np.arange(n_arms, dtype=values.dtype), values.astype(np.int64)
 
 
 def check_is_choice(name: str, n_distinct: int, n_rows: int) -> None:

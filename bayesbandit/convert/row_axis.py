@@ -7,7 +7,7 @@ has length 1 and broadcasts.
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -17,7 +17,7 @@ from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile import SharedVariable, ViewOp, view_op
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.rewriting import inline_ofg_node
-from pytensor.graph import Apply, Constant, Variable, ancestors
+from pytensor.graph import Apply, Variable, ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, AllocEmpty, Join, Nonzero
 from pytensor.tensor.elemwise import Elemwise
@@ -34,24 +34,9 @@ from pytensor.tensor.subtensor import (
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.axes import source_axes
 from bayesbandit.graph.nodes import core_op, depends_on, indices_of, static_shape
-from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.reading.copying import Copier, data_like, evaluated, with_size
 
 _EVERYTHING = slice(None)
-
-
-class Resized(NamedTuple):
-    """A graph with a row for each arm, and the rows of the data that the original had, if any."""
-
-    graph: Variable
-    rows: np.ndarray | None = None
-
-
-class ContextData(NamedTuple):
-    """The ``pm.Data`` of one round that stands for one with an ``axis`` of rows."""
-
-    data: Variable
-    axis: int
 
 
 class RowAxis:
@@ -66,8 +51,11 @@ class RowAxis:
 
     Attributes
     ----------
+    done, rows : dict
+        For each variable and axis that was met, the resized graph, and the rows of the data that
+        the original has along that axis, if it has any.
     columns : dict
-        For each ``pm.Data`` that was met along the rows, other than those above.
+        For each other ``pm.Data`` that was met along the rows, that of one round, and the axis.
     shared : list
         What was met with no axis of rows, each with the name of a variable that uses it.
     """
@@ -81,22 +69,31 @@ class RowAxis:
     ) -> None:
         self._copy, self._source, self._arm, self._outcomes = copy, copy.source, arm, outcomes
         self._n_arms, self.n_rows = len(arm_rows), copy.shape(arm)[0]
-        self.columns: dict[Variable, ContextData] = {}
+        self.done = {(arm, 0): pt.constant(arm_rows)}
+        self.rows = {(arm, 0): np.arange(self.n_rows)}
+        self.columns: dict[Variable, tuple[Variable, int]] = {}
         self.shared: list[tuple[Variable, str]] = []
-        self.done = {(arm, 0): Resized(pt.constant(arm_rows), np.arange(self.n_rows))}
-        self._path: list[Variable] = []
-        self._named = set(self._source.named_vars.values())
+        self._path: list[tuple[Variable, int]] = []
+        self._named = {v for v in self._source.named_vars.values() if v.owner}
 
-    def __call__(self, variable: Variable, axis: int) -> Resized:
-        if (variable, axis) not in self.done:
-            self._path.append(variable)
+    def __call__(self, variable: Variable, axis: int | None) -> Variable:
+        """Resized along its axis of rows, or left whole where that is None."""
+        if axis is None:
+            return self._whole(variable)
+        if (key := (variable, axis)) not in self.done:
+            self._path.append(key)
             try:
-                graph, rows = self._resized(variable, axis)
+                graph = self._resized(variable, axis)
             finally:
                 self._path.pop()
-            is_deterministic = variable in self._source.deterministics
-            self.done[variable, axis] = Resized(view_op(graph) if is_deterministic else graph, rows)
-        return self.done[variable, axis]
+            self.done[key] = view_op(graph) if variable in self._source.deterministics else graph
+        # Whatever is being built from it has the same rows, and so must its other parts.
+        rows = self.rows.get(key) if self._path else None
+        if rows is not None and not np.array_equal(
+            self.rows.setdefault(self._path[-1], rows), rows
+        ):
+            raise self._mixing("pairs each row with another")
+        return self.done[key]
 
     def for_each_arm(self, graph: Variable, axis: int) -> Variable:
         """With the axis at its full length."""
@@ -106,58 +103,46 @@ class RowAxis:
     @property
     def _user(self) -> str:
         """The nearest named variable that is being worked on."""
-        named = [v for v in self._path if v in self._named and v.owner]
-        return next((v.name for v in reversed(named) if v not in self._source.free_RVs), "")
+        named = [v for v, _ in self._path if v in self._named and v not in self._source.free_RVs]
+        return named[-1].name if named else ""
 
-    def _resized(self, variable: Variable, axis: int) -> Resized:
-        if variable in self._source.free_RVs:
-            raise self._per_row(variable)
-        if variable in self._outcomes:
-            return self._outcome(variable, axis)
-        if variable in self._source.data_vars:
-            return self._column(variable, axis)
-        if variable.owner is None:
-            return self._constant(variable, axis)
-        node, op = variable.owner, variable.owner.op
-        if isinstance(op, PartialObservedRV) and node.inputs[0].ndim == 1:
-            (graph, rows), is_missing = self(node.inputs[0], 0), self._numbers(node.inputs[1])
-            return Resized(graph, None if rows is None else rows[~is_missing])
-        if isinstance(op, RandomVariable | SymbolicRandomVariable):
-            return self._distribution(variable, axis)
-        if isinstance(op, OpFromGraph):
-            return self(inline_ofg_node(node)[variable.index], axis)
-        if isinstance(op, Subtensor | AdvancedSubtensor):
-            return self._lookup(node, axis)
-        if isinstance(op, IncSubtensor | AdvancedIncSubtensor):
-            return self._assignment(node, axis)
-        if isinstance(op, Reshape | JoinDims | SplitDims):
-            return self._reshaped(variable, axis)
-        if isinstance(op, Alloc | AllocEmpty) or isinstance(core_op(variable), ps.Second):
-            return self._filled(variable, axis)
-        if isinstance(op, SpecifyShape | ViewOp | CheckAndRaise):
-            return self(node.inputs[0], axis)
+    def _resized(self, variable: Variable, axis: int) -> Variable:
+        node = variable.owner
+        match op := node and node.op:
+            case _ if variable in self._source.free_RVs:
+                raise self._per_row(variable)
+            case _ if variable in self._outcomes:
+                return self._outcome(variable, axis)
+            case _ if variable in self._source.data_vars:
+                return self._column(variable, axis)
+            case None:
+                return self._constant(variable, axis)
+            case PartialObservedRV() if node.inputs[0].ndim == 1:
+                return self._selected(node.inputs[0], 0, ~node.inputs[1])
+            case RandomVariable() | SymbolicRandomVariable():
+                return self._distribution(variable, axis)
+            case OpFromGraph():
+                return self(inline_ofg_node(node)[variable.index], axis)
+            case Subtensor() | AdvancedSubtensor():
+                return self._lookup(node, axis)
+            case IncSubtensor() | AdvancedIncSubtensor():
+                return self._assignment(node, axis)
+            case Reshape() | JoinDims() | SplitDims():
+                return self._reshaped(variable, axis)
+            case Alloc():
+                return self._filled(variable, axis, node.inputs[0])
+            case AllocEmpty():
+                return self._filled(variable, axis, pt.constant(0, dtype=variable.dtype))
+            case Elemwise(scalar_op=ps.Second()):
+                return self._filled(variable, axis, node.inputs[1])
+            case SpecifyShape() | ViewOp() | CheckAndRaise():
+                return self(node.inputs[0], axis)
         if (axes := source_axes(node, axis)) is None:
             raise self._mixing(f"uses {op} along the rows")
-        inputs, rows = self._inputs(node.inputs, [*map(axes.get, range(node.nin))])
+        inputs = [self(given, axes.get(i)) for i, given in enumerate(node.inputs)]
         if isinstance(op, Join):
             inputs = [self.for_each_arm(graph, axis) for graph in inputs]
-        return Resized(op.make_node(*inputs).outputs[variable.index], rows)
-
-    def _inputs(
-        self, inputs: Sequence[Variable], axes: Sequence[int | None]
-    ) -> tuple[list[Variable], Any]:
-        """Each resized along its axis of rows, or left whole where that is None."""
-        parts = [
-            Resized(self._whole(variable)) if axis is None else self(variable, axis)
-            for variable, axis in zip(inputs, axes, strict=True)
-        ]
-        return [part.graph for part in parts], self._same_rows([part.rows for part in parts])
-
-    def _same_rows(self, selections: Sequence[np.ndarray | None]) -> np.ndarray | None:
-        known = [rows for rows in selections if rows is not None]
-        if not all(np.array_equal(rows, known[0]) for rows in known[1:]):
-            raise self._mixing("pairs each row with another")
-        return known[0] if known else None
+        return op.make_node(*inputs).outputs[variable.index]
 
     def _whole(self, variable: Any) -> Any:
         """A copy of an input that all rows share, or of a slice of such."""
@@ -168,21 +153,27 @@ class RowAxis:
         self.shared.append((self._copy(variable), self._user))
         return self._copy(variable)
 
-    def _outcome(self, data: Variable, axis: int) -> Resized:
-        if (rv := self._outcomes[data]) in self._path or axis:
+    def _selected(self, variable: Variable, axis: int, index: Any) -> Variable:
+        """A choice among rows leaves the graph as it is, and changes only which rows it has."""
+        graph = self(variable, axis)
+        if (rows := self.rows.get((variable, axis))) is not None:
+            self.rows[self._path[-1]] = evaluated(self._copy(pt.constant(rows)[index]))
+        return graph
+
+    def _outcome(self, data: Variable, axis: int) -> Variable:
+        if (rv := self._outcomes[data]) in dict(self._path) or axis:
             raise ModelError(
                 f"The distribution of {rv.name!r} uses its own data, {data.name!r}, so a new round "
                 "could not be drawn. Give whatever it needs, such as a limit of censoring, a "
                 "pm.Data of its own."
             )
-        graph, rows = self(rv, 0)
-        return Resized(graph.astype(data.dtype), rows)
+        return self(rv, 0).astype(data.dtype)
 
-    def _column(self, data: Variable, axis: int) -> Resized:
+    def _column(self, data: Variable, axis: int) -> Variable:
         shape = self._copy.shape(data)
-        blank = np.zeros(shape[:axis] + shape[axis + 1 :], data.dtype)
-        column = self.columns.setdefault(data, ContextData(data_like(blank), axis))
-        if column.axis != axis or data is self._arm:
+        blank = data_like(np.zeros(shape[:axis] + shape[axis + 1 :], data.dtype))
+        context, first_axis = self.columns.setdefault(data, (blank, axis))
+        if first_axis != axis or data is self._arm:
             raise self._mixing(f"uses {data.name!r} along two axes")
         if shape[axis] != self.n_rows:
             raise ModelError(
@@ -190,12 +181,13 @@ class RowAxis:
                 f"{self.n_rows:,}. Give it a value for every row, and pick out those of "
                 f"{self._user!r} as in {data.name}[rows]."
             )
-        return Resized(pt.expand_dims(column.data, axis), np.arange(self.n_rows))
+        self.rows[data, axis] = np.arange(self.n_rows)
+        return pt.expand_dims(context, axis)
 
-    def _constant(self, variable: Variable, axis: int) -> Resized:
+    def _constant(self, variable: Variable, axis: int) -> Variable:
         values = evaluated(variable)
         if values.shape[axis] and np.all(values == (first := values.take([0], axis))):
-            return Resized(pt.constant(first))
+            return pt.constant(first)
         start = np.array2string(values.ravel()[:3], precision=3, separator=", ")[:-1]
         kind = "numbers" if "float" in variable.dtype else "integers"
         raise ModelError(
@@ -204,7 +196,7 @@ class RowAxis:
             "x = pm.Data('x', x)."
         )
 
-    def _distribution(self, rv: Variable, axis: int) -> Resized:
+    def _distribution(self, rv: Variable, axis: int) -> Variable:
         node, op = rv.owner, rv.owner.op
         if axis >= (batch_ndim := op.batch_ndim(node)):
             raise self._mixing("is one distribution across all rows")
@@ -215,117 +207,82 @@ class RowAxis:
             raise self._mixing(f"is a {type(op).__name__}, whose rows cannot be told apart")
         else:
             cores, parameters = op.ndims_params, op.dist_params(node)
-        axes = [
-            _aligned(parameter, axis, batch_ndim + core)
+        resized = {
+            parameter: self(parameter, _aligned(parameter, axis, batch_ndim + core))
             for parameter, core in zip(parameters, cores, strict=True)
-        ]
-        resized, rows = self._inputs(parameters, axes)
-        replaced = dict(zip(parameters, resized, strict=True))
-        inputs = [replaced[v] if v in replaced else self._copy(v) for v in node.inputs]
+        }
+        inputs = [resized[v] if v in resized else self._copy(v) for v in node.inputs]
         size = _with_length(self._copy.shape(rv)[:batch_ndim], axis, self._n_arms)
-        return Resized(with_size(rv, inputs, size), rows)
+        return with_size(rv, inputs, size)
 
-    def _filled(self, variable: Variable, axis: int) -> Resized:
-        op, inputs = variable.owner.op, variable.owner.inputs
-        value = inputs[-1] if isinstance(op, Elemwise) else inputs[0]
-        if isinstance(op, AllocEmpty):
-            value = pt.constant(0, dtype=variable.dtype)
-        source = _aligned(value, axis, variable.ndim)
-        [graph], rows = self._inputs([value], [source])
+    def _filled(self, variable: Variable, axis: int, value: Variable) -> Variable:
+        graph = self(value, source := _aligned(value, axis, variable.ndim))
         length = 1 if source is None else static_shape(graph)[source]
-        return Resized(
-            pt.alloc(graph, *_with_length(self._copy.shape(variable), axis, length)), rows
-        )
+        return pt.alloc(graph, *_with_length(self._copy.shape(variable), axis, length))
 
-    def _reshaped(self, variable: Variable, axis: int) -> Resized:
+    def _reshaped(self, variable: Variable, axis: int) -> Variable:
         given = variable.owner.inputs[0]
         before, after = self._copy.shape(given), self._copy.shape(variable)
         for source, length in enumerate(before):
             if length == after[axis] and prod(before[:source]) == prod(after[:axis]):
-                graph, rows = self(given, source)
-                shape = _with_length(after, axis, static_shape(graph)[source])
-                return Resized(graph.reshape(shape), rows)
+                graph = self(given, source)
+                return graph.reshape(_with_length(after, axis, static_shape(graph)[source]))
         raise self._mixing("reshapes the rows into another axis")
 
-    def _lookup(self, node: Apply, axis: int) -> Resized:
+    def _lookup(self, node: Apply, axis: int) -> Variable:
         table, indices = node.inputs[0], indices_of(node)
         source, place = _result_axes(indices)[axis]
-        arrays = [at for at, index in enumerate(indices) if getattr(index, "ndim", 0)]
-        if source is None and len(arrays) == 1 and self._picks_rows(table, indices, arrays[0]):
-            source = arrays[0]
+        arrays = _arrays_in(indices)
+        if source is None and len(arrays) == 1 and self._picks_rows(table, indices, *arrays):
+            [source] = arrays
         if source is not None:
-            graph, rows = self(table, source)
+            graph = self._selected(table, source, indices[source])
             picked = [self._whole(index) for index in _with_length(indices, source, _EVERYTHING)]
-            if rows is not None:
-                rows = rows[self._numbers(indices[source])]
-            moved = _result_axes(picked).index((source, 0))
-            return Resized(pt.moveaxis(graph[tuple(picked)], moved, axis), rows)
+            return pt.moveaxis(graph[tuple(picked)], _result_axes(picked).index((source, 0)), axis)
+        picked, own = self._row_indices(table, indices, place)
+        graph = self._whole(table) if own is None else self.for_each_arm(self(table, own), own)
+        return _plainly_indexed(graph, picked, axis)
 
-        picked, own, rows = self._row_indices(table, indices, place)
-        [graph], table_rows = self._inputs([table], [own])
-        graph = graph if own is None else self.for_each_arm(graph, own)
-        return Resized(_plainly_indexed(graph, picked, axis), self._same_rows([rows, table_rows]))
-
-    def _assignment(self, node: Apply, axis: int) -> Resized:
+    def _assignment(self, node: Apply, axis: int) -> Variable:
         (target, value), indices = node.inputs[:2], indices_of(node, 2)
-        axes, rows = _result_axes(indices), None
-        if isinstance(indices[axis], slice) and indices[axis] == _EVERYTHING:
+        axes = _result_axes(indices)
+        if _is_everything(indices[axis]):
             picked, result_axis = [self._whole(index) for index in indices], axes.index((axis, 0))
         else:
-            picked, own, rows = self._row_indices(target, indices, 0)
+            picked, own = self._row_indices(target, indices, 0)
             if own != axis:
                 raise self._mixing("sets some of the rows, and not others")
             result_axis = axes.index((None, 0))
-        (target, value), more = self._inputs(
-            [target, value], [axis, _aligned(value, result_axis, len(axes))]
-        )
-        part = self.for_each_arm(target, axis)[tuple(picked)]
-        graph = pt.inc_subtensor(part, value, set_instead_of_inc=node.op.set_instead_of_inc)
-        return Resized(graph, self._same_rows([rows, more]))
+        part = self.for_each_arm(self(target, axis), axis)[tuple(picked)]
+        value = self(value, _aligned(value, result_axis, len(axes)))
+        return pt.inc_subtensor(part, value, set_instead_of_inc=node.op.set_instead_of_inc)
 
     def _row_indices(
         self, table: Variable, indices: list[Any], place: int
-    ) -> tuple[list[Any], int | None, np.ndarray | None]:
+    ) -> tuple[list[Any], int | None]:
         """Indices with rows at ``place`` of their broadcast, and any axis that they count off."""
         ndim = max(getattr(index, "ndim", 0) for index in indices)
-        picked, own, selections = [], None, []
-        for at, index in enumerate(indices):
+        picked, own = [], None
+        for at, (index, length) in enumerate(zip(indices, self._copy.shape(table), strict=True)):
             axis = _aligned(index, place, ndim) if isinstance(index, pt.TensorVariable) else None
-            if axis is None:
-                picked.append(self._whole(index))
-            elif self._counts_rows(index) and self._copy.shape(table)[at] == self.n_rows:
+            if axis is not None and length == self.n_rows and _counts(self._copy(index), length):
                 shape = _with_length([1] * index.ndim, axis, self._n_arms)
                 picked.append(pt.constant(np.arange(self._n_arms).reshape(shape)))
                 own = at
             else:
-                picked.append(self(index, axis).graph)
-                selections.append(self(index, axis).rows)
-        return picked, own, self._same_rows(selections)
+                picked.append(self(index, axis))
+        return picked, own
 
     def _picks_rows(self, table: Variable, indices: list[Any], at: int) -> bool:
         """Whether the index selects among rows, as in ``mu[buyers]``, and is no column itself."""
-        index, copy = indices[at], self._copy(indices[at])
-        if index.ndim != 1 or self._copy.shape(table)[at] != self.n_rows or self._is_random(index):
+        index = self._copy(indices[at])
+        is_random = depends_on([index], map(self._copy, self._source.free_RVs))
+        if index.ndim != 1 or self._copy.shape(table)[at] != self.n_rows or is_random:
             return False
         if index.dtype == "bool" or isinstance(core_op(index), Nonzero):
             return True
-        is_column = any(isinstance(v, SharedVariable) for v in ancestors([copy]))
-        is_column &= len(evaluated(copy)) == self.n_rows
-        return not is_column and not depends_on([copy], [self._copy(self._arm)])
-
-    def _counts_rows(self, index: Variable) -> bool:
-        leaves = ancestors([self._copy(index)])
-        if any(isinstance(v, SharedVariable) for v in leaves):
-            return False
-        return np.array_equal(self._numbers(index).ravel(), np.arange(self.n_rows))
-
-    def _is_random(self, variable: Variable) -> bool:
-        return depends_on([self._copy(variable)], map(self._copy, self._source.free_RVs))
-
-    def _numbers(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return slice(*map(self._numbers, (index.start, index.stop, index.step)))
-        return evaluated(self._copy(index)) if isinstance(index, Variable) else index
+        is_column = _has_data(index) and len(evaluated(index)) == self.n_rows
+        return not is_column and not depends_on([index], [self._copy(self._arm)])
 
     def _per_row(self, rv: Variable) -> ModelError:
         if self._copy.shape(rv)[:1] == (self._n_arms,) == (self.n_rows,):
@@ -373,26 +330,31 @@ def _result_axes(indices: Sequence[Any]) -> list[tuple[int | None, int]]:
     return axes
 
 
+def _has_data(graph: Variable) -> bool:
+    return any(isinstance(variable, SharedVariable) for variable in ancestors([graph]))
+
+
+def _counts(index: Variable, length: int) -> bool:
+    """Whether it is ``arange(length)``, whatever the data."""
+    return not _has_data(index) and np.array_equal(evaluated(index).ravel(), np.arange(length))
+
+
+def _is_everything(index: Any) -> bool:
+    return isinstance(index, slice) and index == _EVERYTHING
+
+
+def _arrays_in(indices: Sequence[Any]) -> list[int]:
+    return [at for at, index in enumerate(indices) if getattr(index, "ndim", 0)]
+
+
 def _plainly_indexed(table: Variable, indices: list[Any], axis: int) -> Variable:
     """``p[arm, segment]`` as ``p[:, segment]``, which is how conjugacy is recognised."""
-    plain, own = list(indices), None
-    for at, index in enumerate(indices):
-        if not getattr(index, "ndim", 0):
-            continue
-        if index.type.shape == (1,):
-            plain[at] = index.squeeze(0)
-            continue
-        [folded] = simplify([index])
-        every = np.arange(static_shape(table)[at])
-        if (
-            own is not None
-            or not isinstance(folded, Constant)
-            or not np.array_equal(folded.data, every)
-        ):
-            return table[tuple(indices)]
-        plain[at], own = _EVERYTHING, at
-    if own is None:
-        return pt.expand_dims(table[tuple(plain)], axis)
-    is_whole = all(isinstance(index, slice) and index == _EVERYTHING for index in plain)
-    graph = table if is_whole else table[tuple(plain)]
-    return pt.moveaxis(graph, _result_axes(plain).index((own, 0)), axis)
+    plain = [i.squeeze(0) if getattr(i, "broadcastable", ()) == (True,) else i for i in indices]
+    match _arrays_in(plain):
+        case []:
+            return pt.expand_dims(table[tuple(plain)], axis)
+        case [own] if plain[own].ndim == 1 and _counts(plain[own], static_shape(table)[own]):
+            plain[own] = _EVERYTHING
+            graph = table if all(map(_is_everything, plain)) else table[tuple(plain)]
+            return pt.moveaxis(graph, _result_axes(plain).index((own, 0)), axis)
+    return table[tuple(indices)]

@@ -17,8 +17,8 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import in2out
 
 from bayesbandit.convert.formulas import refuse_fractions, with_data
-from bayesbandit.convert.ordinary import one_round
-from bayesbandit.convert.worth import ExpectedReward
+from bayesbandit.convert.ordinary import OneRound
+from bayesbandit.convert.worth import checked_worth
 from bayesbandit.errors import DataError, ModelError
 from bayesbandit.graph.nodes import Reference
 from bayesbandit.model.problem import Problem, read_model
@@ -46,33 +46,29 @@ def is_bambi(model: object) -> bool:
     return "bambi" in sys.modules and isinstance(model, sys.modules["bambi"].Model)
 
 
-def convert(source: Any, arm: str, expected_reward: ExpectedReward = None) -> Converted:
+def convert(source: Any, arm: str, expected_reward: Any = None) -> Converted:
     if not isinstance(arm, str):
         raise TypeError(
             f"arm must be the name of the data that holds each row's arm, not {arm!r:.80}."
         )
-    if not isinstance(expected_reward, str | Mapping | None):
-        raise TypeError(f"expected_reward must be a name or a dict, not {expected_reward!r:.80}.")
+    worth = checked_worth(expected_reward)
     with working_on("The model"):
         if is_bambi(source):
-            ordinary, index, origin, original, names = with_data(
-                source, arm, expected_reward is not None
-            )
+            ordinary, origin, names = with_data(source, arm, worth is not None)
+            original, index = source.backend.model, f"{arm}_index"
         else:
             original = ordinary = lowered(source)
             index, origin, names = arm, Origin(), {}
             for rv in ordinary.observed_RVs:
                 refuse_fractions(rv.name, rv, evaluated(unwrapped(ordinary.rvs_to_values[rv])))
         levels = next((given.labels for given in origin.levels.values()), None)
-        found = one_round(ordinary, index, expected_reward, levels)
+        found = OneRound(ordinary, index, worth, levels)
     if taken := [name for name in found.contexts if name.removesuffix("_") in RESERVED]:
         raise ModelError(
             f"A context cannot be named {taken[0].removesuffix('_')!r}, which is a column of every "
             "history. Rename it."
         )
-    if isinstance(expected_reward, Mapping):
-        expected_reward = {str(key): float(number) for key, number in expected_reward.items()}
-    settings = {"arm": arm, "expected_reward": expected_reward, "levels": [*map(str, levels or ())]}
+    settings = {"arm": arm, "expected_reward": worth, "levels": [*map(str, levels or ())]}
     found.model.converted_from = replace(origin, settings=settings)
     problem = read_model(found.model, found.contexts, outcomes=found.outcomes)
 
@@ -176,19 +172,18 @@ def _points(problem: Problem) -> np.ndarray:
 def _log_terms(model: pm.Model, latents: Sequence[str], names: Sequence[str]) -> Reference:
     """PyMC's log density of each named variable, as a function of the latent variables."""
     inputs = [pt.tensor(dtype="float64", shape=model[name].type.shape) for name in latents]
-    stand_ins = {model[name]: model[name].type() for name in latents}
-    values = stand_ins | {
+    values = {
         rv: pt.constant(evaluated(model.rvs_to_values[rv]))
         for rv in model.observed_RVs
         if rv.name in names
     }
     # PyMC scores the missing values of some distributions together with the rest.
-    split = [rv.owner for rv in values if isinstance(rv.owner.op, PartialObservedRV)]
-    for node in split:
+    for node in [rv.owner for rv in values if isinstance(rv.owner.op, PartialObservedRV)]:
         n_missing = evaluated(node.inputs[1]).sum()
         values[node.outputs[1]] = pt.constant(np.ones(n_missing, node.outputs[1].dtype))
+    values |= {model[n]: v.astype(model[n].dtype) for n, v in zip(latents, inputs, strict=True)}
     # Equal constants would stand for one another.
-    known = {rv: rv.type() if rv not in stand_ins else value for rv, value in values.items()}
+    known = {rv: rv.type() for rv in values}
     logps = conditional_logp(known, warn_rvs=False)
     graphs = [
         logps[known[variable]]
@@ -196,7 +191,6 @@ def _log_terms(model: pm.Model, latents: Sequence[str], names: Sequence[str]) ->
         else graph_replace(variable, known, strict=False)
         for variable in map(model.__getitem__, names)
     ]
-    values |= {rv: given.astype(rv.dtype) for rv, given in zip(stand_ins, inputs, strict=True)}
     graphs = graph_replace(graphs, {known[rv]: v for rv, v in values.items()}, strict=False)
     # One invalid row would fail them all.
     graph = FunctionGraph(outputs=graphs, copy_inputs=False)

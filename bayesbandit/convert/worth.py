@@ -1,13 +1,15 @@
 """What an arm of a converted model is worth, where that is not simply the outcome's mean."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from math import isfinite
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
-from pytensor.graph import Variable
+from pytensor.graph import Variable, ancestors
 from pytensor.graph.replace import graph_replace
 
 from bayesbandit.errors import ModelError
@@ -19,11 +21,21 @@ from bayesbandit.model.distributions.means import Mean, NoMeanError
 from bayesbandit.model.reading.fields import unwrapped
 from bayesbandit.schema.labels import listing
 
-type ExpectedReward = str | Mapping[Hashable, float] | None
+type ExpectedReward = str | Mapping[str, float] | None
 """A variable's name, or a number for each of some outcomes, or for each level of one."""
 
 _COUNTS = (pm.Binomial, pm.BetaBinomial, pm.Multinomial, pm.DirichletMultinomial)
 _ASK = "Say what an arm is worth with expected_reward="
+
+
+def checked_worth(worth: Any) -> ExpectedReward:
+    """As it is saved: a dict has text for its keys, and floats."""
+    if worth is None or isinstance(worth, str):
+        return worth
+    numbers = worth.values() if isinstance(worth, Mapping) else ()
+    if not (numbers and all(isinstance(n, Real) and isfinite(n) for n in numbers)):
+        raise TypeError(f"expected_reward must be a name or a dict of numbers, not {worth!r:.80}.")
+    return {str(key): float(number) for key, number in worth.items()}
 
 
 def value_of(
@@ -42,27 +54,21 @@ def value_of(
     # PyMC's densities, which some means are made from, would mistake the parameters for draws.
     inputs = {rv: pt.tensor(dtype=rv.dtype, shape=static_shape(rv)) for rv in latents}
     graphs = graph_replace(list(outcomes.values()), inputs, strict=False)
-    means = _Means(dict(zip(outcomes, graphs, strict=True)), list(inputs.values()), contexts)
-    [first, *others] = outcomes
-    weights = {worth or first: 1.0} if worth is None or isinstance(worth, str) else worth
-    if (
-        not isinstance(weights, Mapping)
-        or not weights
-        or not all(map(_is_finite, weights.values()))
-    ):
-        raise TypeError(f"expected_reward must be a name or a dict of numbers, not {worth!r:.80}.")
-
-    is_binary = isinstance(outcomes[first].owner.op, pm.Bernoulli) and first not in weights
-    if not others and (means.has_levels(first) or is_binary):
-        value = means.by_level(first, worth, levels)
-    elif unknown := [name for name in weights if name not in outcomes]:
-        raise ModelError(
-            f"expected_reward has {listing(unknown)}, but the outcomes are {listing([*outcomes])}."
-        )
+    rvs = dict(zip(outcomes, graphs, strict=True))
+    [(name, rv), *others] = rvs.items()
+    weights = worth if isinstance(worth, Mapping) else {worth or name: 1.0}
+    is_binary = isinstance(rv.owner.op, pm.Bernoulli) and name not in weights
+    if not others and (rv.ndim == 2 or isinstance(rv.owner.op, pm.Categorical) or is_binary):
+        p = _mean(name, rv, inputs.values(), contexts)[0] if rv.ndim == 2 else parameters_of(rv)[0]
+        shares = pt.stack([1 - p, p], axis=-1) if is_binary and rv.ndim == 1 else p
+        value = pt.full(static_shape(rv)[:1], _by_level(name, shares, worth, levels))
     else:
-        value = sum(weight * means.of(str(name)) for name, weight in weights.items())
-        if means.is_plain and not others and weights == {first: 1}:
-            return None
+        value = 0
+        for name, weight in weights.items():
+            mean, is_plain = _mean(name, _amount(name, rvs), inputs.values(), contexts)
+            if is_plain and not others and weights == {name: 1}:
+                return None
+            value += weight * _averaged(name, mean, rvs)
     return graph_replace(value, {new: old for old, new in inputs.items()}, strict=False)
 
 
@@ -73,93 +79,63 @@ def trials_of(rv: Variable) -> list[Variable]:
     return parameters_of(rv)[:1] if isinstance(rv.owner.op, _COUNTS) else []
 
 
-def _is_finite(number: object) -> bool:
-    return isinstance(number, Real) and bool(np.isfinite(float(number)))
-
-
-class _Means:
-    """``is_plain`` holds until some mean differs from the one that a model's reader would take."""
-
-    def __init__(
-        self,
-        outcomes: dict[str, Variable],
-        parameters: list[Variable],
-        contexts: Sequence[Variable],
-    ) -> None:
-        self._outcomes, self._parameters, self._contexts = outcomes, parameters, contexts
-        self.is_plain = True
-
-    def has_levels(self, name: str) -> bool:
-        rv = self._outcomes[name]
-        return rv.ndim == 2 or isinstance(rv.owner.op, pm.Categorical)
-
-    def of(self, name: str) -> Variable:
-        if self.has_levels(name) or self._outcomes[name].ndim > 1:
-            raise ModelError(
-                f"{name!r} is a category or a vector. {_ASK} a pm.Deterministic's name."
-            )
-        return self._averaged(name, self._mean(name))
-
-    def by_level(
-        self, name: str, worth: ExpectedReward, levels: Sequence[Hashable] | None
-    ) -> Variable:
-        rv = self._outcomes[name]
-        shares = self._mean(name) if rv.ndim == 2 else parameters_of(rv)[0]
-        if isinstance(rv.owner.op, pm.Bernoulli) and rv.ndim == 1:
-            shares = pt.stack([1 - shares, shares], axis=-1)
-        texts = [str(level) for level in levels or range(static_shape(shares)[-1])]
-        if worth is None and len(texts) == 1:
-            return shares[:, 0]
-        given = {str(k): v for k, v in worth.items()} if isinstance(worth, Mapping) else {}
-        if sorted(given) != sorted(texts):
-            example = ", ".join(f"{level!r}: ..." for level in levels or range(len(texts)))
-            raise ModelError(
-                f"{name!r} is a category or a vector, not one amount. {_ASK}{{{example}}}."
-            )
-        value = (shares * np.array([float(given[text]) for text in texts])).sum(axis=-1)
-        return pt.full(static_shape(rv)[:1], value)
-
-    def _mean(self, name: str) -> Variable:
-        rv = whole = self._outcomes[name]
-        # How long a row was watched, or how many trials it sums, is nothing to do with its arm.
-        is_cut = isinstance(rv.owner.op, CensoredRV) and depends_on(
-            rv.owner.inputs[1:], self._contexts
+def _amount(name: str, outcomes: Mapping[str, Variable]) -> Variable:
+    if (rv := outcomes.get(name)) is None:
+        raise ModelError(
+            f"expected_reward has {name!r}, but the outcomes are {listing([*outcomes])}."
         )
-        if is_cut or is_censored_by_status(rv):
-            rv = parameters_of(rv)[0]
-        single = {
-            n: pt.ones(n.type.shape, n.dtype)
-            for n in trials_of(rv)
-            if unwrapped(n) in self._contexts
-        }
-        try:
-            mean = Mean(rv)
-        except NoMeanError as error:
-            raise ModelError(f"{name!r} {error}. {_ASK} the name of a variable.") from None
-        # The centre of a Student's t is its mean whenever it has one.
-        is_unsure = depends_on(mean.tail_indices, self._parameters)
-        if (is_unsure and not isinstance(rv.owner.op, pm.StudentT)) or mean.is_ambiguous:
-            raise ModelError(f"{name!r} may have no mean. {_ASK} the name of a variable.")
-        self.is_plain &= rv is whole and not single and not is_unsure
-        return graph_replace(mean.graph, single, strict=False) if single else mean.graph
+    if rv.ndim > 1 or isinstance(rv.owner.op, pm.Categorical):
+        raise ModelError(f"{name!r} is a category or a vector. {_ASK} a pm.Deterministic's name.")
+    return rv
 
-    def _averaged(self, name: str, mean: Variable) -> Variable:
-        """Over the outcomes that it depends on, each before those that it depends on in turn."""
-        while parents := {k: v for k, v in self._outcomes.items() if depends_on([mean], [v])}:
-            other, rv = next(
-                (key, rv)
-                for key, rv in parents.items()
-                if not depends_on([v for v in parents.values() if v is not rv], [rv])
+
+def _by_level(
+    name: str, shares: Variable, worth: ExpectedReward, levels: Sequence[Hashable] | None
+) -> Variable:
+    levels = levels or range(static_shape(shares)[-1])
+    if worth is None and len(levels) == 1:
+        return shares[:, 0]
+    if not isinstance(worth, Mapping) or sorted(worth) != sorted(map(str, levels)):
+        example = ", ".join(f"{level!r}: ..." for level in levels)
+        raise ModelError(
+            f"{name!r} is a category or a vector, not one amount. {_ASK}{{{example}}}."
+        )
+    return (shares * np.array([worth[str(level)] for level in levels])).sum(axis=-1)
+
+
+def _mean(
+    name: str, whole: Variable, parameters: Iterable[Variable], contexts: Sequence[Variable]
+) -> tuple[Variable, bool]:
+    """With whether it is the plain one, which a model's reader would take."""
+    # How long a row was watched, or how many trials it sums, is nothing to do with its arm.
+    is_cut = isinstance(whole.owner.op, CensoredRV) and depends_on(whole.owner.inputs[1:], contexts)
+    rv = parameters_of(whole)[0] if is_cut or is_censored_by_status(whole) else whole
+    single = {n: pt.ones(n.type.shape, n.dtype) for n in trials_of(rv) if unwrapped(n) in contexts}
+    try:
+        mean = Mean(rv)
+    except NoMeanError as error:
+        raise ModelError(f"{name!r} {error}. {_ASK} the name of a variable.") from None
+    # The centre of a Student's t is its mean whenever it has one.
+    is_unsure = depends_on(mean.tail_indices, parameters)
+    if (is_unsure and not isinstance(rv.owner.op, pm.StudentT)) or mean.is_ambiguous:
+        raise ModelError(f"{name!r} may have no mean. {_ASK} the name of a variable.")
+    graph = graph_replace(mean.graph, single, strict=False) if single else mean.graph
+    return graph, rv is whole and not single and not is_unsure
+
+
+def _averaged(name: str, mean: Variable, outcomes: Mapping[str, Variable]) -> Variable:
+    """Over the outcomes that it depends on, each before those that it depends on in turn."""
+    while parents := {rv: other for other, rv in outcomes.items() if depends_on([mean], [rv])}:
+        rv = max(parents, key=lambda rv: len(set(ancestors([rv]))))
+        if not isinstance(rv.owner.op, pm.Bernoulli):
+            raise ModelError(
+                f"The mean of {name!r} depends on {parents[rv]!r}. {_ASK} the name of a "
+                "pm.Deterministic of the parameters."
             )
-            if not isinstance(rv.owner.op, pm.Bernoulli):
-                raise ModelError(
-                    f"The mean of {name!r} depends on {other!r}. {_ASK} the name of a "
-                    "pm.Deterministic of the parameters."
-                )
-            no, yes = (
-                graph_replace(mean, {rv: pt.constant(np.full(static_shape(rv), k, rv.dtype))})
-                for k in (0, 1)
-            )
-            [p] = parameters_of(rv)
-            mean = p * yes + (1 - p) * no
-        return mean
+        no, yes = (
+            graph_replace(mean, {rv: pt.constant(np.full(static_shape(rv), k, rv.dtype))})
+            for k in (0, 1)
+        )
+        [p] = parameters_of(rv)
+        mean = p * yes + (1 - p) * no
+    return mean

@@ -11,7 +11,7 @@ from shapes import COORDS, PYMC, TABLE, N, by_design, data, formula_model
 
 import bayesbandit as bb
 from bayesbandit.bandit.conversion import bambi_model
-from bayesbandit.convert import columns, row_axis
+from bayesbandit.convert import formulas, row_axis
 from bayesbandit.convert.sources import convert
 
 X, Y = TABLE["x"].to_numpy(), TABLE["y"].to_numpy()
@@ -123,8 +123,8 @@ def test_kinds_of_model(monkeypatch):
 
 
 def test_the_proof_catches_a_wrong_conversion(monkeypatch):
-    splines, indexed = columns._splines, row_axis._plainly_indexed
-    monkeypatch.setattr(columns, "_splines", lambda x, state: splines(x + 1e-3, state))
+    splines, indexed = formulas._splines, row_axis._plainly_indexed
+    monkeypatch.setattr(formulas, "_splines", lambda x, state: splines(x + 1e-3, state))
     with pytest.raises(bb.ModelError, match="where the original has"):
         convert(formula_model("y ~ design + bs(z, df=4)"), "design")
     monkeypatch.setattr(row_axis, "_plainly_indexed", lambda *given: indexed(*given)[::-1])
