@@ -71,7 +71,10 @@ def with_data(spec: Any, arm: str, has_worth: bool) -> tuple[pm.Model, Origin, d
         assembly.add_data(own, data, assembly.dims(own, data, [_ROWS]))
     for name, table in columns.codes.items():
         assembly.add_data(f"{name}_code", table, (f"{name}_level",))
-    kept = [variable for variable in original.named_vars.values() if variable is not observed]
+    # Bambi adds these first, in the order of a set, which would make a seed's draws differ by run.
+    auxiliary = sorted(own.alias or own.name for own in spec.marginal_parameters.values())
+    order = dict.fromkeys(map(original.named_vars.get, [*auxiliary, *original.named_vars]))
+    kept = [variable for variable in order if variable not in (None, observed)]
     for variable in kept:
         if variable in intercepts:
             dims = original.named_vars_to_dims.get(variable.name)
@@ -233,17 +236,15 @@ def _response(
             if limit and _names_in(limit, columns.frame):
                 inputs[place] = columns.expression(limit, component.env)
         return with_size(rv, inputs, copy.shape(rv)), str(limits["x"])
+    trials = None
     if rv.ndim == 2:
         name = call.callee if call else name
         columns.data["total"] = trials = data_like(response.data.sum(axis=1).astype("int64"))
     elif component.kind == "proportion":
         name, given = str(call.args[0]), str(call.args[1])
-        if given not in columns.frame:
-            return copy(rv), name
-        trials = columns.numbers(given, "int64")
-    else:
-        return copy(rv), name
-    copy.copies |= {n: trials.astype(n.dtype) for n in trials_of(rv)}
+        trials = columns.numbers(given, "int64") if given in columns.frame else None
+    if trials is not None:
+        copy.copies |= {n: trials.astype(n.dtype) for n in trials_of(rv)}
     return copy(rv), name
 
 

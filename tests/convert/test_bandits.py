@@ -9,6 +9,7 @@ from scipy import stats
 from shapes import DESIGNS, PYMC, TABLE, formula_model
 
 import bayesbandit as bb
+from bayesbandit.convert.sources import convert
 
 KNOWN_NOISE = {"priors": {"sigma": 1.0}}
 
@@ -93,6 +94,16 @@ def test_it_is_saved_pickled_and_given_other_models(bandit, tmp_path):
     # The history is the truth: the other model's own rows set its priors, and add nothing.
     simpler = bandit.with_model(linear("y ~ design + x", TABLE.tail(40)))
     assert simpler.history.equals(bandit.history.drop(columns="region"))
+
+
+def test_parameters_have_one_order_in_every_process(monkeypatch):
+    """Bambi keeps a family's own in a set, whose order follows the process's hash seed."""
+    family, layouts = pytest.importorskip("bambi").Family, []
+    for order in (["nu", "sigma"], ["sigma", "nu"]):
+        monkeypatch.setattr(family, "auxiliary_parameters", order)
+        model = formula_model("y ~ design", family="t")
+        layouts.append(list(convert(model, "design").problem.layout.shapes))
+    assert layouts == [["nu", "sigma", "Intercept_centered", "design"]] * 2
 
 
 def test_a_pymc_model_is_loaded_with_the_value_that_it_was_given(tmp_path):
