@@ -61,7 +61,6 @@ class OneRound:
         self._along_rows = self._with_rows(source[arm], [*columns, *holders, *observed])
         self._check_rows_stand_alone()
 
-        self.contexts: dict[str, np.ndarray] = {}
         self.outcomes: dict[str, np.ndarray] = {}
         self.places: dict[str, tuple[str, np.ndarray]] = {}
         self.parts: dict[str, str] = {}
@@ -78,6 +77,10 @@ class OneRound:
         if value is not None:
             self._assembly.add_deterministic(VALUE, view_op(value), ("arm",))
         self.model = self._assembly.model
+        self.contexts = {
+            data.name: np.moveaxis(evaluated(self._copy(column)), axis, 0)
+            for column, (data, axis) in columns.items()
+        }
 
     def _value_of(
         self, worth: ExpectedReward, levels: Sequence[Hashable] | None
@@ -158,7 +161,6 @@ class OneRound:
         dims = self._source.named_vars_to_dims.get(column.name, ())
         dims = self._assembly.dims(name, data, dims[:axis] + dims[axis + 1 :])
         self._assembly.add_data(name, data, dims)
-        self.contexts[name] = np.moveaxis(evaluated(self._copy(column)), axis, 0)
 
     def _add_to_prior(self, variable: Variable) -> None:
         if (copy := self._copy(variable)) in self._used and copy not in self._along_rows:

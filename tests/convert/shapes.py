@@ -169,6 +169,14 @@ def every_arm_then_the_one_shown():
     pm.Normal("y", every[np.arange(N), shown], observed=TABLE["y"])
 
 
+@shape("z", "x")
+def dummies_set_by_hand_for_some_rows():
+    shown, x, z = data("shown", "x", "z")
+    dummies = pt.zeros((N, 3))[np.arange(N), shown].set(1.0)
+    mu = dummies @ by_design() + pm.Normal("b") * z + x
+    pm.Normal("y", mu[5:][::2], observed=TABLE["y"][5:][::2])
+
+
 @shape("X")
 def slopes_by_einsum():
     X = pm.Data("X", TABLE[["x", "z"]].to_numpy().T, dims=("feature", "obs"))

@@ -67,6 +67,12 @@ def test_settings(name, settings, cause):
         bb.from_pymc(make(), **own | settings)
 
 
+@pytest.mark.parametrize("worth", [3, {}, {"bought": "5"}, {"bought": np.inf}])
+def test_a_worth_that_is_no_name_or_numbers(worth):
+    with pytest.raises(TypeError, match=r"^expected_reward must be a name or a dict of numbers"):
+        bb.from_pymc(PYMC["beta_bernoulli"][0](), arm="shown", expected_reward=worth)
+
+
 def test_a_second_outcome_is_not_mistaken_for_part_of_the_prior():
     with regression(lambda a, shown, x: a[shown]) as model:
         pm.Normal("other", model["a"][TABLE["shown"].to_numpy()], observed=X)
