@@ -36,7 +36,7 @@ _DIAGONAL_JITTER = 1e-12
 
 
 def numpy_function(node: Apply) -> Function:
-    dtype = getattr(node.outputs[0], "dtype", None)
+    dtype = getattr(node.outputs[0], "dtype", "")
     match op := node.op:
         case Elemwise(scalar_op=ps.IntDiv() | ps.Mod() | ps.Sqr()) if dtype == "bool":
             return performed(node)  # NumPy would give integers.

@@ -75,7 +75,7 @@ class Program:
 
         self._setup = [instruction(node) for node in nodes if node.outputs[0] not in varying]
         self._steps = [instruction(node) for node in nodes[len(self._setup) :]]
-        self._registers = [getattr(variable, "data", None) for variable in variables]
+        self._registers: list[Any] = [getattr(variable, "data", None) for variable in variables]
         self._n_inputs, self._outputs = n_inputs, [slot[v] for v in graph.outputs]
 
     def given(self, numbers: Sequence[np.ndarray]) -> Self:
