@@ -126,9 +126,86 @@ def network():
     return Example(4, 300, prior, outcome, 4)
 
 
+def zero_inflated():
+    def prior():
+        slopes = pm.Normal("slopes", 0, 0.5, shape=(2, 2))
+        return pm.Normal("level", 1, 0.1, shape=4), pm.Normal("keen", 0.5, 1), slopes
+
+    def outcome(variables, arm, x):
+        level, keen, slopes = variables
+        psi = pm.math.sigmoid(keen + x @ slopes[0])
+        return pm.ZeroInflatedPoisson, {"psi": psi, "mu": pt.exp(level[arm] + x @ slopes[1])}
+
+    return Example(4, 250, prior, outcome, 2)
+
+
+def ratings():
+    def prior():
+        gaps = pt.concatenate([pm.Normal("first", -2, 1)[None], pm.Gamma("gaps", 4, 4, shape=3)])
+        return pm.Normal("quality", 0, 0.2, shape=6), gaps.cumsum()
+
+    def outcome(variables, arm, x):
+        return pm.OrderedLogistic, {"eta": variables[0][arm], "cutpoints": variables[1]}
+
+    return Example(6, 600, prior, outcome)
+
+
+def shares():
+    def prior():
+        slopes, precision = pm.Normal("slopes", 0, 0.3, shape=3), pm.Gamma("precision", 8, 0.4)
+        return pm.Normal("level", 0, 0.05, shape=5), slopes, precision
+
+    def outcome(variables, arm, x):
+        level, slopes, precision = variables
+        return pm.Beta, {"mu": pm.math.sigmoid(level[arm] + x @ slopes), "nu": precision}
+
+    return Example(5, 300, prior, outcome, 3)
+
+
+def putting():
+    """A putt drops if its angle errs by less than the hole allows from that distance."""
+
+    def prior():
+        usual, spread = pm.Normal("usual", -3.6, 0.5), pm.HalfNormal("spread", 0.2)
+        return pt.exp(usual + spread * pm.Normal("z", shape=8))
+
+    def outcome(error, arm, x):
+        allowed = pt.arcsin(0.107 / (2 + 18 * pm.math.sigmoid(x[..., 0])))
+        return pm.Bernoulli, {"p": pt.erf(allowed / error[arm] / np.sqrt(2))}
+
+    return Example(8, 1000, prior, outcome, 1)
+
+
+def item_response():
+    def prior():
+        sharpness = pt.exp(pm.HalfNormal("tau", 0.3) * pm.Normal("z", shape=15))
+        return sharpness, pm.HalfNormal("spread", 0.5) * pm.Normal("difficulty", shape=15)
+
+    def outcome(variables, arm, x):
+        return pm.Bernoulli, {"logit_p": variables[0][arm] * (x[..., 0] - variables[1][arm])}
+
+    return Example(15, 1000, prior, outcome, 1)
+
+
+def quantiles():
+    def prior():
+        slopes = pm.Normal("slopes", 0, 1, shape=2)
+        return pm.Normal("level", 0, 0.2, shape=4), slopes, pm.Gamma("b", 6, 4)
+
+    def outcome(variables, arm, x):
+        level, slopes, b = variables
+        return pm.AsymmetricLaplace, {"mu": level[arm] + x @ slopes, "b": b, "q": 0.8}
+
+    return Example(4, 300, prior, outcome, 2)
+
+
+TEXTBOOK = [zero_inflated, ratings, shares, putting, item_response, quantiles]
+"""Kinds from the examples of PyMC, Bambi and Stan."""
+
 EXAMPLES = [
     *(pooled_rates, beta_hierarchy, outliers, logistic),
     *(saturation, long_counts, demand_curve, network),
+    *TEXTBOOK,
 ]
 
 
@@ -136,6 +213,9 @@ def one_round(example):
     with pm.Model(coords={"arm": range(example.n_arms)}) as model:
         x = pm.Data("x", np.zeros(example.n_features)) if example.n_features else None
         family, parameters = example.outcome(example.prior(), slice(None), x)
+        if family is pm.OrderedLogistic:
+            pm.Deterministic("expected_reward", parameters["eta"], dims="arm")
+            parameters["compute_p"] = False
         family("reward", **parameters, dims="arm")
     return model
 
@@ -155,7 +235,9 @@ def by_hand(example, log, asked):
             pm.Potential("y", logp * merged["count"].to_numpy() if len(merged) < len(log) else logp)
         family, parameters = example.outcome(variables, slice(None), asked)
         # Each of these rises with the mean, and so has the same best arm.
-        value = parameters.get("mu", parameters.get("p", parameters.get("logit_p")))
+        value = next(
+            (parameters[k] for k in ("mu", "p", "logit_p", "eta") if k in parameters), None
+        )
         pm.Deterministic("value", -parameters["beta"] if value is None else value)
     return model
 
@@ -171,12 +253,17 @@ def rounds_from(example, n, rng):
     return x, pm.draw(family.dist(**parameters), random_seed=rng).reshape(n, -1)
 
 
+def log_of(x, rewards, rng):
+    """Under an even split."""
+    arms = rng.integers(rewards.shape[1], size=len(x))
+    log = pd.DataFrame({"arm": arms, "reward": rewards[np.arange(len(x)), arms]})
+    return log.join(pd.DataFrame(x).add_prefix("x_"))
+
+
 def compare(example, seed=0):
     rng, n = np.random.default_rng(seed), example.n_rows
     x, rewards = rounds_from(example, n + n // 4 + ROUNDS + 1, rng)
-    arms = rng.integers(example.n_arms, size=len(x))
-    log = pd.DataFrame({"arm": arms, "reward": rewards[np.arange(len(x)), arms]})
-    log = log.join(pd.DataFrame(x).add_prefix("x_"))
+    log = log_of(x, rewards, rng)
     asked, made = {"x": x[0]} if example.n_features else None, {}
 
     def timed(name, work):

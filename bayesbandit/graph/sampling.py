@@ -71,11 +71,10 @@ class ForwardSampler:
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], by_quantile: bool = False
     ) -> None:
         self._shapes = [static_shape(output) for output in outputs]
-        outputs = _through_quantiles(outputs) if by_quantile else outputs
+        outputs = _through_quantiles(outputs, RandomVariable if by_quantile else pm.Categorical)
         self.is_vectorised = all(
             isinstance(node.op, RandomVariable) and node.op.ndims_params
-            for node in toposort(outputs)
-            if any(isinstance(variable.type, RandomType) for variable in node.inputs)
+            for node in filter(_is_draw, toposort(outputs))
         )
         self._draw = (_all_at_once if self.is_vectorised else _one_at_a_time)(inputs, outputs)
 
@@ -95,10 +94,16 @@ class ForwardSampler:
         ]
 
 
-def _through_quantiles(outputs: Sequence[Variable]) -> list[Variable]:
+def _is_draw(node: Apply) -> bool:
+    return any(isinstance(variable.type, RandomType) for variable in node.inputs)
+
+
+def _through_quantiles(outputs: Sequence[Variable], kind: type) -> list[Variable]:
+    """Every draw is rebuilt just once, since each copy of one would be drawn by itself."""
     replaced: dict[Variable, Variable] = {}
-    for node in toposort(outputs):
-        if isinstance(node.op, RandomVariable) and not isinstance(node.op, _ALREADY_SMOOTH):
+    for node in filter(_is_draw, toposort(outputs)):
+        replaced.update(zip(node.outputs, simplify(node.outputs, replaced), strict=True))
+        if isinstance(node.op, kind) and not isinstance(node.op, _ALREADY_SMOOTH):
             with suppress(NotImplementedError):
                 replaced.update(zip(node.outputs, _by_quantile(node, replaced), strict=True))
     return simplify(outputs, replaced)

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from helpers import ARM, assert_mean, build, draws_of, log_of
+from helpers import ARM, assert_mean, build, draws_of, log_of, simulate
 from pytensor.compile.ops import wrap_py
 from scipy import sparse, special, stats
 
@@ -330,3 +330,24 @@ def test_catalogue_model_learns_in_its_own_world(name):
     )
     thompson, baseline = study["regret"].isel(world=0, t=-1).mean("replication")
     assert 0 <= thompson < baseline < np.inf
+
+
+@pytest.mark.parametrize(
+    "parent",
+    [
+        lambda: pm.Normal("parent", 50, 5),
+        lambda: pm.TruncatedNormal("parent", 50, 5, lower=30),
+        lambda: pm.Wald("parent", mu=50, lam=5000),
+        lambda: pm.NormalMixture("parent", [0.5, 0.5], [45, 55], 2),
+        lambda: pm.GaussianRandomWalk("parent", 0, 3, init_dist=pm.Normal.dist(50), shape=4)[-1],
+    ],
+    ids=["normal", "truncated", "no quantiles", "mixture", "walk"],
+)
+def test_a_world_draws_a_child_around_the_parent_that_it_reports(parent):
+    model = build(lambda: pm.Normal("reward", pm.Laplace("mean", parent(), 0.1, **ARM), 1, **ARM))
+    study = simulate(
+        bb.models.gaussian(list("ABC")), model, horizon=1, replications=200, record="truth"
+    )
+    parents = study["truth_parent"].values.reshape(200, -1)[:, -1:]
+    gaps = study["true_value"].values.reshape(200, -1) - parents
+    assert_mean(gaps.ravel() ** 2, 2 * 0.1**2)
