@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import xarray as xr
@@ -10,33 +9,32 @@ from scipy import special
 
 from bayesbandit import __version__
 from bayesbandit.agent.learner import View
-from bayesbandit.inference.look import Audience, Look, Population
+from bayesbandit.inference.look import FEW, Audience, Look, Population
 from bayesbandit.inference.posterior import Posterior, best_shares, mean_best_shares
 from bayesbandit.log.record import Log
 from bayesbandit.model.export import OBSERVATION, named_draws, observations
-from bayesbandit.model.problem import Problem
+from bayesbandit.model.problem import Problem, per_problem
 from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.schema.rows import Rows, timeline_of
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
 from bayesbandit.theory.entropy import entropy_of, prior_best
 
 MAX_NUMBERS = 500_000_000
-_SAMPLE_DIMS = ("chain", "draw")
-_REPLAY_DRAWS = 4000
 
 
 def build_tree(view: View, context: np.ndarray | None, draws: int, chains: int) -> xr.DataTree:
-    problem = view.problem
+    problem, rows = view.problem, observations(view.log.weighted(rounds_only=True))
     if draws * chains * (problem.layout.size + len(problem.arms)) > MAX_NUMBERS:
         raise ValueError(f"That is over {MAX_NUMBERS:,} numbers. Ask for fewer draws or chains.")
-    batches = [view.look.draws(chain, draws) for chain in range(chains)]
-    parameters = np.stack([batch.parameters for batch in batches])
-    stats = {name: np.stack([batch.stats[name] for batch in batches]) for name in batches[0].stats}
+    parameters, stats = chains_of(view.look, draws, chains)
     groups = {
         "posterior": labelled(problem, named_draws(problem.graph, parameters, context)),
-        "sample_stats": labelled(problem, {"diverging": np.zeros((chains, draws), bool)} | stats),
+        "sample_stats": labelled(problem, stats),
         "prior": _prior(problem, context, draws, chains, derived_seed(view.seed, "prior")),
-        **_data(problem, observations(view.log.weighted(rounds_only=True))),
+        "observed_data": xr.Dataset(
+            {n: _outcome(problem, rows, n) for n in problem.outcomes.names}
+        ),
+        "constant_data": _constants(problem, rows),
         "bandit": _facts(view, context),
     }
     if view.log.is_total.any():
@@ -44,18 +42,29 @@ def build_tree(view: View, context: np.ndarray | None, draws: int, chains: int) 
     return xr.DataTree.from_dict(groups)
 
 
+def chains_of(look: Look, draws: int, chains: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The parameters and the sampler's statistics, each with the leading axes (chain, draw)."""
+    batches = [look.draws(chain, draws) for chain in range(chains)]
+    stats = {name: np.stack([batch.stats[name] for batch in batches]) for name in batches[0].stats}
+    parameters = np.stack([batch.parameters for batch in batches])
+    return parameters, {"diverging": np.zeros((chains, draws), bool)} | stats
+
+
 def _totals(view: View) -> xr.Dataset:
     """They are no observations, so ArviZ must not take them for such."""
     log, problem = view.log, view.problem
     rows = log.rows[log.is_total]
-    means = {f"{n}_mean": own for n, own in problem.outcomes.layout.named(rows.outcomes).items()}
-    columns = {"played_arm": problem.arms.storable[rows.arm], "rounds": rows.weight, **means}
-    columns |= {"sd": log["sd"][log.is_total]} if "sd" in log else {}
+    columns = {
+        "played_arm": problem.arms.storable[rows.arm],
+        "rounds": rows.weight,
+        **{f"{n}_mean": own for n, own in problem.outcomes.layout.named(rows.outcomes).items()},
+        **({"sd": log["sd"][log.is_total]} if "sd" in log else {}),
+    }
     return labelled(problem, columns | problem.contexts.named(rows.contexts), ("total",))
 
 
 def labelled(
-    problem: Problem, arrays: dict[str, np.ndarray], leading: tuple[str, ...] = _SAMPLE_DIMS
+    problem: Problem, arrays: dict[str, np.ndarray], leading: tuple[str, ...] = ("chain", "draw")
 ) -> xr.Dataset:
     source, variables = problem.graph.source, {}
     for name, array in arrays.items():
@@ -75,8 +84,7 @@ def labelled(
 def _prior(
     problem: Problem, context: np.ndarray | None, draws: int, chains: int, seed: int
 ) -> xr.Dataset:
-    look = Look.at_prior(problem, seed)
-    parameters = np.stack([look.draws(chain, draws).parameters for chain in range(chains)])
+    parameters, _ = chains_of(Look.at_prior(problem, seed), draws, chains)
     variables = named_draws(problem.graph, parameters, context)
     if context is not None:
         # An arm too rare for the estimate of P(best) may still be best in one of these draws.
@@ -85,13 +93,9 @@ def _prior(
     return labelled(problem, variables)
 
 
-def _data(problem: Problem, rows: Rows) -> dict[str, xr.Dataset]:
-    index = {OBSERVATION: np.arange(len(rows))}
-    constant = labelled(problem, problem.contexts.named(rows.contexts.copy()), (OBSERVATION,))
-    constant["played_arm"] = OBSERVATION, problem.arms.storable[rows.arm]
-    constant["repeats"] = OBSERVATION, rows.weight.copy()
-    observed = xr.Dataset({name: _outcome(problem, rows, name) for name in problem.outcomes.names})
-    return {"observed_data": observed, "constant_data": constant.assign_coords(index)}
+def _constants(problem: Problem, rows: Rows) -> xr.Dataset:
+    columns = {"played_arm": problem.arms.storable[rows.arm], "repeats": rows.weight.copy()}
+    return labelled(problem, problem.contexts.named(rows.contexts.copy()) | columns, (OBSERVATION,))
 
 
 def _outcome(problem: Problem, rows: Rows, name: str) -> xr.DataArray:
@@ -99,22 +103,25 @@ def _outcome(problem: Problem, rows: Rows, name: str) -> xr.DataArray:
     values = problem.outcomes.layout.named(rows.outcomes)[name]
     seen = np.flatnonzero(~np.isnan(values).all(axis=tuple(range(1, values.ndim))))
     dim, values = OBSERVATION if len(seen) == len(rows) else f"{name}_{OBSERVATION}", values[seen]
-    if not np.isnan(values).any():
-        values = values.astype(problem.outcomes[name].dtype)
+    values = values if np.isnan(values).any() else values.astype(problem.outcomes[name].dtype)
     return labelled(problem, {name: values}, (dim,))[name].assign_coords({dim: seen})
 
 
 def _facts(view: View, context: np.ndarray | None) -> xr.Dataset:
-    agent, pulls = view.agent, view.log.pulls()
-    attrs: dict[str, object] = {"policy": repr(agent.rule), "discount": agent.discount}
-    attrs["inference"] = agent.engine.inference
-    facts = xr.Dataset({"pulls": ("arm", pulls)}, {"arm": agent.problem.arms.storable}, attrs)
-    facts["retired"] = "arm", ~view.active
+    agent, rounds = view.agent, int(view.log.pulls().sum())
+    facts = xr.Dataset(
+        {"pulls": ("arm", view.log.pulls()), "retired": ("arm", ~view.active)},
+        {"arm": agent.problem.arms.storable},
+        {
+            "policy": repr(agent.rule),
+            "discount": agent.discount,
+            "inference": agent.engine.inference,
+        },
+    )
     if context is None:
         return facts
     prior = prior_best(agent.problem, context)
     probabilities, error = view.look.prob_best(context, view.allowed())
-    rounds = int(pulls.sum())
     bounds = agent_bounds(agent, agent.problem, np.array([max(rounds, 1)]))
     return facts.assign_coords(bound=list(BOUNDS)).assign(
         regret_bound=("bound", bounds[:, 0] * bool(rounds), {"horizon": rounds}),
@@ -124,20 +131,17 @@ def _facts(view: View, context: np.ndarray | None) -> xr.Dataset:
     )
 
 
-# Building a Dataset's indexes costs many times what filling a copy of one does.
-_templates: WeakKeyDictionary[Problem, dict[tuple[str, ...], xr.Dataset]] = WeakKeyDictionary()
-
-
 def draw_from(posterior: Posterior, context: np.ndarray) -> xr.Dataset:
-    problem = posterior.problem
-    draws = named_draws(problem.graph, posterior.draw_parameters(1), context)
-    arrays = {name: values[0, 0] for name, values in draws.items()}
-    templates = _templates.setdefault(problem, {})
-    if (names := tuple(arrays)) not in templates:
-        own = labelled(problem, arrays, ()).drop_attrs()
-        templates[names] = own.assign_coords(arm=problem.arms.index)
-    template = templates[names]
-    return template.copy(data=dict(zip(template.data_vars, arrays.values(), strict=True)))
+    draws = named_draws(posterior.problem.graph, posterior.draw_parameters(1), context)
+    blank = _blank(posterior.problem, *((name, own.shape[2:]) for name, own in draws.items()))
+    return blank.copy(data=dict(zip(blank, (own[0, 0] for own in draws.values()), strict=True)))
+
+
+@per_problem
+def _blank(problem: Problem, *shapes: tuple[str, tuple[int, ...]]) -> xr.Dataset:
+    """Building a Dataset's indexes costs many times what filling a copy of one does."""
+    blank = labelled(problem, {name: np.empty(shape) for name, shape in shapes}, ())
+    return blank.drop_attrs().assign_coords(arm=problem.arms.index)
 
 
 def beliefs_after(view: View, ends: Iterable[int]) -> Iterator[tuple[Posterior, Rows]]:
@@ -159,6 +163,12 @@ def beliefs_after(view: View, ends: Iterable[int]) -> Iterator[tuple[Posterior, 
             yield posterior, rows
 
 
+def values_after(view: View, context: Audience, ends: Iterable[int]) -> Iterator[np.ndarray]:
+    """Draws of the arms' values under each of ``beliefs_after``."""
+    for posterior, _ in beliefs_after(view, ends):
+        yield Population.of(context).values(view.problem, posterior.draw_parameters(FEW)[0])
+
+
 def period_ends(log: Log, most: int) -> np.ndarray:
     """The number of rows up to the end of each period, or of so many evenly spread ones."""
     ends = np.unique(log["period"], return_counts=True)[1].cumsum()
@@ -172,28 +182,28 @@ def replay(view: View, context: Audience | None, points: int) -> xr.Dataset:
     """
     problem, log = view.problem, view.log
     rows = log.rows[log.in_order()]
-    ends = np.unique(np.linspace(0, len(rows), points + 1).round().astype(int))
-    if np.any(rows.weight > 1) or log.clock.kind:
-        ends = np.append(0, period_ends(log, points))
+    ends = (
+        np.append(0, period_ends(log, points))
+        if np.any(rows.weight > 1) or log.clock.kind
+        else np.unique(np.linspace(0, len(rows), points + 1).round().astype(int))
+    )
     pulls = np.array([np.bincount(rows.arm[:n], rows.weight[:n], len(problem.arms)) for n in ends])
     coords = {"t": pulls.sum(axis=1).astype(np.int64), "arm": problem.arms.index}
     trajectory = xr.Dataset({"pulls": (("t", "arm"), pulls.astype(np.int64))}, coords)
     if context is None:
         return trajectory
 
-    if (allowed := view.allowed()) is None:
-        chances = [prior_best(problem, context).probabilities]
-    else:
-        chances = [Look.at_prior(problem).prob_best(context, allowed)[0]]
-    # An arm that was added later is no contender until it has begun, unless none has.
-    begins = np.where(pulls[-1] > 0, (pulls > 0).argmax(axis=0), 0) * (
-        rows.weight.max(initial=0) > 1
+    first = (
+        prior_best(problem, context).probabilities
+        if view.active.all()
+        else Look.at_prior(problem).prob_best(context, view.active)[0]
     )
-    for point, (posterior, _) in enumerate(beliefs_after(view, ends[1:]), start=1):
-        among = view.active & (begins <= point)
-        draws = posterior.draw_parameters(_REPLAY_DRAWS)[0]
-        values = Population.of(context).values(problem, draws)[None]
-        chances.append(mean_best_shares(values, among if among.any() else allowed)[0])
+    # An arm that was added later is no contender until it has begun, unless none has.
+    has_begun = view.active & ((pulls > 0) | (pulls[-1] == 0) | np.all(rows.weight <= 1))
+    chances = [first] + [
+        mean_best_shares(values[None], among if among.any() else view.active)[0]
+        for among, values in zip(has_begun[1:], values_after(view, context, ends[1:]), strict=True)
+    ]
     return trajectory.assign(
         prob_best=(("t", "arm"), chances), entropy=("t", special.entr(chances).sum(axis=1))
     )

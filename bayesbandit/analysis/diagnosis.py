@@ -1,33 +1,35 @@
 """Whether the posterior can be trusted: the model, and the sampler that fitted it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import log, sqrt
 
 import numpy as np
 import xarray as xr
+from scipy import stats
 
 from bayesbandit.agent.learner import View
-from bayesbandit.analysis.datasets import beliefs_after, build_tree
+from bayesbandit.analysis.datasets import chains_of
 from bayesbandit.analysis.doubts import Doubts
 from bayesbandit.analysis.fit_checks import check_fit
 from bayesbandit.analysis.standing import Finding, Standing
 from bayesbandit.analysis.wording import titled_facts
-from bayesbandit.inference.look import FEW, Population
-from bayesbandit.log.record import Log
+from bayesbandit.inference.look import Population
+from bayesbandit.inference.posterior import Posterior
+from bayesbandit.inference.reuse import N_CHAINS
+from bayesbandit.model.export import named_draws
 from bayesbandit.model.redrawing import better_redrawn
 from bayesbandit.randomness import generator
-from bayesbandit.schema.rows import taken
 from bayesbandit.theory.entropy import entropy_of, prior_best
 
-_DRAWS, _MORE_DRAWS, _CHAINS = 1000, 4000, 4
+_DRAWS, _MORE_DRAWS = 1000, 4000
 _LARGEST_R_HAT = 1.01
 _LEAST_ESS = 400
 _FALSE_ALARM = 1e-4
 # Exact draws are independent, so ArviZ need look at no more of their elements than this.
 _EXACT_ELEMENTS = 100
-# The live posterior is worth at least this many independent draws.
-_EXACT_DRAWS, _SAMPLED_DRAWS = 1000, 100
+# A sampler's live posterior is worth at least this many independent draws.
+_SAMPLED_DRAWS = 100
 # Rounding stays far below this share of a log likelihood's changes.
 _LARGEST_MISMATCH = 0.01
 
@@ -112,23 +114,21 @@ class Diagnosis:
 
     @property
     def facts(self) -> dict[str, str]:
+        error = f" ± {self.log_evidence_error:.2f}" if self.log_evidence_error else ""
         facts = {
             "Inference": self.inference,
             "R-hat": f"{self.r_hat:.3f} (should be at most {_LARGEST_R_HAT})",
             "ESS": f"{self.ess_bulk:,.0f} bulk, {self.ess_tail:,.0f} tail "
             f"(should be at least {_LEAST_ESS})",
             "Divergences": f"{self.divergences}",
+            "Live vs fresh fit": self.live_distance is not None
+            and f"distance {self.live_distance:.3f} (should be at most {self.live_limit:.3f})",
+            "Log evidence": not np.isnan(self.log_evidence) and f"{self.log_evidence:,.2f}{error}",
+            "H(P₀)": self.entropy is not None
+            and f"{self.prior_entropy:.3f} nats; now {self.entropy:.3f}",
+            "Remarks": " ".join(self.remarks),
         }
-        if self.live_distance is not None:
-            facts["Live vs fresh fit"] = (
-                f"distance {self.live_distance:.3f} (should be at most {self.live_limit:.3f})"
-            )
-        error = f" ± {self.log_evidence_error:.2f}" if self.log_evidence_error else ""
-        if not np.isnan(self.log_evidence):
-            facts["Log evidence"] = f"{self.log_evidence:,.2f}{error}"
-        if self.entropy is not None:
-            facts["H(P₀)"] = f"{self.prior_entropy:.3f} nats; now {self.entropy:.3f}"
-        return facts | ({"Remarks": " ".join(self.remarks)} if self.remarks else {})
+        return {name: text for name, text in facts.items() if text}
 
     def __repr__(self) -> str:
         facts = [f"  {name:<19}{text}" for name, text in self.facts.items()]
@@ -140,27 +140,16 @@ class Diagnosis:
         )
 
 
-@dataclass(frozen=True)
 class Checks:
     """Of the model and of the decision. Each is worked out when it is first needed."""
 
-    standing: Standing
+    def __init__(self, standing: Standing) -> None:
+        self.standing, self.doubts = standing, Doubts(standing)
 
     @cached_property
-    def doubts(self) -> Doubts:
-        return Doubts(self.standing)
-
-    @cached_property
+    @np.errstate(all="ignore")
     def _misfits(self) -> list[Finding]:
-        standing, view = self.standing, self.standing.view
-        if view.problem.moves and len(periods := view.log["period"]):
-            # Only the latest rows can be set beside parameters that move.
-            history, [(posterior, _)] = view.log.history(), beliefs_after(view, [len(periods)])
-            given = taken(history.given, periods == periods.max())
-            view = replace(view, log=Log.of(history._replace(given=given), view.problem, 1.0))
-            standing = Standing(view, standing.context, posterior.draw_parameters(FEW)[0])
-        with np.errstate(all="ignore"):
-            return [*check_fit(standing)]
+        return [*check_fit(self.standing)]
 
     def findings(self, tolerance: float | None = None) -> tuple[list[str], list[str]]:
         """Those that could change the decision, and those that could not."""
@@ -170,35 +159,25 @@ class Checks:
 
 def diagnosed(checks: Checks, tolerance: float | None = None) -> Diagnosis:
     # First, since the draws that find the leader also serve P(best).
-    findings, view, context = (
-        checks.findings(tolerance),
-        checks.standing.view,
-        checks.standing.context,
-    )
+    findings = checks.findings(tolerance)
+    view, context = checks.standing.view, checks.standing.context
     # Chains that only mix slowly pass with more draws, and those that are stuck do not.
     for n in _DRAWS, _MORE_DRAWS:
-        tree = build_tree(view, None if isinstance(context, Population) else context, n, _CHAINS)
-        r_hat, *ess = _convergence(tree["posterior"].to_dataset(), view.look.is_independent)
-        if r_hat <= _LARGEST_R_HAT and min(ess) >= _LEAST_ESS:
+        parameters, sample_stats = chains_of(view.look, n, N_CHAINS)
+        one = None if isinstance(context, Population) else context
+        draws = named_draws(view.problem.graph, parameters, one)
+        r_hat, bulk, tail = _convergence(draws, view.look.is_independent)
+        if r_hat <= _LARGEST_R_HAT and min(bulk, tail) >= _LEAST_ESS:
             break
     engine, refit = view.agent.engine, view.refit
-    distance = None
-    if view.live is not None:
-        live = view.live.fork(generator(view.seed, "live")).draw_parameters(2 * _DRAWS)[0]
-        sides = [live, refit.parameters]
-        # A filter is approximate, and is held only to what choices read.
-        if engine.moves and context is not None:
-            values = (checks.standing.population.values(view.problem, own) for own in sides)
-            sides = [np.hstack([own, own - own[:, :1]]) for own in values]
-        distance = _distance(*sides)
-    worth = _EXACT_DRAWS if view.look.is_independent else _SAMPLED_DRAWS
+    worth = _DRAWS if view.look.is_independent else _SAMPLED_DRAWS
     return Diagnosis(
         engine.inference,
         r_hat,
-        ess[0],
-        ess[1],
-        int(tree["sample_stats"]["diverging"].sum()),
-        distance,
+        bulk,
+        tail,
+        int(sample_stats["diverging"].sum()),
+        None if view.live is None else _live_distance(checks.standing, view.live),
         sqrt(log(2 * view.problem.layout.size / _FALSE_ALARM) / (2 * worth)),
         _likelihood_mismatch(view),
         refit.log_evidence if view.log.tells_evidence else np.nan,
@@ -218,32 +197,23 @@ def _likelihood_mismatch(view: View) -> float:
         return 0.0
     points, absorbed = found
     logged = view.problem.likelihood.pointwise(points, view.rows) @ view.rows.weight
-    is_finite = np.isfinite(absorbed + logged)
-    if is_finite.sum() < 2:
+    absorbed, logged = np.array([absorbed, logged])[:, np.isfinite(absorbed + logged)]
+    if len(logged) < 2:
         return 0.0
-    absorbed, logged = absorbed[is_finite], logged[is_finite]
     rounding = 1e-4 + 1e-9 * np.abs(logged).max()
     return float(np.ptp(absorbed - logged) / (np.ptp(logged) + rounding))
 
 
-def _convergence(posterior: xr.Dataset, is_independent: bool) -> tuple[float, float, float]:
+@np.errstate(all="ignore")
+def _convergence(named: dict[str, np.ndarray], is_independent: bool) -> tuple[float, float, float]:
     import arviz as az  # It takes a second to import, which choosing should not wait for.
 
-    draws = np.concatenate(
-        [v.values.reshape(*v.shape[:2], -1) for v in posterior.values()], axis=2, dtype=float
-    )
-    varying = draws[..., _varies(np.concatenate(draws))]
-    if is_independent:
-        varying = varying[..., :: 1 + varying.shape[2] // _EXACT_ELEMENTS]
-    n_draws = float(draws.shape[0] * draws.shape[1])
-    if not varying.size:
-        return 1.0, n_draws, n_draws
-    data = xr.DataArray(varying, dims=("chain", "draw", "element"))
-    with np.errstate(all="ignore"):
-        bulk, tail = (
-            np.nanmin([n_draws, *az.ess(data, method=m).values]) for m in ("bulk", "tail")
-        )
-        return float(np.nanmax([1.0, *az.rhat(data).values])), float(bulk), float(tail)
+    draws = np.dstack([own.reshape(*own.shape[:2], -1) for own in named.values()]).astype(float)
+    n_draws, varying = float(draws[..., 0].size), draws[..., _varies(np.concatenate(draws))]
+    step = 1 + varying.shape[2] // _EXACT_ELEMENTS * is_independent
+    data = xr.DataArray(varying[..., ::step], dims=("chain", "draw", "element"))
+    bulk, tail = (np.nanmin([n_draws, *az.ess(data, method=m).values]) for m in ("bulk", "tail"))
+    return float(np.nanmax([1.0, *az.rhat(data).values])), float(bulk), float(tail)
 
 
 def _varies(draws: np.ndarray) -> np.ndarray:
@@ -251,14 +221,12 @@ def _varies(draws: np.ndarray) -> np.ndarray:
     return ~np.isclose(draws, draws[0], rtol=1e-13, atol=0).all(axis=0)
 
 
-def _distance(live: np.ndarray, fresh: np.ndarray) -> float:
-    varies = _varies(fresh)
-    pairs = zip(np.sort(live.T[varies]), np.sort(fresh.T[varies]), strict=True)
-    return max((_kolmogorov_smirnov(*pair) for pair in pairs), default=0.0)
-
-
-def _kolmogorov_smirnov(first: np.ndarray, second: np.ndarray) -> float:
-    """Of sorted samples. SciPy's test spends ten times as long on a p-value that is not needed."""
-    points = np.concatenate([first, second])
-    one, other = (sample.searchsorted(points, "right") / len(sample) for sample in (first, second))
-    return float(np.abs(one - other).max())
+def _live_distance(standing: Standing, posterior: Posterior) -> float:
+    view, fresh = standing.view, standing.view.refit.parameters
+    live = posterior.fork(generator(view.seed, "live")).draw_parameters(2 * _DRAWS)[0]
+    # A filter is approximate, and is held only to what choices read.
+    if view.agent.engine.moves and standing.context is not None:
+        values = (standing.population.values(view.problem, own) for own in (live, fresh))
+        live, fresh = (np.hstack([own, own - own[:, :1]]) for own in values)
+    distances = stats.ks_2samp(live, fresh, method="asymp").statistic
+    return float(distances[_varies(fresh)].max(initial=0))

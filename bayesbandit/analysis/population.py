@@ -23,13 +23,7 @@ _CORRECTING_DRAWS = 32
 
 def audience(view: View, context: Context | None) -> Audience:
     """The context or the table of them that was given, or else the log's own."""
-    contexts, log = view.problem.contexts, view.log
-    if context is None and contexts.needed and log["repeats"].any():
-        return _population(view, log["contexts"], log["repeats"])
-    if (length := contexts.length_of(context)) == 0:
-        raise DataError("The table of contexts is empty. Give it a row, or leave it out.")
-    table = contexts.for_value(context, length)
-    return _population(view, table, np.ones(len(table)))
+    return segments(view, (), context)[()]
 
 
 def segments(
@@ -40,24 +34,19 @@ def segments(
     A segment that has none is given all the others, with its own labels in place of theirs.
     """
     contexts, log = view.problem.contexts, view.log
-    for name in by:
-        if name not in contexts.names:
-            known = f"Its contexts are {listing(contexts.names)}" if contexts else "It has none"
-            raise DataError(f"by={name!r} is not a context of the model. {known}.")
-        if isinstance(context, Mapping) and name in context:
-            raise DataError(f"by={name!r} covers all its values, so leave it out of the context.")
-    labels = [_labels(view, name) for name in by]
+    labels = [_labels(view, name, context) for name in by]
     if (n := np.prod([len(own) for own in labels], dtype=float)) > MAX_SEGMENTS:
         raise DataError(
             f"{listing(by)} would make {n:,.0f} segments; the limit is {MAX_SEGMENTS:,}. "
             "Ask for one context at a time."
         )
     table, weights = log["contexts"], log["repeats"]
-    if context is not None or not weights.any():
-        firsts = {name: own[0] for name, own in zip(by, labels, strict=True)}
-        given = {**(context or {}), **firsts} if isinstance(context, Mapping | None) else context
-        table = contexts.for_value(given, contexts.length_of(given))
-        weights = np.ones(len(table))
+    if context is not None or not (by or contexts.needed) or not weights.any():
+        if by and isinstance(context, Mapping | None):
+            context = {**(context or {}), **{n: own[0] for n, own in zip(by, labels, strict=True)}}
+        if (length := contexts.length_of(context)) == 0:
+            raise DataError("The table of contexts is empty. Give it a row, or leave it out.")
+        weights = np.ones(len(table := contexts.for_value(context, length)))
     columns, found = [contexts.layout.slices[name].start for name in by], {}
     for key in product(*labels):
         codes = [
@@ -72,20 +61,24 @@ def segments(
 
 def rows_in(view: View, rows: Rows, context: Audience, names: Sequence[str] | None = None) -> Rows:
     """Those that agree with it in each of ``names`` that it fixes: by default, in every context."""
-    contexts, agrees = view.problem.contexts, np.ones(len(rows), dtype=bool)
-    table = Population.of(context).contexts
+    contexts, table = view.problem.contexts, Population.of(context).contexts
     for name in contexts.needed if names is None else names:
         own = table[:, where := contexts.layout.slices[name]]
         if (own == own[0]).all():
-            agrees &= (rows.contexts[:, where] == own[0]).all(axis=1)
-    return rows if agrees.all() else rows[agrees]
+            rows = rows[(rows.contexts[:, where] == own[0]).all(axis=1)]
+    return rows
+
+
+def keys_of(table: np.ndarray | pd.DataFrame) -> np.ndarray:
+    """A hash of each row. Sorting a million rows to find equal ones takes seconds."""
+    frame = pd.DataFrame(table if table.size else np.zeros(len(table), bool), copy=False)
+    return pd.util.hash_pandas_object(frame, index=False).to_numpy()
 
 
 def _population(view: View, table: np.ndarray, weights: np.ndarray) -> Audience:
     if len(table) == 1:
         return table
-    table, weights = view.problem.contexts.for_choice(table[weights > 0]), weights[weights > 0]
-    codes, _ = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(table), index=False))
+    codes, _ = pd.factorize(keys_of(table := view.problem.contexts.for_choice(table)))
     table, weights = table[~pd.Series(codes).duplicated()], np.bincount(codes, weights)
     whole = Population(table, weights / weights.sum())
     if len(table) <= _MOST_CONTEXTS:
@@ -101,9 +94,14 @@ def _population(view: View, table: np.ndarray, weights: np.ndarray) -> Audience:
     return part._replace(offset=missed.mean(axis=0))
 
 
-def _labels(view: View, name: str) -> Sequence[Hashable]:
+def _labels(view: View, name: str, context: Context | None) -> Sequence[Hashable]:
     """The model's labels, or else the numbers that the log has."""
     contexts = view.problem.contexts
+    if name not in contexts.names:
+        known = f"Its contexts are {listing(contexts.names)}" if contexts else "It has none"
+        raise DataError(f"by={name!r} is not a context of the model. {known}.")
+    if isinstance(context, Mapping) and name in context:
+        raise DataError(f"by={name!r} covers all its values, so leave it out of the context.")
     if contexts.layout.shapes[name]:
         raise DataError(f"by={name!r} holds several numbers. Name a context that holds one.")
     if labels := contexts.segments(name):

@@ -6,15 +6,14 @@ Chernoff's bound, which holds for rare events and heavy tails, and needs no perm
 posterior was fitted to these same rounds, which can only make a test more cautious.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from bayesbandit.log.record import Log
+from bayesbandit.analysis.population import keys_of
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.rows import Columns, Rows, taken
+from bayesbandit.schema.rows import Rows
 
 # The numbers that one replication may draw, and the rounds if they are drawn one at a time.
 _MOST_NUMBERS, _MOST_SLOW_ROUNDS = 1_500_000, 2000
@@ -22,9 +21,7 @@ _MOST_NUMBERS, _MOST_SLOW_ROUNDS = 1_500_000, 2000
 _PARAMETER_COST = 0.1
 # So many copies of a round leave the copies' own noise at a twentieth of the variance.
 _AMPLE_COPIES, _LEAST_COPIES = 20, 8
-# These show a level to a two-hundredth of a round's spread.
-_MOST_COPIES = 40_000
-# Settings are looked for among this many rows.
+# Settings are looked for among so many rows, and more copies than this would tell little more.
 _MOST_SAMPLED = 32_000
 _LEAST_ROUNDS, _AMPLE_ROUNDS = 64, 4000
 # Chernoff's bound is tried at these multiples of the tilt that would be best for a Normal.
@@ -35,69 +32,75 @@ _UNCLIPPED = 0.9
 _WILD = 0.1
 
 
-@dataclass(frozen=True)
 class Replicates:
-    """Every arm's outcomes, drawn again in the contexts of some rows.
+    """Every arm's outcomes, drawn again in the settings of some rows.
+
+    ``only`` names one outcome to draw, given each row's own of those that it needs. A setting is a
+    context, with those given outcomes.
 
     Attributes
     ----------
     examples : Rows
-        A row for each distinct setting, or for a sample of them if they are many. A setting is a
-        context, and the columns of outcomes that are ``given``.
+        A row for each distinct setting, or for a sample of them if they are many.
     outcomes : ndarray
         Shaped (setting, copy, arm, outcome).
     """
 
-    problem: Problem
-    examples: Rows
-    given: list[int]
-    outcomes: np.ndarray
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         problem: Problem,
         parameters: np.ndarray,
         rows: Rows,
         rng: np.random.Generator,
         only: str | None = None,
-    ) -> "Replicates":
-        """``only`` names one outcome to draw, given each row's own of those that it needs."""
-        outcomes, n_arms = problem.outcomes, len(problem.arms)
-        places = outcomes.layout.positions()
-        given = [i for name in outcomes.needs.get(only, ()) for i in places[name].ravel().tolist()]
-        cost = n_arms * outcomes.layout.size + _PARAMETER_COST * problem.layout.size
+    ) -> None:
+        likelihood, layout, n_arms = problem.likelihood, problem.outcomes.layout, len(problem.arms)
+        needed = problem.outcomes.needs.get(only, ())
+        self._given = [i for name in needed for i in layout.positions()[name].flat]
+        cost = n_arms * layout.size + _PARAMETER_COST * problem.layout.size
         most = max(int(_MOST_NUMBERS / cost / (n_arms if only else 1)), _LEAST_ROUNDS)
-        most = most if problem.likelihood.draws_in_bulk else min(most, _MOST_SLOW_ROUNDS)
-        examples, busiest = _settings(rows, given, most // _LEAST_COPIES, rng)
-        wanted = max(_AMPLE_COPIES * busiest, _AMPLE_ROUNDS / len(examples))
-        copies = int(min(wanted, most // len(examples), _MOST_COPIES))
-        rounds = examples[np.arange(len(examples)).repeat(copies)]
+        most = most if likelihood.draws_in_bulk else min(most, _MOST_SLOW_ROUNDS)
+        self.examples, busiest = self._settings(rows, most // _LEAST_COPIES, rng)
+        wanted = max(_AMPLE_COPIES * busiest, _AMPLE_ROUNDS / len(self.examples))
+        copies = int(min(wanted, most // len(self.examples), _MOST_SAMPLED))
+        rounds = self.examples[np.arange(len(self.examples)).repeat(copies)]
         parameters, n = parameters[rng.integers(len(parameters), size=len(rounds))], len(rounds)
         if only is None:
-            drawn = problem.likelihood.draw(rng, parameters, rounds.contexts, n, by_quantile=False)
+            drawn = likelihood.draw(rng, parameters, rounds.contexts, n, by_quantile=False)
         else:
             drawn = rounds.outcomes[:, None].repeat(n_arms, axis=1)
             for arm in range(n_arms):
-                again = problem.likelihood.redraw(
+                drawn[:, arm, layout.slices[only]] = likelihood.redraw(
                     only, rng, parameters, replace(rounds, arm=np.full(n, arm))
-                )
-                drawn[:, arm, outcomes.layout.slices[only]] = again.reshape(n, -1)
-        return cls(problem, examples, given, drawn.reshape(len(examples), copies, n_arms, -1))
+                ).reshape(n, -1)
+        self.outcomes = drawn.reshape(len(self.examples), copies, n_arms, -1)
 
     def compared(self, rows: Rows, column: int) -> "Comparison":
         """Those of the rows that have this outcome and one of these settings."""
-        where = pd.Index(_keys(self.examples, self.given)).get_indexer(_keys(rows, self.given))
-        is_used = (where >= 0) & ~np.isnan(rows.outcomes[:, column]) & (rows.weight > 0)
-        if not is_used.all():
-            where, rows = where[is_used], rows[is_used]
-        group, pairs = pd.factorize(where * (n_arms := len(self.problem.arms)) + rows.arm)
-        setting, arm = np.divmod(pairs, n_arms)
-        copies = self.outcomes[setting, :, arm, column]
-        return Comparison(setting, arm, copies, group, rows.outcomes[:, column], rows.weight)
+        where = pd.Index(self._keys(self.examples)).get_indexer(self._keys(rows))
+        is_used = (where >= 0) & ~np.isnan(rows.outcomes[:, column])
+        group, pairs = pd.factorize((where * self.outcomes.shape[2] + rows.arm)[is_used])
+        setting, arm = np.divmod(pairs, self.outcomes.shape[2])
+        copies, seen = self.outcomes[setting, :, arm, column], rows.outcomes[is_used, column]
+        return Comparison(setting, arm, copies, group, seen, rows.weight[is_used])
+
+    def _settings(self, rows: Rows, most: int, rng: np.random.Generator) -> tuple[Rows, float]:
+        """An example of up to ``most`` of them, and about the most rounds of an arm in any."""
+        totals = np.bincount(rows.arm, rows.weight)
+        if not self._given and not rows.contexts.size:
+            return rows[:1], totals.max()
+        # Sampling by each arm's share keeps the few settings of an arm that was seldom played.
+        turns = rng.exponential(size=len(rows)) * totals[rows.arm] / rows.weight
+        rows = rows[pd.Series(turns).nsmallest(_MOST_SAMPLED).index.to_numpy()]
+        keys = pd.Series(self._keys(rows))
+        counts = pd.Series(rows.weight).groupby([keys, rows.arm]).sum()
+        examples = rows[np.flatnonzero(~keys.duplicated())[:most]]
+        return examples, counts.max() * totals.sum() / counts.sum()
+
+    def _keys(self, rows: Rows) -> np.ndarray:
+        return keys_of(np.hstack([rows.contexts, rows.outcomes[:, self._given]]))
 
 
-@dataclass(frozen=True)
 class Comparison:
     """One number from each real round, beside its replicates.
 
@@ -109,152 +112,90 @@ class Comparison:
         Shaped (group, copy).
     group, seen, weight : ndarray
         Of each real row.
+    rounds, observed, modelled, variance : ndarray
+        Each group's real rounds and their mean, and the mean and variance of its copies.
+    excess, excess_variance : ndarray
+        By how much each group's real total exceeds its due, and the variance of that.
     """
 
-    setting: np.ndarray
-    arm: np.ndarray
-    copies: np.ndarray
-    group: np.ndarray
-    seen: np.ndarray
-    weight: np.ndarray
+    def __init__(
+        self,
+        setting: np.ndarray,
+        arm: np.ndarray,
+        copies: np.ndarray,
+        group: np.ndarray,
+        seen: np.ndarray,
+        weight: np.ndarray,
+    ) -> None:
+        self.setting, self.arm, self.copies = setting, arm, copies
+        self.group, self.seen, self.weight = group, seen, weight
+        self.rounds = np.bincount(group, weight)
+        self.observed = np.bincount(group, weight * seen) / self.rounds
+        self.modelled, self.variance = copies.mean(axis=1), copies.var(axis=1, ddof=1)
+        # Each group's share of real rounds, and its mean over real rounds and copies.
+        self._real = self.rounds / (self.rounds + copies.shape[1])
+        self._centre = self.modelled + self._real * (self.observed - self.modelled)
+        self.excess = self.rounds * (self.observed - self._centre)
+        self.excess_variance = self.rounds * (1 - self._real) * self.variance
 
-    @cached_property
-    def rounds(self) -> np.ndarray:
-        return self.total(1.0)
+    def __getitem__(self, is_kept: np.ndarray) -> "Comparison":
+        """Of the groups at which ``is_kept`` is true."""
+        is_in = is_kept[self.group]
+        groups = self.setting[is_kept], self.arm[is_kept], self.copies[is_kept]
+        group = (is_kept.cumsum() - 1)[self.group[is_in]]
+        return Comparison(*groups, group, self.seen[is_in], self.weight[is_in])
 
-    @cached_property
-    def observed(self) -> np.ndarray:
-        return self.total(self.seen) / self.rounds
-
-    @cached_property
-    def modelled(self) -> np.ndarray:
-        return self.copies.mean(axis=1)
-
-    @cached_property
-    def variance(self) -> np.ndarray:
-        return self.copies.var(axis=1, ddof=1)
-
-    @cached_property
-    def _pooled(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's share of real rounds, and its mean over real rounds and copies."""
-        real = self.rounds / (self.rounds + self.copies.shape[1])
-        return real, self.modelled + real * (self.observed - self.modelled)
-
-    def total(self, values: np.ndarray | float) -> np.ndarray:
-        """The sum over each group's real rounds."""
-        return np.bincount(self.group, self.weight * values, len(self.arm))
+    def _around(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The real rounds and the copies, less their group's ``centre``."""
+        return self.seen - centre[self.group], self.copies - centre[:, None]
 
     def squared(self) -> "Comparison":
         """Of squared deviations, from a centre that favours neither real rounds nor copies."""
-        centre = self._pooled[1]
-        seen, copies = self.seen - centre[self.group], self.copies - centre[:, None]
-        return replace(self, seen=seen**2, copies=copies**2)
+        seen, copies = self._around(self._centre)
+        return Comparison(self.setting, self.arm, copies**2, self.group, seen**2, self.weight)
 
-    @cached_property
     def clipped(self) -> "Comparison":
         """Without the extremes, which under heavy tails would drown everything else."""
         sample = self.copies[:, :_AMPLE_ROUNDS]
         centre = np.median(sample, axis=1)
         reach = np.quantile(np.abs(sample - centre[:, None]), _UNCLIPPED)
-        low, high = centre - reach, centre + reach
-        seen = self.seen.clip(low[self.group], high[self.group])
-        return replace(self, seen=seen, copies=self.copies.clip(low[:, None], high[:, None]))
-
-    def has_wild_copies(self, groups: np.ndarray) -> bool:
-        """Whether one copy makes so much of these groups' variance that moments mean nothing."""
-        squares = (self.copies[groups] - self.modelled[groups, None]) ** 2
-        return not squares.max() < _WILD * squares.sum()
-
-    def scatter(self, groups: np.ndarray) -> tuple[float, float]:
-        """The standard deviation around the model's prediction: of real rounds, and of copies."""
-        rounds = self.rounds[groups]
-        squares = self.total((self.seen - self.modelled[self.group]) ** 2)[groups].sum()
-        # The copies' own mean is a little off, which adds to each deviation from it.
-        variances = squares / (1 + 1 / self.copies.shape[1]), rounds @ self.variance[groups]
-        return tuple(np.sqrt(variances / rounds.sum()))
-
-    def typical_scatter(self, groups: np.ndarray) -> tuple[float, float]:
-        """As ``scatter``, but the median distance from the model's median."""
-        centre, is_in = np.median(self.copies, axis=1), np.isin(self.group, groups)
-        real = np.abs(self.seen - centre[self.group])[is_in]
-        return (
-            np.quantile(real, 0.5, weights=self.weight[is_in], method="inverted_cdf"),
-            np.median(np.abs(self.copies[groups] - centre[groups, None])),
+        seen, copies = (own.clip(-reach, reach) for own in self._around(centre))
+        return Comparison(
+            self.setting,
+            self.arm,
+            copies + centre[:, None],
+            self.group,
+            seen + centre[self.group],
+            self.weight,
         )
 
-    def excess(self) -> tuple[np.ndarray, np.ndarray]:
-        """By how much each group's real total exceeds its due, and the variance of that."""
-        real, centre = self._pooled
-        return self.rounds * (self.observed - centre), self.rounds * (1 - real) * self.variance
+    def is_wild(self) -> bool:
+        """Whether one copy makes so much of the variance that moments mean nothing."""
+        squares = (self.copies - self.modelled[:, None]) ** 2
+        return not squares.max() < _WILD * squares.sum()
 
-    def is_surprising(self, groups: np.ndarray, level: float) -> bool:
-        """Whether chance would give these groups such an excess less often than ``level``."""
-        real, centre = self._pooled
-        excess = self.excess()[0][groups].sum()
-        is_in = np.isin(self.group, groups)
-        own, weight = self.group[is_in], self.weight[is_in]
-        seen, copies = self.seen[is_in] - centre[own], self.copies[groups] - centre[groups, None]
-        spread = real * (1 - real)
-        variance = (weight * spread[own]) @ seen**2 + spread[groups] @ (copies**2).sum(axis=1)
-        if not 0 < variance < np.inf:
-            return False
+    def standard_deviations(self) -> np.ndarray:
+        """Around the model's prediction: of real rounds, and of copies."""
+        squares = self.weight @ (self.seen - self.modelled[self.group]) ** 2
+        # The copies' own mean is a little off, which adds to each deviation from it.
+        sums = squares / (1 + 1 / self.copies.shape[1]), self.rounds @ self.variance
+        return np.sqrt(np.array(sums) / self.rounds.sum())
 
-        def cumulant(tilted: np.ndarray, share: np.ndarray) -> np.ndarray:
-            return np.logaddexp(np.log1p(-share), np.log(share) + tilted)
+    def median_deviations(self) -> np.ndarray:
+        """Likewise, from the model's median."""
+        seen, copies = map(np.abs, self._around(np.median(self.copies, axis=1)))
+        middle = np.quantile(seen, 0.5, weights=self.weight, method="inverted_cdf")
+        return np.array([middle, np.median(copies)])
 
+    def is_surprising(self, level: float) -> bool:
+        """Whether chance would give such an excess, in all groups, less often than ``level``."""
+        numbers, excess = np.append(*self._around(self._centre)), self.excess.sum()
+        weight = np.append(self.weight, np.ones(self.copies.size))
+        share = np.append(self._real[self.group], self._real.repeat(self.copies.shape[1]))
+        if_copy, if_real = np.log1p(-share), np.log(share)
         # Taking each number as real independently understates a small group's variance by this.
-        correction = 1 - 1 / (self.copies.shape[1] + 1)
-        for tilt in _TILTS * excess / variance:
-            cumulants = weight @ cumulant(tilt * seen, real[own])
-            cumulants += cumulant(tilt * copies, real[groups, None]).sum()
-            if correction * (tilt * excess - cumulants) > -np.log(level):
-                return True
-        return False
-
-
-def _settings(
-    rows: Rows, given: list[int], most: int, rng: np.random.Generator
-) -> tuple[Rows, float]:
-    """An example of up to ``most`` settings, and about the most rounds that an arm has in any."""
-    totals = np.bincount(rows.arm, rows.weight)
-    if not given and not rows.contexts.size:
-        return rows[:1], totals.max()
-    # Sampling by each arm's share keeps the few settings of an arm that was seldom played.
-    turns = rng.exponential(size=len(rows)) * totals[rows.arm] / rows.weight
-    first = np.argpartition(turns, min(_MOST_SAMPLED, len(rows)) - 1)[:_MOST_SAMPLED]
-    rows = rows[first[turns[first].argsort()]]
-    codes, _ = pd.factorize(_keys(rows, given))
-    examples = np.flatnonzero(~pd.Series(codes).duplicated())[:most]
-    counts = np.bincount(pd.factorize(codes * len(totals) + rows.arm)[0], rows.weight)
-    return rows[examples], counts.max() * totals.sum() / counts.sum()
-
-
-def _keys(rows: Rows, given: list[int]) -> np.ndarray:
-    """A hash of each row's setting. Sorting a million rows to find equal ones takes seconds."""
-    table = np.hstack([rows.contexts, rows.outcomes[:, given]]) if given else rows.contexts
-    if not table.size:
-        return np.zeros(len(rows), np.uint64)
-    return pd.util.hash_pandas_object(pd.DataFrame(table, copy=False), index=False).to_numpy()
-
-
-def for_level(log: Log) -> Rows:
-    """Discounted rows, with each total as its mean."""
-    return _as_rounds(log, log.take(slice(None)))
-
-
-def for_spread(log: Log) -> Rows:
-    """The real rounds, and for each total that has an sd, two rows with its mean and variance."""
-    rounds = log.weighted(rounds_only=True)
-    if "sd" not in log:
-        return rounds
-    totals = taken(log.take(slice(None)), ~np.isnan(log["sd"]))
-    reach = (totals["sd"] * np.sqrt(1 - 1 / totals["trials"].clip(1)))[:, None]
-    halves = [
-        totals | {"outcomes": totals["outcomes"] + side * reach, "repeats": totals["repeats"] / 2}
-        for side in (-1, 1)
-    ]
-    return Rows.concatenate([rounds, *(_as_rounds(log, half) for half in halves)])
-
-
-def _as_rounds(log: Log, columns: Columns) -> Rows:
-    return log.weigh({name: values for name, values in columns.items() if name != "trials"})
+        needed = -np.log(level) * (1 + 1 / self.copies.shape[1])
+        return any(
+            tilt * excess - weight @ np.logaddexp(if_copy, if_real + tilt * numbers) > needed
+            for tilt in _TILTS * excess / (weight @ (share * (1 - share) * numbers**2))
+        )

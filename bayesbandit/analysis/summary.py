@@ -7,13 +7,14 @@ import pandas as pd
 import xarray as xr
 
 from bayesbandit.agent.learner import View
-from bayesbandit.analysis.datasets import beliefs_after, period_ends
-from bayesbandit.analysis.population import audience, rows_in, segments
+from bayesbandit.analysis.datasets import period_ends, values_after
+from bayesbandit.analysis.population import rows_in, segments
+from bayesbandit.analysis.wording import sign_of
 from bayesbandit.errors import number_in
 from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.look import Audience, Population
 from bayesbandit.model.export import named_draws
-from bayesbandit.model.problem import Problem, is_minimized
+from bayesbandit.model.problem import Problem
 from bayesbandit.model.value import ValueMap
 from bayesbandit.schema.contexts import Context
 from bayesbandit.schema.fields import SAFETY
@@ -23,7 +24,7 @@ CI_PROB = 0.89
 CONTROL_COLUMNS = ["lift", "lift_lb", "lift_ub", "difference", "prob_beats_control"]
 # A ratio means little if its denominator has more than this chance of being zero or less.
 _NOT_POSITIVE = 0.001
-_MOST_POINTS, _POINT_DRAWS = 100, 1000  # Of a plot by period.
+_MOST_POINTS = 100  # Of a plot by period.
 
 
 def summarize(
@@ -37,13 +38,11 @@ def summarize(
     problem, ci_prob = view.problem, number_in("ci_prob", ci_prob, "(0, 1)")
     position = None if control is None else problem.arms.position(control)
     names = list(dict.fromkeys([by] if isinstance(by, str) else by or ()))
-    if not names:
-        return summarize_arms(view, audience(view, context), position, ci_prob)
     tables = {
         labels: summarize_arms(view, row, position, ci_prob, names)
         for labels, row in segments(view, names, context).items()
     }
-    return pd.concat(tables, names=names)
+    return pd.concat(tables, names=names) if names else tables[()]
 
 
 @np.errstate(all="ignore")
@@ -73,10 +72,9 @@ def summarize_arms(
             if np.isnan(mean).any():
                 expected_loss[_too_heavy(losses)] = np.nan
     observed = observed_values(problem, rows_in(view, view.log.weighted(), context))
-    amounts = values
-    if is_minimized(problem):
-        # A cost is shown as the cost it is. Subtracting from zero leaves no -0.
-        amounts, observed, mean, ends = (0 - x for x in (values, observed, mean, ends[::-1]))
+    # Adding zero leaves no -0.
+    sign = sign_of(problem)
+    amounts, observed, mean, ends = (sign * x + 0 for x in (values, observed, mean, ends[::sign]))
     columns = {
         "pulls": pulls_in(view, context, by),
         "observed": observed,
@@ -97,10 +95,7 @@ def summarize_arms(
 
 def safeties(problem: Problem, parameters: np.ndarray, population: Population) -> np.ndarray:
     """The share of the population for whom each arm is safe, shaped (draw, arm)."""
-    model = problem.graph
-    if SAFETY not in model.source.named_vars:
-        return np.ones((len(parameters), len(problem.arms)))
-    contexts, weights, _ = population
+    model, (contexts, weights, _) = problem.graph, population
     if not depends_on([model.source[SAFETY]], model.context_data):
         contexts, weights = contexts[:1], np.ones(1)
     each = (named_draws(model, parameters[None], row[None])[SAFETY][0] for row in contexts)
@@ -112,24 +107,20 @@ def values_by_period(view: View, context: Audience) -> xr.Dataset:
     point before. Neighbouring periods are joined if they are many. An arm begins with its rows."""
     problem, log, order = view.problem, view.log, view.log.in_order()
     ends, levels = period_ends(log, _MOST_POINTS), np.array([1 - CI_PROB, 1, 1 + CI_PROB]) / 2
-    periods, values, observed = log["period"][order[ends - 1]], [], []
-    for places, (posterior, _) in zip(
-        np.split(order, ends[:-1]), beliefs_after(view, ends), strict=True
-    ):
-        draws = Population.of(context).values(problem, posterior.draw_parameters(_POINT_DRAWS)[0])
-        values.append(np.quantile(draws, levels, axis=0))
-        observed.append(observed_values(problem, rows_in(view, log.rows[places], context)))
-    first = np.full(len(problem.arms), periods[-1])
+    periods, first = log["period"][order[ends - 1]], np.full(len(problem.arms), log["period"].max())
     np.minimum.at(first, log["arm"], log["period"])
     values = [
-        np.where(period >= first, own, np.nan) for period, own in zip(periods, values, strict=True)
+        np.where(period >= first, np.quantile(draws, levels, axis=0), np.nan)
+        for period, draws in zip(periods, values_after(view, context, ends), strict=True)
     ]
-    sign = -1 if is_minimized(problem) else 1
-    variables = {
-        "value": (("period", "level", "arm"), sign * np.array(values)),
-        "observed": (("period", "arm"), sign * np.array(observed)),
-    }
-    return xr.Dataset(variables, {"period": log.clock.starts(periods)})
+    observed = [
+        observed_values(problem, rows_in(view, log.rows[places], context))
+        for places in np.split(order, ends[:-1])
+    ]
+    return sign_of(problem) * xr.Dataset(
+        {"value": (("period", "level", "arm"), values), "observed": (("period", "arm"), observed)},
+        {"period": log.clock.starts(periods)},
+    )
 
 
 def _lift(amounts: np.ndarray, base: np.ndarray, levels: list[float]) -> np.ndarray:
@@ -159,14 +150,12 @@ def observed_values(problem: Problem, rows: Rows) -> np.ndarray:
     if (measure := measured_by(problem)) is None:
         return np.full(n_arms, np.nan)
     column, (scale, shift) = measure
-    if (is_missing := np.isnan(rows.outcomes[:, column])).any():
-        name = next(n for n, where in outcomes.layout.slices.items() if column < where.stop)
-        if outcomes.needs[name]:
-            # Spend that is given only for buyers is no sample of everyone's spend.
-            return np.full(n_arms, np.nan)
-        rows = rows[~is_missing]
-    totals = np.bincount(rows.arm, rows.weight * rows.outcomes[:, column], n_arms)
-    return scale * (totals / np.bincount(rows.arm, rows.weight, n_arms)) + shift
+    is_seen = ~np.isnan(rows.outcomes[:, column])
+    name = next(n for n, where in outcomes.layout.slices.items() if column < where.stop)
+    # Spend that is given only for buyers is no sample of everyone's spend.
+    weight = rows.weight * is_seen * (is_seen.all() or not outcomes.needs[name])
+    totals = np.bincount(rows.arm, weight * np.where(is_seen, rows.outcomes[:, column], 0), n_arms)
+    return scale * (totals / np.bincount(rows.arm, weight, n_arms)) + shift
 
 
 def _too_heavy(draws: np.ndarray) -> np.ndarray:

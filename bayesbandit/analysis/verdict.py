@@ -13,18 +13,14 @@ from bayesbandit.agent.assignment import traffic_split
 from bayesbandit.agent.learner import View
 from bayesbandit.analysis.diagnosis import Checks, Diagnosis, diagnosed
 from bayesbandit.analysis.population import audience, segments
-from bayesbandit.analysis.standing import SAFE, Finding, Standing
+from bayesbandit.analysis.standing import CONVINCING, SAFE, Finding, Standing
 from bayesbandit.analysis.summary import pulls_in, summarize_arms
 from bayesbandit.analysis.wording import chance, context_in_words, counted, is_share, told_apart
 from bayesbandit.errors import number_in
 from bayesbandit.model.problem import is_minimized
 
-# In standard deviations. Someone who gave even odds to no difference, and otherwise expected one of
-# three deviations, would at this lead give 95% to a difference.
-_CONVINCING = 3.0
 # A loss under this share of the tolerance is mostly the noise of a few draws.
 _NOTHING = 0.02
-_BLOCKED = "No verdict: these numbers may mislead."
 # A context of measurements matches a round or two, whose mean would only mislead.
 _LEAST_OBSERVED = 10
 
@@ -66,19 +62,26 @@ class Verdict:
 def decide(checks: Checks, tolerance: float | None, diagnosis: Diagnosis | None = None) -> Verdict:
     """A ``diagnosis`` that is at hand spares the checks of the sampler."""
     standing, view = checks.standing, checks.standing.view
-    tolerance = checks.doubts.default_tolerance if tolerance is None else tolerance
-    limit, labels = number_in("tolerance", tolerance, "(0, inf)"), view.problem.arms.labels
-    leader, loss, table = labels[standing.leader], standing.loss, standing.table
+    limit = (
+        checks.doubts.default_tolerance
+        if tolerance is None
+        else number_in("tolerance", tolerance, "(0, inf)")
+    )
+    leader, loss, table = view.problem.arms.labels[standing.leader], standing.loss, standing.table
 
     def verdict(kind: str, headline: str, reason: str) -> Verdict:
         stop = kind in ("winner", "good_enough")
         return Verdict(stop, leader if stop else None, headline, reason, leader, limit, kind)
 
-    if not len(standing.rows):
-        reason = "There are no rounds, so any lead is by the prior alone."
-        return verdict("continue", "Keep going: there are no data yet.", reason)
-    if found := _problems(checks, limit, diagnosis):
-        return verdict("blocked", _BLOCKED, " ".join(found))
+    if not view.log.pulls().any():
+        return verdict(
+            "continue",
+            "Keep going: there are no data yet.",
+            "There are no rounds, so any lead is by the prior alone.",
+        )
+    found, _ = checks.findings(limit)
+    if found := replace(diagnosis, model_problems=found).problems if diagnosis else found:
+        return verdict("blocked", "No verdict: these numbers may mislead.", " ".join(found))
     if not standing.candidates.any():
         safest = table["prob_safe"][view.active]
         reason = f"The safest is arm {safest.idxmax()}, with probability {chance(safest.max())}."
@@ -86,12 +89,7 @@ def decide(checks: Checks, tolerance: float | None, diagnosis: Diagnosis | None 
             return verdict("unsafe", "No verdict: every arm is probably unsafe.", reason)
         return verdict("continue", "Keep going: no arm is yet known to be safe.", reason)
     probability = chance(table["prob_best"].iloc[standing.leader])
-    reason = (
-        "The values' tails are so heavy that no expected loss is finite. Gather more rounds, or "
-        "use priors with lighter tails."
-    )
-    if np.isfinite(loss):
-        reason = f"Settling on arm {leader} now {_stakes(loss, limit, is_share(view.problem))}."
+    reason = _stakes(leader, loss, limit, is_share(view.problem))
     if not loss < limit:
         return verdict(
             "continue", f"Keep going: arm {leader} leads, with probability {probability}.", reason
@@ -101,39 +99,39 @@ def decide(checks: Checks, tolerance: float | None, diagnosis: Diagnosis | None 
         return decide(checks, limit, diagnosed(checks, limit))
     granted = [standing.values, *(doubt.values for doubt in checks.doubts.raised)]
     leads = np.min([standing.leads(values) for values in granted], axis=0)
-    if leads.min(initial=np.inf) >= _CONVINCING:
-        best = (
-            "the best safe arm"
-            if "prob_safe" in table
-            else f"the best, with probability {probability}"
+    if leads.min(initial=np.inf) >= CONVINCING:
+        best = "best safe arm" if "prob_safe" in table else f"best, with probability {probability}"
+        return verdict("winner", f"Stop: arm {leader} is the {best}.", reason)
+    rival = view.problem.arms.labels[standing.rivals[leads.argmin()]]
+    return verdict(
+        "good_enough",
+        f"Stop: arm {leader} is good enough, though it may be no better than arm {rival}.",
+        reason,
+    )
+
+
+def _stakes(leader: Hashable, loss: float, tolerance: float, in_points: bool) -> str:
+    if not np.isfinite(loss):
+        return (
+            "The values' tails are so heavy that no expected loss is finite. Gather more rounds, "
+            "or use priors with lighter tails."
         )
-        return verdict("winner", f"Stop: arm {leader} is {best}.", reason)
-    rival = labels[standing.rivals[leads.argmin()]]
-    headline = f"Stop: arm {leader} is good enough, though it may be no better than arm {rival}."
-    return verdict("good_enough", headline, reason)
-
-
-def _problems(checks: Checks, tolerance: float, diagnosis: Diagnosis | None) -> list[str]:
-    found = checks.findings(tolerance)[0]
-    return found if diagnosis is None else replace(diagnosis, model_problems=found).problems
-
-
-def _stakes(loss: float, tolerance: float, in_points: bool) -> str:
     scale, unit = (100, " percentage points") if in_points else (1, "")
     lost, limit = told_apart(scale * loss, scale * tolerance, least_digits=2)
     cost = f"an expected {lost}{unit} a round" if loss > _NOTHING * tolerance else "next to nothing"
-    relation = "within" if loss < tolerance else "more than"
-    return f"would lose {cost}, which is {relation} the tolerance of {limit}{unit}"
+    return (
+        f"Settling on arm {leader} now would lose {cost}, which is "
+        f"{'within' if loss < tolerance else 'more than'} the tolerance of {limit}{unit}."
+    )
 
 
 class Decision(NamedTuple):
-    """In one context. The ``table`` is the summary, with lift over the report's baseline."""
+    """In one context. The ``table`` is the summary, with lift over the report's baseline, and
+    the rounds in this very context as ``here``."""
 
     verdict: Verdict
-    problems: list[str]
     doubts: dict[str, Finding]
     table: pd.DataFrame
-    rounds_here: pd.Series
 
     @property
     def ranked(self) -> pd.DataFrame:
@@ -148,18 +146,16 @@ class Report:
 
     Attributes
     ----------
-    context : dict, optional
-        That of a simulation's last round. Without it, values are averaged over the log's.
     by : list of str
         The contexts that name segments, each of which gets a decision of its own.
     metric, columns
         The log's own names: for what the values measure, and for each context that has one.
     true_values : ndarray, optional
-        Known in a simulation, where they take the place of the next traffic split.
+        Known in a simulation, where they take the place of the next traffic split. They are for its
+        last round, so the report is about that context. Otherwise it averages over the log's.
     """
 
     view: View
-    context: dict[str, Any] | None = None
     tolerance: float | None = None
     control: Hashable | None = None
     by: Sequence[str] = ()
@@ -171,6 +167,13 @@ class Report:
     def baseline(self) -> Hashable:
         """What lift is measured against: the control, or else the first arm."""
         return self.view.problem.arms.labels[0] if self.control is None else self.control
+
+    @cached_property
+    def context(self) -> dict[str, Any] | None:
+        """That of a simulation's last round, as far as the arms' values need it."""
+        contexts, last = self.view.problem.contexts, self.view.log["contexts"][-1:]
+        names = () if self.true_values is None else contexts.needed
+        return {name: contexts.named(last[0].copy())[name] for name in names} or None
 
     @cached_property
     def rounds(self) -> int:
@@ -201,7 +204,7 @@ class Report:
     @property
     def ok(self) -> bool:
         return not any(
-            own.problems or own.verdict.kind == "unsafe"
+            own.verdict.kind in ("blocked", "unsafe")
             for own in self.segments.values() or [self.decision]
         )
 
@@ -219,19 +222,18 @@ class Report:
     @property
     def scope(self) -> str:
         """What was measured, over how much, and in which context."""
-        contexts = self.view.problem.contexts
-        better = "lower" if is_minimized(self.view.problem) else "higher"
-        text = f"The metric is {self.metric}, and {better} is better. "
-        text += f"The log has {counted(self.rounds)}."
-        population = self._checks.standing.population
+        contexts, population = self.view.problem.contexts, self._checks.standing.population
+        text = (
+            f"The metric is {self.metric}, and "
+            f"{'lower' if is_minimized(self.view.problem) else 'higher'} is better. "
+            f"The log has {counted(self.rounds)}."
+        )
         if self.context:
-            where = context_in_words(
-                contexts, population.contexts[0], contexts.needed, self.columns
-            )
+            where = context_in_words(contexts, population.contexts[0], self.columns)
             text += f" Values and chances are for the last round's context: {where}."
         elif set(contexts.needed) - set(self.by):
             text += " Values, chances and the split are averages over the log's contexts."
-            if not self.by and (share := self._share_led_by_others()):
+            if not self.by and (share := self._checks.standing.share_led_by_others()):
                 text += f" In {chance(share)} of them, another arm leads."
         return text
 
@@ -240,12 +242,11 @@ class Report:
         return Checks(Standing(self.view, audience(self.view, self.context)))
 
     def _decide(self, checks: Checks) -> Decision:
-        view, problem, context = self.view, self.view.problem, checks.standing.context
-        assert context is not None
+        view, problem, context = self.view, self.view.problem, checks.standing.audience
         table = summarize_arms(view, context, problem.arms.position(self.baseline), by=self.by)
-        here = pd.Series(pulls_in(view, context, problem.contexts.needed), table.index)
+        table["here"] = pulls_in(view, context, problem.contexts.needed)
         if not all(map(problem.contexts.segments, problem.contexts.needed)):
-            table["observed"] = table["observed"].mask(here < _LEAST_OBSERVED)
+            table["observed"] = table["observed"].mask(table["here"] < _LEAST_OBSERVED)
         if self.true_values is None:
             contexts, weights, _ = checks.standing.population
             splits = traffic_split(view, contexts, view.allowed())
@@ -253,21 +254,4 @@ class Report:
         else:
             table["true_value"] = self.true_values
         verdict = decide(checks, self.tolerance, self.diagnosis)
-        problems = _problems(checks, verdict.tolerance, self.diagnosis)
-        return Decision(verdict, problems, checks.doubts.findings(verdict.tolerance), table, here)
-
-    def _share_led_by_others(self) -> float:
-        standing = self._checks.standing
-        contexts, weights, _ = standing.population
-        means = [
-            self.view.problem.values(standing.parameters[None], row[None])[0].mean(axis=0)
-            for row in contexts
-        ]
-        leaders = np.where(self.view.active, means, -np.inf).argmax(axis=1)
-        return float(np.average(leaders != standing.leader, weights=weights.clip(0)))
-
-
-def logged_context(view: View, position: int) -> dict[str, Any] | None:
-    """That of one row of the log, as far as the arms' values need it."""
-    named = view.problem.contexts.named(view.log["contexts"][position].copy())
-    return {name: named[name] for name in view.problem.contexts.needed} or None
+        return Decision(verdict, checks.doubts.account(verdict.tolerance), table)

@@ -12,11 +12,7 @@ from bayesbandit.model.problem import Problem, is_minimized
 from bayesbandit.schema.contexts import Contexts
 from bayesbandit.schema.labels import listing
 
-_MOST_SETTINGS = 8
-_CELL = "text-align:left;vertical-align:top;padding:0.2em 1em 0.2em 0"
-_MARK = '<span style="color:{}">{}</span> '
-# Notebooks would otherwise typeset whatever stands between two dollar signs.
-_NO_MATH = "tex2jax_ignore mathjax_ignore"
+_MOST_LISTED = 10
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -38,21 +34,18 @@ def chance(probability: float) -> str:
     return "under 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
+def sign_of(problem: Problem) -> int:
+    """What turns a value into the amount that people see: a cost is shown as the cost it is."""
+    return -1 if is_minimized(problem) else 1
+
+
 def is_share(problem: Problem) -> bool:
     """Whether its values read best as percentages."""
-    sign = -1 if is_minimized(problem) else 1
-    return all(0 <= sign * bound <= 1 for bound in problem.value_bounds)
+    return all(0 <= sign_of(problem) * bound <= 1 for bound in problem.value_bounds)
 
 
 def counted(count: float, noun: str = "round") -> str:
     return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
-
-
-def arms_named(labels: Sequence[Hashable], most: int = 3) -> str:
-    names = [repr(label) for label in labels[:most]]
-    if len(labels) > most:
-        names.append(counted(len(labels) - most, "other"))
-    return f"arms {', '.join(names[:-1])} and {names[-1]}" if names[1:] else f"arm {names[0]}"
 
 
 def context_columns(contexts: Contexts) -> list[tuple[str, Sequence[Hashable]]]:
@@ -64,33 +57,36 @@ def context_columns(contexts: Contexts) -> list[tuple[str, Sequence[Hashable]]]:
     ]
 
 
-def context_in_words(
-    contexts: Contexts, row: np.ndarray, names: Sequence[str], renamed: Mapping[str, str]
-) -> str:
-    """Some contexts of a flat row."""
+def context_in_words(contexts: Contexts, row: np.ndarray, renamed: Mapping[str, str]) -> str:
+    """Those of a flat row that the values need."""
     columns = [(renamed.get(name, name), labels) for name, labels in context_columns(contexts)]
-    places = [i for name in names for i in contexts.layout.positions()[name].ravel()]
-    text = ", ".join(setting(columns[i], row[i]) for i in places[:_MOST_SETTINGS])
-    return text + (f" and {len(places) - _MOST_SETTINGS:,} more" if places[_MOST_SETTINGS:] else "")
+    places = [i for name in contexts.needed for i in contexts.layout.positions()[name].ravel()]
+    text = ", ".join(setting(*columns[int(i)], row[i]) for i in places[:_MOST_LISTED])
+    return text + (f" and {len(places) - _MOST_LISTED:,} more" if places[_MOST_LISTED:] else "")
 
 
-def setting(column: tuple[str, Sequence[Hashable]], value: float) -> str:
-    name, labels = column
+def setting(name: str, labels: Sequence[Hashable], value: float) -> str:
     return f"{name} = {labels[int(value)] if labels else number(value)}"
 
 
 def titled_facts(title: str, facts: Mapping[str, Sequence[str]], is_ok: bool | None = None) -> str:
     """As HTML for notebooks and the report, with every piece of text escaped."""
-    mark = {None: "", True: _MARK.format("#009E73", "✓"), False: _MARK.format("#D55E00", "✗")}
+    mark = {
+        None: "",
+        True: '<span style="color:#009E73">✓</span> ',
+        False: '<span style="color:#D55E00">✗</span> ',
+    }
+    cell = "text-align:left;vertical-align:top;padding:0.2em 1em 0.2em 0"
     rows = "".join(
-        f'<tr><th style="{_CELL}">{escape(name)}</th>'
-        f'<td style="{_CELL}"><code style="background:none">'
+        f'<tr><th style="{cell}">{escape(name)}</th>'
+        f'<td style="{cell}"><code style="background:none">'
         f"{'<br>'.join(map(escape, lines))}</code></td></tr>"
         for name, lines in facts.items()
     )
+    # Notebooks would otherwise typeset whatever stands between two dollar signs.
     return (
         f"<div><strong>{mark[is_ok]}{escape(title)}</strong>"
-        f'<table class="{_NO_MATH}">{rows}</table></div>'
+        f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table></div>'
     )
 
 
@@ -99,8 +95,8 @@ def describe(view: View) -> dict[str, list[str]]:
     prior, likelihood, value = formulas(problem.graph)
     retired = problem.arms.index[~view.active].tolist()
     facts = {
-        "Arms": [listing(problem.arms.labels, most=10)],
-        "Retired": [listing(retired, most=10)] if retired else [],
+        "Arms": [listing(problem.arms.labels, _MOST_LISTED)],
+        "Retired": [listing(retired, _MOST_LISTED)] if retired else [],
         "Prior": [*prior, f"(drawn once{', and next_ each period' * problem.moves})"],
         "Likelihood": [*likelihood.splitlines(), "(drawn each round)"],
         "Value": [value],

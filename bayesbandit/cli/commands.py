@@ -2,6 +2,7 @@
 
 import inspect
 import multiprocessing
+import secrets
 from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -14,7 +15,6 @@ import xarray as xr
 
 from bayesbandit import models as catalogue
 from bayesbandit.analysis.summary import measured_by
-from bayesbandit.analysis.verdict import logged_context
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.cli.experiment import arm_named, assemble
 from bayesbandit.cli.loading import UNDECLARED, is_formula, load_model, load_policy, settings
@@ -29,6 +29,15 @@ from bayesbandit.studies import play, simulate
 from bayesbandit.studies.design import MAX_HORIZON
 from bayesbandit.studies.world import draw_contexts
 
+# The least of each option, and the most if there is one.
+_WHOLE_NUMBERS = {
+    "horizon": [1, MAX_HORIZON],
+    "arms": [2, 100_000],
+    "replications": [1],
+    "workers": [1],
+    "seed": [0],
+}
+
 
 def models(arguments: Namespace) -> str:
     lines = {
@@ -39,12 +48,8 @@ def models(arguments: Namespace) -> str:
 
 
 def run(arguments: Namespace) -> str:
-    _check_outputs(arguments.report, arguments.output)
-    tolerance = _tolerance(arguments)
-    horizon = whole_number("--horizon", arguments.horizon, 1, MAX_HORIZON)
-    n_arms = whole_number("--arms", arguments.arms, 2, 100_000)
-    for name in ("replications", "workers"):
-        whole_number(f"--{name}", getattr(arguments, name))
+    _check(arguments, arguments.output)
+    horizon, n_arms = arguments.horizon, arguments.arms
     policies = {word: load_policy(word) for word in arguments.policy or ["thompson"]}
     model = world = load_model(arguments.model, n_arms, settings(arguments.set))
     if arguments.world or arguments.world_set:
@@ -64,8 +69,12 @@ def run(arguments: Namespace) -> str:
             word: Bandit(model, rule, context=own, inference=arguments.inference, random_seed=seed)
             for word, rule in policies.items()
         }
-    options = {"horizon": horizon, "contexts": source, "random_seed": seed}
-    options["progressbar"] = not arguments.no_progress
+    options = {
+        "horizon": horizon,
+        "contexts": source,
+        "random_seed": seed,
+        "progressbar": not arguments.no_progress,
+    }
     is_study = arguments.replications > 1 or len(bandits) > 1 or arguments.output
     study = _study(bandits, world, arguments, options) if is_study else None
 
@@ -75,8 +84,7 @@ def run(arguments: Namespace) -> str:
     report = Printout(
         bandit=bandit,
         view=bandit.view(),
-        context=logged_context(bandit.view(), -1),
-        tolerance=tolerance,
+        tolerance=arguments.tolerance,
         seed=seed,
         world=world,
         true_values=played.true_values,
@@ -87,56 +95,50 @@ def run(arguments: Namespace) -> str:
 
 
 def advise(arguments: Namespace) -> str:
-    _check_outputs(arguments.report, arguments.state, *dict.fromkeys(arguments.files))
-    if not (arguments.state and arguments.files):
-        return _advice(arguments)[1]
-    # Other writers wait, since what a log adds depends on what the state holds.
-    with locked(arguments.state):
-        bandit, report = _advice(arguments)
-        # Last, so that a run that fails leaves the state as it was.
-        bandit.save(arguments.state)
-    return report
-
-
-def _advice(arguments: Namespace) -> tuple[Bandit, str]:
-    tolerance = _tolerance(arguments)
+    _check(arguments, arguments.state)
     # A state that was seeded by default would give every server that loads it the same choices.
     seed = None if arguments.state and arguments.seed is None else _seed(arguments)
-    bandit, job = assemble(arguments, seed)
-    log = bandit.view().log
-    if log.problem.contexts.needed and not log["repeats"].any():
-        raise DataError("There are no rounds yet, and so no context to report on.")
-    if arguments.retire and not arguments.files:
-        job.news.append("With no LOG, the state is not changed: --retire holds for this report.")
-    printout = Printout(
-        bandit=bandit,
-        view=bandit.view(),
-        tolerance=tolerance,
-        **_question(log.problem, job, arguments),
-        seed=seed,
-        job=job,
-    )
-    return bandit, _report(printout, arguments)
+    is_saved = arguments.state and arguments.files
+    # Other writers wait, since what a log adds depends on what the state holds.
+    with locked(arguments.state) if is_saved else nullcontext():
+        bandit, job = assemble(arguments, seed)
+        if (view := bandit.view()).problem.contexts.needed and not view.log.pulls().any():
+            raise DataError("There are no rounds yet, and so no context to report on.")
+        if arguments.retire and not arguments.files:
+            job.news.append(
+                "With no LOG, the state is not changed: --retire holds for this report."
+            )
+        question = _question(view.problem, job, arguments)
+        report = _report(
+            Printout(bandit=bandit, view=view, seed=seed, job=job, **question), arguments
+        )
+        # Last, so that a run that fails leaves the state as it was.
+        if is_saved:
+            bandit.save(arguments.state)
+    return report
 
 
 def _question(problem: Problem, job: Job, arguments: Namespace) -> dict[str, Any]:
     """What the options ask of a report, in the model's names."""
-    if arguments.control is None:
-        control = next((arm for arm in problem.arms.labels if plain(arm) == "control"), None)
-    else:
-        control = arm_named(problem.arms, arguments.control, "--control")
     columns = {name: own[0] for name, own in job.named("context").items() if len(own) == 1}
-    by_column = {column: name for name, column in columns.items()}
+    # A context goes by its own name, or else by its column's.
+    names = {column: name for name, column in columns.items()} | {name: name for name in columns}
     words = [word.partition("=")[0].strip() for word in arguments.by]
-    by = [word if word in columns else by_column.get(word, word) for word in words]
-    metric = _metric(problem, job)
-    if is_formula(arguments.model):
-        metric = f"the mean of {arguments.model.partition('~')[0].strip()}"
-    return {"metric": metric, "control": control, "by": [*dict.fromkeys(by)], "columns": columns}
+    return {
+        "tolerance": arguments.tolerance,
+        "metric": _metric(problem, job, arguments.model),
+        "control": next((arm for arm in problem.arms.labels if plain(arm) == "control"), None)
+        if arguments.control is None
+        else arm_named(problem.arms, arguments.control, "--control"),
+        "by": [*dict.fromkeys(names.get(word, word) for word in words)],
+        "columns": columns,
+    }
 
 
-def _metric(problem: Problem, job: Job) -> str:
+def _metric(problem: Problem, job: Job, word: str) -> str:
     """The log's own name for what an arm's value is the mean of."""
+    if is_formula(word):
+        return f"the mean of {word.partition('~')[0].strip()}"
     measure, outcomes = measured_by(problem), problem.outcomes
     if measure is None or np.any(np.abs(measure[1].scale) != 1) or np.any(measure[1].shift):
         return "the model's expected_reward"
@@ -148,25 +150,23 @@ def _metric(problem: Problem, job: Job) -> str:
     return f"{column} ÷ {job.reading['trials'][0]}" if is_rate else f"the mean of {column}"
 
 
-def _tolerance(arguments: Namespace) -> float | None:
-    given = arguments.tolerance
-    return None if given is None else number_in("--tolerance", given, "(0, inf)")
-
-
 def _seed(arguments: Namespace) -> int:
-    if arguments.seed is None:
-        return int(np.random.default_rng().integers(1_000_000))
-    return whole_number("--seed", arguments.seed, 0)
+    return secrets.randbelow(1_000_000) if arguments.seed is None else arguments.seed
 
 
-def _check_outputs(report: str | None, output: str | None, *logs: str) -> None:
+def _check(arguments: Namespace, output: str | None) -> None:
     """Before any work is done. No file that is written may replace another."""
-    taken = {Path(log).expanduser().resolve() for log in logs}
-    if output and check_destination(output) in taken:
+    for name, limits in _WHOLE_NUMBERS.items():
+        if (given := getattr(arguments, name, None)) is not None:
+            whole_number(f"--{name}", given, *limits)
+    if arguments.tolerance is not None:
+        number_in("--tolerance", arguments.tolerance, "(0, inf)")
+    logs = [Path(log).expanduser().resolve() for log in arguments.files]
+    if (written := output and check_destination(output)) in logs:
         raise ValueError(f"--state needs a file of its own, not the log {output}.")
-    taken |= {check_destination(output)} if output else set()
-    if report and (
-        check_destination(report) in taken or Path(report).suffix.lower() not in (".html", ".htm")
+    if (report := arguments.report) and (
+        check_destination(report) in [*logs, written]
+        or Path(report).suffix.lower() not in (".html", ".htm")
     ):
         raise ValueError(f"--report needs a file of its own that ends in .html, not {report}.")
 

@@ -11,7 +11,7 @@ from typing import Any
 import pymc as pm
 
 from bayesbandit.agent.settings import Agent
-from bayesbandit.analysis.wording import arms_named, counted
+from bayesbandit.analysis.wording import counted
 from bayesbandit.bandit import saving
 from bayesbandit.bandit.live import Bandit, restored
 from bayesbandit.cli.loading import (
@@ -76,7 +76,7 @@ def assemble(arguments: Namespace, seed: int | None) -> tuple[Bandit, Job]:
         log.clock = Clock(length)
 
     if past and (new := [arm for arm in arms if arm not in known]):
-        job.news.append(f"New in the experiment: {arms_named(new, most=20)}.")
+        job.news.append(f"New in the experiment: arm{'s' * (len(new) > 1)} {listing(new)}.")
     log.retire(*(arm_named(log.problem.arms, word, "--retire") for word in arguments.retire))
     job.count(log, not arguments.no_check_sums, trials)
     if past and job.sheets:
@@ -92,7 +92,7 @@ def arm_named(arms: Arms, word: str, option: str) -> Hashable:
     return arms.labels[position]
 
 
-def named_columns(option: str, words: Sequence[str]) -> dict[str, list[str]]:
+def _named_columns(kind: str, option: str, words: Sequence[str]) -> dict[str, list[str]]:
     """From words like ``x=age,income``, or ``region`` for a column with that same name."""
     found = {}
     for word in words:
@@ -102,7 +102,7 @@ def named_columns(option: str, words: Sequence[str]) -> dict[str, list[str]]:
             raise ValueError(
                 f"{option} takes NAME or NAME=COLUMN,COLUMN, not {word!r}. Repeat it for each name."
             )
-        found[name.strip()] = columns
+        found[f"{kind} {name.strip()}"] = columns
     return found
 
 
@@ -135,14 +135,13 @@ def _given(arguments: Namespace, past: History | None) -> dict[str, Any]:
         given["logs"] = arguments.logs
     if "reward" in given and past and len(names := past.schema.outcomes.names) == 1:
         given[f"outcome {names[0]}"] = given.pop("reward")
-    for kind in ("outcome", "context"):
-        words = [word for word in getattr(arguments, kind) if (kind, word) != ("context", "none")]
-        given |= {f"{kind} {n}": own for n, own in named_columns(f"--{kind}", words).items()}
+    given |= _named_columns("outcome", "--outcome", arguments.outcome)
+    given |= _named_columns("context", "--context", [w for w in arguments.context if w != "none"])
     # What --by names is a context, whether or not --context says so.
     contexts = Job(past.provenance if past else Provenance(), given).named("context")
     named = {word for name, own in contexts.items() for word in (name, *own)}
     words = [] if is_formula(arguments.model) else [w for w in arguments.by if w not in named]
-    return given | {f"context {name}": own for name, own in named_columns("--by", words).items()}
+    return given | _named_columns("context", "--by", words)
 
 
 def _labels(known: Sequence[str], sheets: Sequence[Sheet], column: str) -> list[str]:

@@ -69,20 +69,16 @@ def load_model(
     if not callable(source):
         raise ModelError(f"{word} must be a function that returns a pymc.Model.")
     parameters = inspect.signature(source).parameters
-    wanted = (offers or {}).keys() & parameters.keys() - arguments.keys()
-    arguments = {
-        name: offer() for name, offer in (offers or {}).items() if name in wanted
-    } | arguments
-    labels = list(range(arms)) if isinstance(arms, int) else list(arms)
+    offered = {
+        name: offer()
+        for name, offer in (offers or {}).items()
+        if name in parameters and name not in arguments
+    }
     first = next(iter(parameters.values()), None)
-    if (
-        first is not None
-        and first.name not in arguments
-        and (first.name == "arms" or first.default is first.empty)
-    ):
-        arguments = {first.name: labels} | arguments
+    if first is not None and (first.name == "arms" or first.default is first.empty):
+        offered.setdefault(first.name, list(range(arms) if isinstance(arms, int) else arms))
     with _running(word):
-        model = source(**arguments)
+        model = source(**offered | arguments)
     if not isinstance(model, pm.Model):
         raise ModelError(f"{word} returned {type(model).__name__}. It must return the pymc.Model.")
     return model
@@ -173,9 +169,7 @@ def _with_response(sheet: Sheet, response: str) -> Sheet:
                 "as hurdle_lognormal, since leaving them out would bias the result.",
                 int(is_finite.argmin()),
             )
-    frame = sheet.frame.copy(deep=False)
-    frame[response] = values
-    return replace(sheet, frame=frame)
+    return replace(sheet, frame=sheet.frame.assign(**{response: values}))
 
 
 def _data(formula: str, arm: str, past: History | None, sheets: Sequence[Sheet]) -> pd.DataFrame:
@@ -186,8 +180,7 @@ def _data(formula: str, arm: str, past: History | None, sheets: Sequence[Sheet])
             raise DataError(f"--state cannot take a formula whose {wide[0]} has several columns.")
         frames.append(past.schema.frame(rows_of(past.given), {}).rename(columns={"arm": arm}))
         labelled |= {name for name, own in frames[0].items() if own.dtype.kind not in "if"}
-    for sheet in sheets:
-        labelled |= {name for name in _columns(formula, sheet) if _holds_labels(sheet, name)}
+    labelled |= {n for sheet in sheets for n in _columns(formula, sheet) if _holds_labels(sheet, n)}
     for sheet in sheets:
         with sheet.naming_rows():
             columns = {

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from math import isfinite
 from typing import Any
 
 import pandas as pd
@@ -92,12 +91,14 @@ def comparison(study: xr.Dataset) -> tuple[str, pd.DataFrame]:
 
 
 def as_text(report: Printout) -> str:
-    sections = [printable(report.conclusion), _lines(report.scope, *report.news)]
-    for labels, decision in report.segments.items():
-        title = f"{report.segment_name(labels)}. {decision.verdict}"
-        sections.append(f"{printable(title)}\n{_arms(report, decision)}")
-    sections += [
-        "" if report.segments else _arms(report, report.decision),
+    tables = [
+        f"{printable(f'{report.segment_name(labels)}. {own.verdict}')}\n{_arms(report, own)}"
+        for labels, own in report.segments.items()
+    ]
+    sections = [
+        printable(report.conclusion),
+        _lines(report.scope, *report.news),
+        *(tables or [_arms(report, report.decision)]),
         _lines(*repr(report.bandit).splitlines()),
         _lines(*f"Diagnostics: {report.diagnosis!r}".splitlines()),
         report.theory,
@@ -114,8 +115,8 @@ def _lines(*lines: str) -> str:
 
 
 def _asked_for(report: Report, table: pd.DataFrame) -> pd.DataFrame:
-    """With lift only if there is a control."""
-    return table.drop(columns=CONTROL_COLUMNS if report.control is None else [])
+    """The summary and the split, with lift only if there is a control."""
+    return table.drop(columns=["here", *(CONTROL_COLUMNS if report.control is None else [])])
 
 
 def _arms(report: Report, decision: Decision) -> str:
@@ -125,8 +126,7 @@ def _arms(report: Report, decision: Decision) -> str:
 
 
 def _table(frame: pd.DataFrame) -> str:
-    with pd.option_context("display.max_colwidth", None):
-        return frame.rename(index=printable).to_string(float_format=number, na_rep="–")
+    return frame.rename(index=printable).to_string(float_format=number, na_rep="–")
 
 
 def as_json(report: Printout) -> str:
@@ -164,7 +164,11 @@ def as_json(report: Printout) -> str:
         data["regret"] = report.regret
     if report.study is not None:
         data["study"] = comparison(report.study)[1].reset_index().to_dict("records")
-    return json.dumps(_strict(data), indent=2, allow_nan=False, default=str)
+    # JSON has no NaN or infinity, so they become null.
+    loose = json.dumps(
+        data, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)
+    )
+    return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=2)
 
 
 def _decision(report: Report, decision: Decision) -> dict[str, Any]:
@@ -174,13 +178,3 @@ def _decision(report: Report, decision: Decision) -> dict[str, Any]:
         "prob_best": decision.table["prob_best"].rename(index=str).to_dict(),
         "arms": _asked_for(report, decision.table).reset_index().to_dict("records"),
     }
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not isfinite(value) else value

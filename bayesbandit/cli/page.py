@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -12,14 +12,13 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from bayesbandit import __version__, plots
-from bayesbandit.analysis.doubts import DOUBTS
 from bayesbandit.analysis.summary import CI_PROB, interval_columns
 from bayesbandit.analysis.verdict import Decision
 from bayesbandit.analysis.wording import chance, counted, is_share, number
 from bayesbandit.cli.output import Printout, comparison
 
 # A replay draws every arm at each point, so many arms get fewer points.
-_MOST_POINTS, _LEAST_POINTS, _POINTS_TIMES_ARMS = 50, 8, 5000
+_MOST_POINTS, _POINTS_TIMES_ARMS = 50, 5000
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff;
   max-width: 58rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -96,13 +95,13 @@ type Format = Callable[[float], str]
 def render_page(report: Printout) -> str:
     """What the person who decides needs comes first, and what an analyst needs is folded away."""
     kind = "stop" if report.stop else "" if report.ok else "failed"
-    if report.segments:
-        pairs, arms = report.segments.items(), ""
-        reasons = _list(f"{report.segment_name(k)}. {own.verdict.headline}" for k, own in pairs)
-    else:
-        reasons, arms = _reasons(report.decision), _arms(report, report.decision)
+    reasons = [
+        f"{report.segment_name(k)}. {own.verdict.headline}" for k, own in report.segments.items()
+    ]
+    reasons = reasons or report.diagnosis.problems or [report.decision.verdict.reason]
+    header = f'<header class="{kind}"><h1>{escape(report.headline)}</h1>{_points(reasons)}</header>'
     scope = " ".join(filter(None, [report.scope, *report.news, report.regret_in_words]))
-    header = f'<header class="{kind}"><h1>{escape(report.headline)}</h1>{reasons}</header>'
+    arms = "" if report.segments else _arms(report, report.decision)
     body, folded = (
         "".join(f"<h2>{escape(title)}</h2>{html}" for title, html in sections(report))
         for sections in (_sections, _background)
@@ -120,35 +119,31 @@ def render_page(report: Printout) -> str:
 
 def _sections(report: Printout) -> Iterator[tuple[str, str]]:
     for labels, own in report.segments.items():
-        verdict = f"<p><strong>{escape(own.verdict.headline)}</strong></p>{_reasons(own)}"
-        yield report.segment_name(labels), verdict + _arms(report, own) + _doubts(report, own)
+        verdict = f"<p><strong>{escape(own.verdict.headline)}</strong></p>"
+        yield (
+            report.segment_name(labels),
+            verdict + _paragraph(own.verdict.reason) + _arms(report, own) + _doubts(own),
+        )
     if not report.segments and report.rounds:
         if report.view.log.end[1] > 1:
-            figure = plots.values(report.bandit, report.context)
             yield (
                 "Values by period",
-                _image(figure, "Each arm's value and observed mean, by period"),
+                _image(
+                    plots.values(report.bandit, report.context),
+                    "Each arm's value and observed mean, by period",
+                ),
             )
-        yield "Would the decision survive a doubt?", _doubts(report, report.decision)
+        yield "Would the decision survive a doubt?", _doubts(report.decision)
     if report.study is not None:
         title, regrets = comparison(report.study)
         yield title, _table(regrets)
 
 
-def _doubts(report: Printout, decision: Decision) -> str:
-    log, items = report.view.log, ""
-    untried = dict.fromkeys(
-        ["level", "scatter"] * (log.end[1] < 2), "Not tried: the log has one period."
+def _doubts(decision: Decision) -> str:
+    items = "".join(
+        f'<dt class="{"failed" * matters}">{escape(doubt)}</dt><dd>{escape(text)}</dd>'
+        for doubt, (text, matters) in decision.doubts.items()
     )
-    untried |= {} if "propensity" in log else {"counts": "Not tried: the log has no propensities."}
-    untried |= (
-        {"level": "The model allows for it.", "narrow": "Not tried: parameters move."}
-        if log.problem.moves
-        else {}
-    )
-    for name, doubt in DOUBTS.items():
-        text, matters = decision.doubts.get(name, (untried.get(name, "No sign of it."), False))
-        items += f'<dt class="{"failed" * matters}">{escape(doubt)}</dt><dd>{escape(text)}</dd>'
     return f"<dl>{items}</dl>"
 
 
@@ -166,24 +161,19 @@ def _background(report: Printout) -> Iterator[tuple[str, str]]:
     )
 
 
-def _reasons(decision: Decision) -> str:
-    problems = decision.problems
-    return _list(problems) if len(problems) > 1 else _paragraph(decision.verdict.reason)
-
-
 def _paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
-def _list(items: Iterable[str]) -> str:
-    return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>"
+def _points(texts: Sequence[str]) -> str:
+    items = "".join(f"<li>{escape(text)}</li>" for text in texts)
+    return f"<ul>{items}</ul>" if len(texts) > 1 else _paragraph(texts[0])
 
 
 def _table(frame: pd.DataFrame, style: str = "") -> str:
-    with pd.option_context("display.max_colwidth", None):
-        table = frame.reset_index().to_html(
-            index=False, escape=True, float_format=number, na_rep="–", border=0, classes=style
-        )
+    table = frame.reset_index().to_html(
+        index=False, float_format=number, na_rep="–", border=0, classes=style
+    )
     return f'<div class="scroll">{table}</div>'
 
 
@@ -197,7 +187,7 @@ def _images(report: Printout) -> Iterator[str]:
         plots.prior_posterior(bandit, context), "Each arm's value, before and after the data"
     )
     if report.view.log.end[1] > 1 or report.view.log["repeats"].max(initial=0) == 1:
-        points = min(max(_POINTS_TIMES_ARMS // len(bandit.arms), _LEAST_POINTS), _MOST_POINTS)
+        points = min(4 + _POINTS_TIMES_ARMS // len(bandit.arms), _MOST_POINTS)
         trajectory = bandit.trajectory(context, points=points)
         yield _image(
             plots.prob_best(trajectory), "The probability that each arm is best, over time"
@@ -208,7 +198,7 @@ def _images(report: Printout) -> Iterator[str]:
 
 def _image(figure: Any, description: str) -> str:
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=120, bbox_inches="tight")
+    figure.savefig(picture, format="png", bbox_inches="tight")
     plt.close(figure)
     encoded = base64.b64encode(picture.getvalue()).decode()
     return f'<img alt="{escape(description)}" src="data:image/png;base64,{encoded}">'
@@ -217,16 +207,16 @@ def _image(figure: Any, description: str) -> str:
 def _arms(report: Printout, decision: Decision) -> str:
     """The leading arms, and the others folded away. HTML and CSS fit any screen."""
     table = decision.ranked if len(decision.table) > _SHOWN else decision.table
-    table = table.assign(here=decision.rounds_here)
     is_shown = (np.arange(len(table)) < _SHOWN) | (table.index == report.baseline)
     top, rest = table[is_shown], table[~is_shown]
     show = _format(top, is_share(report.view.problem))
     html = _arms_table(report, decision, top, show)
     if len(rest):
-        title = counted(len(rest), "more arm")
-        title += f", of which the first {_MOST_FOLDED:,}" if len(rest) > _MOST_FOLDED else ""
+        some = f", of which the first {_MOST_FOLDED:,}" if len(rest) > _MOST_FOLDED else ""
         folded = _arms_table(report, decision, rest.iloc[:_MOST_FOLDED], show)
-        html += f"<details><summary>{title}</summary>{folded}</details>"
+        html += (
+            f"<details><summary>{counted(len(rest), 'more arm')}{some}</summary>{folded}</details>"
+        )
     return html + _plot(top, show, report.baseline)
 
 
@@ -235,60 +225,54 @@ def _format(table: pd.DataFrame, as_percent: bool) -> Format:
     low, high = table[interval_columns()].to_numpy().T
     scale, unit = (100, "%") if as_percent else (1, "")
     widths = scale * (high - low)[(high > low) & np.isfinite(high - low)]
-    decimals = max(1 - int(np.floor(np.log10(np.median(widths)))), 0) if len(widths) else None
+    decimals = max(1 - np.floor(np.log10(np.median(widths))), 0) if len(widths) else np.inf
 
     def show(value: float) -> str:
         if np.isnan(value):
             return "–"
-        if decimals is None or decimals > _MOST_DECIMALS or abs(value) > 1e15:
+        if decimals > _MOST_DECIMALS or abs(value) > 1e15:
             return number(scale * value) + unit
-        return f"{scale * value:z,.{decimals}f}{unit}"
+        return f"{scale * value:z,.{decimals:.0f}f}{unit}"
 
     return show
 
 
 def _arms_table(report: Printout, decision: Decision, table: pd.DataFrame, show: Format) -> str:
-    retired, body = set(report.bandit.retired), ""
-    has_observed, is_relative = decision.table[["observed", "lift"]].notna().any()
+    kinds = {decision.verdict.arm: "winner"} | dict.fromkeys(report.bandit.retired, "retired")
     base = {report.baseline: "baseline" if report.control is None else "control"}
+    known, body = decision.table.columns[decision.table.notna().any()], ""
     for label, row in zip(table.index, table.to_dict("records"), strict=True):
-        cells = dict(_cells(row, show, has_observed, is_relative, base.get(label)))
-        kind = "winner" if label == decision.verdict.arm else ""
-        if label in retired:
-            kind = cells["Chance of best"] = "retired"
-        body += f'<tr class="{kind}"><td>{escape(str(label))}</td>'
-        body += "".join(f'<td data-title="{title}">{cell}</td>' for title, cell in cells.items())
-        body += "</tr>"
+        cells = _cells(row, show, known, base.get(label), kinds.get(label) == "retired")
+        texts = "".join(f'<td data-title="{title}">{cell}</td>' for title, cell in cells.items())
+        body += f'<tr class="{kinds.get(label, "")}"><td>{escape(str(label))}</td>{texts}</tr>'
     head = "".join(f"<th>{title}</th>" for title in ["Arm", *cells])
     return f'<table class="arms"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
 def _cells(
-    row: Mapping[str, float], show: Format, has_observed: bool, is_relative: bool, role: str | None
-) -> Iterator[tuple[str, str]]:
-    """``role`` stands in place of the lift of the arm that lift is measured against."""
-    yield "Rounds", f"{row['pulls']:,.0f}"
-    if has_observed:
-        count = f"in {counted(row['here'])}" if 0 < row["here"] < row["pulls"] else ""
-        yield "Observed", _over(show(row["observed"]), count)
-    interval = " to ".join(show(row[end]) for end in interval_columns())
-    yield "Modelled", _over(show(row["mean"]), interval)
-    if is_relative:
-        interval = f"{_percent(row['lift_lb'])} to {_percent(row['lift_ub'])}"
-        yield "Lift", role or _over(_percent(row["lift"]), interval)
-    else:
-        yield "Difference", role or ("+" if row["difference"] > 0 else "") + show(row["difference"])
-    yield "Chance of best", chance(row["prob_best"])
-    if "prob_safe" in row:
-        yield "Chance of safe", chance(row["prob_safe"])
-    if "next_share" in row:
-        yield "Next split", f"{row['next_share']:.1%}"
-    else:
-        yield "True value", show(row["true_value"])
+    row: Mapping[str, float], show: Format, known: pd.Index, role: str | None, is_retired: bool
+) -> dict[str, str]:
+    """Of the columns that are ``known`` for some arm. ``role`` takes the place of the lift of the
+    arm that lift is measured against."""
+    here = f"in {counted(row['here'])}" if 0 < row["here"] < row["pulls"] else ""
+    cells = {
+        "Rounds": f"{row['pulls']:,.0f}",
+        "Observed": "observed" in known and _over(show(row["observed"]), here),
+        "Modelled": _over(show(row["mean"]), *(show(row[end]) for end in interval_columns())),
+        "Lift": "lift" in known
+        and (role or _over(*(_percent(row[n]) for n in ("lift", "lift_lb", "lift_ub")))),
+        "Difference": "lift" not in known
+        and (role or "+" * (row["difference"] > 0) + show(row["difference"])),
+        "Chance of best": "retired" if is_retired else chance(row["prob_best"]),
+        "Chance of safe": "prob_safe" in row and chance(row["prob_safe"]),
+        "Next split": "next_share" in row and f"{row['next_share']:.1%}",
+        "True value": "true_value" in row and show(row["true_value"]),
+    }
+    return {title: cell for title, cell in cells.items() if cell}
 
 
-def _over(main: str, small: str) -> str:
-    return f"{main}<small>{small}</small>" if small else main
+def _over(main: str, *ends: str) -> str:
+    return f"{main}<small>{' to '.join(ends)}</small>" if any(ends) else main
 
 
 def _percent(share: float) -> str:
@@ -307,21 +291,13 @@ def _plot(table: pd.DataFrame, show: Format, baseline: Hashable) -> str:
         return ""
     ticks = MaxNLocator(4).tick_values(low[is_scaled].min(), high[is_scaled].max())
 
-    def place(value: float) -> float:
-        return float(np.clip(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 0, 100))
-
-    def mark(kind: str, value: float) -> str:
-        is_within = ticks[0] <= value <= ticks[-1]
-        return f'<i class="{kind}" style="left:{place(value):.2f}%"></i>' if is_within else ""
-
-    lines = ""
-    for (label, row), start, end in zip(table.iterrows(), low, high, strict=True):
-        ends = f"left:{place(start):.2f}%;right:{100 - place(end):.2f}%"
-        runs = " runs-left" * int(start < ticks[0]) + " runs-right" * int(end > ticks[-1])
-        marks = f'<i class="range{runs}" style="{ends}"></i>'
-        marks += mark("mean", row["mean"]) + mark("seen", row["observed"])
-        lines += f'<div class="name">{escape(str(label))}</div><div class="track">{marks}</div>'
-    axis = "".join(f'<span style="left:{place(tick):.2f}%">{show(tick)}</span>' for tick in ticks)
+    # Each number becomes its share of the way along the axis.
+    places = (table[[*interval_columns(), "mean", "observed"]] - ticks[0]) / np.ptp(ticks)
+    lines = "".join(_track(*row) for row in places.itertuples())
+    axis = "".join(
+        f'<span style="left:{i / (len(ticks) - 1):.2%}">{show(tick)}</span>'
+        for i, tick in enumerate(ticks)
+    )
     seen = " A tick marks the observed mean." if table["observed"].notna().any() else ""
     return (
         f'<figure><div class="forest">{lines}<div></div><div class="axis">{axis}</div></div>'
@@ -329,3 +305,14 @@ def _plot(table: pd.DataFrame, show: Format, baseline: Hashable) -> str:
         f"probability {CI_PROB:.0%}, as do the ranges in the table.{seen} Lift is over arm "
         f"{escape(str(baseline))}.</figcaption></figure>"
     )
+
+
+def _track(label: Hashable, low: float, high: float, mean: float, seen: float) -> str:
+    runs = " runs-left" * (low < 0) + " runs-right" * (high > 1)
+    left, right = np.clip([low, 1 - high], 0, 1)
+    marks = f'<i class="range{runs}" style="left:{left:.2%};right:{right:.2%}"></i>' + "".join(
+        f'<i class="{kind}" style="left:{place:.2%}"></i>'
+        for kind, place in [("mean", mean), ("seen", seen)]
+        if 0 <= place <= 1
+    )
+    return f'<div class="name">{escape(str(label))}</div><div class="track">{marks}</div>'

@@ -52,8 +52,8 @@ def test_the_bound_on_a_permutation_test_is_above_the_exact_tail_and_below_its_r
         weight = np.array([seen, 200.0 - seen])
         comparison = Comparison(one, one, copies, np.zeros(2, int), np.array([1.0, 0]), weight)
         exact = stats.hypergeom(4200, 40 + seen, 200).sf(seen - 1)
-        assert not comparison.is_surprising(one, exact)
-        assert comparison.is_surprising(one, np.sqrt(exact))
+        assert not comparison.is_surprising(exact)
+        assert comparison.is_surprising(np.sqrt(exact))
 
 
 @pytest.mark.parametrize(("k", "n"), [(0, 0), (0, 3), (1, 2), (1, 10), (0, 40)])

@@ -164,6 +164,19 @@ def test_the_page_keeps_labels_as_text(report, tmp_path):
     assert not any(part in page for part in ("<b>", "<script", "href=", "http"))
 
 
+@pytest.mark.parametrize(
+    ("rows", "n_untried"),
+    [("A,5,90,1\nB,9,90,1\nA,6,90,2\nB,8,90,2", 1), ("A,5,90,1\nB,9,90,1\nA,0,0,2", 3)],
+)
+def test_the_page_says_which_doubts_were_not_tried(report, tmp_path, rows, n_untried):
+    (tmp_path / "days.csv").write_text(f"arm,reward,n,day\n{rows}\n")
+    job = "advise beta_bernoulli days.csv --trials n --time day --report page.html"
+    report(job)
+    assert (tmp_path / "page.html").read_text("utf-8").count("Not tried") == n_untried
+    report(job, "--retire A")
+    assert "No sign of it" not in (tmp_path / "page.html").read_text("utf-8")
+
+
 # A frame has the width that it is given, where a window has a least one.
 FRAMED = """<iframe style="width:{}px;border:0" srcdoc="{}" onload="
 const page = this.contentDocument, root = page.documentElement;
