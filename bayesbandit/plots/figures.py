@@ -1,10 +1,10 @@
 """The plots: of one bandit, and then of a study."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import arviz as az
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -12,62 +12,47 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from bayesbandit.analysis.population import audience
 from bayesbandit.analysis.standing import Standing
 from bayesbandit.analysis.summary import CI_PROB, values_by_period
-from bayesbandit.analysis.wording import number
+from bayesbandit.analysis.wording import number, sign_of
 from bayesbandit.bandit.live import Bandit
-from bayesbandit.model.problem import is_minimized
-from bayesbandit.plots.style import (
-    COLOURS,
-    GREY,
-    combinations,
-    legend,
-    line_style,
-    panels,
-    quiet_arviz,
-    text,
-)
+from bayesbandit.plots.style import COLOURS, GREY, combinations, panels, text, with_legend
 from bayesbandit.schema.contexts import Context
 from bayesbandit.studies.results import against, dims_of, final_regret, margin, summarize
 
-# More arms than this would make a plot taller than anyone reads.
-_MOST_ARMS = 100
-# A posterior within this share of the axis cannot be read beside its prior.
-_ZOOM = 0.2
+# Nobody reads more arms in a plot, or more numbers in a heatmap.
+_MOST_SHOWN = 100
+# What is this many times smaller than its axis cannot be read: it is enlarged, or gets a log scale.
+_DWARFED = 6
 # An arm's prior is drawn this far above its label, and its posterior this far below.
 _APART = 0.18
 _LEVELS = (1 + np.array([-CI_PROB, -0.5, 0, 0.5, CI_PROB])) / 2
-_MOST_ANNOTATED = 150
-# A bound this many times above all the curves would flatten them, and one far above says nothing.
-_FLATTENING, _VACUOUS = 6, 30
+# A bound this many times above all the curves says nothing.
+_VACUOUS = 30
+_BAND: dict[str, Any] = {"alpha": 0.2, "linewidth": 0}
 
 
 def allocation(source: Bandit | xr.Dataset) -> Figure:
     """Each arm's share of the rounds so far, over time, from a bandit or its ``trajectory``."""
-    pulls = (
-        source.trajectory(points=200, beliefs=False) if isinstance(source, Bandit) else source
-    )["pulls"][1:]
-    if not len(pulls):
+    trajectory = source.trajectory(beliefs=False) if isinstance(source, Bandit) else source
+    if not len(pulls := trajectory["pulls"][1:]):
         raise ValueError("There is nothing to plot before the first update.")
     shares = (pulls / pulls.sum("arm")).values.T
     named, others = _named_arms(pulls.values[-1])
-    layers, labels = list(shares[named]), [text(arm) for arm in pulls["arm"].values[named]]
-    if len(others):
-        layers.append(shares[others].sum(axis=0))
-        labels.append(f"{len(others)} others")
     figure, [ax] = panels(["Allocation"], "round", "share of rounds so far")
-    areas = ax.stackplot(
-        pulls["t"], layers, colors=[*COLOURS[: len(named)], GREY], edgecolor="white", linewidth=0.3
+    ax.stackplot(
+        pulls["t"], shares[named], labels=map(text, pulls["arm"].values[named]), colors=COLOURS
     )
-    ax.set_ylim(0, 1)
-    ax.margins(x=0)
+    if len(others):
+        ax.fill_between(
+            pulls["t"], shares[named].sum(axis=0), 1, color=GREY, label=f"{len(others)} others"
+        )
+    ax.margins(0)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    legend(figure, list(zip(areas, labels, strict=True))[::-1], "arm")
-    return figure
+    return with_legend(figure, "arm", reverse=True)
 
 
 def prob_best(source: Bandit | xr.Dataset, context: Context | None = None) -> Figure:
@@ -84,14 +69,11 @@ def prob_best(source: Bandit | xr.Dataset, context: Context | None = None) -> Fi
     chances, t = trajectory["prob_best"].values, trajectory["t"]
     named, others = _named_arms(chances[-1] + chances.mean(axis=0))
     figure, [ax] = panels(["Which arm is best?"], "round", "P(best)")
-    rest = ax.plot(t, chances[:, others], color=GREY, linewidth=0.7) if len(others) else []
-    entries = [
-        (ax.plot(t, chances[:, arm], color=colour)[0], text(trajectory["arm"].values[arm]))
-        for arm, colour in zip(named, COLOURS, strict=False)
-    ]
+    for arm in named:
+        ax.plot(t, chances[:, arm], label=text(trajectory["arm"].values[arm]), zorder=3)
+    ax.plot(t, chances[:, others], "-", color=GREY, linewidth=1, label=f"{len(others)} others")
     ax.set_ylim(bottom=0)
-    legend(figure, entries + [(line, f"{len(others)} others") for line in rest[:1]], "arm")
-    return figure
+    return with_legend(figure, "arm")
 
 
 def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figure:
@@ -106,14 +88,15 @@ def entropy(source: Bandit | xr.Dataset, context: Context | None = None) -> Figu
     """
     data = source.trajectory(context) if isinstance(source, Bandit) else source
     if "regret" in data:
-        return _study_entropy(data)
-    figure, [ax] = panels(["Uncertainty about the best arm"], "round", "entropy (nats)")
-    start = float(data["entropy"][0])
-    ax.plot(data["t"], data["entropy"], color=COLOURS[0])
-    line = ax.axhline(start, color="#666666", linestyle="--", linewidth=1)
-    ax.set_ylim(bottom=0)
-    legend(figure, [(line, f"H(P₀) = {start:.2f}")])
-    return figure
+        figure = _curves(_recorded(data, "entropy"), "entropy of the best arm (nats)")
+    else:
+        figure, [ax] = panels(["Uncertainty about the best arm"], "round", "entropy (nats)")
+        start = float(data["entropy"][0])
+        ax.plot(data["t"], data["entropy"])
+        ax.axhline(start, color="grey", linestyle="--", linewidth=1, label=f"H(P₀) = {start:.2f}")
+    for ax in figure.axes:
+        ax.set_ylim(bottom=0)
+    return with_legend(figure)
 
 
 def values(bandit: Bandit, context: Context | None = None) -> Figure:
@@ -135,17 +118,17 @@ def values(bandit: Bandit, context: Context | None = None) -> Figure:
     figure, [ax] = panels(
         [f"Values by period{some}"], label, "value (line) and observed mean (dots)"
     )
-    entries, t = [], course.indexes["period"]
+    t = course.indexes["period"]
     for arm, colour in zip(named, COLOURS, strict=False):
         low, middle, high = course["value"][..., arm].values.T
-        [line] = ax.plot(t, middle, color=colour, marker="_" * (len(t) == 1))
-        ax.fill_between(t, low, high, color=colour, alpha=0.2, linewidth=0)
-        ax.scatter(t, course["observed"][:, arm], s=12, color=colour)
-        entries.append((line, text(view.problem.arms.labels[arm])))
+        ax.plot(
+            t, middle, "-", color=colour, marker="_" * (len(t) == 1), label=text(bandit.arms[arm])
+        )
+        ax.fill_between(t, low, high, color=colour, **_BAND)
+        ax.plot(t, course["observed"][:, arm], ".", color=colour)
     if isinstance(t, pd.DatetimeIndex):
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
-    legend(figure, entries, "arm")
-    return figure
+    return with_legend(figure, "arm")
 
 
 def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
@@ -165,36 +148,31 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     prior, posterior = (
         np.quantile(draws, _LEVELS, axis=0) for draws in (standing.prior_values, standing.values)
     )
-    shown = np.sort(np.lexsort([-posterior[2], ~view.active])[:_MOST_ARMS])
-    sign, places = -1 if is_minimized(view.problem) else 1, np.arange(len(shown))
-    prior, posterior = sign * prior[:, shown], sign * posterior[:, shown]
-    is_zoomed = np.ptp(posterior) < _ZOOM * np.ptp([prior, posterior])
-    size = (7 + 2 * is_zoomed, max(2.6, 1.2 + 0.19 * len(shown)))
-    figure, [axes] = plt.subplots(
-        1, 1 + is_zoomed, sharey=True, squeeze=False, figsize=size, layout="constrained"
-    )
-    colours = {"prior": "#999999", "posterior": COLOURS[0]}
-    _intervals(axes[0], prior, places - _APART, colours["prior"])
-    for ax in axes:
-        _intervals(ax, posterior, places + _APART, colours["posterior"])
-        ax.spines[["top", "right"]].set_visible(False)
-    labels = [text(arm) for arm in view.problem.arms.labels]
-    labels = [labels[arm] + ("" if view.active[arm] else " (retired)") for arm in shown]
-    axes[0].set_yticks(places, labels, fontsize="small")
-    axes[0].set_ylim(len(shown) - 0.5, -0.5)
+    shown = np.sort(np.lexsort([-posterior[2], ~view.active])[:_MOST_SHOWN])
+    prior, posterior = (sign_of(view.problem) * own[:, shown] for own in (prior, posterior))
+    is_zoomed = bool(_DWARFED * np.ptp(posterior) < np.ptp([prior, posterior]))
     some = f": top {len(shown)} of {len(view.active):,}" if len(shown) < len(view.active) else ""
-    axes[-1].set_title("Enlarged")
-    axes[0].set_title(f"Prior and posterior{some}")
+    figure, axes = panels([f"Prior and posterior{some}", *["Enlarged"] * is_zoomed], "", "")
+    figure.set_figheight(max(3, 1 + len(shown) / 4))
+    places = np.arange(len(shown))
+    _intervals(axes[0], prior, places - _APART, "grey", "prior")
+    for ax in axes:
+        _intervals(ax, posterior, places + _APART, COLOURS[0], "posterior")
+        ax.locator_params("x", nbins=4)
+        ax.set(yticks=[], ylim=(len(shown) - 0.5, -0.5))
+    labels = [text(bandit.arms[arm]) + ("" if view.active[arm] else " (retired)") for arm in shown]
+    axes[0].set_yticks(places, labels, fontsize="small")
     figure.supxlabel("value (median, 50% and 89% intervals)", fontsize="medium")
-    legend(figure, [(Line2D([], [], color=c, linewidth=3), name) for name, c in colours.items()])
-    return figure
+    return with_legend(figure)
 
 
-def _intervals(ax: Axes, quantiles: np.ndarray, places: np.ndarray, colour: str) -> None:
+def _intervals(
+    ax: Axes, quantiles: np.ndarray, places: np.ndarray, colour: str, label: str
+) -> None:
     """ArviZ's forest plot makes artists for each arm, which is slow for many."""
     ax.hlines(places, quantiles[0], quantiles[4], color=colour, linewidth=1)
-    ax.hlines(places, quantiles[1], quantiles[3], color=colour, linewidth=3)
-    ax.scatter(quantiles[2], places, s=14, color="white", edgecolors=colour, zorder=3)
+    ax.hlines(places, quantiles[1], quantiles[3], color=colour, linewidth=3, label=label)
+    ax.plot(quantiles[2], places, "o", color=colour, markerfacecolor="white", markersize=4)
 
 
 def _named_arms(interest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -238,59 +216,42 @@ def regret(
     if baseline is not None:
         if log:
             raise ValueError("Differences may be negative, so baseline= cannot go with log=True.")
-        return _differences(curves, baseline)
-    figure, axes, entries = _curves(curves, "cumulative regret")
-    limits, drawn = study["regret_bound"], {}
-    marks: list[Line2D] = []
-    for ax, (_, world) in zip(axes, combinations(limits, dims_of("world", limits)), strict=True):
-        means, top = curves.isel(world).mean("replication"), ax.get_ylim()[1]
-        values = study["true_value"].isel(world)
+        name = (
+            ", ".join(f"{dim.partition('_')[2]}={own}".lstrip("=") for dim, own in baseline.items())
+            if isinstance(baseline, Mapping)
+            else baseline
+        )
+        return with_legend(_curves(against(curves, baseline), f"regret minus that of {text(name)}"))
+    figure, limits = _curves(curves, "cumulative regret"), study["regret_bound"]
+    for ax, (_, world) in zip(
+        figure.axes, combinations(limits, dims_of("world", limits)), strict=True
+    ):
+        means, values = curves.isel(world).mean("replication"), study["true_value"].isel(world)
         worst = (values.max("arm") - values.min("arm")).mean() * study["t"].max()
-        furthest = min(float(worst), _VACUOUS * float(means.max()))
-        for position, (_, agent) in enumerate(combinations(limits, dims_of("agent", limits))):
+        furthest, top = min(float(worst), _VACUOUS * float(means.max())), ax.get_ylim()[1]
+        agents = combinations(limits, dims_of("agent", limits))
+        for line, (_, agent) in zip(list(ax.lines), agents, strict=True):
             if "stopped_at" in study and "t" in curves.dims:
                 stops = study["stopped_at"].isel(world | agent).fillna(np.inf)
                 times = np.quantile(stops, np.arange(1, 4) / 4, method="inverted_cdf")
                 heights = np.interp(times, means["t"], means.isel(agent))
-                marks[:] = ax.plot(times, heights, "o", color=line_style(position)["color"])
+                ax.plot(times, heights, "o", color=line.get_color(), label="25%, 50%, 75% stopped")
             own = limits.isel(world | agent).dropna("bound")
             if bounds and own.size and (ends := own.values[:, -1]).min() <= furthest:
-                tightest = own.isel(bound=int(ends.argmin()))
-                style: dict[str, Any] = line_style(position) | {"linestyle": "--", "linewidth": 1}
-                [line] = ax.plot(own["t"], tightest, **style)
-                drawn[position, tightest["bound"].item()] = line
-                top = max(top, ends.min())
-        if (top > _FLATTENING * means.max() if log is None else log) and means.max() > 0:
-            ax.set_yscale("log")
+                tightest, top = own.isel(bound=int(ends.argmin())), max(top, ends.min())
+                label = f"{tightest['bound'].item()} bound"
+                ax.plot(own["t"], tightest, "--", color=line.get_color(), linewidth=1, label=label)
+        if (top > _DWARFED * means.max() if log is None else log) and means.max() > 0:
             finals = means.isel({_time_of(means): -1})
+            ax.set_yscale("log")
             ax.set_ylim(bottom=float(finals.where(finals > 0).min()) / 10)
         else:
             ax.set_ylim(bottom=0)
-    entries += [(mark, "25%, 50%, 75% stopped") for mark in marks]
-    legend(figure, entries + [(line, f"{name} bound") for (_, name), line in drawn.items()])
-    return figure
-
-
-def _differences(curves: xr.DataArray, baseline: str | Mapping[str, Any]) -> Figure:
-    where = baseline if isinstance(baseline, Mapping) else {"": baseline}
-    name = ", ".join(
-        "=".join(filter(None, [dim.partition("_")[2], text(label)])) for dim, label in where.items()
-    )
-    figure, _, entries = _curves(against(curves, baseline), f"regret minus that of {name}")
-    legend(figure, entries)
-    return figure
+    return with_legend(figure)
 
 
 def _time_of(data: xr.DataArray) -> str:
     return "episode" if "episode" in data.dims else "t"
-
-
-def _study_entropy(study: xr.Dataset) -> Figure:
-    figure, axes, entries = _curves(_recorded(study, "entropy"), "entropy of the best arm (nats)")
-    for ax in axes:
-        ax.set_ylim(bottom=0)
-    legend(figure, entries)
-    return figure
 
 
 def _recorded(study: xr.Dataset, name: str) -> xr.DataArray:
@@ -301,23 +262,21 @@ def _recorded(study: xr.Dataset, name: str) -> xr.DataArray:
     return study[name]
 
 
-def _curves(data: xr.DataArray, y_label: str) -> tuple[Figure, list[Axes], list[tuple[Any, str]]]:
+def _curves(data: xr.DataArray, y_label: str) -> Figure:
     """A panel for each world, and a line for each agent."""
     worlds = list(combinations(data, dims_of("world", data), "world"))
     time = _time_of(data)
     figure, axes = panels([title for title, _ in worlds], "round" if time == "t" else time, y_label)
     mean, margins = data.mean("replication"), margin(data)
-    agents, t = list(combinations(data, dims_of("agent", data), "agent")), data[time]
     for ax, (_, world) in zip(axes, worlds, strict=True):
-        entries = []
-        for position, (label, agent) in enumerate(agents):
+        for label, agent in combinations(data, dims_of("agent", data), "agent"):
             centre, width = mean.isel(world | agent), margins.isel(world | agent)
-            [line] = ax.plot(t, centre, **line_style(position))
-            band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
-            ax.fill_between(t, centre - width, centre + width, **band)
-            entries.append((line, label or "mean"))
+            [line] = ax.plot(data[time], centre, label=label or "mean")
+            ax.fill_between(
+                data[time], centre - width, centre + width, color=line.get_color(), **_BAND
+            )
         ax.locator_params("x", integer=True)
-    return figure, axes, entries
+    return figure
 
 
 def heatmap(study: xr.Dataset, column: str = "regret") -> Figure:
@@ -341,25 +300,27 @@ def heatmap(study: xr.Dataset, column: str = "regret") -> Figure:
     rows, columns = list(combinations(means, row_dims)), list(combinations(means, column_dims))
     grid = np.array([[means.isel(row | where).item() for _, where in columns] for _, row in rows])
 
-    size = (min(4 + 0.8 * len(columns), 16), min(1.8 + 0.45 * len(rows), 16))
-    figure, ax = plt.subplots(figsize=size, layout="constrained")
-    norm = LogNorm() if grid.max() > 10 * grid.min() > 0 else Normalize()
-    image = ax.imshow(grid, cmap="cividis", norm=norm, aspect="auto")
-    ax.set_yticks(range(len(rows)), [label for label, _ in rows])
-    slanted: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(range(len(columns)), [label for label, _ in columns], **slanted)
     episodes = f"{study.sizes['episode']:,} episodes of " if "episode" in study.dims else ""
     title = f"Mean {column} after {episodes}{int(study['t'].max()):,} rounds"
-    ax.set(ylabel=y_label, xlabel=x_label, title=title)
-    figure.colorbar(image, label=column)
-    if grid.size <= _MOST_ANNOTATED:
+    figure, [ax] = panels([title], x_label, y_label)
+    figure.set_size_inches(*np.minimum([4 + len(columns), 2 + len(rows) / 2], 16))
+    norm = LogNorm() if grid.max() > _DWARFED * grid.min() > 0 else Normalize()
+    figure.colorbar(ax.imshow(grid, cmap="cividis", norm=norm, aspect="auto"), label=column)
+    ax.set_yticks(range(len(rows)), [label for label, _ in rows])
+    ax.set_xticks(
+        range(len(columns)),
+        [label for label, _ in columns],
+        rotation=30,
+        ha="right",
+        rotation_mode="anchor",
+    )
+    if grid.size <= _MOST_SHOWN:
         for (i, j), value in np.ndenumerate(grid):
             colour = "black" if norm(value) > 0.5 else "white"
             ax.text(j, i, number(value, 3), ha="center", va="center", color=colour)
     return figure
 
 
-@quiet_arviz()
 def ranks(study: xr.Dataset) -> Figure:
     """How far the ranks of the true values are from uniform, with ArviZ's test at the 1% level.
 
@@ -381,21 +342,26 @@ def ranks(study: xr.Dataset) -> Figure:
         raise ValueError("No agent in the study kept a posterior, so there are no ranks.")
     draws = {f"cell_{i}": (("chain", "draw"), v.values[None]) for i, (_, v) in enumerate(cells)}
     n_columns = min(len(cells), 3)
-    size = 1 + 3.2 * n_columns, 2.8 * -(-len(cells) // n_columns)
-    collection = az.plot_ecdf_pit(
-        xr.DataTree.from_dict({"prior_sbc": xr.Dataset(draws)}),
-        envelope_prob=0.99,
-        backend="matplotlib",
-        col_wrap=n_columns,
-        visuals={"ecdf_lines": {"color": COLOURS[0]}},
-        figure_kwargs={"figsize": size, "layout": "constrained"},
-    )
+    size = 1 + 3 * n_columns, 3 * -(-len(cells) // n_columns)
+    # ArviZ calls a method that xarray has deprecated, which users can do nothing about.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Dataset.to_array is deprecated")
+        collection = az.plot_ecdf_pit(
+            xr.DataTree.from_dict({"prior_sbc": xr.Dataset(draws)}),
+            envelope_prob=0.99,
+            backend="matplotlib",
+            col_wrap=n_columns,
+            visuals={"ecdf_lines": {"color": COLOURS[0]}},
+            figure_kwargs={"figsize": size, "layout": "constrained"},
+        )
     figure = collection.viz["figure"].item()
-    reach = max(np.abs(line.get_ydata()).max() for ax in figure.axes for line in ax.lines)
+    reach = 1.3 * max(
+        0.1, *(abs(line.get_ydata()).max() for ax in figure.axes for line in ax.lines)
+    )
     for ax, (label, _) in zip(figure.axes, cells, strict=False):
-        ax.set(title=label, ylabel="", xlabel="", ylim=np.array([-1.1, 1.3]) * max(reach, 0.1))
+        ax.set(title=label, ylabel="", xlabel="", ylim=(-reach, reach))
         for p_value in ax.texts:
-            p_value.set(position=(0.97, 0.97), transform=ax.transAxes, ha="right", va="top")
+            p_value.set(position=(1, 1), transform=ax.transAxes, ha="right", va="top")
     figure.supxlabel("rank of the true value", fontsize="medium")
     figure.supylabel("ECDF minus uniform", fontsize="medium")
     return figure

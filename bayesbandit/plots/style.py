@@ -1,67 +1,58 @@
 """What the plots share: colours, axes, and labels that stay text."""
 
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import product
-from typing import Any
 
 import matplotlib.pyplot as plt
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000"]
 GREY = "#BBBBBB"
-_DASHES = ["-", "-.", (0, (1, 1))]
-_LABEL_START, _LABEL_END = 30, 10
+_LONGEST = 40
 
 
 def text(label: object) -> str:
-    """Matplotlib would typeset what stands between two dollar signs."""
+    """Matplotlib would typeset what stands between dollar signs, and hide what begins with "_"."""
     shown = " ".join(str(label).split())
-    if len(shown) > _LABEL_START + _LABEL_END:
-        shown = f"{shown[: _LABEL_START - 1]}…{shown[-_LABEL_END:]}"
-    return shown.replace("$", r"\$")
-
-
-@contextmanager
-def quiet_arviz() -> Iterator[None]:
-    """ArviZ calls a method that xarray has deprecated, which users can do nothing about."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Dataset.to_array is deprecated")
-        yield
-
-
-def line_style(position: int) -> dict[str, Any]:
-    return {
-        "color": COLOURS[position % len(COLOURS)],
-        "linestyle": _DASHES[position // len(COLOURS) % len(_DASHES)],
-    }
+    if len(shown) > _LONGEST:
+        shown = f"{shown[: _LONGEST // 2]}…{shown[1 - _LONGEST // 2 :]}"
+    return " " * shown.startswith("_") + shown.replace("$", r"\$")
 
 
 def panels(titles: Sequence[str], x_label: str, y_label: str) -> tuple[Figure, list[Axes]]:
+    """Each gives its lines the colours in turn, and then again with other dashes."""
     n_columns = min(len(titles), 2 if len(titles) == 4 else 3)
     n_rows = -(-len(titles) // n_columns)
-    size = (7, 3.8) if len(titles) == 1 else (2.2 + 3.3 * n_columns, 0.5 + 2.8 * n_rows)
-    figure, grid = plt.subplots(
-        n_rows, n_columns, figsize=size, layout="constrained", squeeze=False
-    )
-    axes = list(grid.ravel())
-    for unused in axes[len(titles) :]:
-        unused.remove()
-    for position, (ax, title) in enumerate(zip(axes, titles, strict=False)):
-        ax.set(title=title, xlabel=x_label, ylabel="" if position % n_columns else y_label)
+    figure = plt.figure(figsize=(4 + 3 * n_columns, 1 + 3 * n_rows), layout="constrained")
+    for position, title in enumerate(titles):
+        ax = figure.add_subplot(n_rows, n_columns, position + 1, title=title, xlabel=x_label)
+        ax.set_ylabel("" if position % n_columns else y_label)
+        ax.set_prop_cycle(cycler(linestyle=["-", "-.", ":"]) * cycler(color=COLOURS))
         ax.spines[["top", "right"]].set_visible(False)
-    return figure, axes[: len(titles)]
+    return figure, figure.axes
 
 
-def legend(figure: Figure, entries: Sequence[tuple[Any, str]], title: str | None = None) -> None:
-    handles, labels = zip(*entries, strict=True)
+def with_legend(figure: Figure, title: str | None = None, reverse: bool = False) -> Figure:
+    """One for all panels, with each label once."""
+    entries = {
+        label: handle
+        for ax in figure.axes
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
     figure.legend(
-        handles, labels, title=title, loc="outside right center", frameon=False, fontsize="small"
+        entries.values(),
+        entries,
+        title=title,
+        reverse=reverse,
+        loc="outside right center",
+        frameon=False,
+        fontsize="small",
     )
+    return figure
 
 
 def combinations(
