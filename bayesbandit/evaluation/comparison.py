@@ -1,8 +1,8 @@
 """Estimate several policies on one log, and withhold what the log cannot tell."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
+from warnings import warn
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,9 @@ _METHODS = ["dr", "snips", "ips"]
 _LEAST_EFFECTIVE_SIZE = 10
 # A value is given while the weights' mean may be within this of one.
 _FAR = 0.05
-_UNCOVERED = "the log does not cover this policy, since {}. Log more of them, as MinimumShare does."
+_UNCOVERED = (
+    "{!r}: the log does not cover this policy, since {}. Log more of them, as MinimumShare does."
+)
 _CONTRADICTED = (
     "The log contradicts its propensities: {}. Check that each is the probability of the row's own "
     "arm, in that row's context and at that time, and that no rows were dropped."
@@ -40,6 +42,7 @@ class _Estimate(NamedTuple):
     value: float
     lb: float
     ub: float
+    ess: float
     centre: float = np.nan
     errors: np.ndarray | None = None
 
@@ -106,30 +109,36 @@ def evaluate(
         has_model = method == "dr" and not view.problem.moves
         modelled = predictions(view, rounds, targets) if has_model else {}
 
-    count, results, estimates, notes = rounds.rows.weight, {}, {}, []
-    repeats = np.delete(view.log["repeats"], rounds.earlier)
-    if n_left_out := round(repeats.sum() - count.sum()):
-        notes.append(f"{n_left_out:,} of the rounds have no propensity, and are left out.")
+    count, estimates = rounds.rows.weight, {}
+    if n_left_out := round(np.delete(view.log["repeats"], rounds.earlier).sum() - count.sum()):
+        warn(f"{n_left_out:,} of the rounds have no propensity, and are left out.", stacklevel=2)
     for name, target in targets.items():
         weights = Weights(target[rounds.source, rounds.rows.arm] / rounds.propensity, count)
-        own, gap = _judged(name, rounds, weights, modelled.get(name, ()), method, ci_prob, limits)
-        estimates[name], results[name] = own, [*own[:3], weights.effective_size]
-        notes += [f"{name!r}: {_UNCOVERED.format(gap)}"] if gap else []
+        estimates[name] = _judged(
+            name, rounds, weights, modelled.get(name, ()), method, ci_prob, limits
+        )
         if np.ptp(target) and has_learnt_from(policies[name], view.log):
-            notes.append(
+            warn(
                 f"{name!r} has learnt from these very rows, which flatters it. Evaluate it on rows "
-                "that it has not seen."
+                "that it has not seen.",
+                stacklevel=2,
             )
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
-    columns = ["value", "lb", "ub", "ess"]
-    if baseline is not None:
-        columns += ["difference", "difference_lb", "difference_ub"]
-        for name, own in estimates.items():
-            more = (targets[name] - targets[baseline])[rounds.source]
-            results[name] += _difference(rounds, own, estimates[baseline], more, ci_prob)
     index = pd.Index(list(policies), name="policy", tupleize_cols=False)
-    return pd.DataFrame(list(results.values()), index, columns, dtype=float)
+    table = pd.DataFrame(
+        [own[:4] for own in estimates.values()], index, _Estimate._fields[:4], float
+    )
+    if baseline is not None:
+        table[["difference", "difference_lb", "difference_ub"]] = [
+            _difference(
+                rounds,
+                own,
+                estimates[baseline],
+                (targets[name] - targets[baseline])[rounds.source],
+                ci_prob,
+            )
+            for name, own in estimates.items()
+        ]
+    return table
 
 
 def _read(name: Hashable, target: TargetPolicy, log: Log) -> np.ndarray:
@@ -147,11 +156,12 @@ def _judged(
     method: str,
     ci_prob: float,
     limits: tuple[float, float],
-) -> tuple[_Estimate, str]:
-    """As far as the log supports it, and why it goes no further."""
+) -> _Estimate:
+    """As far as the log supports it, with a warning of why it goes no further."""
     rewards, size = rounds.earned, weights.effective_size
     if size < _LEAST_EFFECTIVE_SIZE:
-        return _Estimate(np.nan, *limits), f"its choices count as only {size:.1f} rounds"
+        warn(_UNCOVERED.format(name, f"its choices count as only {size:.1f} rounds"), stacklevel=3)
+        return _Estimate(np.nan, *limits, size)
     # A policy may single out contexts in a way that the test of the whole log did not.
     n, total, squares = (weights.count @ weights.importance**k for k in (0, 1, 2))
     if is_excessive(n, total, squares, _FAR, 1):
@@ -166,9 +176,10 @@ def _judged(
     lb, ub = ends.clip(*limits)
     if not is_covered:
         gap = f"about {weights.gap:.0%} of its choices had no real chance of being logged"
-        return _Estimate(np.nan, lb, ub), gap
+        warn(_UNCOVERED.format(name, gap), stacklevel=3)
+        return _Estimate(np.nan, lb, ub, size)
     value = {"dr": np.clip(centre, *limits), "snips": centre, "ips": centre * total / n}[method]
-    return _Estimate(value, min(lb, value), max(ub, value), centre, errors), ""
+    return _Estimate(value, min(lb, value), max(ub, value), size, centre, errors)
 
 
 def _difference(

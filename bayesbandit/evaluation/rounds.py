@@ -26,6 +26,11 @@ _FIT_ERROR = 1e-8
 type TargetPolicy = Hashable | Mapping[Hashable, float] | Callable[[pd.DataFrame], Any] | Bandit
 # Probabilities that were rounded to three digits add up to one within this.
 _ROUNDING = 0.005
+_ASK_FOR_REWARD = (
+    "The arms' values are no multiple of one mean reward, so the model does not say what a single "
+    "round earned. Say it with reward=: a column of the history, or a function of it, as in "
+    "reward=lambda history: history['spend'].fillna(0)."
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ def earned(problem: Problem, rows: Rows) -> np.ndarray:
         return mapping.scale[rows.arm] * rows.reward + mapping.shift[rows.arm]
     graph = problem.graph
     if graph.mean is None or not problem.outcomes.is_scalar:
-        raise _ask_for_reward()
+        raise ModelError(_ASK_FOR_REWARD)
     program = graph.compile([graph.mean, graph.value])
     probes = problem.prior.draw_parameters(np.random.default_rng(0), _PROBES)
     step, parts = max(NUMBERS_AT_ONCE // (probes.size + _PROBES * len(problem.arms)), 1), []
@@ -118,16 +123,8 @@ def _mapped(reward: np.ndarray, means: np.ndarray, values: np.ndarray) -> np.nda
     scale = np.divide((across * up).sum(axis=1), spread, np.ones(len(reward)), where=spread > 0)
     size = abs(values).max(axis=1, keepdims=True)
     if not np.all(abs(up - scale[:, None] * across) <= _FIT_ERROR * size):
-        raise _ask_for_reward()
+        raise ModelError(_ASK_FOR_REWARD)
     return level + scale * (reward - centre)
-
-
-def _ask_for_reward() -> ModelError:
-    return ModelError(
-        "The arms' values are no multiple of one mean reward, so the model does not say what a "
-        "single round earned. Say it with reward=: a column of the history, or a function of it, "
-        "as in reward=lambda history: history['spend'].fillna(0)."
-    )
 
 
 def as_stated(reward: Reward, log: Log) -> np.ndarray:
