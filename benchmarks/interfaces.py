@@ -6,7 +6,7 @@ Name some models on the command line, or run them all.
 from common import cpu_seconds, show, simulate  # isort: skip
 
 import contextlib
-import io
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -22,12 +22,13 @@ LONG_LOG, ROUNDS = 20_000, 200
 
 
 def advise(make, log):
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
         source, table = Path(folder, "model.py"), Path(folder, "log.csv")
         built = f"gallery.one_round(gallery.{make.__name__}())"
         source.write_text(f"import gallery\ndef model():\n    return {built}\n")
         log.to_csv(table, index=False)
-        main(["advise", f"{source}:model", str(table), *["--context", "x"] * ("x_0" in log)])
+        with contextlib.redirect_stdout(nowhere):
+            main(["advise", f"{source}:model", str(table), *["--context", "x"] * ("x_0" in log)])
 
 
 def compare(make, n_rows):

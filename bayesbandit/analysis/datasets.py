@@ -13,7 +13,7 @@ from bayesbandit.inference.look import FEW, Audience, Look, Population
 from bayesbandit.inference.posterior import Posterior, best_shares, mean_best_shares
 from bayesbandit.log.record import Log
 from bayesbandit.model.export import OBSERVATION, named_draws, observations
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.schema.rows import Rows, timeline_of
 from bayesbandit.theory.bounds import BOUNDS, agent_bounds
@@ -137,7 +137,7 @@ def draw_from(posterior: Posterior, context: np.ndarray) -> xr.Dataset:
     return blank.copy(data=dict(zip(blank, (own[0, 0] for own in draws.values()), strict=True)))
 
 
-@per_problem
+@remembered
 def _blank(problem: Problem, *shapes: tuple[str, tuple[int, ...]]) -> xr.Dataset:
     """Building a Dataset's indexes costs many times what filling a copy of one does."""
     blank = labelled(problem, {name: np.empty(shape) for name, shape in shapes}, ())

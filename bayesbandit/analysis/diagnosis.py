@@ -14,9 +14,9 @@ from bayesbandit.analysis.doubts import Doubts
 from bayesbandit.analysis.fit_checks import check_fit
 from bayesbandit.analysis.standing import Finding, Standing
 from bayesbandit.analysis.wording import titled_facts
+from bayesbandit.inference.engine import N_CHAINS
 from bayesbandit.inference.look import Population
 from bayesbandit.inference.posterior import Posterior
-from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.model.export import named_draws
 from bayesbandit.model.redrawing import better_redrawn
 from bayesbandit.randomness import generator

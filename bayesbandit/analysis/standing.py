@@ -10,9 +10,9 @@ from scipy import special
 
 from bayesbandit.agent.learner import View
 from bayesbandit.analysis.summary import safeties, summarize_arms
+from bayesbandit.inference.engine import N_CHAINS
 from bayesbandit.inference.look import FEW, Audience, Look, Population
 from bayesbandit.inference.posterior import best_shares
-from bayesbandit.inference.reuse import N_CHAINS
 from bayesbandit.log.record import Log
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem

@@ -10,7 +10,7 @@ from scipy import special
 
 from bayesbandit.errors import DataError
 from bayesbandit.inference.marginals import Marginals
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.numerics import AT_ONCE
 from bayesbandit.randomness import Stream, generator
 from bayesbandit.schema.labels import Arms
@@ -212,7 +212,7 @@ class Engine[State](ABC):
         return ""
 
 
-@per_problem
+@remembered
 def engine_of[E: Engine[Any]](problem: Problem, kind: type[E]) -> E:
     return kind(problem)
 

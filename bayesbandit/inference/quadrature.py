@@ -17,7 +17,7 @@ from bayesbandit.inference.engine import Chains, Engine, engine_of, impossible, 
 from bayesbandit.inference.grid import LIKELIHOOD, MASS, PLACE
 from bayesbandit.inference.state import Past
 from bayesbandit.model.distributions.families import is_discrete
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.numerics import HALF_DIGITS, HELD, HUGE, ROUNDING, pieces
 from bayesbandit.randomness import Stream
 from bayesbandit.schema.rows import Rows
@@ -202,7 +202,7 @@ class QuadratureEngine(Engine[Grids]):
         return Grids(nodes, state.rounds, past, state.has_faded)
 
 
-@per_problem
+@remembered
 def _objection(problem: Problem) -> str | None:
     graph, coupled = problem.graph, "it has continuous parameters that must be inferred together"
     shapes = problem.layout.shapes.values()

@@ -18,7 +18,7 @@ from scipy import stats
 from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
-from bayesbandit.model.problem import per_problem
+from bayesbandit.model.problem import remembered
 from bayesbandit.numerics import HUGE
 from bayesbandit.schema.rows import Rows
 
@@ -92,7 +92,7 @@ class Survey(NamedTuple):
     is_in_doubt: bool = False
 
 
-@per_problem
+@remembered
 def can_ignore_arms(density: Density) -> bool:
     """Whether arms are pooled, and the pool may hold one to it by giving up on its rows."""
     model, terms = density.model, density.terms

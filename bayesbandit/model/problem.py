@@ -45,7 +45,7 @@ class Problem:
         From parameters shaped (replication, draw, parameter) and a context for each replication,
         to the arms' values, shaped (replication, draw, arm).
     derived : dict
-        What the functions that are ``per_problem`` have worked out.
+        What the functions that are ``remembered`` have worked out.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class Deriving(Protocol):
     derived: dict[Hashable, Any]
 
 
-def per_problem[D: Deriving, **P, T](
+def remembered[D: Deriving, **P, T](
     function: Callable[Concatenate[D, P], T],
 ) -> Callable[Concatenate[D, P], T]:
     """Keep a function's result for as long as its first argument lives, such as a problem."""

@@ -17,7 +17,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import depends_on, static_shape
 from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
 from bayesbandit.graph.sampling import ForwardSampler
-from bayesbandit.model.problem import Problem, per_problem, read_model
+from bayesbandit.model.problem import Problem, read_model, remembered
 from bayesbandit.model.reading.copying import copying, with_size
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.schema.labels import listing
@@ -87,7 +87,7 @@ def redraw_own(
     return layout.join(own_sampler(problem, shared)(rng, n, *layout.split(parameters)), (n,))
 
 
-@per_problem
+@remembered
 def own_sampler(problem: Problem, shared: tuple[str, ...]) -> ForwardSampler:
     """Raises if the prior cannot be split so."""
     graph, own = problem.graph, split_shared(problem, shared).own

@@ -17,7 +17,7 @@ from bayesbandit.graph.sampling import quantile_of
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import LOCATION_SCALE, family_name, parameters_of
 from bayesbandit.model.export import add_rows, prior_only
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.model.reading.copying import snapshot
 from bayesbandit.model.reading.refusals import working_on
 from bayesbandit.schema.fields import VALUE
@@ -45,7 +45,7 @@ def unrolled_model(problem: Problem, timeline: Timeline, are_rounds: bool) -> pm
     return result
 
 
-@per_problem
+@remembered
 def unrolled_problem(problem: Problem, n_steps: int) -> Problem:
     """The same round as a still model, with its period as a last context. It has no values."""
     model, names = problem.graph, [*problem.contexts.names, _PERIOD]
@@ -87,7 +87,7 @@ def at_period(problem: Problem, unrolled: Problem, draws: np.ndarray, period: in
     return problem.layout.join(current.values(), (len(draws),))
 
 
-@per_problem
+@remembered
 def _step_program(problem: Problem) -> Program:
     inputs, _, graphs = _shocks(problem)
     return compile_batched(dict.fromkeys([*problem.graph.parameters, *inputs], (None,)), graphs)
@@ -97,7 +97,7 @@ def _first(problem: Problem, parameter: Variable) -> str:
     return "first_" * (parameter.name in problem.motion.names) + parameter.name
 
 
-@per_problem
+@remembered
 def _shocks(problem: Problem) -> tuple[list[Variable], list[Variable], list[Variable]]:
     """Each draw in a step becomes a function of a *shock*, which owes nothing to the path.
 

@@ -14,7 +14,7 @@ from bayesbandit.inference.engine import TOLERANCE
 from bayesbandit.inference.engines import choose_engine
 from bayesbandit.inference.look import Audience, Look
 from bayesbandit.inference.posterior import best_shares
-from bayesbandit.model.problem import Problem, per_problem, read_model
+from bayesbandit.model.problem import Problem, read_model, remembered
 from bayesbandit.schema.contexts import Context
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class PriorBest(NamedTuple):
     most: float
 
 
-@per_problem
+@remembered
 def _remembered(problem: Problem) -> LRUCache[bytes, PriorBest]:
     return LRUCache(maxsize=64)
 

@@ -27,7 +27,7 @@ from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import MixedCoordinates
 from bayesbandit.model.likelihood import Likelihood
 from bayesbandit.model.prior import Prior
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows
@@ -152,7 +152,7 @@ class JointTarget(NamedTuple):
         return self.density(point, mask, self.features)
 
 
-@per_problem
+@remembered
 def joint_density_of(problem: Problem) -> JointDensity | None:
     """None where the graph is beyond Numba, or its program disagrees with PyMC."""
     try:

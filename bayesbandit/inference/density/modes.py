@@ -21,7 +21,7 @@ from bayesbandit.graph.nodes import core_op
 from bayesbandit.graph.pymc_internals import AnyMixtureRV
 from bayesbandit.inference.density.coordinates import RESOLUTION
 from bayesbandit.model.distributions.families import is_discrete
-from bayesbandit.model.problem import per_problem
+from bayesbandit.model.problem import remembered
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.numerics import HELD, HUGE
 
@@ -130,7 +130,7 @@ def resolution(points: np.ndarray) -> np.ndarray:
     return RESOLUTION * np.abs(points) + HUGE**-2
 
 
-@per_problem
+@remembered
 def landmarks(density: "Density") -> np.ndarray:
     """Points that cover a prior's rare modes and tails, shaped (block, coordinate, landmark)."""
     rng, half = np.random.default_rng(0), _LANDMARKS // 2

@@ -5,10 +5,10 @@ from pytensor.graph import Variable
 
 from bayesbandit.inference.density.terms import ArmSlices
 from bayesbandit.inference.density.verification import density_of
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 
 
-@per_problem
+@remembered
 def step_densities(problem: Problem) -> tuple[list[Variable], list[Variable]] | None:
     """For one of the density's blocks: inputs for the parameters and then for the next values of
     those that move, and the log density of each step. None if there is no such form."""

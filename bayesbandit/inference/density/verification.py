@@ -14,7 +14,7 @@ from bayesbandit.graph.simplify import conditions_of
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.coordinates import StandardisedPrior
 from bayesbandit.model.prior import Prior
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import verify_likelihood
 from bayesbandit.model.reading.refusals import working_on
@@ -27,7 +27,7 @@ _MARGIN, _SLOPE_ERROR = 10, 1e-2
 _STEPS = HALF_DIGITS * np.array([_MARGIN, 1])
 
 
-@per_problem
+@remembered
 def density_of(problem: Problem) -> Density:
     with working_on("The model's density"):
         return VerifiedDensity(problem.graph, problem.prior)
@@ -92,7 +92,7 @@ def _check_parameters(density: Density, rv: Variable, logp: Variable) -> None:
                 raise ModelError(f"{rv.name!r} has invalid parameters. It needs {node.op.msg}.")
 
 
-@per_problem
+@remembered
 def stacked_likelihood(density: Density) -> "StackedLikelihood":
     return StackedLikelihood(density)
 

@@ -29,7 +29,7 @@ from bayesbandit.inference.reuse import LEAST_SHARE, normalised
 from bayesbandit.inference.smc import kernels, smc
 from bayesbandit.inference.smc.smc import FORGOTTEN, Kernels, Particles, Result, Statistics
 from bayesbandit.inference.smc.tuning import PCN_ACCEPTANCE, Tuning
-from bayesbandit.model.problem import per_problem
+from bayesbandit.model.problem import remembered
 from bayesbandit.numerics import HALF_DIGITS, MOST_NUMBERS
 from bayesbandit.schema.rows import Rows
 
@@ -158,7 +158,7 @@ _NUMBERS_PER_ROW = 8  # The intermediate results in a usual likelihood.
 _GRADIENT, _USUAL_CALLS = 3, 10  # In densities. A step also takes a gradient for each coordinate.
 
 
-@per_problem
+@remembered
 def work_at_a_point(density: Density) -> float:
     """What a block's density takes beside its rows, as for a Gaussian process's covariance."""
     terms = density.terms

@@ -23,7 +23,7 @@ from pytensor.graph.traversal import toposort
 from bayesbandit.graph.nodes import all_ops, static_shape
 from bayesbandit.graph.program import TRUSTED, structure
 from bayesbandit.graph.pymc_internals import DISPATCHERS
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.model.reading.model_graph import ModelGraph
 
 type _Seen = dict[int, tuple[Any, str]]
@@ -72,7 +72,7 @@ def _bridge(problem: Problem) -> tuple[Any, ...]:
     return structure(prior.free, [*prior.terms[1], *prior.constrained.values()])
 
 
-@per_problem
+@remembered
 def model_digest(problem: Problem) -> str:
     """Equal only for the same graphs, numbers, names, labels and functions."""
     model = problem.graph.source

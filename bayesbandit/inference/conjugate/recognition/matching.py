@@ -34,7 +34,7 @@ from bayesbandit.inference.conjugate.recognition.observations import (
 )
 from bayesbandit.model.distributions.families import family_name, parameters_of
 from bayesbandit.model.distributions.traits import fixed_parameters
-from bayesbandit.model.problem import Problem, per_problem
+from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.schema.labels import listing
 
@@ -92,7 +92,7 @@ class Conjugacy:
         return "; ".join(texts)
 
 
-@per_problem
+@remembered
 def conjugacy(problem: Problem) -> Conjugacy | str:
     """The conjugate structure of a model, or the reason why it has none."""
     model = problem.graph
