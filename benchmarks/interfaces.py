@@ -27,8 +27,16 @@ def advise(make, log):
         built = f"gallery.one_round(gallery.{make.__name__}())"
         source.write_text(f"import gallery\ndef model():\n    return {built}\n")
         log.to_csv(table, index=False)
+        columns = ",".join(log.filter(like="x_"))
         with contextlib.redirect_stdout(nowhere):
-            main(["advise", f"{source}:model", str(table), *["--context", "x"] * ("x_0" in log)])
+            main(
+                [
+                    "advise",
+                    f"{source}:model",
+                    str(table),
+                    *[f"--context=x={columns}"] * ("x_0" in log),
+                ]
+            )
 
 
 def compare(make, n_rows):
@@ -53,7 +61,7 @@ def compare(make, n_rows):
         "assign": lambda: bandit.assign(ROUNDS, contexts(slice(ROUNDS))),
         "diagnose": bandit.diagnose,
         "verdict": bandit.verdict,
-        "evaluate": lambda: bb.evaluate(bandit, {"first": 0}),
+        "evaluate": lambda: bb.evaluate(bandit, {"first": 0}, reward="reward"),
         "advise": lambda: advise(make, log),
         "simulate": lambda: simulate(bandit, bandit, **study),
         "rounds": play,

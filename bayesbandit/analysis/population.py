@@ -89,7 +89,7 @@ def _population(view: View, table: np.ndarray, weights: np.ndarray) -> Audience:
     terms = (terms - terms[:-1].mean(axis=0)) / np.ptp(terms, axis=0).clip(np.finfo(float).tiny)
     part = Population(sample, 1 / len(sample) + np.linalg.lstsq(terms[:-1].T, terms[-1])[0])
     # What the sample still misses changes little from draw to draw.
-    draws = view.look.few[:: len(view.look.few) // _CORRECTING_DRAWS]
+    draws = view.look.draws(0, 4 * _CORRECTING_DRAWS).parameters[::4]
     missed = whole.values(view.problem, draws) - part.values(view.problem, draws)
     return part._replace(offset=missed.mean(axis=0))
 

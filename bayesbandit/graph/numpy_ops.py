@@ -14,7 +14,7 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc, AllocDiag, AllocEmpty, Join, MakeVector
+from pytensor.tensor.basic import Alloc, AllocDiag, AllocEmpty, Join, MakeVector, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
@@ -71,6 +71,9 @@ def numpy_function(node: Apply) -> Function:
         # PyTensor or SciPy would loop over the batch of these in Python.
         case Blockwise(core_op=Join(axis=axis)):
             return partial(_join, axis=op.batch_ndim(node) + axis, dtype=dtype)
+        case Blockwise(core_op=Split(axis=axis)) if all(node.inputs[1].type.broadcastable[:-1]):
+            # The gradient of a join, and so of every mixture and ordinal likelihood.
+            return lambda x, sizes: np.split(x, sizes.cumsum()[:-1], op.batch_ndim(node) + axis)
         case Blockwise(core_op=AllocDiag(offset=0), inputs_sig=[[_]]):
             return lambda x: np.where(np.eye(x.shape[-1], dtype=bool), x[..., None], 0.0)
         case Blockwise(core_op=Cholesky(lower=True)):

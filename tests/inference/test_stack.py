@@ -8,6 +8,7 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit.inference import state
+from bayesbandit.inference.smc import particles
 from bayesbandit.model.problem import read_model
 from bayesbandit.schema.rows import Rows
 
@@ -51,6 +52,22 @@ def test_a_stack_follows_the_exact_posterior(model, context, discount, batch, mo
     right = exact.draw_parameters(4000)
     centre, spread = right.mean(axis=1, keepdims=True), right.std(axis=1, keepdims=True)
     assert_standard((stack.draw_parameters(500) - centre) / spread)
+
+
+def test_replications_with_one_history_share_a_fit_and_then_part(monkeypatch):
+    problem, rng = read_model(bb.models.hierarchical_gaussian(4)), np.random.default_rng(0)
+    history, fits = [(random_rows(problem, rng, 200)[0], 0)], []
+    add = particles.Update._add
+    monkeypatch.setattr(particles.Update, "_add", lambda *given: fits.append(add(*given)))
+    stack, exact = (prior_of(problem, inference, N) for inference in ("mcmc", "conjugate"))
+    for posterior in stack, exact:
+        posterior.follow(history, N)
+    assert len(fits) == 1
+    right = exact.draw_parameters(4000)
+    centre, spread = right.mean(axis=1, keepdims=True), right.std(axis=1, keepdims=True)
+    scores = (np.hstack([stack.draw_parameters(250) for _ in range(2)]) - centre) / spread
+    assert_standard(scores)
+    assert len(np.unique(stack.state.sampler.log_density.sum(axis=1))) == N
 
 
 def test_particles_leave_a_mode_that_began_with_an_outlier():

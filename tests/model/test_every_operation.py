@@ -226,3 +226,11 @@ def test_no_array_operation_is_left_out():
         if not issubclass(kind, RandomVariable) and not kind.__module__.startswith("pymc")
     }
     assert not {kind for kind in kinds if not any(isinstance(op, kind) for op in ops)}
+
+
+def test_the_gradient_of_a_join_has_no_loop_over_the_batch():
+    x = pt.tensor(dtype="float64", shape=(3,))
+    total = pt.logsumexp(pt.concatenate([x, pt.exp(x[:2])]))
+    with mock.patch.object(numpy_ops, "performed", wraps=numpy_ops.performed) as performed:
+        assert compile_gradient({x: (None,)}, total, [x])
+    assert not [call for call in performed.call_args_list if isinstance(call.args[0].op, Blockwise)]

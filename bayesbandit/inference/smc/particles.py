@@ -197,9 +197,16 @@ class Update:
             fits = [self._absorb_column(rows[:, i : i + 1]) for i in range(rows.shape[1])]
             return np.stack(fits, axis=2) if fits else None
         before, self.past = self.past.joined(), self.past.extended(rows).joined()
+        are_alike = len(rows) > 1 and _is_one_history(before, rows)
         for replication in range(len(rows)):
             for block, new in by_block(self.density, rows[replication]).items():
                 index = replication * n_blocks + block
+                if are_alike and replication and self._is_plain(block):
+                    # One fit serves all, since the move that is then due parts the copies.
+                    for part in cloud[:-1]:
+                        part[index] = part[block]  # type: ignore[index]
+                    cloud.budgets[index] = -_COMPANY
+                    continue
                 gains = self._target(index, new).log_likelihood(cloud.points[index])
                 [is_hard], [cusum], _ = self._reweight(np.array([index]), gains[None])
                 if is_hard or cusum > _ALARM:
@@ -435,6 +442,12 @@ class Update:
             return None
         chosen = systematic(log_weights, self._n, self.rng)
         return Particles(points[:, chosen], particles.tuning, False, redundancy(chosen))
+
+
+def _is_one_history(past: Past, rows: Rows) -> bool:
+    """Whether replications at the prior all get the same rows, as in a study from a log."""
+    are_same = all(np.array_equal(c[1:], c[:-1], equal_nan=True) for c in rows.columns)
+    return are_same and not any(map(past.rounds, range(len(rows))))
 
 
 def weighted(
