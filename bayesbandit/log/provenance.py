@@ -16,7 +16,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pandas.api.types import is_string_dtype
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import DataError
@@ -84,7 +83,8 @@ def row_hashes(sheet: Sheet, columns: Iterable[Hashable] | None = None) -> np.nd
 
 def _text_hashes(cells: pd.Series) -> np.ndarray:
     """As floats, with NaN for an empty cell."""
-    texts = pa.array(cells if is_string_dtype(cells) else cells.astype(str), from_pandas=True)
+    cells = cells.map(str, na_action="ignore") if cells.dtype == object else cells
+    texts = pa.array(cells.astype(str), pa.large_string(), from_pandas=True)
     if pc.any(pc.ends_with(texts, _MIDNIGHT)).as_py():
         texts = pc.replace_substring(texts, _MIDNIGHT, "")
     _hash_texts(*utf8(texts.fill_null("")), values := np.empty(len(cells)))

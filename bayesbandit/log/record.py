@@ -233,10 +233,10 @@ class Log:
         others: Mapping[str, Any] | None = None,
     ) -> Rows:
         """The row, shaped (1, 1), in arrays that the next call reuses: this runs every round."""
-        (at, period), row = self.end, self._latest
-        if at == len(self._columns["arm"]):
+        (at, period), row, columns = self.end, self._latest, self._columns
+        if at == len(columns["arm"]):
             self._reserve(at + 1)
-        columns = self._columns
+            columns = self._columns
         columns["arm"][at] = row.arm[0, 0] = arm
         if type(outcomes) is float:
             columns["outcomes"][at, 0] = row.outcomes[0, 0, 0] = outcomes

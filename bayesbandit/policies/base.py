@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -19,7 +20,6 @@ ROUNDING = 1e-9
 """Numbers that differ by a smaller share than this are taken to be equal."""
 
 _SETTLED, _TIED, _UNDEFINED = range(3)
-_NO_DRAWS = np.empty(0)
 _TAIL = 0.8, 0.99  # Draws say little beyond these levels, so a Normal's tail goes on from them.
 _IMAGINED = 32  # Rounds on each arm, which give its information to about a quarter.
 
@@ -175,7 +175,7 @@ class Situation:
     def best(self, scores: np.ndarray) -> np.ndarray:
         """The position of the available arm with the highest score. Ties are broken at random."""
         arms = np.empty(len(scores), dtype=np.int64)
-        outcome = _argmax(scores, self.available, _NO_DRAWS, arms)
+        outcome = _argmax(scores, self.available, None, arms)
         if outcome == _TIED:
             outcome = _argmax(scores, self.available, self.rng.random(len(arms)), arms)
         if outcome == _UNDEFINED:
@@ -192,7 +192,7 @@ class Situation:
 
 
 @kernel()
-def _argmax(scores: np.ndarray, available: np.ndarray, draws: np.ndarray, arms: np.ndarray) -> int:
+def _argmax(scores: np.ndarray, available: np.ndarray, draws: Any, arms: np.ndarray) -> int:
     """It stops at a tie, unless it has a uniform draw for each replication to break ties by."""
     # Taking a row of the mask for each replication would cost as much as the search.
     mask, n_arms = available.ravel(), scores.shape[1]
@@ -209,7 +209,7 @@ def _argmax(scores: np.ndarray, available: np.ndarray, draws: np.ndarray, arms: 
             is_top = mask[first + np.uint64(arm)] & (scores[r, arm] == top)
             n_top, position = n_top + is_top, position + is_top * arm
         if n_top > 1:
-            if not len(draws):
+            if draws is None:
                 return _TIED
             position, turn = -1, int(draws[r] * n_top)
             while turn >= 0:

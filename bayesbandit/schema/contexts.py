@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,10 +127,9 @@ class Contexts(Fields):
             # The usual case, one array of floats, needs few of the checks.
             [(name, value)] = context.items()
             is_floats = type(value) is np.ndarray and value.dtype == float
-            if is_floats and value.shape == self.layout.shapes.get(name):
-                flat = value.reshape(1, -1)
-                if np.count_nonzero(np.isfinite(flat)) == flat.size:
-                    return flat
+            fits = is_floats and value.shape == self.layout.shapes.get(name)
+            if fits and np.vdot(value, value) < inf:
+                return value.reshape(1, -1)
         if type(context) is dict and all(isinstance(v, _SEGMENT) for v in context.values()):
             # Segments come again and again, and need to be checked only once.
             if (key := tuple(context.items())) not in self._checked:

@@ -263,3 +263,28 @@ def test_a_long_file_is_known_in_another_format_and_order(tmp_path):
     (bandit := bb.Bandit(bb.models.gaussian(["A", "B"]))).update_from(tmp_path / "day.csv")
     with pytest.raises(bb.DataError, match="given before"):
         bandit.update_from(tmp_path / "day.parquet")
+
+
+@pytest.mark.parametrize("dtype", ["category", "str", "string[pyarrow]", object])
+@pytest.mark.parametrize("labels", [["A", "B"], ["1", "2"]])
+def test_a_parquet_file_is_known_whatever_the_types_of_its_columns(dtype, labels, tmp_path):
+    log = pd.DataFrame({"arm": labels * 2, "reward": [0, 1, 1, 1], "note": ["x", None, "y", "x"]})
+    log.to_csv(tmp_path / "day.csv", index=False)
+    log.astype({"arm": dtype, "note": dtype}).to_parquet(tmp_path / "copy.parquet")
+    bandit = bb.Bandit(bb.models.beta_bernoulli(labels))
+    bandit.update_from(tmp_path / "copy.parquet")
+    assert bandit.history["arm"].tolist() == labels * 2
+    bandit = bb.Bandit(bb.models.beta_bernoulli(labels))
+    bandit.update_from(tmp_path / "day.csv")
+    log.astype({"arm": dtype, "note": dtype}).to_parquet(tmp_path / "day.parquet")
+    with pytest.raises(bb.DataError, match="given before"):
+        bandit.update_from(tmp_path / "day.parquet")
+
+
+def test_a_column_that_is_not_read_may_hold_bytes(tmp_path):
+    bandit = bb.Bandit(bb.models.beta_bernoulli(["A", "B"]))
+    for day, note in enumerate([b"\xff", b"\xfe"]):
+        log = pd.DataFrame({"arm": ["A", "B"], "reward": [day, 1], "note": note})
+        log.to_parquet(tmp_path / "day.parquet")
+        bandit.update_from(tmp_path / "day.parquet")
+    assert len(bandit.history) == 4

@@ -109,11 +109,10 @@ class ConjugateEngine(Engine[Hyperparameters]):
     ) -> tuple[Hyperparameters, np.ndarray]:
         if self._values_are_parameters:
             return state, self._first.draw(self._first.hyperparameters(state[0]), stream.boxed, n)
-        replications, n_cells = state[0].shape[:2]
-        spared = (n_cells - len(self.problem.arms)) * replications * n
         # Each Gaussian block has a prior of its own outside its state, so all of them are drawn.
-        if spared < _FEW_DRAWS or self._is_gaussian or not self._has_a_cell_per_arm:
+        if self._is_gaussian or self._spared * len(state[0]) * n < _FEW_DRAWS:
             return state, self.problem.values(self.draw(state, n, stream, donate)[1], contexts)
+        replications, n_cells = state[0].shape[:2]
         # With many segments, only the cells of the present one are drawn.
         hyper, _, cells = self._of_arms(state, contexts)
         parameters = np.zeros((replications, n, self.problem.layout.size))
@@ -150,6 +149,12 @@ class ConjugateEngine(Engine[Hyperparameters]):
         if self._is_direct and isinstance(family, GaussianFamily) and family.can_renew(is_kept):
             return lambda state: [family.renewed(state[0], is_kept)]
         return None
+
+    @cached_property
+    def _spared(self) -> int:
+        """The cells that a draw of the arms' values can do without."""
+        n_others = len(self._first.prior) - len(self.problem.arms)
+        return n_others if n_others and self._has_a_cell_per_arm else 0
 
     @cached_property
     def _has_a_cell_per_arm(self) -> bool:

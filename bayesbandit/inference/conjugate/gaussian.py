@@ -25,6 +25,7 @@ from bayesbandit.schema.rows import Rows
 _LARGEST_CANCELLATION = 1e11
 # From this size, BLAS solves faster than a plain loop even though it is called from Python.
 _LARGE_BLOCK = 64
+_SIDE_BY_SIDE = 16  # Triangular systems, which keep a processor's pipelines full.
 _REASSOCIATE = {"reassoc", "contract"}
 
 
@@ -245,27 +246,34 @@ def _draw(
     if not _is_precise(state):
         return False
     rng, (n_blocks, size), n = boxed_rng.item, positions.shape, draws.shape[1]
-    noise = np.empty((n_blocks, size))
-    for r in range(len(state)):
-        for i in range(n):
-            # ε = R⁻¹(z + standard normals), by back substitution. Blocks take turns, so that no
-            # division waits for the one before. The first block draws the shared ε.
+    flat, width = draws.reshape(-1, draws.shape[2]), max(_SIDE_BY_SIDE // n_blocks, 1)
+    noise, owners = np.empty((width, n_blocks, size)), np.empty(width, np.uint64)
+    for start in range(0, len(flat), width):
+        some = min(width, len(flat) - start)
+        for i in range(some):
+            owners[i] = (start + i) // n
             for j in range(size - 1, -1, -1):
                 for b in range(n_blocks):
-                    if b and j >= size - n_shared:
-                        noise[b, j] = noise[0, j]
-                        continue
-                    total = state[r, b, j, size] + rng.standard_normal()
+                    is_shared = b and j >= size - n_shared
+                    noise[i, b, j] = noise[i, 0, j] if is_shared else rng.standard_normal()
+        # ε = R⁻¹(z + standard normals), by back substitution. Draws and blocks take turns, so that
+        # no step waits for the one before.
+        for j in range(size - 1, -1, -1):
+            for i in range(some):
+                r = owners[i]
+                for b in range(n_blocks):
+                    total = state[r, b, j, size] + noise[i, b, j]
                     for k in range(np.uint64(j + 1), np.uint64(size)):
-                        total -= state[r, b, j, k] * noise[b, k]
-                    noise[b, j] = total / state[r, b, j, j]
-            for j in range(size):
-                for b in range(1 if j >= size - n_shared else n_blocks):
+                        total -= state[r, b, j, k] * noise[i, b, k]
+                    noise[i, b, j] = total / state[r, b, j, j]
+        for i in range(some):
+            for b in range(n_blocks):
+                for j in range(size):
                     if factor.shape[2] == 1:
-                        total = factor[b, j, 0] * noise[b, j]
+                        total = factor[b, j, 0] * noise[i, b, j]
                     else:
                         total = 0.0
                         for k in range(size):
-                            total += factor[b, j, k] * noise[b, k]
-                    draws[r, i, np.uint64(positions[b, j])] = centre[b, j] + total
+                            total += factor[b, j, k] * noise[i, b, k]
+                    flat[start + i, np.uint64(positions[b, j])] = centre[b, j] + total
     return True

@@ -54,6 +54,7 @@ def _likelihood_of(model: ModelGraph) -> tuple[Any, ...]:
     return labels, outcomes, structure(model.inputs, [model.value])
 
 
+@remembered
 def distribution_of(model: ModelGraph, rv: Variable) -> tuple[Any, ...]:
     """Equal for variables of two models only if their distributions given their parents are."""
     fresh, value = model.drawn_afresh(rv), pt.tensor(dtype=rv.dtype, shape=static_shape(rv))

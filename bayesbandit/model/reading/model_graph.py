@@ -1,8 +1,9 @@
 """A PyMC model's graphs, checked and put in terms of plain inputs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -90,6 +91,7 @@ class ModelGraph:
                 f"The model has {self.layout.size:,} parameters; the limit is "
                 f"{MAX_PARAMETERS:,}. Use fewer arms or features."
             )
+        self.derived: dict[Hashable, Any] = {}
         self.parameters = inputs_for(self.layout)
         self.input_of = dict(zip(self.latents, self.parameters, strict=True))
         self.outcome_fields, self.contexts = read_fields(source, outcomes, context or ())
