@@ -53,11 +53,8 @@ _WIDE, _BEYOND_PARTICLES = 40, 200
 # New modes come with new data, so NUTS starts cold again when the rounds have grown so many times.
 # Single rounds also wait until they have cost as much as a warm-up, unless there may be modes.
 _GROWTH, _LEAST_ROUNDS = 3, 300
-# Taking rows back divides by their likelihood. Those weights have a finite variance only if the
-# rows hold under half of the information in any direction, and their ESS does not show it. A share
-# h gives their log likelihood a variance of at least h²/2, so this limit keeps h under a third.
-_SLIGHT = 0.05
-_SLIGHT_FOR_CHAINS = 1.0  # They need no weights, but rows that vary more have shaped their tuning.
+# Chains take rows back with no weights, but rows that vary more than this have shaped their tuning.
+_SLIGHT_FOR_CHAINS = 1.0
 _ROOM = 0.93  # Fresh draws aim below the tolerance, so that weights need not call for more.
 
 
@@ -147,11 +144,13 @@ class SamplingEngine(Engine[Sampled]):
             return None
         # A study amends all its rows by a little in each period, and could not afford to refit.
         if len(old) == 1:
-            if (influence := self._influence(state, old[0])) is None:
+            influence, cloud = self._influence(state.sampler, old[0]), state.sampler
+            if isinstance(cloud, Cloud):
+                if discount < 1 and not influence.max() < particles.SLIGHT:
+                    return None
+                state = state._replace(sampler=cloud.about_to_lose(influence))
+            elif not influence[0] < _SLIGHT_FOR_CHAINS:
                 return None
-            if isinstance(cloud := state.sampler, Cloud):
-                budgets = cloud.budgets - particles.FADING * influence
-                state = state._replace(sampler=cloud._replace(budgets=budgets))
         rows = Rows.concatenate([old.with_weight(-discount * old.weight), new], axis=1)
         return self.observe(state, rows, stream, discount, False)
 
@@ -366,17 +365,15 @@ class SamplingEngine(Engine[Sampled]):
         return state, has_rivals
 
     @np.errstate(all="ignore")
-    def _influence(self, state: Sampled, rows: Rows) -> np.ndarray | None:
-        """For each block, the variance of some rows' log likelihood, if all are slight."""
-        if isinstance(sampler := state.sampler, Walk):
-            variance = reuse.log_weights(self.problem, self._some_parameters(sampler), rows).var()
-            return np.zeros(1) if variance < _SLIGHT_FOR_CHAINS else None
-        assert sampler is not None
+    def _influence(self, sampler: Cloud | Walk, rows: Rows) -> np.ndarray:
+        """For each block, the variance of some rows' log likelihood."""
+        if isinstance(sampler, Walk):
+            return reuse.log_weights(self.problem, self._some_parameters(sampler), rows).var()[None]
         variances = np.zeros(len(sampler.points))
         for block, own in particles.by_block(self._density, rows).items():
             draws = sampler.some(block, self._n_particles)
             variances[block] = Target(self._density, block, own).log_likelihood(draws).var()
-        return variances if variances.max() < _SLIGHT else None
+        return variances
 
     @cached_property
     def _n_particles(self) -> int:

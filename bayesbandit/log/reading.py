@@ -186,10 +186,7 @@ def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hasha
     content, wanted = b"" if path.is_dir() else path.read_bytes(), [*columns, *optional]
     try:
         if kind == "Parquet":
-            # The arms come first, and Parquet has coded them already.
-            coded = [str(column) for column in columns[:1]]
-            frame = pd.read_parquet(io.BytesIO(content) if content else path, read_dictionary=coded)
-            sheet = _read_frame(frame, wanted)
+            sheet = _read_frame(pd.read_parquet(io.BytesIO(content) if content else path), wanted)
         else:
             sheet = (_read_workbook if kind == "a workbook" else _read_text)(content, wanted, path)
     except (DataError, PermissionError, MemoryError):

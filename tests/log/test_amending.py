@@ -10,6 +10,7 @@ from helpers import ARM, are_close, assert_mean, build, draws_of
 
 import bayesbandit as bb
 from bayesbandit.inference.posterior import Posterior
+from bayesbandit.inference.smc.particles import Update
 
 
 def fed(model, rewards, **options):
@@ -19,9 +20,13 @@ def fed(model, rewards, **options):
 
 
 def is_refitted(bandit, id, reward):
-    with mock.patch.object(Posterior, "fitted", wraps=Posterior.fitted) as fitted:
+    """The whole posterior, or one block of particles, whose fit begins at the mode."""
+    with (
+        mock.patch.object(Posterior, "fitted", wraps=Posterior.fitted) as whole,
+        mock.patch.object(Update, "_at_mode", autospec=True, side_effect=Update._at_mode) as block,
+    ):
         bandit.update("A", reward, id=id)
-    return fitted.called
+    return whole.called or block.called
 
 
 @pytest.mark.parametrize("discount", [1, 0.9])

@@ -40,7 +40,11 @@ from bayesbandit.schema.rows import Rows
 
 LEAST_ESS = 128  # A choice's probabilities are then within about 0.04, and move with each step.
 CHEAP_ROWS = 512  # Beyond so many rows, a round uses particles up less as a move costs more.
-FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
+_FADING = 4 * LEAST_ESS  # Weights cannot widen a population, so losing 1/4 of the data uses it up.
+# Taking rows back divides by their likelihood. Those weights have a finite variance only if the
+# rows hold under half of the information in any direction, and their ESS does not show it. A share
+# h gives their log likelihood a variance of at least h²/2, so this limit keeps h under a third.
+SLIGHT = 0.05
 _MOVE_BELOW, _TEMPER_BELOW = 0.5, 0.3  # Shares of the ESS.
 _COMPANY = 8  # Above ``LEAST_SHARE``, moves wait up to so many rounds to share their overhead.
 _BULK = 32  # Draws made at once are averaged, so this many count as one.
@@ -108,6 +112,16 @@ class Cloud(NamedTuple):
 
     def copy(self) -> "Cloud":
         return Cloud._make([part.copy() for part in self])
+
+    def about_to_lose(self, influence: np.ndarray) -> "Cloud":
+        """Rows whose log likelihood has these variances. Any that are not slight call for a fit."""
+        cloud = self._replace(
+            budgets=np.where(influence < SLIGHT, self.budgets - _FADING * influence, 0.0),
+            populations=self.populations.copy(),
+        )
+        for index in np.flatnonzero(~(influence < SLIGHT)):
+            cloud.populations[index] = cloud.populations[index]._replace(is_in_doubt=True)
+        return cloud
 
     def some(self, index: int, n: int) -> np.ndarray:
         """Evenly weighted particles of one population, shaped (coordinate, particle)."""
@@ -177,7 +191,7 @@ class Update:
             cloud.log_prior[index] = self._target(index).log_density(cloud.points[index, :, :n])
         with np.errstate(invalid="ignore"):
             gains = (factor - 1) * np.nan_to_num(cloud.log_density - cloud.log_prior, neginf=0.0)
-        cloud.budgets[:] -= FADING * (1 - factor)
+        cloud.budgets[:] -= _FADING * (1 - factor)
         cloud.scores[:, n:] *= factor
         gains = np.hstack([gains, np.zeros_like(cloud.scores[:, n:])])
         is_hard, *_ = self._reweight(np.arange(len(gains)), gains)
