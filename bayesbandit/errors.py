@@ -6,6 +6,8 @@ from math import inf
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 
 class ModelError(ValueError):
     """A model breaks the contract, or does not suit what was asked of it."""
@@ -43,6 +45,12 @@ def declaring_contexts(remedy: str) -> Iterator[None]:
         yield
     except UndeclaredContextError as error:
         raise ModelError(f"{str(error).partition('. Say')[0]}. {remedy}") from None
+
+
+def refuse_rows(is_bad: Any, problem: str) -> None:
+    """If any row is bad, raise a ``DataError`` about the first."""
+    if np.any(is_bad):
+        raise DataError(problem, int(np.argmax(is_bad)))
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: float = inf) -> int:

@@ -11,6 +11,9 @@ TINY = HUGE**-6
 ROUNDING = 1e-12
 """The relative error of a long sum."""
 
+NEGLIGIBLE = 1e-9
+"""Results that differ by a smaller share than this are taken to be equal."""
+
 HALF_DIGITS = ROUNDING**0.5
 """A relative change that keeps half of the digits: the step of a finite difference, and the least
 that a subtraction may leave."""

@@ -111,6 +111,27 @@ def separable_studies():
     show("Microseconds a round, in studies of 1,000 rounds", rows)
 
 
+def stopping():
+    """The rule never fires, so that it is asked about every replication to the end."""
+
+    def never(now):
+        return now.prob_best().max(axis=1) > 1
+
+    rows = []
+    for name, n_arms, batch in [
+        *(("beta_bernoulli", 3, batch) for batch in (1, 10)),
+        *((name, 10, 10) for name in ("beta_bernoulli", "gaussian", "mixture_prior")),
+        ("hierarchical", 10, 10),
+    ]:
+        model = getattr(bb.models, name)(n_arms)
+        play = partial(simulate, model, model, horizon=300, batch=batch)
+        play(replications=2, stop=never)
+        play = partial(play, replications=50 if name == "hierarchical" else 1000)
+        ratio = cpu_seconds(partial(play, stop=never)) / cpu_seconds(play)
+        rows.append({"model": name, "arms": n_arms, "batch": batch, "ratio": ratio})
+    show("A study with a stopping rule, beside one without", rows)
+
+
 def contexts():
     rng, row = np.random.default_rng(0), {}
     x, columns = rng.standard_normal((10_000, 5)), [f"x_{i}" for i in range(5)]
@@ -125,4 +146,4 @@ def contexts():
 
 
 if __name__ == "__main__":
-    run(sampled_studies, separable_studies, contexts, studies, workers, logs, assignments)
+    run(sampled_studies, separable_studies, stopping, contexts, studies, workers, logs, assignments)

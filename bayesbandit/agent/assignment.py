@@ -10,6 +10,7 @@ from bayesbandit.inference.engine import TOLERANCE
 from bayesbandit.inference.look import FEW
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.inference.posterior import Belief, mean_best_shares
+from bayesbandit.numerics import HELD, pieces
 from bayesbandit.policies.base import Situation, propensities
 from bayesbandit.randomness import generator
 
@@ -17,7 +18,6 @@ from bayesbandit.randomness import generator
 _TABLE_DRAWS, _LONE_DRAWS = FEW, 16_384
 # A random policy is asked up to this often, in case it draws one number for all replications.
 _MOST_CALLS = 256
-_NUMBERS_AT_ONCE = 1_000_000
 
 
 class _Resampled(Belief):
@@ -58,10 +58,9 @@ def traffic_split(
     view: View, contexts: np.ndarray, available: np.ndarray | None = None
 ) -> np.ndarray:
     """The policy's probabilities, shaped (context, arm). Like any look, it changes nothing."""
-    step = max(_NUMBERS_AT_ONCE // (_TABLE_DRAWS * len(view.problem.arms)), 1)
     parts = [
-        _averaged(view, contexts[start : start + step], available, len(contexts) > 1)
-        for start in range(0, len(contexts), step)
+        _averaged(view, contexts[part], available, len(contexts) > 1)
+        for part in pieces(len(contexts), _TABLE_DRAWS * len(view.problem.arms), HELD)
     ]
     return np.concatenate([np.empty((0, len(view.problem.arms))), *parts])
 

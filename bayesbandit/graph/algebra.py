@@ -26,13 +26,13 @@ from pytensor.tensor.subtensor import (
 from bayesbandit.graph.nodes import SELECTING, core_op, dependents, depends_on, static_shape
 from bayesbandit.graph.numpy_ops import numpy_function
 from bayesbandit.graph.simplify import simplify
+from bayesbandit.numerics import TINY
 
 _LINEAR_IN_FIRST = (*SELECTING, JoinDims, SplitDims, Repeat, Sum, ps.TrueDiv)
 
 type Interval = tuple[float, float]
 
 ANYTHING: Interval = (-inf, inf)
-TINY = float(np.finfo(float).tiny)
 
 _INCREASING = (
     *(ps.Add, ps.Maximum, ps.Minimum, ps.Floor, ps.Ceil, ps.Sign, ps.Sqrt, ps.Log),

@@ -14,10 +14,11 @@ from pytensor.tensor.random.type import RandomType
 from scipy import stats
 
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.algebra import TINY, Intervals, drop_settled_switches
+from bayesbandit.graph.algebra import Intervals, drop_settled_switches
 from bayesbandit.graph.nodes import Function, Reference, static_shape
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.graph.simplify import simplify
+from bayesbandit.numerics import TINY
 
 # These are drawn by shifting a standard Normal and by SciPy's quantiles. PyMC's quantiles of the
 # second are NaN where only some limits are infinite.

@@ -19,7 +19,7 @@ from pandas.api.types import is_string_dtype
 
 from bayesbandit.errors import DataError
 from bayesbandit.log.reading import Sheet
-from bayesbandit.log.totals import ROUNDING
+from bayesbandit.numerics import ROUNDING
 from bayesbandit.schema.cells import TEXT
 
 _MOST_LABELS = 20_000  # A column with more holds ids or measurements.

@@ -10,18 +10,17 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import pandas as pd
 
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, refuse_rows
 from bayesbandit.model.distributions.traits import Needs, needs_of
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.reading.outcome import OutcomeSupport
+from bayesbandit.numerics import ROUNDING
 from bayesbandit.schema.cells import EMPTY_NUMBER
 from bayesbandit.schema.fields import RESERVED, TOTALS
 from bayesbandit.schema.rows import Columns, Rows, columns_of, rows_of, taken
 
 MOST_ROUNDS = 10**15
 """In one row. Floats count exactly this far."""
-
-ROUNDING = 1e-12  # Of a sum that was added up in another order.
 
 
 def checked(problem: Problem, given: Columns, names: Sequence[Hashable] = ()) -> Columns:
@@ -77,8 +76,7 @@ def _from_totals(problem: Problem, given: Columns, names: Sequence[Hashable]) ->
     is_discrete = [support.is_discrete for support in problem.outcomes.supports.values()]
     refuse((sums % 1 > 0) @ is_discrete, "is impossible. Each round gives a whole number.")
     refuse((trials == 0) & (np.abs(sums) > 0).any(axis=1), "is impossible.")
-    if (is_empty := (trials > 0) & np.isnan(means).all(axis=1)).any():
-        raise DataError(f"{names[0]!r} {EMPTY_NUMBER}", int(is_empty.argmax()))
+    refuse_rows((trials > 0) & np.isnan(means).all(axis=1), f"{names[0]!r} {EMPTY_NUMBER}")
     refuse((sd < 0) | np.isinf(sd) | ((sd > 0) & (trials < 2)), "is impossible.")
     refuse(rows.weight * trials > MOST_ROUNDS, f"is repeated to over {MOST_ROUNDS:.0e} rounds.")
     columns = columns_of(Rows(rows.arm, means, rows.contexts, rows.weight * trials))

@@ -16,9 +16,6 @@ from bayesbandit.policies.slates import Slate, best_sets
 from bayesbandit.schema.contexts import NO_CONTEXT
 from bayesbandit.schema.rows import Rows
 
-ROUNDING = 1e-9
-"""Numbers that differ by a smaller share than this are taken to be equal."""
-
 _SETTLED, _TIED, _UNDEFINED = range(3)
 _TAIL = 0.8, 0.99  # Draws say little beyond these levels, so a Normal's tail goes on from them.
 _IMAGINED = 32  # Rounds on each arm, which give its information to about a quarter.

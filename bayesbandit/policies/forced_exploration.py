@@ -7,7 +7,8 @@ import numpy as np
 
 from bayesbandit.errors import ModelError, number_in
 from bayesbandit.model.problem import Problem
-from bayesbandit.policies.base import ROUNDING, Policy, Situation, check_policy, propensities
+from bayesbandit.numerics import NEGLIGIBLE
+from bayesbandit.policies.base import Policy, Situation, check_policy, propensities
 from bayesbandit.policies.slates import Slate, Top
 
 
@@ -76,7 +77,7 @@ class MinimumShare(Policy):
         share = self.share
         share = share if isinstance(share, Mapping) else dict.fromkeys(problem.arms.labels, share)
         share = {problem.arms.labels[problem.arms.position(arm)]: share[arm] for arm in share}
-        if (total := sum(share.values())) > 1 + ROUNDING:
+        if (total := sum(share.values())) > 1 + NEGLIGIBLE:
             raise ModelError(
                 f"The minimum shares of the arms add up to {total:g}. Lower them to at most 1."
             )

@@ -10,7 +10,8 @@ from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError, number_in
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.value import Scales
-from bayesbandit.policies.base import ROUNDING, IndexPolicy, Policy, Situation
+from bayesbandit.numerics import NEGLIGIBLE
+from bayesbandit.policies.base import IndexPolicy, Policy, Situation
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ def _kl_upper(averages: np.ndarray, budget: np.ndarray, limits: np.ndarray) -> N
         while True:
             q = -np.expm1(-u)
             step = ((1 - m) * u - m * np.log(q) - allowed) / (1 - m / q)
-            if not ROUNDING * u < step < u:
+            if not NEGLIGIBLE * u < step < u:
                 break
             u -= step
         limits[index] = -np.expm1(-u)

@@ -6,7 +6,8 @@ import numpy as np
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import number_in, whole_number
-from bayesbandit.policies.base import ROUNDING, Policy, Situation
+from bayesbandit.numerics import NEGLIGIBLE
+from bayesbandit.policies.base import Policy, Situation
 from bayesbandit.policies.slates import Slate
 
 _NEAR_CERTAIN = 1e-3
@@ -105,7 +106,7 @@ def regret_and_information(
     contenders = is_best[..., is_best.any(axis=(0, 1))]
     wins = contenders.sum(axis=1)[..., None]
     deviations = contenders.mT @ (values - means[:, None])
-    return regret.clip(0), (deviations**2 / wins.clip(ROUNDING)).sum(axis=1) / n
+    return regret.clip(0), (deviations**2 / wins.clip(NEGLIGIBLE)).sum(axis=1) / n
 
 
 @kernel(error_model="numpy")
@@ -123,7 +124,7 @@ def _best_mixture(
         cost, gain = regret[r], information[r]
         safest = arms[np.argmin(cost[arms])]
         least, first, second, share = np.inf, safest, safest, 0.0
-        if cost[safest] > ROUNDING * cost[arms].max():
+        if cost[safest] > NEGLIGIBLE * cost[arms].max():
             for i in arms:
                 for j in arms:
                     q = 0.0

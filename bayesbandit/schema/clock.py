@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, refuse_rows
 from bayesbandit.schema.cells import numbers_if_any
 from bayesbandit.schema.labels import factorized
 
@@ -128,9 +128,9 @@ def times_in(cells: pd.Series, decimal: str) -> tuple[str, np.ndarray]:
 
 def _read(cells: pd.Series, decimal: str) -> tuple[str, np.ndarray]:
     is_time = [isinstance(c, str | Real | date) and not isinstance(c, bool) for c in cells]
-    _refuse(np.logical_not(is_time), "which is no time. Give a number or a timestamp.")
+    refuse_rows(np.logical_not(is_time), "which is no time. Give a number or a timestamp.")
     if (numbers := numbers_if_any(cells, decimal)) is not None:
-        _refuse(
+        refuse_rows(
             ~(np.abs(numbers) < _LARGEST_NUMBER),
             f"but numbers count periods, up to {_LARGEST_NUMBER:,.0f}. If it is a date or a Unix "
             "time, write it like 2024-03-01, or convert it with pandas.to_datetime.",
@@ -138,22 +138,17 @@ def _read(cells: pd.Series, decimal: str) -> tuple[str, np.ndarray]:
         return NUMBERS, numbers
     texts = cells.map(str).astype("str").str.strip()
     has_zone = texts.str.contains(_ZONE).to_numpy()
-    _refuse(has_zone != has_zone[0], "and only some times have a time zone. Give all, or none.")
+    refuse_rows(has_zone != has_zone[0], "and only some times have a time zone. Give all, or none.")
     with warnings.catch_warnings(action="ignore"):
         orders = () if texts[0][:4].isdigit() else (False, True)
         formats = ["ISO8601", *filter(None, (guess_datetime_format(texts[0], o) for o in orders))]
         readings = [pd.to_datetime(texts, format=f, utc=True, errors="coerce") for f in formats]
     best, *others = sorted(readings, key=lambda stamps: stamps.isna().sum())
-    _refuse(best.isna(), "which is not a time like the others. Write it like 2024-03-01 14:30.")
+    refuse_rows(best.isna(), "which is not a time like the others. Write it like 2024-03-01 14:30.")
     for other in (own for own in others if not own.hasnans):
-        _refuse(best != other, "whose day or month may come first. Write it like 2024-03-01.")
+        refuse_rows(best != other, "whose day or month may come first. Write it like 2024-03-01.")
     return ZONED if has_zone[0] else LOCAL, _microseconds(pd.DatetimeIndex(best))
 
 
 def _microseconds(stamps: pd.DatetimeIndex) -> np.ndarray:
     return (stamps.as_unit("us").asi8 - _EPOCH.asm8.view("i8")).astype(float)
-
-
-def _refuse(is_bad: Any, reason: str) -> None:
-    if np.any(is_bad):
-        raise DataError(reason, int(np.argmax(is_bad)))

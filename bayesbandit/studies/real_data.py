@@ -9,7 +9,7 @@ import pymc as pm
 from bayesbandit.errors import DataError, number_in, whole_number
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
-from bayesbandit.policies.base import ROUNDING
+from bayesbandit.numerics import NEGLIGIBLE
 from bayesbandit.schema.cells import label_texts
 from bayesbandit.schema.labels import in_order
 
@@ -116,7 +116,7 @@ def _true_means(means: np.ndarray, trials: np.ndarray, noise: float | None, chos
             mean = (strength * centre + count * seen) / (strength + count)
             return pm.Normal(name, mean, noise / pm.math.sqrt(strength + count), **dims)
         # A level that has underflowed would give its arms no Beta distribution.
-        centre = pm.math.clip(centre, ROUNDING, 1 - ROUNDING)
+        centre = pm.math.clip(centre, NEGLIGIBLE, 1 - NEGLIGIBLE)
         shapes = strength * centre + count * seen, strength * (1 - centre) + count * (1 - seen)
         return pm.Beta(name, *shapes, **dims)
 

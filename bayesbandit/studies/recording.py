@@ -9,7 +9,8 @@ from scipy import special
 from bayesbandit.agent.settings import Agent
 from bayesbandit.inference.posterior import N_SAMPLES
 from bayesbandit.model.problem import Problem
-from bayesbandit.policies.base import ROUNDING, Situation, propensities
+from bayesbandit.numerics import NEGLIGIBLE
+from bayesbandit.policies.base import Situation, propensities
 from bayesbandit.policies.sampling import regret_and_information
 from bayesbandit.policies.slates import NO_ARM, best_sets, worths
 from bayesbandit.schema.rows import Rows
@@ -223,7 +224,7 @@ class Score:
         best = worth(best_sets(slate, flat, flat > -np.inf), offered.shape[1])
         gaps = best - worth(played.reshape(-1, played.shape[2]), played.shape[1])
         # The same set, summed in another order, is no worse.
-        return np.where(np.abs(gaps) > ROUNDING * np.abs(best), gaps, 0.0)
+        return np.where(np.abs(gaps) > NEGLIGIBLE * np.abs(best), gaps, 0.0)
 
     def _count(self, played: np.ndarray) -> np.ndarray:
         cells = played + np.arange(0, self._pulls.size, self._pulls.shape[1])[:, None, None]

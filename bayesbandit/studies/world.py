@@ -21,7 +21,7 @@ from bayesbandit.inference.posterior import undefined_value
 from bayesbandit.log.record import Log
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.sharing import EPISODE, redraw_own
-from bayesbandit.policies.base import ROUNDING
+from bayesbandit.numerics import NEGLIGIBLE
 from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.contexts import INFINITE, numbers_of
 from bayesbandit.schema.labels import Arms, listing
@@ -198,7 +198,7 @@ def _check_means(problem: Problem, values: np.ndarray) -> None:
         return
     scale, shift = mapping
     means = (values - shift) / np.where(scale == 0, np.nan, scale)
-    slack = ROUNDING * (1 + np.abs(means))
+    slack = NEGLIGIBLE * (1 + np.abs(means))
     if (is_bad := (means < support.lower - slack) | (means > support.upper + slack)).any():
         arm = problem.arms.labels[np.argwhere(is_bad)[0, -1]]
         raise ModelError(

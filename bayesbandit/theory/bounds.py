@@ -19,8 +19,8 @@ from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.traits import fixed_parameters, is_fixed, linear_dimension
 from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import same_model
+from bayesbandit.numerics import NEGLIGIBLE
 from bayesbandit.policies import HoeffdingUCB, Thompson
-from bayesbandit.policies.base import ROUNDING
 from bayesbandit.schema.contexts import NO_CONTEXT
 from bayesbandit.theory.entropy import prior_best, problem_of
 
@@ -234,7 +234,7 @@ def _same_values(problem: Problem, world: Problem) -> bool:
     own, other = problem.value_map, world.value_map
     if own is None or other is None or (order := problem.arms.order(world.arms.labels)) is None:
         return False
-    return bool(np.allclose(np.array(own)[:, order], other, rtol=ROUNDING, atol=0))
+    return bool(np.allclose(np.array(own)[:, order], other, rtol=NEGLIGIBLE, atol=0))
 
 
 def regret_bounds(

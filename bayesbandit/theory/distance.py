@@ -13,7 +13,7 @@ from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.look import Look
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem, read_model
-from bayesbandit.policies.base import ROUNDING
+from bayesbandit.numerics import NEGLIGIBLE
 from bayesbandit.theory.bounds import UnmetError, require
 from bayesbandit.theory.wrong_prior import as_normals, differing, priors_differ
 
@@ -147,7 +147,7 @@ def _divergence(law: _Law) -> float:
     """Infinite if it is still growing at the ends of the ladder."""
     masses, ratios = law
     terms = np.where(masses > 0, masses * ratios, 0)
-    if terms[_ENDS].sum() > _SLACK * terms.sum() + ROUNDING:
+    if terms[_ENDS].sum() > _SLACK * terms.sum() + NEGLIGIBLE:
         return np.inf
     return max(terms.sum(), 0)
 
@@ -160,7 +160,7 @@ def _summed(first: _Law, second: _Law) -> _Law:
 
 def _binned(law: _Law) -> _Law:
     """Points whose ratios are nearly equal tell the priors apart no better than their union."""
-    masses, ratios = (part[law[0] > ROUNDING**2] for part in law)
-    bins = np.rint(np.arcsinh(np.minimum(ratios, 1 / _BIN) / ROUNDING) / _BIN).astype(int)
+    masses, ratios = (part[law[0] > NEGLIGIBLE**2] for part in law)
+    bins = np.rint(np.arcsinh(np.minimum(ratios, 1 / _BIN) / NEGLIGIBLE) / _BIN).astype(int)
     own, other = (np.bincount(bins - bins.min(), w) for w in (masses, masses * np.exp(-ratios)))
     return own[own > 0], np.log(own / other)[own > 0]

@@ -18,7 +18,7 @@ from bayesbandit.model.distributions.families import family_name
 from bayesbandit.model.distributions.traits import fixed_parameters, reward_measure
 from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import distribution_of, same_likelihood, same_model
-from bayesbandit.policies.base import ROUNDING
+from bayesbandit.numerics import NEGLIGIBLE
 from bayesbandit.randomness import generator
 from bayesbandit.theory.bounds import UnmetError, regret_bounds, require
 
@@ -167,7 +167,7 @@ def _log_ratio(true: Problem, assumed: Problem) -> float:
 
 def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """A ratio jumps to infinity where two priors differ at all, so rounding must not count."""
-    return np.where(np.isclose(first, second, rtol=ROUNDING, atol=0), 0.0, first - second)
+    return np.where(np.isclose(first, second, rtol=NEGLIGIBLE, atol=0), 0.0, first - second)
 
 
 def _dirichlet(true: PriorParameters, assumed: PriorParameters) -> np.ndarray:
@@ -222,11 +222,11 @@ def _whitened(
     mean: np.ndarray, root: np.ndarray, other_mean: np.ndarray, other_root: np.ndarray
 ) -> np.ndarray:
     rounding = np.linalg.cond(other_root) * np.finfo(float).epsneg
-    require(rounding < ROUNDING, "the assumed prior is too near singular for an exact ratio")
+    require(rounding < NEGLIGIBLE, "the assumed prior is too near singular for an exact ratio")
     axes, deviations, _ = np.linalg.svd(np.linalg.solve(other_root, root))
     gaps = axes.T @ np.linalg.solve(other_root, mean - other_mean)
-    deviations[np.isclose(deviations, 1, rtol=ROUNDING, atol=0)] = 1.0
-    gaps[np.abs(gaps) < ROUNDING] = 0.0
+    deviations[np.isclose(deviations, 1, rtol=NEGLIGIBLE, atol=0)] = 1.0
+    gaps[np.abs(gaps) < NEGLIGIBLE] = 0.0
     return np.array([gaps, deviations])
 
 

@@ -18,7 +18,7 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pytensor.graph import Variable, ancestors
 
 from bayesbandit.compiling import kernel
-from bayesbandit.errors import DataError
+from bayesbandit.errors import DataError, refuse_rows
 from bayesbandit.graph.nodes import all_ops, core_op, depends_on, static_shape
 from bayesbandit.graph.program import compile_batched
 from bayesbandit.model.distributions.families import (
@@ -293,18 +293,20 @@ class Outcomes(Fields):
             raise DataError(f"Unknown outcome {listing(unknown)}. They are {listing(self.names)}.")
 
     def _check_gaps(self, is_missing: np.ndarray) -> None:
-        _refuse(is_missing.all(axis=1), f"There is no outcome. Give one of {listing(self.names)}.")
+        refuse_rows(
+            is_missing.all(axis=1), f"There is no outcome. Give one of {listing(self.names)}."
+        )
         gaps = {name: is_missing[:, where] for name, where in self.layout.slices.items()}
         for outcome in self._model.outcomes_in_order:
             name, is_seen = outcome.name, ~gaps[outcome.name].all(axis=1)
             if outcome.is_joint:
-                _refuse(
+                refuse_rows(
                     is_seen & gaps[name].any(axis=1),
                     f"Part of {name!r} is missing, but this {outcome.support.family} likelihood "
                     "needs all of it. Give all or none, or make each element an outcome.",
                 )
             for needed in self.needs[name]:
-                _refuse(
+                refuse_rows(
                     is_seen & gaps[needed].any(axis=1),
                     f"{name!r} depends on {needed!r}, which is missing. Give both, or leave "
                     f"{name!r} out.",
@@ -362,11 +364,6 @@ class Outcomes(Fields):
         if cells.shape != places.shape:
             raise DataError(f"The {field} must have shape {field.shape}, not {cells.shape}.")
         return [self._number(field, cell) for cell in cells.flat], places.ravel()
-
-
-def _refuse(is_bad: np.ndarray, problem: str) -> None:
-    if is_bad.any():
-        raise DataError(problem, row=int(is_bad.argmax()))
 
 
 def _can_be_impossible(model: "ModelGraph", outcome: Outcome) -> bool:
