@@ -6,7 +6,8 @@ posterior from all over the prior, and each peak that they find is weighed again
 That is dear, so it waits until it could matter. A heavy-tailed likelihood makes a new mode only
 from rows that the present one leaves as outliers. So each arm has some *slack*, which its outliers
 use up and its other rows restore, and an inspection is due when none is left. Where arms are
-pooled, an arm may be the outlier, and then any row can tip the balance.
+pooled, an arm may be the outlier, and then any row can tip the balance. A prior that the mode
+conflicts with counts as more outliers, which no discount fades.
 """
 
 from collections.abc import Callable
@@ -17,9 +18,9 @@ from scipy import stats
 
 from bayesbandit.graph.nodes import depends_on
 from bayesbandit.inference.density.blocks import Density, Target
-from bayesbandit.inference.density.modes import landmarks
+from bayesbandit.inference.density.modes import landmarks, robust_spread
 from bayesbandit.model.problem import remembered
-from bayesbandit.numerics import HUGE
+from bayesbandit.numerics import HALF_DIGITS, HUGE
 from bayesbandit.schema.rows import Rows
 
 _OUTLIER = 4.0  # In nats below the best row. Of Student-t rewards, 2% are.
@@ -27,10 +28,11 @@ _OUTLIER = 4.0  # In nats below the best row. Of Student-t rewards, 2% are.
 _SUSPICIOUS, _DANGEROUS = 0.25, 0.35
 _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
+_APART = 4.0  # In deviations: no peak is so far from the median of its own draws.
 _SCOUTS, _CLIMBS = 8, 60
 _CLOUD = stats.zscore(stats.norm.ppf((np.arange(4) + 0.5) / 4))  # Quantiles, with unit variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
-_MOST_ROWS = 1000  # Scouts first climb on a sample of so many rows.
+_MOST_ROWS, _LEAST_ROWS = 1000, 50  # Scouts first climb on a sample: in all, and of each arm.
 _WAYPOINTS = np.linspace(0, 1, _SCOUTS + 1)
 N_DRAWS = 2 * _SCOUTS
 """An inspection needs no more."""
@@ -66,8 +68,11 @@ class Watch(NamedTuple):
             change = _DANGEROUS * restores - ~(fits[0] > best - _OUTLIER)
         # Rows that are taken back may have held the present mode up.
         changes = np.where(rows.weight < 0, rows.weight, change * rows.weight)
-        np.add.at(slack, (np.arange(len(rows))[:, None], rows.arm), changes)
-        return Watch(slack, self.drain, best)
+        np.add.at(slack, places := (np.arange(len(rows))[:, None], rows.arm), changes)
+        # Any of these rows may have led the mode into conflict with the prior.
+        drain = self.drain.copy()
+        np.add.at(drain, places, (_DANGEROUS - _SUSPICIOUS) * abs(rows.weight))
+        return Watch(slack, drain, best)
 
 
 class Survey(NamedTuple):
@@ -111,40 +116,69 @@ def inspect(
         return np.zeros(len(arms)), np.zeros(len(arms)), None
     fits = Target(density, block, rows).log_likelihood_by_row(draws)
     losses = np.nanmax(fits) - fits
+    outlying = rows.weight * (losses > _OUTLIER).mean(axis=1)
     rounds, outliers = (
-        np.bincount(rows.arm - arms[0], weights, len(arms))
-        for weights in (rows.weight, rows.weight * (losses > _OUTLIER).mean(axis=1))
+        np.bincount(rows.arm - arms[0], weights, len(arms)) for weights in (rows.weight, outlying)
     )
+    oddness = _oddness(density, block, draws)
+    excess = np.median(oddness, axis=1) - density.local.size / 2
+    outliers += (conflict := np.clip((excess - _BARRIER) / _OUTLIER, 0, rounds))
     slack, is_suspicious = _DANGEROUS * rounds - outliers, outliers > _SUSPICIOUS * rounds
     if density.model.contexts:
         # A few outliers may be all the rows of some context, so each doubling of them is suspect.
         slack, is_suspicious = np.minimum(slack, outliers), outliers >= 0.5
-    if can_ignore_arms(density):
-        by_arm = Target(density, block).terms(draws)[1:]
-        oddness = np.median(by_arm.max(axis=0) - by_arm, axis=1) - density.local.size / 2
-        is_suspicious |= oddness > _OUTLIER
-    if not is_suspicious.any():
-        return slack, np.zeros(len(arms)), None
+    if not (is_suspicious | (can_ignore_arms(density) & (excess > _OUTLIER))).any():
+        return slack, conflict, None
     if density.gradient is None:
         is_in_doubt = bool((outliers > _DANGEROUS * rounds).any())
         found = Survey(draws[:, 0], np.full(len(arms), np.inf), None, is_in_doubt)
     else:
-        found = survey(density, block, rows, draws, rng)
+        found = survey(density, block, rows, draws, rng, rows.with_weight(outlying)[outlying > 0])
+    if found.peaks is None and (is_odd := oddness.min(axis=1) > _OUTLIER / 2).any():
+        found = _with_shoulder(found, Target(density, block, rows), draws, is_odd)
     # No row can bring a rival nearer than by the loss of the worst.
     rate = (1 - _DANGEROUS) / losses.max()
     margins = (found.lags - _RELEVANT).clip(0) * rate
     slack = np.minimum(np.maximum(slack, (_DANGEROUS - _SUSPICIOUS) * rounds), margins)
-    return slack, np.where((margins > 0) & (margins < np.inf), _RELEVANT * rate, 0), found
+    return slack, conflict + _RELEVANT * rate * ((margins > 0) & (margins < np.inf)), found
+
+
+def _oddness(density: Density, block: int, draws: np.ndarray) -> np.ndarray:
+    """How far below the top of its prior each arm stands, in nats, shaped (arm, draw)."""
+    prior = Target(density, block)
+    own = prior.terms(draws)[1:]
+    if can_ignore_arms(density):
+        return np.nan_to_num(own.max(axis=0) - own)
+    return np.nan_to_num(prior.terms(landmarks(density)[block])[1:].max(axis=1)[:, None] - own)
+
+
+def _with_shoulder(found: Survey, target: Target, draws: np.ndarray, is_odd: np.ndarray) -> Survey:
+    """The prior is a rival to an odd arm if it is nearly as high, even with no valley between."""
+    fixed, n_shared = landmarks(target.density)[target.block].copy(), target.density.shared.size
+    fixed[:n_shared] = draws[:n_shared, :1]
+    tops = Target(target.density, target.block).terms(fixed)[1:].argmax(axis=1, keepdims=True)
+    heights = np.take_along_axis(target.terms(fixed)[1:], tops, axis=1)[:, 0]
+    lags = np.where(is_odd, target.terms(draws[:, :1])[1:, 0] - heights, np.inf)
+    if not lags.min() < _RELEVANT:
+        return found
+    peaks = np.dstack([robust_spread(own) for own in (draws, fixed)])
+    return found._replace(lags=np.fmin(found.lags, lags), peaks=peaks)
 
 
 @np.errstate(all="ignore")
 def survey(
-    density: Density, block: int, rows: Rows, draws: np.ndarray, rng: np.random.Generator
+    density: Density,
+    block: int,
+    rows: Rows,
+    draws: np.ndarray,
+    rng: np.random.Generator,
+    lure: Rows | None = None,
 ) -> Survey:
     """Climb from one of some draws, shaped (coordinate, draw), and from landmarks of the prior.
 
     Given the shared coordinates, each arm has peaks of its own. So half the scouts hold those
-    still, and are weighed arm by arm.
+    still, and are weighed arm by arm. The last of each half first climbs the likelihood of the
+    rows in ``lure``, since others may stride over that peak or be caught by the prior's.
     """
     target = Target(density, block, rows)
     here = draws[:, [target.log_density(draws).argmax()]]
@@ -154,6 +188,11 @@ def survey(
     if can_ignore_arms(density):
         # Arms would follow the shared coordinates into a funnel before finding their rows.
         steps[: density.shared.size] = 0.0
+    if lure is not None:
+        led = [n_held - 1] * (n_held > 1) + [-1] * bool(density.shared.size)
+        gradient = Target(density, block, _samples(lure, rng)[0], power=1 / HALF_DIGITS).gradient
+        scouts[:, led] = _climbed(gradient, scouts[:, led], steps[:, led])
+        steps[:, led] = np.minimum(steps[:, led], widths)
     for sample in _samples(rows, rng):
         sampled = Target(density, block, sample)
         scouts = _climbed(sampled.gradient, scouts, steps)
@@ -162,6 +201,10 @@ def survey(
             return Survey(scouts[:, n_held], np.full(len(by_arm), np.inf))
 
     fits, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
+    own, bulk = fits[..., [n_held]], np.array(robust_spread(draws))
+    if lure is not None and (abs(own[0] - bulk[0]) > _APART * np.maximum(own[1], bulk[1])).any():
+        # The first scout has found a way out of the mode in which most draws are caught.
+        return Survey(own[0, :, 0], np.full(len(by_arm), -np.inf), np.dstack([bulk, own]))
     if can_ignore_arms(density):
         whole = _rivals(target, fits[0], n_held)[1]
     of_held, of_free = masses[1:, :n_held], masses[:, n_held:].sum(axis=0)
@@ -173,7 +216,7 @@ def survey(
     # One more mode has each arm at its best rival, for jumps of single arms to aim at.
     best = np.tile(np.nan_to_num(arm_lags, nan=np.inf).argmin(axis=1), density.local.size)
     chosen = np.append(np.full(density.shared.size, n_held), best)
-    own, rivals = fits[..., [n_held]], fits[..., n_held:][..., lags < _RELEVANT]
+    rivals = fits[..., n_held:][..., lags < _RELEVANT]
     by_arms = [fits[:, np.arange(len(here)), chosen, None]] * bool((arm_lags < _RELEVANT).any())
     return Survey(own[0, :, 0], nearest, np.concatenate([own, rivals, *by_arms], axis=2))
 
@@ -189,16 +232,20 @@ def _starts(
     starts = np.hstack([here, rng.permuted(spread, axis=1)])
     scouts = np.hstack([starts[:, :n_held], starts[:, : 1 + _SCOUTS * bool(n_shared)]])
     steps = np.tile(np.ptp(spread[:, 1:-1], axis=1, keepdims=True) / _SCOUTS, scouts.shape[1])
+    steps *= rng.uniform(_SHORTER, _LONGER, steps.shape)  # A peak is not missed twice alike.
     steps[:, [0, n_held]] = widths
     scouts[:n_shared, :n_held], steps[:n_shared, :n_held] = here[:n_shared], 0.0
     return scouts, steps, n_held
 
 
 def _samples(rows: Rows, rng: np.random.Generator) -> list[Rows]:
-    if len(rows) <= _MOST_ROWS:
+    """If there are many rows, some of each arm's come first: a rare arm has peaks too."""
+    rounds = np.bincount(rows.arm, rows.weight)
+    each = max(_MOST_ROWS / max(np.count_nonzero(rounds), 1), _LEAST_ROWS)
+    chances = np.minimum(each * rows.weight / rounds[rows.arm], 1)
+    if len(rows) <= max(_MOST_ROWS, 2 * chances.sum()):
         return [rows]
-    chosen = np.sort(rng.choice(len(rows), _MOST_ROWS, p=rows.weight / rows.weight.sum()))
-    return [rows[chosen].with_weight(np.full(_MOST_ROWS, rows.weight.sum() / _MOST_ROWS)), rows]
+    return [rows.with_weight(rows.weight / chances)[rng.random(len(rows)) < chances], rows]
 
 
 def _climbed(

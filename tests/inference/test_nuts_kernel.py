@@ -51,3 +51,12 @@ def test_the_metric_of_a_gaussian_whitens_it():
     )
     widths = np.linalg.svd(metric.whitened(np.linalg.inv(root)), compute_uv=False)
     np.testing.assert_array_less(np.abs(np.log(widths)), np.log(2))
+
+
+def test_a_constant_slope_leaves_the_scale_as_it_was():
+    """Chains that stayed on one side of a Laplace prior's peak have seen no curvature."""
+    points = np.random.default_rng(0).normal(size=(4, 12, 2))
+    gradients = np.dstack([-points[..., 0] / 4, np.full((4, 12), 0.1)])
+    np.testing.assert_allclose(
+        Metric.diagonal(np.ones(2)).refitted(points, gradients).scale, [2, 1]
+    )

@@ -7,6 +7,13 @@ from helpers import ARM, build, frequencies, grid_prob_best
 from scipy import special, stats
 
 import bayesbandit as bb
+from bayesbandit.inference import watch
+from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.smc.sampler import Sampler
+from bayesbandit.inference.smc.smc import Particles
+from bayesbandit.inference.smc.tuning import Tuning
+from bayesbandit.model.problem import read_model
+from bayesbandit.schema.rows import Rows
 
 PRIORS = {
     "normal": (lambda scale: pm.Normal("mean", 0, scale, **ARM), stats.norm),
@@ -117,3 +124,75 @@ def test_a_first_outlier_is_outweighed_with_any_number_of_arms(n_arms):
     for (arm, level), noise in zip(rounds, np.random.default_rng(0).normal(size=200), strict=False):
         bandit.update(arm, level + noise)
     assert bandit.prob_best()[0] == frequencies(bandit, 200)[0] == 0
+
+
+def test_an_idle_arm_returns_to_a_prior_that_it_had_left_far_behind():
+    """On the way, half of its mass lies on a wide shoulder, which no valley parts from the peak."""
+    model = build(lambda: pm.StudentT("reward", NU, mu=pm.Normal("mean", 0, 10, **ARM), **ARM), 2)
+    bandit = bb.Bandit(model, inference="mcmc", discount=0.8, random_seed=0)
+    fits = np.zeros((2, len(GRID)))
+    for period, (arm, reward) in enumerate([(1, 40), (0, 43)] * 3 + [(1, 40)] * 6):
+        bandit.update(bandit.arms[arm], reward)
+        fits *= 0.8
+        fits[arm] += stats.t.logpdf(reward - GRID, NU)
+        if period > 5:
+            exact = grid_prob_best(fits + stats.norm.logpdf(GRID, 0, 10))
+            np.testing.assert_allclose(frequencies(bandit, 1000), exact, atol=4.5 * 0.022)
+
+
+def with_shared_scale(prior, likelihood, n_arms):
+    return build(lambda: likelihood(prior(), pm.LogNormal("scale", 0, 0.5)), range(n_arms))
+
+
+def heavy_tailed(mean, scale):
+    pm.StudentT("reward", NU, mu=mean, sigma=scale, **ARM)
+
+
+@pytest.mark.parametrize("width", [4, 9, 30, 100])
+def test_scouts_find_the_later_level_of_a_rare_arm_in_a_long_log(width):
+    model = with_shared_scale(lambda: pm.Laplace("mean", 0, width, **ARM), heavy_tailed, 2)
+    density, rng = density_of(read_model(model)), np.random.default_rng(width)
+    for gap in range(14, 30, 3):
+        levels = np.r_[[gap] * 8, [0] * 11, [1] * 8000]
+        rewards, arms = levels + rng.standard_t(NU, len(levels)), 1 * (levels == 1)
+        rows = Rows(arms, rewards[:, None], np.empty((len(arms), 0)), np.ones(len(arms)))
+        draws = rng.normal([0, gap, 1], [0.01, 0.5, 0.01], (watch.N_DRAWS, 3)).T
+        assert watch.inspect(density, 0, rows, draws, rng)[2].lags[0] < 0
+
+
+@pytest.mark.slow
+def test_a_batch_reaches_a_mode_that_needs_two_arms_and_the_scale_to_move_together():
+    """Tempering leaves both arms in the prior's narrow part, with a large scale as their excuse."""
+
+    def prior():
+        parts = [pm.Normal.dist(0, 6), pm.Normal.dist(18, 0.6)]
+        return pm.Mixture("mean", [0.8, 0.2], parts, **ARM)
+
+    model = with_shared_scale(prior, lambda *parts: pm.Normal("reward", *parts, **ARM), 4)
+    arms = np.repeat(range(4), [5, 5, 3, 3])
+    rewards = 24.5 * (arms < 2) + np.random.default_rng(0).normal(0, 0.8, len(arms))
+    scales = np.exp(np.linspace(-2, 3, 101))[:, None, None]
+    log_prior = np.log(0.8 * stats.norm.pdf(GRID, 0, 6) + 0.2 * stats.norm.pdf(GRID, 18, 0.6))
+    evidence = stats.norm.logpdf(np.log(scales.ravel()), 0, 0.5)
+    for arm in range(4):
+        fits = stats.norm.logpdf(rewards[arms == arm, None], GRID, scales).sum(axis=1)
+        evidence += special.logsumexp(fits + log_prior, axis=1)
+    exact = special.softmax(evidence) @ (scales.ravel() > 2)
+    for seed in range(8):
+        bandit = bb.Bandit(model, random_seed=seed)
+        bandit.update_from({"arm": arms, "reward": rewards})
+        drawn = np.mean([bandit.draw()["scale"] > 2 for _ in range(100)])
+        assert drawn == pytest.approx(exact, abs=4.5 * np.sqrt(0.05 / 100))
+
+
+def test_trajectories_do_not_lengthen_in_a_funnel():
+    """With one row for each arm, their spread follows the scale, and only the energy is slow."""
+    model = with_shared_scale(lambda: pm.Normal("mean", 0, 10, **ARM), heavy_tailed, 50)
+    density, rng = density_of(read_model(model)), np.random.default_rng(0)
+    rows = Rows(np.arange(50), np.zeros((50, 1)), np.empty((50, 0)), np.ones(50))
+    scales = rng.lognormal(0, 0.5, 400)
+    position = np.vstack([np.log(scales), scales * rng.standard_t(NU, (50, 400))])
+    sampler, particles = Sampler(density, 0, 0, rng), Particles(position, Tuning(), False)
+    particles, info = sampler.move(particles, np.zeros(400), rows)
+    assert info.sweeps > 5
+    assert particles.tuning.length <= 2 * Tuning().length

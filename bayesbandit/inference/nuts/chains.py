@@ -42,10 +42,11 @@ class Metric(NamedTuple):
 
     @np.errstate(all="ignore")
     def refitted(self, points: np.ndarray, gradients: np.ndarray) -> "Metric":
-        """From arrays shaped (chain, draw, coordinate). Where no chain moved, the scale shrinks."""
+        """From arrays shaped (chain, draw, coordinate). What never varied keeps its scale."""
+        # Differences are exactly zero where a slope is constant, as under a Laplace prior.
         points, gradients = (
             (a - a.mean(axis=1, keepdims=True)).reshape(-1, a.shape[-1])
-            for a in (points, gradients)
+            for a in (points - points[:, :1], gradients - gradients[:, :1])
         )
         scale = np.sqrt(np.linalg.norm(points, axis=0) / np.linalg.norm(gradients, axis=0))
         if not (is_known := (scale > 0) & (scale < np.inf)).all():

@@ -34,7 +34,7 @@ from bayesbandit.inference.smc.sampler import Budget, CollapseError, Sampler, Un
 from bayesbandit.inference.smc.smc import Particles, Result, move_together
 from bayesbandit.inference.smc.tuning import Tuning
 from bayesbandit.inference.state import Past
-from bayesbandit.inference.watch import Survey
+from bayesbandit.inference.watch import N_DRAWS, Survey, survey
 from bayesbandit.numerics import HELD, TINY, pieces
 from bayesbandit.schema.rows import Rows
 
@@ -396,18 +396,24 @@ class Update:
             scores[:] = np.maximum(scores - (cusum - limit + _ALARM), 0)
             if is_searchable and cusum < quiet and not is_hard:
                 rows = rows_of(density, self.past, index)
-                return self._moved(index, lambda s: s.search(*self._weighted(index, rows), rows))
+                self._moved(index, lambda s: s.search(*self._weighted(index, rows), rows))
+                return
             cloud.populations[index] = population._replace(is_in_doubt=True)
         if not is_hard:
             is_affordable = earlier < _AFFORDABLE * new.weight.sum()
-            return self._moved(index) if is_alarmed and (is_affordable or is_multimodal) else None
+            if is_alarmed and (is_affordable or is_multimodal):
+                self._moved(index)
+            return
         try:
             start = self._weighted(index, old := rows_of(density, before, index))
-            return self._moved(
-                index, lambda sampler: sampler.add(*start, old, new), not len(old), True
-            )
+            self._moved(index, lambda sampler: sampler.add(*start, old, new), not len(old), True)
         except UnreachableError:
             raise impossible(density.model.arms, new) from None
+        # Jumps change one arm at a time, and miss a mode that needs the shared variables to follow.
+        if density.prior_has_modes and density.shared.size and density.gradient:
+            rows, draws = rows_of(density, self.past, index), cloud.some(index, N_DRAWS)
+            if (found := survey(density, 0, rows, draws, self.rng, rows)).lags.min() < 0:
+                self.heed(index, found)
 
     def _moved(
         self,

@@ -119,7 +119,8 @@ def step(
         has_stalled = sweep >= _PATIENCE and total.memory > _STALLED * memories[-_PATIENCE // 2]
         if total.is_settled and (total.memory < goal or has_stalled):
             break
-        state, tuning = state._replace(metric=None), tuning.after_sweep(memories)
+        state = state._replace(metric=None)
+        tuning = tuning if mixing.is_held_by_energy() else tuning.after_sweep(memories)
 
     counts, tuning = target.evaluations - counts_before, tuning.after_step(particles.tuning, turn)
     total = total._replace(

@@ -75,6 +75,14 @@ class Mixing:
         has_drifted = np.any(change.sum(axis=1) ** 2 > _DRIFT**2 * np.vecdot(change, change))
         return float(excess / (1 - self._chance)), bool(has_drifted)
 
+    def is_held_by_energy(self) -> bool:
+        """Whether the log density is about as slow as any coordinate, as in a funnel.
+
+        A trajectory keeps its energy, so a longer one would then be no better.
+        """
+        memories = np.vecdot(self._start, _normalised(self._previous))
+        return bool(memories[-1] > _SLOW * memories.max())
+
 
 def _traits(state: Evaluated) -> np.ndarray:
     is_discrete = state.target.density.is_discrete[:, None]
