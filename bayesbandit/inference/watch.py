@@ -28,7 +28,7 @@ _OUTLIER = 4.0  # In nats below the best row. Of Student-t rewards, 2% are.
 _SUSPICIOUS, _DANGEROUS = 0.25, 0.35
 _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
-_APART = 4.0  # In deviations: no peak is so far from the median of its own draws.
+_APART = 5.0  # In deviations. Even heavy tails put few draws so far from their own peak.
 _SCOUTS, _CLIMBS = 8, 60
 _CLOUD = stats.zscore(stats.norm.ppf((np.arange(4) + 0.5) / 4))  # Quantiles, with unit variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
@@ -197,14 +197,15 @@ def survey(
         sampled = Target(density, block, sample)
         scouts = _climbed(sampled.gradient, scouts, steps)
         by_arm, whole = _rivals(sampled, scouts, n_held)
-        if not (by_arm.any() or whole.any() or can_ignore_arms(density)):
+        is_split = lure is not None and _are_elsewhere(draws, scouts[:, [n_held]], 0.0)
+        if not (by_arm.any() or whole.any() or is_split or can_ignore_arms(density)):
             return Survey(scouts[:, n_held], np.full(len(by_arm), np.inf))
 
     fits, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
-    own, bulk = fits[..., [n_held]], np.array(robust_spread(draws))
-    if lure is not None and (abs(own[0] - bulk[0]) > _APART * np.maximum(own[1], bulk[1])).any():
-        # The first scout has found a way out of the mode in which most draws are caught.
-        return Survey(own[0, :, 0], np.full(len(by_arm), -np.inf), np.dstack([bulk, own]))
+    own = fits[..., [n_held]]
+    if lure is not None and _are_elsewhere(draws, *own):
+        peaks = np.dstack([robust_spread(draws), own])
+        return Survey(own[0, :, 0], np.full(len(by_arm), -np.inf), peaks)
     if can_ignore_arms(density):
         whole = _rivals(target, fits[0], n_held)[1]
     of_held, of_free = masses[1:, :n_held], masses[:, n_held:].sum(axis=0)
@@ -241,7 +242,7 @@ def _starts(
 def _samples(rows: Rows, rng: np.random.Generator) -> list[Rows]:
     """If there are many rows, some of each arm's come first: a rare arm has peaks too."""
     rounds = np.bincount(rows.arm, rows.weight)
-    each = max(_MOST_ROWS / max(np.count_nonzero(rounds), 1), _LEAST_ROWS)
+    each = max(_MOST_ROWS / max(int((rounds > 0).sum()), 1), _LEAST_ROWS)
     chances = np.minimum(each * rows.weight / rounds[rows.arm], 1)
     if len(rows) <= max(_MOST_ROWS, 2 * chances.sum()):
         return [rows]
@@ -296,6 +297,16 @@ def _weighed(
     masses[0] += shared.sum(axis=0)
     masses[1:] += local.reshape(-1, *masses[1:].shape).sum(axis=0)
     return np.array([fit[0], np.exp(fit[1])]), masses
+
+
+def _are_elsewhere(draws: np.ndarray, mean: np.ndarray, width: np.ndarray | float) -> bool:
+    """Whether a quarter of the draws are caught in another mode than the one that the best led to.
+
+    The gaps between neighbours tell a mode's width, however the draws are split.
+    """
+    spread = np.median(np.diff(np.sort(draws)), axis=1, keepdims=True) * draws.shape[1] / 3
+    is_far = abs(draws - mean) > _APART * np.maximum(width, spread)
+    return bool(is_far.mean(axis=1).max() > _SUSPICIOUS)
 
 
 def _rivals(target: Target, scouts: np.ndarray, n_held: int) -> tuple[np.ndarray, np.ndarray]:

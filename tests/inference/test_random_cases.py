@@ -8,9 +8,10 @@ from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit.inference import watch
+from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.density.verification import density_of
 from bayesbandit.inference.smc.sampler import Sampler
-from bayesbandit.inference.smc.smc import Particles
+from bayesbandit.inference.smc.smc import Particles, move_together
 from bayesbandit.inference.smc.tuning import Tuning
 from bayesbandit.model.problem import read_model
 from bayesbandit.schema.rows import Rows
@@ -196,3 +197,42 @@ def test_trajectories_do_not_lengthen_in_a_funnel():
     particles, info = sampler.move(particles, np.zeros(400), rows)
     assert info.sweeps > 5
     assert particles.tuning.length <= 2 * Tuning().length
+
+
+def test_choices_follow_a_heavy_tail_as_it_fades_under_a_wide_prior():
+    model = with_shared_scale(lambda: pm.Normal("mean", 0, 18, **ARM), heavy_tailed, 2)
+    scales = np.exp(np.linspace(-2, 2, 21))[:, None, None]
+    fits = np.array([[0.5**3], [1.75]]) * stats.t.logpdf(GRID, NU, [[30], [0]], scales)
+    joint = fits + stats.norm.logpdf(GRID, 0, 18)
+    evidence = special.logsumexp(joint, axis=2).sum(axis=1) - 2 * np.log(scales.ravel()) ** 2
+    exact, shares = special.softmax(evidence) @ [grid_prob_best(own)[0] for own in joint], []
+    for seed in range(20):
+        bandit = bb.Bandit(model, discount=0.5, random_seed=seed)
+        for arm, reward in (0, 30), *[(1, 0)] * 3:
+            bandit.update(arm, reward)
+        shares.append(frequencies(bandit, 100)[0])
+    # Each share has the error of 100 choices, and of particles that are worth 128 draws.
+    error = np.sqrt((1 / 100 + 1 / 128) / 4 / len(shares))
+    assert np.mean(shares) == pytest.approx(exact, abs=4.5 * error)
+
+
+def test_copies_of_a_particle_in_a_tail_do_not_count_as_mixed():
+    model = build(lambda: pm.Normal("reward", pm.StudentT("mean", 5, **ARM), **ARM), 2)
+    target, rng = Target(density_of(read_model(model)), 0), np.random.default_rng(0)
+    position = rng.standard_t(5, (2, 1, 256))
+    position[0, :, :30] = 300
+    heights = np.array([target.log_density(own) for own in position])
+    has_mixed = move_together([target] * 2, position, heights, 0 * heights, rng)[2]
+    assert has_mixed.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("n_behind", [6, 8, 15])
+def test_the_watch_sees_draws_that_are_left_in_a_mode_with_no_mass(n_behind):
+    model = with_shared_scale(lambda: pm.Normal("mean", 0, 20, **ARM), heavy_tailed, 2)
+    density, rng = density_of(read_model(model)), np.random.default_rng(0)
+    levels = np.r_[[20] * 8, [0] * 11, [1] * 100]
+    rewards, arms = levels + rng.standard_t(NU, len(levels)), 1 * (levels == 1)
+    rows = Rows(arms, rewards[:, None], np.empty((len(arms), 0)), np.ones(len(arms)))
+    draws = rng.normal([0.3, 0, 1], [0.1, 0.4, 0.1], (watch.N_DRAWS, 3)).T
+    draws[1, :n_behind] += 20
+    assert watch.inspect(density, 0, rows, draws, rng)[2].peaks is not None

@@ -184,6 +184,7 @@ class Update:
     past: Past
     rng: np.random.Generator
     budget: Budget | None = None
+    has_faded: bool = False
 
     def fade(self, factor: float) -> None:
         cloud, n, before = self.cloud, self._n, self.past
@@ -195,7 +196,7 @@ class Update:
         cloud.scores[:, n:] *= factor
         gains = np.hstack([gains, np.zeros_like(cloud.scores[:, n:])])
         is_hard, *_ = self._reweight(np.arange(len(gains)), gains)
-        self.past = before.faded(factor)
+        self.past, self.has_faded = before.faded(factor), True
         for index in np.flatnonzero(is_hard).tolist():
             start = self._weighted(index, old := rows_of(self.density, before, index))
             self._moved(index, lambda sampler: sampler.fade(*start, old, factor))  # noqa: B023
@@ -234,8 +235,12 @@ class Update:
         if cloud.clock[0] % company and cloud.shares.min() > LEAST_SHARE:
             return
         due = ((cloud.shares < _MOVE_BELOW) | (cloud.budgets <= 0)).nonzero()[0]
-        if len(due):
-            self.past = self.past.joined()
+        self.past = self.past.joined() if len(due) else self.past
+        if self.has_faded and self.density.can_ignore_outliers:
+            # A heavy tail that fades takes mass far beyond the reach of any fit to the particles.
+            for index in due.tolist():
+                self._search(index)
+        elif len(due):
             plain = due[[self._is_plain(index) for index in due.tolist()]]
             targets = [self._target(i, rows_of(self.density, self.past, i)) for i in plain.tolist()]
             for index in np.setdiff1d(due, plain[self._move_together(plain, targets)]).tolist():
@@ -395,8 +400,7 @@ class Update:
             scores = cloud.scores[index, self._n :]
             scores[:] = np.maximum(scores - (cusum - limit + _ALARM), 0)
             if is_searchable and cusum < quiet and not is_hard:
-                rows = rows_of(density, self.past, index)
-                self._moved(index, lambda s: s.search(*self._weighted(index, rows), rows))
+                self._search(index)
                 return
             cloud.populations[index] = population._replace(is_in_doubt=True)
         if not is_hard:
@@ -409,11 +413,16 @@ class Update:
             self._moved(index, lambda sampler: sampler.add(*start, old, new), not len(old), True)
         except UnreachableError:
             raise impossible(density.model.arms, new) from None
-        # Jumps change one arm at a time, and miss a mode that needs the shared variables to follow.
-        if density.prior_has_modes and density.shared.size and density.gradient:
+        # Tempering can leave all particles in a mode of the prior, short of the rows' own.
+        if density.prior_has_modes and density.gradient:
             rows, draws = rows_of(density, self.past, index), cloud.some(index, N_DRAWS)
-            if (found := survey(density, 0, rows, draws, self.rng, rows)).lags.min() < 0:
+            found = survey(density, index % len(density.blocks), rows, draws, self.rng, rows)
+            if found.lags.min() < 0:
                 self.heed(index, found)
+
+    def _search(self, index: int) -> None:
+        rows = rows_of(self.density, self.past, index)
+        self._moved(index, lambda sampler: sampler.search(*self._weighted(index, rows), rows))
 
     def _moved(
         self,

@@ -145,6 +145,7 @@ def _of_sweep(infos: list[Info], memory: float, has_drifted: bool) -> Statistics
 
 
 _MOST_PROPOSALS = 6  # By then they have cost as much as a trajectory.
+_MOST_COPIES = 8  # A particle in a tail is slow to accept, and its copies would multiply.
 _LEAST_FITTED = 64  # Gradients cost most, and a fit that uses them needs few particles.
 
 
@@ -188,7 +189,9 @@ def move_together(
         log_density[active] = np.where(is_accepted, new, log_density[active])
         has_stayed[active] &= ~is_accepted
         is_usual = ~(gains > DISCOVERY).any(axis=1)
-        has_mixed[active] = is_usual & (has_stayed[active].mean(axis=1) < FORGOTTEN)
+        heights = np.sort(log_density[active])
+        is_spread = (heights[:, _MOST_COPIES:] > heights[:, :-_MOST_COPIES]).all(axis=1)
+        has_mixed[active] = is_usual & is_spread & (has_stayed[active].mean(axis=1) < FORGOTTEN)
         if not len(active := active[is_usual & ~has_mixed[active]]):
             break
     return position, log_density, has_mixed
