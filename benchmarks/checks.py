@@ -112,7 +112,8 @@ def cost():
         )
         context = {"x": np.ones(3)} if isinstance(make, partial) else None
         # The first pass pays for loading compiled kernels.
-        fit, doubts, checks = [seconds(make(4), part, context) for part in (log[:50], log)][-1]
+        times = [seconds(make(4), part, context) for part in (log[:50], log, log, log)]
+        fit, doubts, checks = np.median(times[1:], axis=0)
         ratios = {"doubts": doubts / fit, "all checks": checks / fit}
         rows.append({"model": name, "rows": n, "fit": fit} | ratios)
     show("CPU seconds of the fit, and the checks' time over that", rows)

@@ -267,7 +267,7 @@ def _alike(standing: Standing) -> Iterator[Doubt]:
     values, spreads = standing.values.copy(), spread_of(standing.values)
     label, middle = view.problem.arms.labels[leader], np.median(values[:, leader])
     is_sure = spreads <= standing.spread_of_a_round / np.sqrt(_FEW_ROUNDS)
-    if not view.problem.moves:
+    if not (view.problem.moves or is_sure.all()):
         here = rows_in(view, as_rounds(log, log.take(slice(None))), standing.population)
         is_sure |= np.bincount(here.arm, here.weight, len(is_sure)) >= _FEW_ROUNDS
         # Rounds in other contexts count, if they have told much about this one.
