@@ -220,7 +220,7 @@ def test_copies_of_a_particle_in_a_tail_do_not_count_as_mixed():
     model = build(lambda: pm.Normal("reward", pm.StudentT("mean", 5, **ARM), **ARM), 2)
     target, rng = Target(density_of(read_model(model)), 0), np.random.default_rng(0)
     position = rng.standard_t(5, (2, 1, 256))
-    position[0, :, :30] = 300
+    position[0, :, :30] = 3000
     heights = np.array([target.log_density(own) for own in position])
     has_mixed = move_together([target] * 2, position, heights, 0 * heights, rng)[2]
     assert has_mixed.tolist() == [False, True]

@@ -6,6 +6,7 @@ The mean of the weights estimates the ratio of the new target's normalising cons
 """
 
 from collections.abc import Sequence
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -145,7 +146,6 @@ def _of_sweep(infos: list[Info], memory: float, has_drifted: bool) -> Statistics
 
 
 _MOST_PROPOSALS = 6  # By then they have cost as much as a trajectory.
-_MOST_COPIES = 8  # A particle in a tail is slow to accept, and its copies would multiply.
 _LEAST_FITTED = 64  # Gradients cost most, and a fit that uses them needs few particles.
 
 
@@ -189,8 +189,9 @@ def move_together(
         log_density[active] = np.where(is_accepted, new, log_density[active])
         has_stayed[active] &= ~is_accepted
         is_usual = ~(gains > DISCOVERY).any(axis=1)
-        heights = np.sort(log_density[active])
-        is_spread = (heights[:, _MOST_COPIES:] > heights[:, :-_MOST_COPIES]).all(axis=1)
+        # A particle in a tail is slow to accept, and √n copies of it would halve the ESS.
+        heights, copies = np.sort(log_density[active]), isqrt(n)
+        is_spread = (heights[:, copies:] > heights[:, :-copies]).all(axis=1)
         has_mixed[active] = is_usual & is_spread & (has_stayed[active].mean(axis=1) < FORGOTTEN)
         if not len(active := active[is_usual & ~has_mixed[active]]):
             break
