@@ -153,5 +153,5 @@ def test_a_hierarchy_with_huge_counts():
     bandit.update_from({"arm": range(4), "reward": clicks, "n": n}, trials="n")
     draws = np.random.default_rng(0).beta(clicks, n - clicks, (200_000, 4))
     expected = np.bincount(draws.argmax(axis=1), minlength=4) / len(draws)
-    np.testing.assert_allclose(bandit.prob_best(), expected, atol=0.02)
+    np.testing.assert_allclose(bandit.prob_best(tolerance=0.004), expected, atol=0.02)
     np.testing.assert_allclose(frequencies(bandit, 4000), expected, atol=0.04)
