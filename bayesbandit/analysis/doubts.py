@@ -254,7 +254,7 @@ def _sums_by_period(standing: Standing) -> np.ndarray:
             ]
         )
     rows, periods = log.dated(log.take(slice(None)))
-    periods, seen = pd.factorize(periods, sort=True, size_hint=_MOST_PERIODS)
+    periods, seen = pd.factorize(periods, sort=True)
     rows = rows.with_weight(rows.weight * (log.discount ** (seen[-1] - seen))[periods])
     if len(rounds := np.bincount(periods, rows.weight)) > _MOST_PERIODS:
         periods = (_MOST_PERIODS * (rounds.cumsum() - rounds) / rounds.sum()).astype(int)[periods]

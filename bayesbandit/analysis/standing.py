@@ -213,11 +213,8 @@ class Scorer:
     def sums(self, rows: Rows, periods: np.ndarray) -> np.ndarray:
         """Of the rounds, their slopes, those squared, and their information, by arm and period."""
         sums = np.zeros((4, len(self._problem.arms), n := periods.max(initial=0) + 1))
-        # Narrow integers are sorted in one pass.
-        order = rows.arm.astype(np.min_scalar_type(sums.shape[1])).argsort(kind="stable")
-        for arm, own in enumerate(np.split(order, np.bincount(rows.arm).cumsum()[:-1])):
-            if len(own):
-                slope, information = self.scores(arm, part := rows[own])
-                terms, when = (1, slope, slope**2, information), periods[own]
-                sums[:, arm] = [np.bincount(when, part.weight * x, n) for x in terms]
+        for arm, own in pd.Series(rows.arm).groupby(rows.arm).indices.items():
+            slope, information = self.scores(arm, part := rows[own])
+            terms = 1, slope, slope**2, information
+            sums[:, arm] = [np.bincount(periods[own], part.weight * x, n) for x in terms]
         return sums
