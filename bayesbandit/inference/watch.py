@@ -33,8 +33,8 @@ _SCOUTS, _CLIMBS = 8, 60
 _CLOUD = stats.zscore(stats.norm.ppf((np.arange(4) + 0.5) / 4))  # Quantiles, with unit variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
 _MOST_ROWS, _LEAST_ROWS = 1000, 50  # Scouts first climb on a sample: in all, and of each arm.
-_WAYPOINTS = np.linspace(0, 1, _SCOUTS + 1)
-N_DRAWS = 2 * _SCOUTS
+_WAYPOINTS = np.linspace(0, 1, 9)
+N_DRAWS = 16
 """An inspection needs no more."""
 
 

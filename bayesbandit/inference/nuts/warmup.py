@@ -30,7 +30,7 @@ _EARLY_DEPTH, _EARLY_RATE, _FIRST_STEP = 6, 1.0, 0.1
 # In nats. The rough volume of a mode is uncertain by a few times the root of its dimension as well.
 _NEGLIGIBLE_MASS = 15.0
 # Chains in separate modes are far beyond this R-hat. Slow ones pass it in a few longer windows.
-_DISAGREEMENT, _CHECKS = 1.3, [40 * 3**check for check in range(3)]
+_DISAGREEMENT, _CHECKS = 1.3, (40, 120, 360)
 # Beyond this squared shift for each coordinate, the old metric says little about the new posterior.
 _FAR = 1000.0
 NEARBY = 4.0

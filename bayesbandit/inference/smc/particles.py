@@ -54,10 +54,9 @@ _POWERS = 0.7 ** np.arange(30)  # The rises to choose from, as shares of what is
 _FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better mode behind.
 # The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
 # number of rows, which a right model reaches in about one run in a hundred.
-_ALARM = log(10)
-_QUIET_ALARM = 2 * _ALARM
+_ALARM, _QUIET_ALARM = log(10), log(100)
 # In 2 coordinates every move's jumps can find a mode of the prior, so a search may wait for more.
-_SEARCHABLE, _SEARCH_ALARM = 2, _ALARM + log(3)
+_SEARCHABLE, _SEARCH_ALARM = 2, log(30)
 _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
 _PER_COORDINATE = 8  # Particles enough for a dense metric.
 
