@@ -10,10 +10,11 @@ from bayesbandit.agent.learner import View
 from bayesbandit.errors import DataError
 from bayesbandit.inference.look import Audience, Population
 from bayesbandit.inference.reuse import systematic
+from bayesbandit.numerics import TINY
 from bayesbandit.randomness import generator
 from bayesbandit.schema.contexts import Context, numbers_of
 from bayesbandit.schema.labels import listing
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Rows, keys_of
 
 # Each segment takes a look of its own, and nobody reads a longer table.
 MAX_SEGMENTS = 1000
@@ -69,12 +70,6 @@ def rows_in(view: View, rows: Rows, context: Audience, names: Sequence[str] | No
     return rows
 
 
-def keys_of(table: np.ndarray | pd.DataFrame) -> np.ndarray:
-    """A hash of each row. Sorting a million rows to find equal ones takes seconds."""
-    frame = pd.DataFrame(table if table.size else np.zeros(len(table), bool), copy=False)
-    return pd.util.hash_pandas_object(frame, index=False).to_numpy()
-
-
 def _population(view: View, table: np.ndarray, weights: np.ndarray) -> Audience:
     if len(table) == 1:
         return table
@@ -86,7 +81,7 @@ def _population(view: View, table: np.ndarray, weights: np.ndarray) -> Audience:
     sample = table[systematic(np.log(weights), _MOST_CONTEXTS, generator(0))]
     # Weights that match the population's means are right for any value that is linear in them.
     terms = np.nan_to_num(np.vstack([sample, whole.weights @ table]))
-    terms = (terms - terms[:-1].mean(axis=0)) / np.ptp(terms, axis=0).clip(np.finfo(float).tiny)
+    terms = (terms - terms[:-1].mean(axis=0)) / np.ptp(terms, axis=0).clip(TINY)
     part = Population(sample, 1 / len(sample) + np.linalg.lstsq(terms[:-1].T, terms[-1])[0])
     # What the sample still misses changes little from draw to draw.
     draws = view.look.draws(0, 4 * _CORRECTING_DRAWS).parameters[::4]

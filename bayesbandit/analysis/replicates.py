@@ -11,9 +11,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from bayesbandit.analysis.population import keys_of
 from bayesbandit.model.problem import Problem
-from bayesbandit.schema.rows import Rows
+from bayesbandit.schema.rows import Rows, keys_of
 
 # The numbers that one replication may draw, and the rounds if they are drawn one at a time.
 _MOST_NUMBERS, _MOST_SLOW_ROUNDS = 1_500_000, 2000
@@ -98,7 +97,7 @@ class Replicates:
         return examples, counts.max() * totals.sum() / counts.sum()
 
     def _keys(self, rows: Rows) -> np.ndarray:
-        return keys_of(np.hstack([rows.contexts, rows.outcomes[:, self._given]]))
+        return keys_of(rows.contexts, rows.outcomes[:, self._given])
 
 
 class Comparison:

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from bayesbandit.analysis.population import keys_of
 from bayesbandit.bandit.live import Bandit
 from bayesbandit.evaluation.rounds import context_table
 from bayesbandit.log.record import Log
@@ -23,7 +22,7 @@ def has_learnt_from(target: object, log: Log) -> bool:
     frame = log.to_frame().query("propensity > 0").drop(columns=["period", "propensity"])
     frames = [each.dropna(axis=1, how="all") for each in (frame, own.to_frame())]
     both, n = pd.concat(frames, join="inner"), len(frame)
-    rows = keys_of(both)
+    rows = _keys(both)
     # One is a stretch of the other.
     short, long = sorted([rows[:n], rows[n:]], key=len)
     if len(short) >= _LEAST_ROUNDS and long.tobytes().count(short.tobytes()) == 1:
@@ -34,9 +33,14 @@ def has_learnt_from(target: object, log: Log) -> bool:
     if stats.binom.sf(n_split - 1, len(first), chance) < _ACCIDENT:
         # The same people in another campaign agree in ids, times or contexts, but not in all else.
         known = both.drop(columns=both.columns.difference(["id", "time", *context_table(log)]))
-        first, second = _pairs(keys_of(known))
+        first, second = _pairs(_keys(known))
         return bool((rows[first] == rows[second])[(first < n) & (second >= n)].all())
     return _share_totals(log, own)
+
+
+def _keys(frame: pd.DataFrame) -> np.ndarray:
+    """A hash of each row. The extra column serves a frame that has none."""
+    return pd.util.hash_pandas_object(frame.assign(_=0), index=False).to_numpy()
 
 
 def _pairs(keys: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from bayesbandit.errors import DataError
 from bayesbandit.log import totals
+from bayesbandit.log.provenance import hashes_of
 from bayesbandit.log.record import BLANKS, Log, column_of, differ, span_of
 from bayesbandit.log.tables import Batch
 from bayesbandit.model.problem import Problem
@@ -106,8 +107,8 @@ def _amend_known(log: Log, batch: Batch) -> Columns:
 
 def _may_repeat(ids: np.ndarray, places: np.ndarray) -> bool:
     """Sorted hashes rule that out several times faster than a set does."""
-    keys = places[places != UNKNOWN], np.fromiter(map(hash, ids[places == UNKNOWN]), np.int64)
-    return not all(np.diff(np.sort(own)).all() for own in keys)
+    new = hashes_of(pa.array(ids, pa.large_string()))[places == UNKNOWN]
+    return not all(np.diff(np.sort(own)).all() for own in (places[places != UNKNOWN], new))
 
 
 def _completed(log: Log, batch: Batch, places: np.ndarray) -> Columns:

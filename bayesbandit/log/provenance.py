@@ -23,6 +23,7 @@ from bayesbandit.log.reading import EXACT, UNCODED, Sheet, numbers_in
 from bayesbandit.randomness import derived_seed
 from bayesbandit.schema.cells import numbers_if_any, utf8
 from bayesbandit.schema.labels import plain
+from bayesbandit.schema.rows import ODD, stirred
 
 type Moment = tuple[int, int]
 """A point in the life of a log: its numbers of rows and of amendments. Neither ever falls."""
@@ -31,7 +32,7 @@ KEYS = 2**62
 _FORMAT = re.compile(r"(\.(csv|tsv|txt|xlsx|xlsm|parquet|pq|gz|bz2|xz|zip|zst))+$", re.IGNORECASE)
 _MIDNIGHT = " 00:00:00"  # A workbook keeps a date as a time.
 _AS_FRAME = "read it with pandas and pass the frame: a frame that is given twice counts twice"
-_ODD, _HALF, _SPACE = np.uint64(0x9E3779B97F4A7C15), np.uint64(32), ord(" ")
+_SPACE = ord(" ")
 
 
 class Source(NamedTuple):
@@ -73,9 +74,8 @@ def row_hashes(sheet: Sheet, columns: Iterable[Hashable] | None = None) -> np.nd
             # Labels are few, and seldom worth the try.
             may_be_numbers = not len(codes) or len(numbers_in(values)) == len(values)
             cells = pd.Series(values, dtype=cells.dtype)
-            values = numbers_if_any(cells, sheet.decimal) if may_be_numbers else None
-            if values is None or (abs(values) >= EXACT).any():
-                values = _text_hashes(cells)
+            values = numbers_if_any(cells, sheet.decimal, EXACT) if may_be_numbers else None
+            values = _text_hashes(cells) if values is None else values
         salt = np.uint64(derived_seed(0, names[position]) % KEYS)
         _stir_in(np.ascontiguousarray(values), codes, salt, hashes)
     return hashes
@@ -87,7 +87,12 @@ def _text_hashes(cells: pd.Series) -> np.ndarray:
     texts = pa.array(cells.astype(str), pa.large_string(), from_pandas=True)
     if pc.any(pc.ends_with(texts, _MIDNIGHT)).as_py():
         texts = pc.replace_substring(texts, _MIDNIGHT, "")
-    _hash_texts(*utf8(texts.fill_null("")), values := np.empty(len(cells)))
+    return hashes_of(texts.fill_null(""))
+
+
+def hashes_of(texts: pa.Array) -> np.ndarray:
+    """Texts that differ only in their spaces have the same."""
+    _hash_texts(*utf8(texts), values := np.empty(len(texts)))
     return values
 
 
@@ -191,16 +196,13 @@ def _stir_in(values: np.ndarray, codes: np.ndarray, salt: np.uint64, hashes: np.
         if not np.isnan(value):
             # Formats differ in the last digits that they keep.
             rounded = value if value == np.floor(value) else np.float32(value)
-            bits = hashes[i] ^ salt ^ np.float64(rounded + 0.0).view(np.uint64)
-            for _ in range(2):
-                bits = (bits ^ bits >> _HALF) * _ODD
-            hashes[i] = bits ^ bits >> _HALF
+            hashes[i] = stirred(hashes[i] ^ salt, rounded)
 
 
 @kernel()
 def _hash_texts(data: np.ndarray, offsets: np.ndarray, values: np.ndarray) -> None:
     for i in range(len(values)):
-        bits = _ODD
+        bits = ODD
         for at in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
-            bits = bits if data[at] <= _SPACE else (bits ^ data[at]) * _ODD
-        values[i] = np.nan if bits == _ODD else bits
+            bits = bits if data[at] <= _SPACE else (bits ^ data[at]) * ODD
+        values[i] = np.nan if bits == ODD else bits

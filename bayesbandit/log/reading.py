@@ -186,7 +186,9 @@ def _read_file(path: Path, columns: Sequence[Hashable], optional: Sequence[Hasha
     content, wanted = b"" if path.is_dir() else path.read_bytes(), [*columns, *optional]
     try:
         if kind == "Parquet":
-            sheet = _read_frame(pd.read_parquet(io.BytesIO(content) if content else path), wanted)
+            source = io.BytesIO(content) if content else path
+            # The file has the arms as codes, which are quicker to keep than to find again.
+            sheet = _read_frame(pd.read_parquet(source, read_dictionary=[str(wanted[0])]), wanted)
         else:
             sheet = (_read_workbook if kind == "a workbook" else _read_text)(content, wanted, path)
     except (DataError, PermissionError, MemoryError):

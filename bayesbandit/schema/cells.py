@@ -68,11 +68,13 @@ def numbers(
     return values
 
 
-def numbers_if_any(cells: pd.Series, decimal: str) -> np.ndarray | None:
-    """None for a column that holds anything but numbers and gaps."""
+def numbers_if_any(cells: pd.Series, decimal: str, limit: float = np.nan) -> np.ndarray | None:
+    """None for a column that holds anything but gaps and numbers, or one that reaches ``limit``."""
     try:
-        numbers(cells.head(_HEAD), decimal, None, may_lack=True)
-        return numbers(cells, decimal, None, may_lack=True)
+        for part in cells.head(_HEAD), cells:
+            if (abs(values := numbers(part, decimal, None, may_lack=True)) >= limit).any():
+                return None
+        return values
     except DataError:
         return None
 

@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from bayesbandit.compiling import kernel
+
 type Columns = dict[str, np.ndarray]
 """Arrays by name, all of one length: ``ROW_COLUMNS``, and whatever else is known of the rows."""
 
 ROW_COLUMNS = ("arm", "outcomes", "contexts", "repeats")
+
+ODD, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
+"""For hashes: 2⁶⁴ over the golden ratio."""
 
 FORGOTTEN = 1e-12
 """A row discounted below this weight changes no digit that is reported."""
@@ -79,23 +84,42 @@ class Rows:
         """
         if len(self) < 2:
             return self.copy()
-        order, starts = self.runs(*np.where(np.isnan(self.outcomes), np.inf, self.outcomes).T)
+        order, starts = self.runs(self.outcomes)
         merged = self[order[starts]].with_weight(np.add.reduceat(self.weight[order], starts))
         if self.weight.min() >= 0:
             return merged
         sizes = np.add.reduceat(np.abs(self.weight[order]), starts)
         return merged[np.abs(merged.weight) > FORGOTTEN * sizes]
 
-    def runs(self, *keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """An order by arm, and where in it the arm, the context or one of ``keys`` changes."""
-        keys = (*keys, self.arm)
-        if self.contexts.size:
-            # Sorting each context as one string of bytes is exact, and far faster than by column.
-            packed = np.ascontiguousarray(self.contexts).view(f"V{self.contexts[0].nbytes}")
-            keys = (np.unique(packed[:, 0], return_inverse=True)[1], *keys)
-        order = np.lexsort(keys)
-        differs = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
-        return order, np.flatnonzero(np.concatenate([[True], differs]))
+    def runs(self, *tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An order by arm, and where in it the arm, the context or a row of ``tables`` changes."""
+        order = np.lexsort((keys := keys_of(self.contexts, *tables), self.arm))
+        keys, arms, is_new = keys[order], self.arm[order], np.ones(len(self), bool)
+        is_new[1:] = (keys[1:] != keys[:-1]) | (arms[1:] != arms[:-1])
+        return order, is_new.nonzero()[0]
+
+
+def keys_of(*tables: np.ndarray) -> np.ndarray:
+    """A hash of each row of some tables side by side. Sorting the rows is many times slower."""
+    keys = np.zeros(len(tables[0]), np.uint64)
+    for table in tables:
+        _stir_in(table, keys)
+    return keys
+
+
+@kernel()
+def _stir_in(table: np.ndarray, keys: np.ndarray) -> None:
+    for i, j in np.ndindex(table.shape):
+        keys[i] = stirred(keys[i] + ODD, np.nan if np.isnan(table[i, j]) else table[i, j])
+
+
+@kernel()
+def stirred(bits: np.uint64, value: float) -> np.uint64:
+    """A hash with one more number in it. Saved files hold such hashes, so it must not change."""
+    bits ^= np.float64(value + 0.0).view(np.uint64)
+    for _ in range(2):
+        bits = (bits ^ bits >> _HALF) * ODD
+    return bits ^ bits >> _HALF
 
 
 type Timeline = list[tuple[Rows, int]]
