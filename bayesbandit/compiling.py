@@ -14,7 +14,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import numba
+import numpy as np
 from numba.experimental import structref
+from numba.extending import register_jitable
+
+from bayesbandit.numerics import LARGEST_EXPONENT
 
 
 @contextmanager
@@ -49,6 +53,20 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+@register_jitable(fastmath={"contract"})
+def exp(x: float) -> float:
+    """For kernels: a loop that calls C's cannot run on whole vectors, and is six times slower.
+
+    It is 2^k times a Taylor series, and right to 14 digits. It is zero for NaN, and never infinite.
+    """
+    power = min(x, LARGEST_EXPONENT) if x > -LARGEST_EXPONENT else 0.0
+    k, series = np.floor(power / np.log(2) + 0.5), 1.0
+    for n in range(12, 0, -1):
+        series = 1 + series * ((power - k * np.log(2)) * (1 / n))
+    bits = np.int64((np.int32(k) + 1023) << 52)
+    return series * bits.view(np.float64) if x > -LARGEST_EXPONENT else 0.0
+
+
 class Box(structref.StructRefProxy):
     """A Generator or a compiled function, already unpacked, which a kernel reads as ``item``."""
 
@@ -70,6 +88,16 @@ def boxed(item: Any, kind: numba.types.Type | None = None) -> Any:
     if numba.config.DISABLE_JIT:
         return SimpleNamespace(item=item)
     return (_box.compile((kind,)) if kind else _box)(item)
+
+
+def pinned(dispatcher: Any, *example: Any) -> Callable[..., Any]:
+    """A kernel for arguments of just these types and layouts, which it then takes on trust.
+
+    Numba needs longer to tell the type of a box than to make a round's draws.
+    """
+    if numba.config.DISABLE_JIT:
+        return dispatcher
+    return dispatcher.compile(tuple(map(numba.typeof, example)))
 
 
 @kernel()

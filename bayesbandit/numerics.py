@@ -8,6 +8,9 @@ HUGE = 1e50
 TINY = HUGE**-6
 """It stands for zero where a logarithm or a reciprocal must stay finite."""
 
+LARGEST_EXPONENT = 700.0
+"""exp overflows a little above this."""
+
 ROUNDING = 1e-12
 """The relative error of a long sum."""
 

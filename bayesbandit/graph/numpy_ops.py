@@ -28,9 +28,8 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_in
 
 from bayesbandit.compiling import kernel
 from bayesbandit.graph.nodes import Function, performed
+from bayesbandit.numerics import LARGEST_EXPONENT
 
-# exp overflows a little above this.
-_LARGEST_EXPONENT = 700.0
 # Rounding can leave one covariance of a large batch just short of positive definite.
 _DIAGONAL_JITTER = 1e-12
 
@@ -108,7 +107,7 @@ def _sigmoid(x: Any) -> Any:
 
 
 def _softplus(x: Any) -> Any:
-    if x.max(initial=0.0) < _LARGEST_EXPONENT:
+    if x.max(initial=0.0) < LARGEST_EXPONENT:
         return np.log1p(np.exp(x))
     return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
 

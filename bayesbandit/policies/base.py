@@ -171,7 +171,7 @@ class Situation:
 
     def best(self, scores: np.ndarray) -> np.ndarray:
         """The position of the available arm with the highest score. Ties are broken at random."""
-        arms = np.empty(len(scores), dtype=np.int64)
+        arms = np.empty(len(scores), int)
         outcome = _argmax(scores, self.available, None, arms)
         if outcome == _TIED:
             outcome = _argmax(scores, self.available, self.rng.random(len(arms)), arms)

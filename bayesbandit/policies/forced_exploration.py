@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesbandit.errors import ModelError, number_in
 from bayesbandit.model.problem import Problem
-from bayesbandit.numerics import NEGLIGIBLE
+from bayesbandit.numerics import NEGLIGIBLE, TINY
 from bayesbandit.policies.base import Policy, Situation, check_policy, propensities
 from bayesbandit.policies.slates import Slate, Top
 
@@ -91,6 +91,6 @@ class MinimumShare(Policy):
         while (is_short := ~is_lifted & (result < floors)).any():
             is_lifted |= is_short
             left = (1 - np.vecdot(is_lifted, floors)).clip(0)
-            room = left / (wanted * ~is_lifted).sum(axis=1).clip(np.finfo(float).tiny)
+            room = left / (wanted * ~is_lifted).sum(axis=1).clip(TINY)
             result = np.where(is_lifted, floors, wanted * room[:, None])
         return result

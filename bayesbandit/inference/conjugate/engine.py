@@ -45,9 +45,11 @@ class ConjugateEngine(Engine[Hyperparameters]):
         self._families = [kinds[own.match.family](own.match) for own in found.factors]
         self._first, self._is_direct = self._families[0], found.direct is not None
         self._is_gaussian = isinstance(self._first, GaussianFamily)
-        self._values_are_parameters = (
-            len(self._families) == 1 and [problem.graph.value] == problem.graph.parameters
-        )
+        # Where the values are a parameter, as is usual, they need no program.
+        value, is_lone = problem.graph.value, len(self._families) == 1
+        is_drawn = is_lone and value in problem.graph.parameters
+        self._of_values = (..., problem.layout.slices[value.name]) if is_drawn else None
+        self._is_all = problem.graph.parameters == [value]
 
     @classmethod
     def objection(cls, problem: Problem) -> str | None:
@@ -107,8 +109,9 @@ class ConjugateEngine(Engine[Hyperparameters]):
     def draw_values(
         self, state: Hyperparameters, contexts: np.ndarray, n: int, stream: Stream, donate: bool
     ) -> tuple[Hyperparameters, np.ndarray]:
-        if self._values_are_parameters:
-            return state, self._first.draw(self._first.hyperparameters(state[0]), stream.boxed, n)
+        if self._of_values:
+            draws = self._first.draw(self._first.hyperparameters(state[0]), stream.boxed, n)
+            return state, draws if self._is_all else draws[self._of_values]
         # Each Gaussian block has a prior of its own outside its state, so all of them are drawn.
         if self._is_gaussian or self._spared * len(state[0]) * n < _FEW_DRAWS:
             return state, self.problem.values(self.draw(state, n, stream, donate)[1], contexts)
@@ -167,7 +170,8 @@ class ConjugateEngine(Engine[Hyperparameters]):
         """Each arm's hyperparameters, known numbers and cell."""
         known, cells = self._factors[0].feeds[0].for_arms(contexts)
         replications = np.arange(len(state[0]))[:, None]
-        return self._first.hyperparameters(state[0])[replications, cells], known, cells
+        hyper = self._first.hyperparameters(state[0])[replications, cells]
+        return np.ascontiguousarray(hyper), known, cells
 
     def _log_posterior_over_prior(
         self, state: Hyperparameters, tilt: float

@@ -1,14 +1,14 @@
 """What the conjugate families have in common, and those whose state is a sum over rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 from scipy import special, stats
 
-from bayesbandit.compiling import kernel
+from bayesbandit.compiling import boxed, kernel, pinned
 from bayesbandit.inference.marginals import Marginals
 from bayesbandit.numerics import TINY
 
@@ -30,9 +30,13 @@ class Family(ABC):
         """The state of one replication before any rows."""
         return self.match.prior
 
+    @property
     @abstractmethod
-    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
-        """In place, the parts of an ``Entries``. One without weight may hold anything."""
+    def absorb(self) -> Callable[..., None]:
+        """A kernel of a state, which it changes, and of the parts of an ``Entries``.
+
+        One without weight may hold anything.
+        """
 
     def fade(self, state: np.ndarray, factor: float) -> None:
         """In place."""
@@ -43,7 +47,12 @@ class Family(ABC):
 
     @abstractmethod
     def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-        """Shaped (replication, draw, parameter), for these cells' hyperparameters."""
+        """Shaped (replication, draw, parameter), for these cells' hyperparameters in C order."""
+
+    def _pinned(self, draw: Any, *settings: Any) -> Callable[..., Any]:
+        """For a kernel that takes settings, and then hyperparameters, a generator and the draws."""
+        example = self.prior[None].copy(), boxed(np.random.default_rng()), np.empty((0, 0, 0))
+        return partial(pinned(draw, *settings, *example), *settings)
 
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals | None:
         """From each arm's hyperparameters and known numbers."""
@@ -65,11 +74,8 @@ class AdditiveFamily(Family):
     is_additive = True
 
     @cached_property
-    def _steps(self) -> np.ndarray:
-        return np.array(self.increments[self.match.likelihood], dtype=float)
-
-    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
-        _add(state, self._steps, *entries)
+    def absorb(self) -> Callable[..., None]:
+        return partial(_add, np.array(self.increments[self.match.likelihood], dtype=float))
 
 
 @kernel()
@@ -80,8 +86,8 @@ def known_for(known: np.ndarray, replication: int, row: int, arm: int) -> np.nda
 
 @kernel()
 def _add(
-    state: np.ndarray,
     steps: np.ndarray,
+    state: np.ndarray,
     arms: np.ndarray,
     outcomes: np.ndarray,
     weights: np.ndarray,
@@ -109,8 +115,12 @@ class BetaFamily(AdditiveFamily):
         "NegativeBinomial": [[0, 0, 1, 0], [0, 1, 0, 0]],
     }
 
+    @cached_property
+    def _draw(self) -> Callable[..., None]:
+        return self._pinned(_draw_beta)
+
     def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-        _draw_beta(hyper, boxed_rng, draws := np.empty((len(hyper), n, hyper.shape[1])))
+        self._draw(hyper, boxed_rng, draws := np.empty((len(hyper), n, hyper.shape[1])))
         return draws
 
     def mean_rewards(self, hyper: np.ndarray, known: np.ndarray) -> Marginals:
@@ -211,8 +221,9 @@ class DirichletFamily(Family):
 
     name, is_additive = "Dirichlet", True
 
-    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
-        _count(state, *entries[:3])
+    @property
+    def absorb(self) -> Callable[..., None]:
+        return _count
 
     def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
         _draw_dirichlet(hyper, boxed_rng, draws := np.empty((len(hyper), n, *hyper.shape[1:])))
@@ -229,7 +240,13 @@ def _dirichlet_logpdf(p: np.ndarray, concentration: np.ndarray) -> float:
 
 
 @kernel()
-def _count(state: np.ndarray, arms: np.ndarray, outcomes: np.ndarray, weights: np.ndarray) -> None:
+def _count(
+    state: np.ndarray,
+    arms: np.ndarray,
+    outcomes: np.ndarray,
+    weights: np.ndarray,
+    known: np.ndarray,
+) -> None:
     for r, i in np.ndindex(arms.shape):
         if weights[r, i]:
             state[r, arms[r, i], int(outcomes[r, i, 0])] += weights[r, i]

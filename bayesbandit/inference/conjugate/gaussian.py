@@ -9,7 +9,8 @@ Where arms share a few ε, as in a hierarchy, those come last in every arm's blo
 R are then their marginal, the same in all blocks, and a round's cost is linear in the arms.
 """
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -44,17 +45,23 @@ class GaussianFamily(Family):
         state[:, -1] = [*[1.0] * size, 0.0]
         return state
 
-    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
-        _absorb(state, *entries, self.match.n_shared)
+    @cached_property
+    def absorb(self) -> Callable[..., None]:
+        return partial(_absorb, self.match.n_shared)
+
+    @cached_property
+    def _draw(self) -> Callable[..., bool]:
+        match = self.match
+        return self._pinned(
+            _draw, match.positions, match.centre, match.packed_factor, match.n_shared
+        )
 
     def fade(self, state: np.ndarray, factor: float) -> None:
         _fade(state, factor, self.match.n_shared)
 
     def draw(self, hyper: np.ndarray, boxed_rng: Any, n: int) -> np.ndarray:
-        match = self.match
-        layout = match.positions, match.centre, match.packed_factor, match.n_shared
-        draws = np.empty((len(hyper), n, match.n_parameters))
-        if not _draw(hyper, *layout, boxed_rng, draws):
+        draws = np.empty((len(hyper), n, self.match.n_parameters))
+        if not self._draw(hyper, boxed_rng, draws):
             raise _imprecise()
         return draws
 
@@ -134,14 +141,14 @@ def averaged_by_arm(rows: Rows) -> Rows:
 
 
 # Inner loops count unsigned, since Numba cannot vectorise over an index that might be negative.
-@kernel(fastmath=_REASSOCIATE)
+@kernel(fastmath=_REASSOCIATE, error_model="numpy")
 def _absorb(
+    n_shared: int,
     state: np.ndarray,
     arms: np.ndarray,
     outcomes: np.ndarray,
     weights: np.ndarray,
     known: np.ndarray,
-    n_shared: int,
 ) -> None:
     size = state.shape[3] - 1
     row = np.empty(size + 1)
@@ -174,7 +181,7 @@ def _share(state: np.ndarray, r: int, source: int, start: int, stop: int, n_shar
                 state[r, b, j, k] = value
 
 
-@kernel(fastmath=_REASSOCIATE, error_model="numpy")
+@kernel(inline="always")
 def _rotate_in(block: np.ndarray, row: np.ndarray, first: int) -> None:
     """Add a row of [design outcome] that is zero before ``first``. The row is used up."""
     for j in range(first, len(row) - 1):
@@ -187,7 +194,7 @@ def _rotate_in(block: np.ndarray, row: np.ndarray, first: int) -> None:
                 block[j, k], row[k] = cosine * old + sine * new, cosine * new - sine * old
 
 
-@kernel()
+@kernel(fastmath=_REASSOCIATE, error_model="numpy")
 def _fade(state: np.ndarray, factor: float, n_shared: int) -> None:
     """Fade the whole precision, and then make the prior's part up again."""
     size = state.shape[3] - 1
@@ -207,7 +214,7 @@ def _fade(state: np.ndarray, factor: float, n_shared: int) -> None:
             _share(state, r, b, 0, state.shape[1], n_shared)
 
 
-@kernel()
+@kernel(inline="always")
 def _is_precise(state: np.ndarray) -> bool:
     size = state.shape[3] - 1
     is_precise = True
@@ -234,11 +241,11 @@ def _substitute(designs: np.ndarray, state: np.ndarray) -> None:
 
 @kernel(fastmath=_REASSOCIATE, error_model="numpy")
 def _draw(
-    state: np.ndarray,
     positions: np.ndarray,
     centre: np.ndarray,
     factor: np.ndarray,
     n_shared: int,
+    state: np.ndarray,
     boxed_rng: Any,
     draws: np.ndarray,
 ) -> bool:

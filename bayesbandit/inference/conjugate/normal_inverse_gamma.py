@@ -1,5 +1,6 @@
 """Normal rewards with unknown mean and variance: τ ~ Gamma(α, β) and μ ~ Normal(m, 1/(κτ))."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +25,9 @@ class NormalInverseGammaFamily(Family):
     def prior(self) -> np.ndarray:
         return np.zeros((len(self.match.prior), 4))
 
-    def absorb(self, state: np.ndarray, *entries: np.ndarray) -> None:
-        _accumulate(state, *entries)
+    @property
+    def absorb(self) -> Callable[..., None]:
+        return _accumulate
 
     def fade(self, state: np.ndarray, factor: float) -> None:
         state *= [factor, factor, 1.0, factor]

@@ -35,14 +35,13 @@ from bayesbandit.model.distributions.families import parameters_of
 from bayesbandit.model.motion import Motion
 from bayesbandit.model.reading.model_graph import ModelGraph
 from bayesbandit.model.reading.probes import Points
+from bayesbandit.numerics import TINY
 from bayesbandit.schema.fields import Layout
 
 # A dense block of this size takes 200 MB, and its root takes seconds to find.
 LARGEST_BLOCK = 5000
 # This many take 800 MB, and reading and looking hold several copies.
 _MOST_NUMBERS = 100_000_000
-# Blocks with shared parameters are used where they hold this many times fewer numbers than one.
-_SAVING = 4
 # Each element's design is a graph of its own, and this many take seconds to build.
 _LONGEST_VECTOR = 32
 # With up to this many cells for each arm, a dense block is no slower than finding the cell.
@@ -175,7 +174,7 @@ class Step(NamedTuple):
         offset = self.offset[positions] + np.matvec(slope, centre) - centre
         step = np.concatenate([slope @ factor, noise, offset[..., None]], axis=-1)
         for root in factor, step[..., :-1]:
-            lengths = np.linalg.norm(root, axis=-1, keepdims=True).clip(np.finfo(float).tiny)
+            lengths = np.linalg.norm(root, axis=-1, keepdims=True).clip(TINY)
             if np.any(np.linalg.matrix_rank(root / lengths) < size):
                 raise NotConjugateError("its prior or its step leaves some direction no spread")
         return np.linalg.solve(factor, step)
@@ -368,7 +367,7 @@ def _blocks(
     places = dict(zip(noise, layout.positions().values(), strict=True))
     own = [np.moveaxis(places.pop(v), a, 0).reshape(n_arms, -1) for v, a in local.axes.items()]
     blocks = np.hstack([*own, *(np.tile(p.ravel(), (n_arms, 1)) for p in places.values())])
-    saves = not places or _SAVING * blocks.size * blocks.shape[1] < layout.size**2
+    saves = not places or blocks.size * blocks.shape[1] < layout.size**2
     if own and saves and (step is None or step.keeps_apart(blocks)):
         return local, blocks
     local.share(list(local.slices))
