@@ -30,7 +30,7 @@ from bayesbandit.inference.engine import (
     Refit,
     prior_chains,
 )
-from bayesbandit.inference.nuts.sampler import FORGETTING, Nuts, Walk
+from bayesbandit.inference.nuts.sampler import FORGETTING, GROWTH, Nuts, Walk
 from bayesbandit.inference.smc import chains, particles
 from bayesbandit.inference.smc.particles import Cloud, Update
 from bayesbandit.inference.smc.sampler import CALL, Budget, OverBudgetError, work_at_a_point
@@ -50,9 +50,8 @@ _LOOKS = 100  # A large batch is as a rule followed by a look, which takes about
 # Chains cannot weigh modes, but with so many coupled parameters nor can particles. Beyond the
 # second number, even chains that mix poorly are the better bet.
 _WIDE, _BEYOND_PARTICLES = 40, 200
-# New modes come with new data, so NUTS starts cold again when the rounds have grown so many times.
-# Single rounds also wait until they have cost as much as a warm-up, unless there may be modes.
-_GROWTH, _LEAST_ROUNDS = 3, 300
+# Single rounds put off a cold start until they have cost as much, unless there may be modes.
+_LEAST_ROUNDS = 300
 # Chains take rows back with no weights, but rows that vary more than this have shaped their tuning.
 _SLIGHT_FOR_CHAINS = 1.0
 _ROOM = 0.93  # Fresh draws aim below the tolerance, so that weights need not call for more.
@@ -275,9 +274,7 @@ class SamplingEngine(Engine[Sampled]):
                 past=past, debt=max(state.debt + saving * (rows.shape[1] == 1), 0)
             )
             can_wait = rows.shape[1] == 1 and not self._density.may_have_modes
-            if state.rounds >= max(
-                _GROWTH * state.checked, _WARM_UP if can_wait else _LEAST_ROUNDS
-            ):
+            if state.rounds >= max(GROWTH * state.checked, _WARM_UP if can_wait else _LEAST_ROUNDS):
                 return self._started_cold(state, stream) or self._as_particles(state, stream), None
             walk = self._nuts.observe(sampler, rows[0], past, discount, stream)
             state = state._replace(sampler=walk)

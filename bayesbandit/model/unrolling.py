@@ -34,7 +34,7 @@ def unrolled_model(problem: Problem, timeline: Timeline, are_rounds: bool) -> pm
         raise ModelError(f"That is over {_MOST_PERIODS:,} periods to unroll. Use longer ones.")
     with prior_only(model) as result:
         result.add_coord("period", np.arange(n_steps + 1))
-        first, paths = _unrolled(problem, n_steps)
+        first, paths = _unrolled(problem, n_steps, is_scaled=False)
         for own, path in paths.items():
             dims = model.source.named_vars_to_dims.get(own.name, [None] * own.ndim)
             pm.Deterministic(own.name, path, dims=None if None in dims else ("period", *dims))
@@ -50,7 +50,7 @@ def unrolled_problem(problem: Problem, n_steps: int) -> Problem:
     """The same round as a still model, with its period as a last context. It has no values."""
     model, names = problem.graph, [*problem.contexts.names, _PERIOD]
     with working_on("The model of all periods"), prior_only(model) as result:
-        given, paths = _unrolled(problem, n_steps)
+        given, paths = _unrolled(problem, n_steps, is_scaled=True)
         period = pm.Data(_PERIOD, np.int64(0))
         for own, path in paths.items():
             # An index into the flat path is one that rewrites leave alone, and Numba can batch.
@@ -77,7 +77,7 @@ def unrolled_problem(problem: Problem, n_steps: int) -> Problem:
 
 def at_period(problem: Problem, unrolled: Problem, draws: np.ndarray, period: int) -> np.ndarray:
     """The problem's own parameters, from draws of its unrolled form."""
-    named, inputs = unrolled.layout.named(draws), _shocks(problem)[0]
+    named, inputs = unrolled.layout.named(draws), _shocks(problem, True)[0]
     current = {own.name: named[_first(problem, own)] for own in problem.graph.parameters}
     shocks = [named[f"shock_{i}"] for i in range(len(inputs))]
     step = _step_program(problem)
@@ -89,7 +89,7 @@ def at_period(problem: Problem, unrolled: Problem, draws: np.ndarray, period: in
 
 @remembered
 def _step_program(problem: Problem) -> Program:
-    inputs, _, graphs = _shocks(problem)
+    inputs, _, graphs = _shocks(problem, True)
     return compile_batched(dict.fromkeys([*problem.graph.parameters, *inputs], (None,)), graphs)
 
 
@@ -98,25 +98,31 @@ def _first(problem: Problem, parameter: Variable) -> str:
 
 
 @remembered
-def _shocks(problem: Problem) -> tuple[list[Variable], list[Variable], list[Variable]]:
+def _shocks(
+    problem: Problem, is_scaled: bool
+) -> tuple[list[Variable], list[Variable], list[Variable]]:
     """Each draw in a step becomes a function of a *shock*, which owes nothing to the path.
 
-    Returns an input for each shock, its distribution, and the steps in terms of those inputs.
+    Returns an input for each shock, its distribution, and the steps in terms of those inputs. A
+    shock that ``is_scaled`` has the step's own size. Our sampler standardises it where the data are
+    weak, which ``pm.sample`` would not.
     """
     inputs, laws, replaced = list[Variable](), [], dict[Variable, Variable]()
     moving = [own for own in problem.graph.parameters if own.name in problem.motion.names]
     for node in toposort(problem.motion.graphs):
         if isinstance(node.op, RandomVariable):
             own = node.op.make_node(*simplify(node.inputs, replaced)).default_output()
-            law, shock, replaced[node.default_output()] = _shock(own, [*moving, *inputs])
+            law, shock, replaced[node.default_output()] = _shock(own, [*moving, *inputs], is_scaled)
             laws.append(law)
             inputs.append(shock)
     return inputs, laws, simplify(problem.motion.graphs, replaced)
 
 
-def _unrolled(problem: Problem, n_steps: int) -> tuple[dict[Variable, Variable], ...]:
+def _unrolled(
+    problem: Problem, n_steps: int, is_scaled: bool
+) -> tuple[dict[Variable, Variable], ...]:
     """In the model that is being built: each parameter at first, and each moving one's path."""
-    result, (inputs, laws, graphs) = pm.modelcontext(None), _shocks(problem)
+    result, (inputs, laws, graphs) = pm.modelcontext(None), _shocks(problem, is_scaled)
     first = {
         own: result[_first(problem, own)].astype("float64") for own in problem.graph.parameters
     }
@@ -158,7 +164,9 @@ def _unrolled(problem: Problem, n_steps: int) -> tuple[dict[Variable, Variable],
     }
 
 
-def _shock(rv: Variable, on_path: list[Variable]) -> tuple[Variable, Variable, Variable]:
+def _shock(
+    rv: Variable, on_path: list[Variable], is_scaled: bool
+) -> tuple[Variable, Variable, Variable]:
     """Its distribution, an input for one period's, and the draw in terms of that."""
     op, shape, arguments = rv.owner.op, static_shape(rv), parameters_of(rv)
     shock = pt.tensor(dtype=rv.dtype, shape=shape)
@@ -166,8 +174,11 @@ def _shock(rv: Variable, on_path: list[Variable]) -> tuple[Variable, Variable, V
         draw = arguments[0] + pt.matvec(pt.linalg.cholesky(arguments[1]), shock)
         return pm.Normal.dist(shape=shape), shock, draw
     if isinstance(op, LOCATION_SCALE) and not depends_on(arguments[:-2], on_path):
-        law = op.make_node(rv.owner.inputs[0], shape, *arguments[:-2], 0.0, 1.0).default_output()
         location, scale = arguments[-2:]
+        own, scale = (
+            (scale, 1.0) if is_scaled and not depends_on([scale], on_path) else (1.0, scale)
+        )
+        law = op.make_node(rv.owner.inputs[0], shape, *arguments[:-2], 0.0, own).default_output()
         is_log = isinstance(op, pm.LogNormal)
         return law, shock, pt.exp(location) * shock**scale if is_log else location + scale * shock
     if not depends_on(arguments, on_path):

@@ -6,10 +6,10 @@ import pytest
 from helpers import assert_mean
 from scipy import special
 
-from bayesbandit.compiling import boxed
-from bayesbandit.inference.density.joint import SIGNATURE
+from bayesbandit.compiling import boxed, exp
+from bayesbandit.inference.density.joint import SIGNATURE, _logistic
 from bayesbandit.inference.nuts import kernel
-from bayesbandit.inference.nuts.chains import Metric
+from bayesbandit.inference.nuts.chains import Ensemble, Metric
 from bayesbandit.randomness import Stream
 
 SHAPES = np.array([0.5, 2.0, 9.0])
@@ -60,3 +60,25 @@ def test_a_constant_slope_leaves_the_scale_as_it_was():
     np.testing.assert_allclose(
         Metric.diagonal(np.ones(2)).refitted(points, gradients).scale, [2, 1]
     )
+
+
+def test_the_kernels_own_exponential_and_logistic_agree_with_scipy():
+    x = np.append(np.random.default_rng(0).normal(size=999) * np.logspace(-12, 2.3, 999), [0, 699])
+    np.testing.assert_allclose([*map(numba.njit(lambda v: exp(v)), x)], np.exp(x), rtol=1e-13)
+    x = np.append(x, [np.inf, -np.inf, 1e300, -1e300])
+    sigmoid, softplus = numba.njit(_logistic)(x[::-1])
+    np.testing.assert_allclose(sigmoid[::-1], special.expit(x), rtol=1e-13)
+    np.testing.assert_allclose(softplus[::-1], np.logaddexp(0, x), rtol=1e-13)
+    assert np.isnan(numba.njit(_logistic)(np.array([np.nan]))[1])
+
+
+@pytest.mark.parametrize("n_chains", [1, 4])
+def test_the_curvature_whitens_a_gaussian_with_no_draws(n_chains):
+    rng, size = np.random.default_rng(0), 40
+    root = np.tril(np.ones((size, size))) * np.logspace(-1, 1, size)
+    precision, points = np.linalg.inv(root @ root.T), rng.normal(size=(n_chains, size))
+    chains = Ensemble(points, points, np.zeros(size), Metric.diagonal(np.ones(size)), 0.1)
+    for _ in range(2):  # As in a warm-up. Under a very poor metric, soft directions are lost.
+        chains = chains.curved(lambda point, mask: (0.0, -precision @ point))
+    widths = np.linalg.svd(chains.metric.whitened(np.linalg.inv(root)), compute_uv=False)
+    assert widths.max() / widths.min() < 1.5**2 < np.linalg.cond(root) / 100

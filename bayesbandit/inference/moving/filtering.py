@@ -45,7 +45,7 @@ from bayesbandit.inference.state import Memo
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import FURTHEST
 from bayesbandit.model.problem import Problem
-from bayesbandit.numerics import HELD, pieces
+from bayesbandit.numerics import HELD, TINY, pieces
 from bayesbandit.randomness import Stream, derived_seed, generator, new_seed
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows, Timeline
@@ -305,7 +305,7 @@ def _smoothed(
 ) -> np.ndarray:
     """The chosen points after a step of the autoregression, with exactly the weighted moments."""
     centred = points - (mean := points @ weights)[:, None]
-    scale = np.sqrt(centred**2 @ weights)[:, None].clip(np.finfo(float).tiny)
+    scale = np.sqrt(centred**2 @ weights)[:, None].clip(TINY)
     root = _power((centred / scale * weights) @ (centred / scale).T, 0.5)
     noise = np.sqrt(renewal) * root @ rng.standard_normal(points.shape)
     new = np.sqrt(1 - renewal) * centred[:, chosen] / scale + noise

@@ -10,7 +10,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.inference.density.joint import joint_density_of
 from bayesbandit.inference.density.modes import suits_a_chain
 from bayesbandit.inference.engine import Chains, Draws, Refit
-from bayesbandit.inference.nuts.sampler import Nuts, Walk
+from bayesbandit.inference.nuts.sampler import GROWTH, Nuts, Walk
 from bayesbandit.inference.state import Memo
 from bayesbandit.model.problem import Problem
 from bayesbandit.model.unrolling import at_period, unrolled_problem
@@ -21,7 +21,6 @@ from bayesbandit.schema.rows import Rows, Timeline, flat_timeline
 # The model is compiled for a power of two of steps. With more, or with more coordinates than this,
 # a look would take minutes.
 _LEAST_STEPS, _MOST_STEPS, _MOST_COORDINATES = 16, 256, 1024
-_STARTS = 8  # The cold starts along those steps. A look goes on from the last.
 
 
 class Smoother:
@@ -38,7 +37,7 @@ class Smoother:
             contexts = np.column_stack([rows.contexts, periods])
             self._rows = Rows(rows.arm, rows.outcomes, contexts, rows.weight).merged()
             with spinner("Compiling and tuning"):
-                self.walk = self._started(n_steps, periods.max(), seed, memo)
+                self.walk = self._started(n_steps, seed, memo)
 
     def chains(self, seed: int) -> Chains:
         assert self.walk is not None
@@ -55,7 +54,7 @@ class Smoother:
         refit = self._nuts.refit(self.walk, self._rows, seed)
         return refit._replace(parameters=self._at_present(refit.parameters))
 
-    def _started(self, n_steps: int, last: int, seed: int, memo: Memo) -> Walk | None:
+    def _started(self, n_steps: int, seed: int, memo: Memo) -> Walk | None:
         """Where it starts from depends on the rows alone, so an earlier look changes no result."""
         try:
             self._unrolled = unrolled = unrolled_problem(self._problem, n_steps)
@@ -64,8 +63,9 @@ class Smoother:
         if not suits_a_chain(unrolled.graph) or (density := joint_density_of(unrolled)) is None:
             return None
         self._nuts, periods = Nuts(unrolled, density), self._rows.contexts[:, -1]
-        is_early = periods < last - last % (n_steps // _STARTS)
-        early = self._rows[is_early] if 2 * is_early.sum() > len(periods) else self._rows
+        # As for a still model, one cold start serves until the rounds have grown.
+        early = self._rows[periods < n_steps // 2]
+        early = early if GROWTH * early.weight.sum() > self._rows.weight.sum() else self._rows
         with memo.lock:
             if memo.get("start", [None])[0] != (
                 key := (n_steps, *(c.tobytes() for c in early.columns))

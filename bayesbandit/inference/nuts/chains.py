@@ -14,7 +14,10 @@ from bayesbandit.randomness import Stream
 # Fewer draws than this for each coordinate would find correlations in noise.
 _DRAWS_PER_COORDINATE = 2.5
 # An axis costs time in every step, and is kept only if it changes a width by this factor.
-_LEAST_STRETCH = 2.0
+_LEAST_STRETCH = 1.5
+# A gradient costs a tenth of a draw, so where draws are too few the curvature is measured: so many
+# deviations around each chain, and for up to so many coordinates.
+_NUDGE, _WIDEST = 0.1, 200
 
 
 class Metric(NamedTuple):
@@ -145,17 +148,17 @@ class Ensemble(NamedTuple):
 
     def with_step_settled(self, target: JointTarget, stream: Stream) -> "Ensemble":
         chains = self.advanced(target, WINDOW, stream, _SLOW_RATE)[0]
-        return chains.advanced(target, 2 * WINDOW, stream, _SLOW_RATE / 4)[0]
+        return chains.advanced(target, WINDOW, stream, _SLOW_RATE / 4)[0]
 
     def careful(self, target: JointTarget, stream: Stream) -> "Ensemble":
         """With shorter steps, for a look at a rough posterior, which reports its far tails."""
         careful = self._replace(step_size=self.step_size / 2, acceptance=CAREFUL_ACCEPTANCE)
         return careful.with_step_settled(target, stream)
 
-    def shift(self, index: int, gradient: np.ndarray) -> float:
-        """How far the posterior has moved since a chain did, in squared standard deviations."""
+    def shift(self, gradient: np.ndarray, index: int | slice = slice(None)) -> float:
+        """How far the posterior has moved since the chains did, in squared standard deviations."""
         change = self.metric.whitened(gradient - self.gradients[index])
-        return float(change @ change)
+        return float(np.vdot(change, change)) * len(self.mask) / change.size
 
     @np.errstate(divide="ignore")
     def fitted_to(self, target: JointTarget, trace: Trace) -> "Ensemble":
@@ -172,9 +175,21 @@ class Ensemble(NamedTuple):
             points, gradients = self._under(mask, target, trace)
             if not np.isfinite(gradients).all():
                 points, gradients, mask = trace.points, trace.gradients, self.mask
-        metric = self.metric.refitted(points, gradients)
+        metric, n_draws = self.metric.refitted(points, gradients), prod(points.shape[:2])
         points, gradients = points[:, -1].copy(), gradients[:, -1].copy()
-        return self._replace(points=points, gradients=gradients, mask=mask, metric=metric)
+        chains = self._replace(points=points, gradients=gradients, mask=mask, metric=metric)
+        return chains if n_draws >= _DRAWS_PER_COORDINATE * len(mask) else chains.curved(target)
+
+    def curved(self, target: JointTarget) -> "Ensemble":
+        """With the metric of the curvature where the chains stand, from points close by."""
+        (n_chains, size), metric = self.points.shape, self.metric
+        if size > _WIDEST:
+            return self
+        shape = n_chains, int(_DRAWS_PER_COORDINATE * size / n_chains) + 2, size
+        nudges = _NUDGE * metric.stretched(np.random.default_rng(0).standard_normal(shape))
+        points = self.points[:, None] + metric.scale * nudges
+        slopes = np.reshape([target(p, self.mask)[1] for p in points.reshape(-1, size)], shape)
+        return self._replace(metric=metric.refitted(points, slopes))
 
     def _under(self, mask: np.ndarray, target: JointTarget, trace: Trace) -> tuple[Any, Any]:
         if np.array_equal(mask, self.mask):

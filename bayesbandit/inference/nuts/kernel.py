@@ -28,13 +28,8 @@ _POINT, _GRADIENT, _MOMENTUM, _TRAVEL = range(4)
 
 @kernel(fastmath=_FAST)
 def _stretch(vector: np.ndarray, axes: np.ndarray, stretch: np.ndarray) -> None:
-    for k in range(len(axes)):
-        along = 0.0
-        for i in range(len(vector)):
-            along += axes[k, i] * vector[i]
-        along *= stretch[k] - 1
-        for i in range(len(vector)):
-            vector[i] += along * axes[k, i]
+    if len(axes):
+        vector += np.dot(axes, vector) * (stretch - 1) @ axes
 
 
 @kernel(fastmath=_FAST)

@@ -29,9 +29,11 @@ from bayesbandit.schema.rows import Rows
 _LIVE_RATE = 0.03
 FORGETTING = 32
 """The transitions after which even a slow chain owes next to nothing to where it stood."""
-_LEAST_RECENT, _MOST_RECENT = FORGETTING, 3 * FORGETTING  # For a new metric, from each chain.
-_BATCH = 2 * FORGETTING
-_BURN_IN = FORGETTING // 4  # Chains beyond the fourth share their start with another.
+GROWTH = 3
+"""New modes come with new data, so chains start cold again when the rounds have grown so much."""
+_LEAST_RECENT, _MOST_RECENT = 32, 96  # For a new metric, from each chain.
+_BATCH = 2 * FORGETTING  # Two blocks, whose spread gives the error.
+_BURN_IN = 8  # Chains beyond the fourth share their start with another.
 _RECYCLED = 4  # The draws from each trajectory. More would tell next to nothing.
 _MOST_CARE = 4  # What diverges with steps that were shortened so often is too sharp for any.
 
@@ -102,7 +104,7 @@ class Nuts:
         target = JointTarget(self.density, features)
         turn, owed = len(recent) % N_CHAINS, min(extra, FORGETTING)
         run = chains.run(target, chains.points[turn], 1 + owed, stream, _LIVE_RATE)
-        if not (shift := chains.shift(turn, run[1][0])) <= NEARBY**3 + self.density.size:
+        if not (shift := chains.shift(run[1][0], turn)) <= NEARBY**3 + self.density.size:
             chains, recent, turn = settled(chains, target, stream), (), 0
             run = chains.run(target, chains.points[turn], 1, stream)
         elif shift > NEARBY:

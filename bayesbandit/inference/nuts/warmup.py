@@ -31,7 +31,7 @@ _EARLY_DEPTH, _EARLY_RATE, _FIRST_STEP = 6, 1.0, 0.1
 _NEGLIGIBLE_MASS = 15.0
 # Chains in separate modes are far beyond this R-hat. Slow ones pass it in a few longer windows.
 _DISAGREEMENT, _CHECKS = 1.3, (40, 120, 360)
-# Beyond this squared shift for each coordinate, the old metric says little about the new posterior.
+# Beyond this squared shift for each coordinate, the curvature there says little about the way back.
 _FAR = 1000.0
 NEARBY = 4.0
 """A squared shift, in standard deviations, that one transition makes up for."""
@@ -59,9 +59,8 @@ def cold_start(
             break
     if not _is_moving(trace):
         return None, False
-    chains = chains.with_step_settled(target, stream)
-    points, gradients = chains.points[:N_CHAINS], chains.gradients[:N_CHAINS]
-    return chains._replace(points=points, gradients=gradients), do_agree
+    chains = chains._replace(points=chains.points[:N_CHAINS], gradients=chains.gradients[:N_CHAINS])
+    return chains.with_step_settled(target, stream), do_agree
 
 
 def _is_moving(trace: Trace) -> bool:
@@ -70,16 +69,13 @@ def _is_moving(trace: Trace) -> bool:
 
 def settled(chains: Ensemble, target: JointTarget, stream: Stream) -> Ensemble:
     """Chains that were at home under other rows, moved to these."""
-    gradients = [target(p, chains.mask)[1] for p in chains.points]
-    shift = np.mean([chains.shift(index, slope) for index, slope in enumerate(gradients)])
-    if shift <= NEARBY:
+    slopes = np.array([target(p, chains.mask)[1] for p in chains.points])
+    if chains.shift(slopes) <= NEARBY:
         return chains
-    if not shift <= _FAR * target.density.size:
+    if not (chains := chains.curved(target)).shift(slopes) <= _FAR * target.density.size:
         chains = _descended(target, chains.points, chains.mask, stream)
-        chains = chains.retuned(target, 2 * WINDOW, stream)[0]
-    else:
-        chains = chains.advanced(target, WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)[0]
-    return chains.retuned(target, 4 * WINDOW, stream)[0].with_step_settled(target, stream)
+    chains = chains.advanced(target, WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)[0]
+    return chains.retuned(target, 2 * WINDOW, stream)[0].with_step_settled(target, stream)
 
 
 @np.errstate(all="ignore")
