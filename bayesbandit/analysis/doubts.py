@@ -18,6 +18,7 @@ from bayesbandit.analysis.population import rows_in
 from bayesbandit.analysis.standing import Finding, Scorer, Standing, as_rounds, spread_of
 from bayesbandit.analysis.wording import counted, number, sign_of, told_apart
 from bayesbandit.log.propensities import contradiction
+from bayesbandit.numerics import TINY
 from bayesbandit.randomness import generator
 
 # What each doubt is, and its remedy.
@@ -150,7 +151,7 @@ class Doubts:
         """Compare the arms within periods, and see what the periods then leave unexplained."""
         (errors, weights, wary), problem = self._cells, standing.view.problem
         rng, is_seen = generator(standing.view.seed, "doubts"), weights > 0
-        shares = weights / weights.sum(axis=1, keepdims=True).clip(np.finfo(float).tiny)
+        shares = weights / weights.sum(axis=1, keepdims=True).clip(TINY)
         scores, totals = (weights * errors).sum(axis=0), weights.sum(axis=0)
         # A wide prior on the levels stands in where the arms have no period in common.
         reach = 2 * np.sqrt(np.mean((scores / totals) ** 2 + 1 / totals))

@@ -10,7 +10,7 @@ Within a cell the log density is taken to be linear.
 import numpy as np
 from numba.extending import register_jitable
 
-from bayesbandit.compiling import kernel
+from bayesbandit.compiling import exp, kernel
 from bayesbandit.errors import InferenceError
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import robust_spread
@@ -136,7 +136,7 @@ def _with_footholds(grid: np.ndarray, target: Target) -> np.ndarray:
     return np.ascontiguousarray(np.hstack(sheets))
 
 
-@kernel(error_model="numpy")
+@kernel(error_model="numpy", fastmath={"contract"})
 def weigh(grid: np.ndarray, rounds: float, caution: float, doubts: np.ndarray) -> float:
     """Fill in ``MASS`` and each cell's doubt, and return the log of the whole mass.
 
@@ -147,26 +147,28 @@ def weigh(grid: np.ndarray, rounds: float, caution: float, doubts: np.ndarray) -
         size -= 1
     places, heights = grid[PLACE, :size], grid[PRIOR, :size] + grid[LIKELIHOOD, :size]
     bends, arches, rises = _shapes(places, heights, rounds, caution)
-    top = -np.inf
-    for height in heights:
-        top = height if height > top else top
-    total, right = 0.0, np.exp(heights[0] - top)
+    top, first, last, total = -np.inf, size, 0, 0.0
+    for i in range(size):
+        top = max(top, heights[i])
     for i in range(size - 1):
-        mass[i], doubts[i] = total, 0.0
-        width, high = places[i + 1] - places[i], max(heights[i], heights[i + 1]) - top
-        left, right = right, 0.0
-        if not high + rises[i] > _NEGLIGIBLE:
-            continue
-        right, gain = np.exp(heights[i + 1] - top), heights[i + 1] - heights[i]
-        if width > 0:
-            mean = (right - left) / gain if abs(gain) > HALF_DIGITS else (left + right) / 2
-            total += width * mean * arches[i]
-            most = np.exp(high + rises[i]) if rises[i] else max(left, right)
-            doubts[i] = width * most * bends[i]
-    mass[size - 1 :], doubts[size - 1 :] = total, 0.0
-    for i in range(len(doubts)):
-        mass[i + 1] /= total
-        doubts[i] /= total
+        rises[i] += max(heights[i], heights[i + 1]) - top
+        counts = rises[i] > _NEGLIGIBLE
+        first, last = min(first, i if counts else size), max(last, i + 1 if counts else 0)
+    mass[:], doubts[:] = 0.0, 0.0
+    # Most cells lie beyond all that count. Unsigned positions let the others run on whole vectors.
+    for i in range(np.uint64(first), np.uint64(last)):
+        j = i + np.uint64(1)
+        width, gain = places[j] - places[i], heights[j] - heights[i]
+        left, right = exp(heights[i] - top), exp(heights[j] - top)
+        mean = (right - left) / gain if abs(gain) > HALF_DIGITS else (left + right) / 2
+        counts = (rises[i] > _NEGLIGIBLE) & (width > 0)
+        arches[i] = width * mean * arches[i] if counts else 0.0
+        bends[i] = width * exp(rises[i]) * bends[i] if counts else 0.0
+    for i in range(first, last):
+        mass[i], total = total, total + arches[i]
+    for i in range(first, last):
+        mass[i], doubts[i] = mass[i] / total, bends[i] / total
+    mass[last:] = total / total
     return top + np.log(total)
 
 

@@ -10,7 +10,8 @@ pooled, an arm may be the outlier, and then any row can tip the balance. A prior
 conflicts with counts as more outliers, which no discount fades.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
 _APART = 5.0  # In deviations. Even heavy tails put few draws so far from their own peak.
 _SCOUTS, _CLIMBS = 8, 60
+_LEG = 10  # After so many steps, scouts see whether they have all met.
 _CLOUD = stats.zscore(stats.norm.ppf((np.arange(4) + 0.5) / 4))  # Quantiles, with unit variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
 _MOST_ROWS, _LEAST_ROWS = 1000, 50  # Scouts first climb on a sample: in all, and of each arm.
@@ -195,12 +197,14 @@ def survey(
         steps[:, led] = np.minimum(steps[:, led], widths)
     for sample in _samples(rows, rng):
         sampled = Target(density, block, sample)
-        scouts = _climbed(sampled.gradient, scouts, steps)
+        scouts = _climbed(sampled.gradient, scouts, steps, is_done=partial(_met, sampled, n_held))
         by_arm, whole = _rivals(sampled, scouts, n_held)
         is_split = lure is not None and _are_elsewhere(draws, scouts[:, [n_held]], 0.0)
         if not (by_arm.any() or whole.any() or is_split or can_ignore_arms(density)):
             return Survey(scouts[:, n_held], np.full(len(by_arm), np.inf))
 
+    # Draws of a vague prior are far wider than the gaps between peaks.
+    widths = widths * min((np.ptp(scouts, axis=1, keepdims=True) / widths).max(), 1.0)
     fits, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
     own = fits[..., [n_held]]
     if lure is not None and _are_elsewhere(draws, *own):
@@ -254,14 +258,17 @@ def _climbed(
     points: np.ndarray,
     steps: np.ndarray,
     longest: np.ndarray | float = np.inf,
+    is_done: Callable[[np.ndarray], bool] = lambda points: False,
 ) -> np.ndarray:
     """By Rprop (Riedmiller and Braun 1993), which reads only the signs of slopes, at any scale."""
     before = np.zeros_like(points)
-    for _ in range(_CLIMBS):
+    for climb in range(1, _CLIMBS + 1):
         signs = np.sign(gradient(points))
         steps = steps * np.where(signs * before < 0, _SHORTER, np.where(signs * before, _LONGER, 1))
         before, steps = np.where(signs * before < 0, 0.0, signs), np.minimum(steps, longest)
         points = points + steps * before
+        if climb % _LEG == 0 and is_done(points):
+            break
     return points
 
 
@@ -310,14 +317,23 @@ def _are_elsewhere(draws: np.ndarray, mean: np.ndarray, width: np.ndarray | floa
 
 
 def _rivals(target: Target, scouts: np.ndarray, n_held: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which of the held scouts have left the first, arm by arm, and which of the free ones."""
-    held, free = np.split(scouts, [n_held], axis=1)
-    return _are_apart(target, held)[1:], _are_apart(target, free)[0]
+    """Which scouts a valley parts from the first: held ones arm by arm, and free ones whole."""
+    held, free = (
+        way.min(axis=2) < np.minimum(way[..., 0], way[..., -1]) - _BARRIER
+        for way in _ways(target, scouts, n_held)
+    )
+    return held[1:], free[0]
 
 
-def _are_apart(target: Target, points: np.ndarray) -> np.ndarray:
-    """Whether a valley parts each point from the first: in the whole density, and then by arm."""
-    path = points[:, :1, None] + (points - points[:, :1])[..., None] * _WAYPOINTS
-    terms = target.terms(path.reshape(len(points), -1)).reshape(-1, *path.shape[1:])
-    terms[0] = terms.sum(axis=0)
-    return terms.min(axis=2) < np.minimum(terms[..., 0], terms[..., -1]) - _BARRIER
+def _met(target: Target, n_held: int, scouts: np.ndarray) -> bool:
+    """Whether those of each kind have come to one level top, so that no rival is left to find."""
+    return all(np.ptp(way[0]) < _BARRIER for way in _ways(target, scouts, n_held))
+
+
+def _ways(target: Target, scouts: np.ndarray, n_held: int) -> Iterator[np.ndarray]:
+    """For each kind, the heights from its first scout to the others: in all, and then by arm."""
+    for points in np.split(scouts, [n_held], axis=1):
+        path = points[:, :1, None] + (points - points[:, :1])[..., None] * _WAYPOINTS
+        terms = target.terms(path.reshape(len(points), -1)).reshape(-1, *path.shape[1:])
+        terms[0] = terms.sum(axis=0)
+        yield terms

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from bayesbandit.errors import DataError, number_in, whole_number
+from bayesbandit.errors import DataError, number_in, refuse_rows, whole_number
 from bayesbandit.log.reading import Table, read_table
 from bayesbandit.log.sums import refuse_sums
 from bayesbandit.numerics import NEGLIGIBLE
@@ -67,17 +67,13 @@ def world_from_table(
                 f"The mean reward {means[is_bad][0]:g} is no probability. Give trials= or noise=.",
                 row=int(is_bad.argmax()),
             )
-        if trials and (is_bad := totals[trials] < 0).any():
-            raise DataError(f"{trials!r} is negative.", row=int(is_bad.argmax()))
+        refuse_rows(bool(trials) and totals[amounts[-1]] < 0, f"{trials!r} is negative.")
         keys = {"experiment": label_texts(sheet[experiment]), "arm": label_texts(sheet[arm])}
         frame = pd.DataFrame(keys).assign(mean=means, trials=totals[trials] if trials else np.inf)
         if trials and check_sums:
             refuse_sums(sheet, arm, totals, "check_sums=False", are_arms_known=False)
-        if (is_repeat := frame.duplicated(["experiment", "arm"])).any():
-            raise DataError(
-                "This experiment and arm came before. Give one row for each.",
-                row=int(is_repeat.argmax()),
-            )
+        is_repeat = frame.duplicated(["experiment", "arm"])
+        refuse_rows(is_repeat, "This experiment and arm came before. Give one row for each.")
 
     sizes = frame.groupby("experiment")["arm"].transform("size")
     kept = frame if arms is None else frame[sizes == whole_number("arms", arms, 2)]

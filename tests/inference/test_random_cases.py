@@ -236,3 +236,16 @@ def test_the_watch_sees_draws_that_are_left_in_a_mode_with_no_mass(n_behind):
     draws = rng.normal([0.3, 0, 1], [0.1, 0.4, 0.1], (watch.N_DRAWS, 3)).T
     draws[1, :n_behind] += 20
     assert watch.inspect(density, 0, rows, draws, rng)[2].peaks is not None
+
+
+def test_scouts_weigh_two_close_peaks_from_draws_of_a_vague_prior():
+    def body():
+        pm.StudentT("reward", 3, mu=pm.Normal("mu", 0, 300, **ARM), sigma=0.5, **ARM)
+
+    density, rng = density_of(read_model(build(body, 2))), np.random.default_rng(0)
+    rows = Rows(np.zeros(2, int), np.array([[-5.0], [5.0]]), np.empty((2, 0)), np.full(2, 10.0))
+    draws = (density.draw_reference(watch.N_DRAWS, rng)[0] for _ in range(200))
+    lags = np.array([watch.survey(density, 0, rows, own, rng).lags[0] for own in draws])
+    # The peaks are mirror images. By chance, all nine scouts reach the same one in 1 survey of 256.
+    assert np.isinf(lags).sum() <= 5
+    assert abs(lags[np.isfinite(lags)]).max() < 1

@@ -9,8 +9,8 @@ axis, NumPy's inner loops are long.
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -217,6 +217,21 @@ def _nothing(*inputs: Any) -> list[np.ndarray]:
     return []
 
 
+@dataclass
+class _Chunk:
+    """So few rows that their temporaries stay in the processor's cache."""
+
+    rows: Rows
+    power: float
+    columns: list[np.ndarray]
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """Each arm, and where its rows start and end."""
+        arms, starts = (own.tolist() for own in np.unique(self.rows.arm, return_index=True))
+        return list(zip(arms, starts, [*starts[1:], len(self.rows)], strict=True))
+
+
 class Target:
     """One block's log density: reference + ``bridge`` × bridge + the likelihood of some rows.
 
@@ -233,6 +248,7 @@ class Target:
         self.power, self.bridge = power, bridge
         self._factors = [(rows, 1.0) for rows in tables[:-1]]
         self._factors += [(rows, power) for rows in tables[-1:] if power]
+        self._chunked: dict[int, list[_Chunk]] = {}
         self.evaluations: Counter[str] = Counter()
         self._arms, self._bridge = density.blocks[block][:, None], np.array(bridge, dtype=float)
 
@@ -261,8 +277,9 @@ class Target:
     def log_likelihood(self, particles: np.ndarray) -> np.ndarray:
         """The likelihood's part alone, summed over rows. It may hold NaN."""
         total = np.zeros(particles.shape[1])
-        for rows, power, inputs in self._chunks(*self._views(particles), particles.shape[1]):
-            total += power * _weighted_sum(rows.weight, *self.density.log_density[2](*inputs))
+        for chunk, inputs in self._chunks(*self._views(particles), particles.shape[1]):
+            [values] = self.density.log_density[2](*inputs)
+            total += chunk.power * _weighted_sum(chunk.rows.weight, values)
         return total
 
     def log_likelihood_by_row(self, particles: np.ndarray) -> np.ndarray:
@@ -270,7 +287,7 @@ class Target:
         program, n = self.density.log_density[2], particles.shape[1]
         chunks = self._chunks(*self._views(particles), n)
         return np.vstack(
-            [program(*inputs)[0] + np.zeros((len(rows), n)) for rows, _, inputs in chunks]
+            [program(*inputs)[0] + np.zeros((len(own.rows), n)) for own, inputs in chunks]
         )
 
     def gradient(self, particles: np.ndarray) -> np.ndarray:
@@ -287,12 +304,14 @@ class Target:
             slopes = arm_program(*shared, *local, self._arms, self._bridge)
             for total, slope in zip(shared_slope + local_slope, slopes, strict=True):
                 total += slope
-        for rows, power, inputs in self._chunks(shared, local, particles.shape[1]):
-            slopes = [slope if power == 1 else power * slope for slope in row_program(*inputs)]
+        for chunk, inputs in self._chunks(shared, local, particles.shape[1]):
+            slopes = [
+                own if chunk.power == 1 else chunk.power * own for own in row_program(*inputs)
+            ]
             for total, slope in zip(shared_slope, slopes, strict=False):
                 total += slope
             for total, slope in zip(local_slope, slopes[len(shared) :], strict=True):
-                self._add_by_arm(total, slope, rows.arm)
+                self._add_by_arm(total, slope, chunk)
         gradient[~np.isfinite(gradient)] = 0.0
         return gradient
 
@@ -311,13 +330,13 @@ class Target:
             terms[:1] = programs[0](*shared, self._bridge)[0]
         if local:
             terms[1:] = programs[1](*shared, *local, self._arms, self._bridge)[0]
-        for rows, power, inputs in self._chunks(shared, local, particles.shape[1]):
+        for chunk, inputs in self._chunks(shared, local, particles.shape[1]):
             [values] = programs[2](*inputs)
-            exponents = power * rows.weight if is_weighted else np.ones(len(rows))
+            exponents = chunk.power * chunk.rows.weight if is_weighted else np.ones(len(chunk.rows))
             if len(self._arms) == 1 or not (local and is_by_arm):
                 terms[1] += _weighted_sum(exponents, values)
             else:
-                self._add_by_arm(terms[1:], values * exponents[:, None], rows.arm)
+                self._add_by_arm(terms[1:], values * exponents[:, None], chunk)
         return terms
 
     def _views(self, particles: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -330,21 +349,25 @@ class Target:
 
     def _chunks(
         self, shared: list[np.ndarray], local: list[np.ndarray], n_particles: int
-    ) -> Iterator[tuple[Rows, float, list[np.ndarray]]]:
-        for factor, power in self._factors:
-            for some in pieces(len(factor), min(n_particles, IN_CACHE // 4), IN_CACHE):
-                rows = factor[some]
-                own = local if len(self._arms) == 1 else [v[rows.arm] for v in local]
-                yield rows, power, shared + own + self.density.columns(rows)
+    ) -> Iterator[tuple[_Chunk, list[np.ndarray]]]:
+        if (width := min(n_particles, IN_CACHE // 4)) not in self._chunked:
+            self._chunked[width] = [
+                _Chunk(part := rows[some], power, self.density.columns(part))
+                for rows, power in self._factors
+                for some in pieces(len(rows), width, IN_CACHE)
+            ]
+        for chunk in self._chunked[width]:
+            own = local if len(self._arms) == 1 else [v[chunk.rows.arm] for v in local]
+            yield chunk, shared + own + chunk.columns
 
-    def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, arms: np.ndarray) -> None:
+    def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, chunk: _Chunk) -> None:
         if len(self._arms) == 1:
             totals += values
             return
-        starts = np.flatnonzero(np.diff(arms, prepend=-1)).tolist()
-        values = np.broadcast_to(values, arms.shape + totals.shape[1:])
-        for start, end in pairwise([*starts, len(arms)]):
-            totals[arms[start]] += values[start] if end == start + 1 else values[start:end].sum(0)
+        if values.shape != (shape := chunk.rows.shape + totals.shape[1:]):
+            values = np.broadcast_to(values, shape)
+        for arm, start, end in chunk.runs:
+            totals[arm] += values[start] if end == start + 1 else np.add.reduce(values[start:end])
 
 
 def _weighted_sum(counts: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import constants
 
-from bayesbandit.compiling import kernel
+from bayesbandit.compiling import exp, kernel
 from bayesbandit.inference import laplace
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
@@ -540,22 +540,24 @@ def _reweight(
     n, new = log_density.shape[1], np.empty(scores.shape[1])
     weights = np.empty(n)
     for k, p in enumerate(own):
+        top, highest, total, squares, ratio = -np.inf, -np.inf, 0.0, 0.0, 0.0
         for i in range(len(new)):
             new[i] = scores[p, i] + gains[k, i] if gains[k, i] < np.inf else -np.inf
-        top = new[:n].max()
-        results[:, k] = 0.0
-        if top == -np.inf:
-            continue
         for i in range(n):
-            weights[i] = np.exp(new[i] - top)
-        total = weights.sum()
-        share, shift = total**2 / (n * np.dot(weights, weights)), top + np.log(total / n)
-        highest, ratio = max(new[n:].max() - shift, 0.0), 0.0
-        for i in range(n, len(new)):
-            # Most landmarks stay at zero, and need no exponential of their own.
+            top = max(top, new[i])
+        for i in range(n):
+            weights[i] = exp(new[i] - top)
+            total, squares = total + weights[i], squares + weights[i] ** 2
+        results[:, k] = 0.0
+        if not total:
+            continue
+        share, shift = total**2 / (n * squares), top + np.log(total / n)
+        for i in range(np.uint64(n), np.uint64(len(new))):
             new[i] = max(new[i], shift)
-            ratio += np.exp(new[i] - shift - highest) if new[i] > shift or highest else 1.0
-        results[:, k] = share, highest + np.log(ratio / (len(new) - n)), shift
+            highest = max(highest, new[i])
+        for i in range(np.uint64(n), np.uint64(len(new))):
+            ratio += exp(new[i] - highest)
+        results[:, k] = share, highest - shift + np.log(ratio / (len(new) - n)), shift
         if share >= least_share:
             shares[p], running = share, 0.0
             for i in range(len(new)):
@@ -564,4 +566,4 @@ def _reweight(
                 log_density[p, i] += gains[k, i] if gains[k, i] < np.inf else -np.inf
             for i in range(n - 1):
                 running += weights[i]
-                cumulative[p, i] = running / total
+                cumulative[p, i] = running * (1 / total)

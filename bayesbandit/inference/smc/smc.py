@@ -145,7 +145,7 @@ def _of_sweep(infos: list[Info], memory: float, has_drifted: bool) -> Statistics
     )
 
 
-_MOST_PROPOSALS = 6  # By then they have cost as much as a trajectory.
+_MOST_PROPOSALS = 12  # By then they have cost half as much as the whole sampler's move.
 _LEAST_FITTED = 64  # Gradients cost most, and a fit that uses them needs few particles.
 
 
