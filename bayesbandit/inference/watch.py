@@ -10,8 +10,7 @@ pooled, an arm may be the outlier, and then any row can tip the balance. A prior
 conflicts with counts as more outliers, which no discount fades.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +30,7 @@ _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
 _APART = 5.0  # In deviations. Even heavy tails put few draws so far from their own peak.
 _SCOUTS, _CLIMBS = 8, 60
-_LEG = 10  # After so many steps, scouts see whether they have all met.
+_LEVEL = 0.02  # A climb ends when no coordinate's next step could gain so many nats.
 _CLOUD = stats.zscore(stats.norm.ppf((np.arange(4) + 0.5) / 4))  # Quantiles, with unit variance.
 _LONGER, _SHORTER = 1.3, 0.5  # A step grows while the slope keeps its sign.
 _MOST_ROWS, _LEAST_ROWS = 1000, 50  # Scouts first climb on a sample: in all, and of each arm.
@@ -192,12 +191,12 @@ def survey(
         steps[: density.shared.size] = 0.0
     if lure is not None:
         led = [n_held - 1] * (n_held > 1) + [-1] * bool(density.shared.size)
-        gradient = Target(density, block, _samples(lure, rng)[0], power=1 / HALF_DIGITS).gradient
-        scouts[:, led] = _climbed(gradient, scouts[:, led], steps[:, led])
+        slope = Target(density, block, _samples(lure, rng)[0], power=1 / HALF_DIGITS).gradient
+        scouts[:, led] = _climbed(lambda x: HALF_DIGITS * slope(x), scouts[:, led], steps[:, led])
         steps[:, led] = np.minimum(steps[:, led], widths)
     for sample in _samples(rows, rng):
         sampled = Target(density, block, sample)
-        scouts = _climbed(sampled.gradient, scouts, steps, is_done=partial(_met, sampled, n_held))
+        scouts = _climbed(sampled.gradient, scouts, steps)
         by_arm, whole = _rivals(sampled, scouts, n_held)
         is_split = lure is not None and _are_elsewhere(draws, scouts[:, [n_held]], 0.0)
         if not (by_arm.any() or whole.any() or is_split or can_ignore_arms(density)):
@@ -258,17 +257,16 @@ def _climbed(
     points: np.ndarray,
     steps: np.ndarray,
     longest: np.ndarray | float = np.inf,
-    is_done: Callable[[np.ndarray], bool] = lambda points: False,
 ) -> np.ndarray:
     """By Rprop (Riedmiller and Braun 1993), which reads only the signs of slopes, at any scale."""
     before = np.zeros_like(points)
-    for climb in range(1, _CLIMBS + 1):
-        signs = np.sign(gradient(points))
+    for _ in range(_CLIMBS):
+        signs = np.sign(slopes := gradient(points))
+        if abs(slopes * steps).max() < _LEVEL:
+            break
         steps = steps * np.where(signs * before < 0, _SHORTER, np.where(signs * before, _LONGER, 1))
         before, steps = np.where(signs * before < 0, 0.0, signs), np.minimum(steps, longest)
         points = points + steps * before
-        if climb % _LEG == 0 and is_done(points):
-            break
     return points
 
 
@@ -317,23 +315,14 @@ def _are_elsewhere(draws: np.ndarray, mean: np.ndarray, width: np.ndarray | floa
 
 
 def _rivals(target: Target, scouts: np.ndarray, n_held: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which scouts a valley parts from the first: held ones arm by arm, and free ones whole."""
-    held, free = (
-        way.min(axis=2) < np.minimum(way[..., 0], way[..., -1]) - _BARRIER
-        for way in _ways(target, scouts, n_held)
-    )
-    return held[1:], free[0]
+    """Which of the held scouts have left the first, arm by arm, and which of the free ones."""
+    held, free = np.split(scouts, [n_held], axis=1)
+    return _are_apart(target, held)[1:], _are_apart(target, free)[0]
 
 
-def _met(target: Target, n_held: int, scouts: np.ndarray) -> bool:
-    """Whether those of each kind have come to one level top, so that no rival is left to find."""
-    return all(np.ptp(way[0]) < _BARRIER for way in _ways(target, scouts, n_held))
-
-
-def _ways(target: Target, scouts: np.ndarray, n_held: int) -> Iterator[np.ndarray]:
-    """For each kind, the heights from its first scout to the others: in all, and then by arm."""
-    for points in np.split(scouts, [n_held], axis=1):
-        path = points[:, :1, None] + (points - points[:, :1])[..., None] * _WAYPOINTS
-        terms = target.terms(path.reshape(len(points), -1)).reshape(-1, *path.shape[1:])
-        terms[0] = terms.sum(axis=0)
-        yield terms
+def _are_apart(target: Target, points: np.ndarray) -> np.ndarray:
+    """Whether a valley parts each point from the first: in the whole density, and then by arm."""
+    path = points[:, :1, None] + (points - points[:, :1])[..., None] * _WAYPOINTS
+    terms = target.terms(path.reshape(len(points), -1)).reshape(-1, *path.shape[1:])
+    terms[0] = terms.sum(axis=0)
+    return terms.min(axis=2) < np.minimum(terms[..., 0], terms[..., -1]) - _BARRIER

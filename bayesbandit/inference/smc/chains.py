@@ -20,14 +20,13 @@ from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.engine import CHAIN_DRAWS, N_CHAINS, TOLERANCE, Chains, Draws, Refit
 from bayesbandit.inference.reuse import DEAR_TOLERANCE, redundancy, systematic
 from bayesbandit.inference.smc.kernels import Evaluated, diverges
-from bayesbandit.inference.smc.particles import CHEAP_ROWS, Cloud, by_block, weighted
+from bayesbandit.inference.smc.particles import CHEAP_ROWS, Cloud, by_block, n_particles, weighted
 from bayesbandit.inference.smc.sampler import HALF_FORGOTTEN, CollapseError, Sampler
 from bayesbandit.inference.smc.smc import Particles, Result, Statistics
 from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Rows
 
 _BATCH = CHAIN_DRAWS  # Four chains then give a first estimate of P(best) to within 0.008.
-_LARGE_BLOCK = 60  # Up to here half a batch is enough for tempering, which is most of a fit's work.
 _COUNTS = "sweeps", "tempering_steps", "divergences", "density_evaluations", "gradient_evaluations"
 _MOST_SWEEPS = 8  # For every particle to leave its ancestor. Four cost as much as one batch.
 _LEAST_ESS = _BATCH // 4  # Four independent fits then weigh even stuck modes to within 0.016.
@@ -127,7 +126,8 @@ def _moved(sampler: Sampler, cloud: Cloud | None, rows: Rows) -> Iterator[_Part]
     density, rng = sampler.density, sampler.rng
     found = _fork(cloud, sampler, rows) if cloud else None
     if from_prior := found is None:
-        n = _BATCH if density.block_size > _LARGE_BLOCK else _BATCH // 2
+        # Tempering is most of a fit's work, and can as a rule do with half a batch.
+        n = int(np.clip(n_particles(density), _BATCH // 2, _BATCH))
         found = sampler.fit(rows, sampler.draw_reference(n), _BATCH)
     assert found is not None
     particles, info = found

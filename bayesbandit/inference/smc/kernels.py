@@ -53,7 +53,7 @@ class Settings(NamedTuple):
     step_size: float
     length: float
     is_first_try: bool
-    landmarks: np.ndarray
+    landmarks: np.ndarray | None
 
 
 class Info(NamedTuple):
@@ -71,20 +71,37 @@ type Kernel = Callable[[Evaluated, Settings, np.random.Generator], Moved]
 
 
 def independent_or(local: Kernel) -> Kernel:
-    """Draw from the fit, and go on to ``local`` unless that looks like being enough."""
+    """Draw from a fit, and go on to ``local`` unless that looks like being enough.
+
+    Many arms are first drawn one by one, since few draws of them all would be accepted.
+    """
 
     def kernel(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
-        state, info = _pcn_step(state, 1.0, rng)
-        infos, is_worthwhile = [info], info.acceptance > _WORTHWHILE
-        while is_worthwhile and (1 - info.acceptance) ** len(infos) > _UNMOVED:
-            state, again = _pcn_step(state, 1.0, rng)
-            infos.append(again)
-        if is_worthwhile and settings.is_first_try:
+        density, infos, unmoved, rate = state.target.density, [], 1.0, 1.0
+        has_many_arms = density.local.size == 1 and density.block_size > _LARGEST_JUMP
+        is_by_arm = has_many_arms and state.target.is_separable and settings.is_first_try
+        while rate > _WORTHWHILE and unmoved > _UNMOVED:
+            state, more = (_in_turn if is_by_arm else _at_once)(state, settings, rng)
+            rate, infos = min(info.acceptance for info in more), infos + more
+            unmoved *= 1 - rate
+        if rate > _WORTHWHILE and settings.is_first_try:
             return state, infos
         state, more = local(state, settings, rng)
         return state, infos + more
 
     return kernel
+
+
+def _at_once(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
+    state, info = _pcn_step(state, 1.0, rng)
+    return state, [info]
+
+
+def _in_turn(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
+    """A sweep of Metropolis within Gibbs."""
+    state, infos = jump_arms(state, near := settings._replace(landmarks=None), rng)
+    state, more = jump_shared(state, near, rng)
+    return state, infos + more
 
 
 def pcn(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
@@ -197,7 +214,7 @@ def _redraw(
         n_sites * rng.integers(options.shape[1], size=(n_sites, n)) + np.arange(n_sites)[:, None]
     )
     groups = options.reshape(len(options), -1)
-    fixed = settings.landmarks[groups]
+    fixed = None if settings.landmarks is None else settings.landmarks[groups]
     is_discrete = target.density.is_discrete[groups]
     new, log_ratio = propose(state.position[groups], fixed, is_discrete, chosen, rng)
     position, cells = state.position.copy(), (groups[:, chosen], np.arange(n))

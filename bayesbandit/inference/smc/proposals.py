@@ -115,7 +115,7 @@ _GAP, _SPACINGS = 5, 8
 
 def propose(
     points: np.ndarray,
-    landmarks: np.ndarray,
+    landmarks: np.ndarray | None,
     is_discrete: np.ndarray,
     chosen: np.ndarray,
     rng: np.random.Generator,
@@ -123,20 +123,21 @@ def propose(
     """For points shaped (coordinate, group, particle), redraw the groups ``chosen`` for each.
 
     ``chosen`` is (site, particle). Returns the proposal, shaped (coordinate, site, particle), and
-    log q(current) - log q(proposal).
+    log q(current) - log q(proposal). Without landmarks, one kernel spans all the points.
     """
     n = points.shape[-1]
-    half, fixed = n // 2, _place(landmarks, _CENTRES // 2, rng)
+    half, fixed = n // 2, None if landmarks is None else _place(landmarks, _CENTRES // 2, rng)
     proposals, ratios = [], []
     for own, other in (slice(half), slice(half, n)), (slice(half, n), slice(half)):
-        fitted = _place(points[..., other], _CENTRES, rng)
-        centres, widths = (
-            np.concatenate(pair, axis=-1) for pair in zip(fitted, fixed, strict=True)
-        )
+        if fixed is None:
+            centres, widths = robust_spread(points[..., other])
+        else:
+            centres, widths = np.concatenate([_place(points[..., other], _CENTRES, rng), fixed], -1)
         widths = np.maximum(widths, resolution(centres) + _DISCRETE_WIDTH * is_discrete[..., None])
         groups = chosen[:, own]
         picked = rng.integers(centres.shape[-1], size=groups.shape)
-        steps = rng.standard_t(2, (len(points), *groups.shape))
+        levels = rng.uniform(-1, 1, (len(points), *groups.shape))
+        steps = levels * np.sqrt(2 / (1 - levels**2))  # The quantiles of that Student-t.
         proposals.append(centres[:, groups, picked] + widths[:, groups, picked] * steps)
         current = points[:, groups, np.arange(n)[own]]
         ratios.append(np.empty(groups.shape))
@@ -157,14 +158,14 @@ def _density_ratios(
     """Centres are the inner loop, which has no branch and so runs on whole vectors."""
     heights, here, there = np.empty((3, centres.shape[2]))
     for site, i in np.ndindex(groups.shape):
-        heights[:], here[:], there[:] = 1.0, 1.0, 1.0
+        group = groups[site, i]
         for j in range(len(centres)):
-            at, by = centres[j, groups[site, i]], sharpness[j, groups[site, i]]
-            old, new = current[j, site, i], proposed[j, site, i]
-            for k in range(len(at)):
-                heights[k] *= by[k] / by[0]
-                here[k] *= 1 + ((old - at[k]) * by[k]) ** 2 / 2
-                there[k] *= 1 + ((new - at[k]) * by[k]) ** 2 / 2
+            old, new, unit = current[j, site, i], proposed[j, site, i], 1 / sharpness[j, group, 0]
+            for k in range(len(heights)):
+                at, by = centres[j, group, k], sharpness[j, group, k]
+                heights[k] = (heights[k] if j else 1.0) * by * unit
+                here[k] = (here[k] if j else 1.0) * (1 + ((old - at) * by) ** 2 / 2)
+                there[k] = (there[k] if j else 1.0) * (1 + ((new - at) * by) ** 2 / 2)
         above = below = 0.0
         for k in range(len(heights)):
             above += heights[k] / (here[k] * np.sqrt(here[k]))
