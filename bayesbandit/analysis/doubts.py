@@ -213,11 +213,10 @@ class Doubts:
 
 
 def _judged(standing: Standing, doubt: Doubt, tolerance: float) -> Finding:
-    """It matters if it doubles the leader's loss, and that passes twice the tolerance or another
-    arm then leads."""
+    """It matters if the leader's loss doubles, and passes the tolerance or another arm leads."""
     before, after = map(standing.loss_under, (standing.values, doubt.values))
     gaps, labels = standing.shortfalls(doubt.values).mean(axis=0), standing.view.problem.arms.labels
-    is_worse = after > _WORSE * before and (after > _WORSE * tolerance or gaps.max() > 0)
+    is_worse = after > _WORSE * before and (after > tolerance or gaps.max() > 0)
     if not (is_worse or (doubt.is_unknown and standing.loss < tolerance)):
         return Finding(f"{doubt.seen} That would not change the decision.", False)
     effect = (

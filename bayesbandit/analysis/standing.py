@@ -10,12 +10,14 @@ from scipy import special
 
 from bayesbandit.agent.learner import View
 from bayesbandit.analysis.summary import safeties, summarize_arms
+from bayesbandit.compiling import kernel
 from bayesbandit.inference.engine import N_CHAINS
 from bayesbandit.inference.look import FEW, Audience, Look, Population
 from bayesbandit.inference.posterior import best_shares
 from bayesbandit.log.record import Log
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem
+from bayesbandit.numerics import IN_CACHE, pieces
 from bayesbandit.randomness import derived_seed, generator
 from bayesbandit.schema.rows import Columns, Rows
 
@@ -206,15 +208,29 @@ class Scorer:
         direction = self._sides[:, arm] @ self._moves / len(self._moves)
         points = self.centre + np.outer([-1, 0, 1], direction)
         step = np.diff(self._values(points[::2])[:, arm]) / 2
-        low, middle, high = self._problem.likelihood.pointwise(points, rows)
+        # One at a time, since NumPy is slow over a short last axis.
+        low, middle, high = (self._problem.likelihood.pointwise(p[None], rows)[0] for p in points)
         slope, information = (high - low) / (2 * step), (2 * middle - low - high) / step**2
         return np.where(np.isfinite(slope + information), [slope, information], 0.0)
 
     def sums(self, rows: Rows, periods: np.ndarray) -> np.ndarray:
         """Of the rounds, their slopes, those squared, and their information, by arm and period."""
-        sums = np.zeros((4, len(self._problem.arms), n := periods.max(initial=0) + 1))
-        for arm, own in pd.Series(rows.arm).groupby(rows.arm).indices.items():
-            slope, information = self.scores(arm, part := rows[own])
-            terms = 1, slope, slope**2, information
-            sums[:, arm] = [np.bincount(periods[own], part.weight * x, n) for x in terms]
+        sums = np.zeros((4, len(self._problem.arms), periods.max(initial=0) + 1))
+        for arm, places in pd.Series(rows.arm).groupby(rows.arm).indices.items():
+            for some in pieces(len(places), 1, 2 * IN_CACHE):
+                slope, information = self.scores(arm, part := rows[places[some]])
+                _add_by_period(sums[:, arm], periods[places[some]], part.weight, slope, information)
         return sums
+
+
+@kernel()
+def _add_by_period(
+    sums: np.ndarray,
+    periods: np.ndarray,
+    weight: np.ndarray,
+    slope: np.ndarray,
+    information: np.ndarray,
+) -> None:
+    for i, period in enumerate(periods):
+        for kind, term in enumerate((1.0, slope[i], slope[i] ** 2, information[i])):
+            sums[kind, period] += weight[i] * term
