@@ -241,29 +241,31 @@ def weigh_all(
 def quantiles(grids: np.ndarray, levels: np.ndarray, points: np.ndarray) -> None:
     """From levels shaped (replication, block, n), to (block, coordinate, replication, n)."""
     cells = _cells(grids, levels.reshape(len(grids), -1))
-    for replication, block, draw in np.ndindex(levels.shape):
-        index, level = replication * len(points) + block, levels[replication, block, draw]
-        grid, i = grids[index], cells[index, draw]
-        share = (level - grid[MASS, i]) / (grid[MASS, i + 1] - grid[MASS, i])
-        gain = grid[PRIOR, i + 1] + grid[LIKELIHOOD, i + 1] - grid[PRIOR, i] - grid[LIKELIHOOD, i]
-        if abs(gain) > HALF_DIGITS:
-            # Measured from the higher end, so that nothing overflows.
-            share = np.log(1 + share * (np.exp(-abs(gain)) - 1)) / -abs(gain)
-        start, end = (i + 1, i) if gain > 0 else (i, i + 1)
-        for row in range(points.shape[1]):
-            step = grid[row, end] - grid[row, start]
-            points[block, row, replication, draw] = grid[row, start] + share * step
+    for replication, block in np.ndindex(levels.shape[:2]):
+        index = replication * len(points) + block
+        grid = grids[index]
+        for draw, level in enumerate(levels[replication, block]):
+            i, j = np.uint64(cells[index, draw]), cells[index, draw] + np.uint64(1)
+            share = (level - grid[MASS, i]) / (grid[MASS, j] - grid[MASS, i])
+            gain = grid[PRIOR, j] + grid[LIKELIHOOD, j] - grid[PRIOR, i] - grid[LIKELIHOOD, i]
+            if abs(gain) > HALF_DIGITS:
+                # Measured from the higher end, so that nothing overflows.
+                share = np.log(1 + share * (np.exp(-abs(gain)) - 1)) / -abs(gain)
+            start, end = (j, i) if gain > 0 else (i, j)
+            for row in range(points.shape[1]):
+                step = grid[row, end] - grid[row, start]
+                points[block, row, replication, draw] = grid[row, start] + share * step
 
 
 @register_jitable
 def _cells(grids: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """Where each level falls. The bisections go in step, so that they wait for memory together."""
-    cells, span = np.zeros(levels.shape, np.int64), grids.shape[2]
+    cells, span = np.zeros(levels.shape, np.uint32), grids.shape[2]
     while span > 1:
         half = span // 2
         span -= half
-        for draw in range(levels.shape[1]):
-            for index in range(len(grids)):
-                is_past = grids[index, MASS, cells[index, draw] + half] <= levels[index, draw]
-                cells[index, draw] += half * is_past
+        for index in range(len(grids)):
+            for draw in range(levels.shape[1]):
+                middle = cells[index, draw] + np.uint32(half)
+                cells[index, draw] += half * (grids[index, MASS, middle] <= levels[index, draw])
     return cells
