@@ -65,7 +65,7 @@ def test_a_step_goes_on_until_displaced_particles_have_arrived():
 
     density, rng = density_of(read_model(build(body))), np.random.default_rng(0)
     start = smc.Particles(density.draw_reference(512, rng)[0] + 3, Tuning(length=1.3), False)
-    only_hmc = smc.Kernels((kernels.hmc,), 0.75, (), (), landmarks(density)[0])
+    only_hmc = smc.Kernels((kernels.hmc,), 0.75, (), (), landmarks(density)[0], False)
     moved, statistics = smc.step(start, np.zeros(512), Target(density, 0), only_hmc, rng)
     assert_mean(moved.position.T, 0)
     assert statistics.proposals == statistics.sweeps == statistics.density_evaluations - 1

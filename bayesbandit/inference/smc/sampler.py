@@ -217,6 +217,7 @@ class Sampler:
             (kernels.jump_arms,) if density.can_ignore_outliers or density.may_have_modes else (),
             (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect, *swaps),
             fixed,
+            self.peaks is not None,
         )
 
     def target(self, *tables: Rows, **powers: float) -> Target:

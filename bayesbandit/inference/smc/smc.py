@@ -36,6 +36,7 @@ class Kernels(NamedTuple):
     routine: tuple[Kernel, ...]
     jumps: tuple[Kernel, ...]
     landmarks: np.ndarray
+    has_peaks: bool  # The watch's, between which a longer trajectory would not cross.
 
 
 class Particles(NamedTuple):
@@ -121,7 +122,8 @@ def step(
         if total.is_settled and (total.memory < goal or has_stalled):
             break
         state = state._replace(metric=None)
-        tuning = tuning if mixing.is_held_by_energy() else tuning.after_sweep(memories)
+        if not (kernels.has_peaks or mixing.is_held_by_energy()):
+            tuning = tuning.after_sweep(memories)
 
     counts, tuning = target.evaluations - counts_before, tuning.after_step(particles.tuning, turn)
     total = total._replace(
