@@ -174,10 +174,10 @@ def _shock(
         draw = arguments[0] + pt.matvec(pt.linalg.cholesky(arguments[1]), shock)
         return pm.Normal.dist(shape=shape), shock, draw
     if isinstance(op, LOCATION_SCALE) and not depends_on(arguments[:-2], on_path):
-        location, scale = arguments[-2:]
-        own, scale = (
-            (scale, 1.0) if is_scaled and not depends_on([scale], on_path) else (1.0, scale)
-        )
+        location, scale, own = *arguments[-2:], 1.0
+        if is_scaled and not depends_on([scale], on_path):
+            # What stands still has a shock all the same, since a point mass has no density.
+            own, scale = pt.switch(scale > 0, scale, 1.0), scale > 0
         law = op.make_node(rv.owner.inputs[0], shape, *arguments[:-2], 0.0, own).default_output()
         is_log = isinstance(op, pm.LogNormal)
         return law, shock, pt.exp(location) * shock**scale if is_log else location + scale * shock

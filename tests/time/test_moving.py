@@ -399,3 +399,18 @@ def test_two_weeks_of_sharp_data_pass_their_checks_and_choices_follow_nuts():
     assert n_flagged < 3
     # A look has an error of 0.01, the choices' own fit as much again, and 4,000 draws 0.008.
     assert max(gaps) < 4 * np.sqrt(2 * 0.01**2 + 0.008**2)
+
+
+@pytest.mark.slow
+def test_an_arm_whose_step_is_zero_stands_still_in_a_look_by_nuts():
+    def body():
+        logit = pm.Normal("logit", -2, 1, **ARM)
+        pm.Normal("next_logit", logit, pm.HalfNormal("step", 0.2) * np.array([0, 1]), **ARM)
+        pm.Bernoulli("reward", logit_p=logit, **ARM)
+
+    bandit = bb.Bandit(build(body, ["A", "B"]), random_seed=0)
+    bandit.update_from(counts(300, A=[20, 30, 40, 50], B=[30] * 4), trials="n", time="day")
+    tree, grid = bandit.posterior(), np.linspace(-4, 0, 2001)
+    mass = stats.norm.pdf(grid, -2) * stats.binom.pmf(140, 1200, special.expit(grid))
+    assert "n_steps" in tree["sample_stats"]
+    assert_mean(draws_of(tree, "logit")[:, 0], mass @ grid / mass.sum(), effective=1000)
