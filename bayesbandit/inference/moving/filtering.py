@@ -28,7 +28,6 @@ from bayesbandit.inference.engine import (
     CHAIN_DRAWS,
     N_CHAINS,
     REFIT_DRAWS,
-    STACKED,
     Chains,
     Draws,
     Engine,
@@ -52,6 +51,7 @@ from bayesbandit.schema.rows import Rows, Timeline
 
 # The particles behind choices: for each of a block's parameters, and at least and at most.
 _PER_PARAMETER, _LEAST, _MOST = 800, 2 * CHAIN_DRAWS, 4 * REFIT_DRAWS
+_WIDEST = 25  # Replications. Each is filtered by itself, so more would gain nothing.
 _LOOK = 4  # Each run of a look has so many times more.
 _BATCH = CHAIN_DRAWS // 2  # The draws from each run.
 _LEAST_ESS = 0.5
@@ -87,7 +87,7 @@ class Filtered(NamedTuple):
 
 
 class ParticleFilterEngine(Engine[Filtered]):
-    inference, moves, draws_are_independent, widest = "mcmc", True, False, STACKED // 4
+    inference, moves, draws_are_independent, widest = "mcmc", True, False, _WIDEST
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)

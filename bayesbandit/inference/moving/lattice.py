@@ -22,13 +22,13 @@ from bayesbandit.inference.moving.course import Course, flattened
 from bayesbandit.inference.moving.filtering import Filtered, ParticleFilterEngine
 from bayesbandit.model.distributions.families import has_atoms
 from bayesbandit.model.problem import Problem
-from bayesbandit.numerics import HALF_DIGITS, HELD, TINY, pieces
+from bayesbandit.numerics import HALF_DIGITS, TINY, pieces
 from bayesbandit.randomness import Stream
 from bayesbandit.schema.rows import Rows, Timeline
 
 _FIRST_SIZE, _FIRST_REACH = 96, 6.0  # So many nodes span so many of the prior's spreads each way.
 # In the matrices of a step, or in the masses. More cost more than particles.
-_MOST_NUMBERS = 3 * HELD
+_MOST_NUMBERS = 6_000_000
 _MOST_SHARE = 0.16  # Of one node, which a Gaussian meets with nodes 0.4 deviations apart.
 _RIM, _MOST_AT_RIM = 32, 1e-5  # The outer nodes, one in so many, may hold this share.
 _MOST_LOST = 1e-3  # In a step that is too narrow for the nodes. Its variance is then right to 2%.

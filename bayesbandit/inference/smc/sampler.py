@@ -23,7 +23,7 @@ from bayesbandit.errors import InferenceError, ModelError
 from bayesbandit.graph.nodes import numbers_computed
 from bayesbandit.inference.density.blocks import Density, Target
 from bayesbandit.inference.density.modes import landmarks
-from bayesbandit.inference.engine import CHAIN_DRAWS, MOST_ITERATIONS
+from bayesbandit.inference.engine import CHAIN_DRAWS
 from bayesbandit.inference.nuts.kernel import ACCEPTANCE
 from bayesbandit.inference.reuse import LEAST_SHARE, normalised
 from bayesbandit.inference.smc import kernels, smc
@@ -40,7 +40,7 @@ _KEPT_ESS = 0.5  # The last step may keep only ``LEAST_SHARE``, which saves a ti
 _PATIENCE, _ACCELERATION = 15, 1.3
 # A constraint that ``LEAST_SHARE`` of the particles satisfy needs no approach. Each limit keeps
 # that share, so 400 reach a probability of about 1e-180.
-_MOST_LEVELS, _MOST_STALLS = 4 * MOST_ITERATIONS, 8
+_MOST_LEVELS, _MOST_STALLS = 400, 8
 _ROUGHLY = 0.02
 
 type Step = Callable[..., Result]
