@@ -34,18 +34,12 @@ _PROBES = np.arange(1, 4) / 4  # The quantiles at which a check reads the likeli
 class Grids(NamedTuple):
     """A grid for each block of each replication, with its last node repeated to fill the array.
 
-    Attributes
-    ----------
-    rounds : ndarray
-        The discounted rounds that each grid has absorbed.
-    has_faded : bool
-        If so, ``past`` may have forgotten rows that the nodes remember.
+    ``rounds`` are the discounted rounds that each has absorbed.
     """
 
     nodes: np.ndarray
     rounds: np.ndarray
     past: Past
-    has_faded: bool = False
 
 
 class QuadratureEngine(Engine[Grids]):
@@ -107,9 +101,10 @@ class QuadratureEngine(Engine[Grids]):
             nodes, np.flatnonzero(is_changed), rounds, grid.caution(self._density), is_due
         )
         past = state.past.faded(discount).extended(rows)
-        state = Grids(nodes, rounds, past, state.has_faded or discount < 1)
+        state = Grids(nodes, rounds, past)
         for index in np.flatnonzero(is_due).tolist():
-            state = self._refined(state, index, rows, state.has_faded)
+            # The nodes may remember rows that a discount has dropped.
+            state = self._refined(state, index, rows, past.has_faded)
         return state
 
     @np.errstate(invalid="ignore")
@@ -120,7 +115,7 @@ class QuadratureEngine(Engine[Grids]):
         changed = np.flatnonzero(is_changed)
         before, after = state.nodes[changed, LIKELIHOOD], nodes[changed, LIKELIHOOD]
         is_precise = HALF_DIGITS * np.abs(before) < 1 + np.abs(after)
-        state = Grids(nodes, rounds, state.past.extended(back), state.has_faded)
+        state = Grids(nodes, rounds, state.past.extended(back))
         is_due = np.zeros(len(nodes), dtype=bool)
         grid.weigh_all(nodes, changed, rounds, grid.caution(self._density), is_due)
         is_due[changed] |= ~is_precise.all(axis=1)
@@ -199,7 +194,7 @@ class QuadratureEngine(Engine[Grids]):
         if own.shape[1] > size:
             nodes = _padded(nodes, int(_ROOM * own.shape[1]))
         nodes[index] = _padded(own, nodes.shape[2])
-        return Grids(nodes, state.rounds, past, state.has_faded)
+        return Grids(nodes, state.rounds, past)
 
 
 @remembered

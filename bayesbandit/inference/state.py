@@ -27,6 +27,8 @@ class Past(NamedTuple):
         Every weight counts this many times, so that a discount need not touch them.
     is_normal : bool
         Whether the one outcome is Normal, so that rows may be ``condensed``.
+    has_faded : bool
+        Whether there has been a discount, which may have dropped rows too.
     """
 
     merged: tuple[Rows, ...]
@@ -34,9 +36,13 @@ class Past(NamedTuple):
     n_recent: int = 0
     scale: float = 1.0
     is_normal: bool = False
+    has_faded: bool = False
 
     def faded(self, discount: float) -> "Past":
-        past = Past(self.merged, self.recent, self.n_recent, self.scale * discount, self.is_normal)
+        if discount == 1:
+            return self
+        scale = self.scale * discount
+        past = Past(self.merged, self.recent, self.n_recent, scale, self.is_normal, has_faded=True)
         return past if past.scale > 1 / HUGE else past._flushed()
 
     def extended(self, rows: Rows) -> "Past":
@@ -47,7 +53,7 @@ class Past(NamedTuple):
         recent, n_recent = (*self.recent, own), self.n_recent + rows.shape[1]
         if len(recent) > _MOST_PARTS:
             recent = (Rows.concatenate(recent, axis=1),)
-        past = Past(self.merged, recent, n_recent, self.scale, self.is_normal)
+        past = Past(self.merged, recent, n_recent, self.scale, self.is_normal, self.has_faded)
         is_due = n_recent > max(_LEAST_WAITING, len(self.merged[0]) // 4)
         return past._flushed() if is_due else past
 
@@ -82,7 +88,8 @@ class Past(NamedTuple):
         return [merged[span], *(own[own.arm == arm] for own in latest)]
 
     def _flushed(self) -> "Past":
-        return Past(tuple(map(self.joined().of, range(len(self.merged)))), is_normal=self.is_normal)
+        merged = tuple(map(self.joined().of, range(len(self.merged))))
+        return self._replace(merged=merged, recent=(), n_recent=0, scale=1.0)
 
 
 def condensed(rows: Rows) -> Rows:

@@ -199,21 +199,26 @@ def test_trajectories_do_not_lengthen_in_a_funnel():
     assert particles.tuning.length <= 2 * Tuning().length
 
 
-def test_choices_follow_a_heavy_tail_as_it_fades_under_a_wide_prior():
+@pytest.mark.parametrize(
+    ("discount", "others"), [(0.5, [0, 0, 0]), (0.625, [2.3, -1.7, 1.9, -2])], ids=["calm", "jumpy"]
+)
+def test_choices_follow_a_heavy_tail_as_it_fades_under_a_wide_prior(discount, others):
     model = with_shared_scale(lambda: pm.Normal("mean", 0, 18, **ARM), heavy_tailed, 2)
-    scales = np.exp(np.linspace(-2, 2, 21))[:, None, None]
-    fits = np.array([[0.5**3], [1.75]]) * stats.t.logpdf(GRID, NU, [[30], [0]], scales)
-    joint = fits + stats.norm.logpdf(GRID, 0, 18)
+    scales, rows = np.exp(np.linspace(-2, 2, 21))[:, None], [(0, 30), *((1, y) for y in others)]
+    joint = np.zeros((len(scales), 2, 1)) + stats.norm.logpdf(GRID, 0, 18)
+    for age, (arm, reward) in enumerate(reversed(rows)):
+        joint[:, arm] += discount**age * stats.t.logpdf(reward, NU, GRID, scales)
     evidence = special.logsumexp(joint, axis=2).sum(axis=1) - 2 * np.log(scales.ravel()) ** 2
     exact, shares = special.softmax(evidence) @ [grid_prob_best(own)[0] for own in joint], []
     for seed in range(20):
-        bandit = bb.Bandit(model, discount=0.5, random_seed=seed)
-        for arm, reward in (0, 30), *[(1, 0)] * 3:
+        bandit = bb.Bandit(model, discount=discount, random_seed=seed)
+        for arm, reward in rows:
             bandit.update(arm, reward)
-        shares.append(frequencies(bandit, 100)[0])
-    # Each share has the error of 100 choices, and of particles that are worth 128 draws.
-    error = np.sqrt((1 / 100 + 1 / 128) / 4 / len(shares))
-    assert np.mean(shares) == pytest.approx(exact, abs=4.5 * error)
+        shares.append(frequencies(bandit, 200)[0])
+    # Each share has the error of 200 choices, and of particles that are worth 128 draws.
+    error = np.sqrt((1 / 200 + 1 / 128) / 4)
+    assert np.mean(shares) == pytest.approx(exact, abs=4.5 * error / np.sqrt(len(shares)))
+    np.testing.assert_allclose(shares, exact, atol=4.5 * error)
 
 
 def test_copies_of_a_particle_in_a_tail_do_not_count_as_mixed():

@@ -77,7 +77,7 @@ def independent_or(local: Kernel) -> Kernel:
     """
 
     def kernel(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
-        density, infos, unmoved, rate = state.target.density, [], 1.0, 1.0
+        density, infos, unmoved, rate = state.target.density, list[Info](), 1.0, 1.0
         has_many_arms = density.local.size == 1 and density.block_size > _LARGEST_JUMP
         is_by_arm = has_many_arms and state.target.is_separable and settings.is_first_try
         while rate > _WORTHWHILE and unmoved > _UNMOVED:

@@ -183,7 +183,6 @@ class Update:
     past: Past
     rng: np.random.Generator
     budget: Budget | None = None
-    has_faded: bool = False
 
     def fade(self, factor: float) -> None:
         cloud, n, before = self.cloud, self._n, self.past
@@ -195,7 +194,7 @@ class Update:
         cloud.scores[:, n:] *= factor
         gains = np.hstack([gains, np.zeros_like(cloud.scores[:, n:])])
         is_hard, *_ = self._reweight(np.arange(len(gains)), gains)
-        self.past, self.has_faded = before.faded(factor), True
+        self.past = before.faded(factor)
         for index in np.flatnonzero(is_hard).tolist():
             start = self._weighted(index, old := rows_of(self.density, before, index))
             self._moved(index, lambda sampler: sampler.fade(*start, old, factor))  # noqa: B023
@@ -234,12 +233,8 @@ class Update:
         if cloud.clock[0] % company and cloud.shares.min() > LEAST_SHARE:
             return
         due = ((cloud.shares < _MOVE_BELOW) | (cloud.budgets <= 0)).nonzero()[0]
-        self.past = self.past.joined() if len(due) else self.past
-        if self.has_faded and self.density.can_ignore_outliers:
-            # A heavy tail that fades takes mass far beyond the reach of any fit to the particles.
-            for index in due.tolist():
-                self._search(index)
-        elif len(due):
+        if len(due):
+            self.past = self.past.joined()
             plain = due[[self._is_plain(index) for index in due.tolist()]]
             targets = [self._target(i, rows_of(self.density, self.past, i)) for i in plain.tolist()]
             for index in np.setdiff1d(due, plain[self._move_together(plain, targets)]).tolist():
@@ -260,7 +255,8 @@ class Update:
 
     def sampler(self, index: int) -> Sampler:
         block, peaks = index % len(self.density.blocks), self.cloud.populations[index].peaks
-        return Sampler(self.density, block, LEAST_ESS, self.rng, peaks=peaks, budget=self.budget)
+        settings = self.density, block, LEAST_ESS, self.rng
+        return Sampler(*settings, peaks=peaks, budget=self.budget, searches=self._has_far_mass)
 
     def put(self, index: int, particles: Particles, rows: Rows) -> None:
         """Evenly weighted particles for these rows."""
@@ -280,12 +276,18 @@ class Update:
     def _n(self) -> int:
         return self.cloud.log_density.shape[1]
 
+    @property
+    def _has_far_mass(self) -> bool:
+        """A heavy tail that fades takes mass far beyond the reach of any fit to the particles."""
+        return self.past.has_faded and self.density.can_ignore_outliers
+
     def _target(self, index: int, *tables: Rows, power: float = 1.0) -> Target:
         return Target(self.density, index % len(self.density.blocks), *tables, power=power)
 
     def _is_plain(self, index: int) -> bool:
         particles, _, is_in_doubt, _ = self.cloud.populations[index]
-        return self.density.is_smooth and not (is_in_doubt or particles.is_multimodal)
+        needs_jumps = is_in_doubt or particles.is_multimodal or self._has_far_mass
+        return self.density.is_smooth and not needs_jumps
 
     def _weighted(self, index: int, rows: Rows) -> tuple[Particles, np.ndarray]:
         return weighted(self.density, self.cloud, index, rows)
@@ -399,7 +401,8 @@ class Update:
             scores = cloud.scores[index, self._n :]
             scores[:] = np.maximum(scores - (cusum - limit + _ALARM), 0)
             if is_searchable and cusum < quiet and not is_hard:
-                self._search(index)
+                rows = rows_of(density, self.past, index)
+                self._moved(index, lambda own: own.search(*self._weighted(index, rows), rows))
                 return
             cloud.populations[index] = population._replace(is_in_doubt=True)
         if not is_hard:
@@ -418,10 +421,6 @@ class Update:
             found = survey(density, index % len(density.blocks), rows, draws, self.rng, rows)
             if found.lags.min() < 0:
                 self.heed(index, found)
-
-    def _search(self, index: int) -> None:
-        rows = rows_of(self.density, self.past, index)
-        self._moved(index, lambda sampler: sampler.search(*self._weighted(index, rows), rows))
 
     def _moved(
         self,

@@ -189,7 +189,7 @@ class Sampler:
     """Each method returns new particles with statistics, or raises ``CollapseError``.
 
     One that ``is_local`` does not first try independent draws. ``peaks`` are the watch's, to
-    jump between. Each step is charged to ``budget``.
+    jump between. Each step is charged to ``budget``. One that ``searches`` ends every path so.
     """
 
     density: Density
@@ -199,6 +199,7 @@ class Sampler:
     is_local: bool = False
     peaks: np.ndarray | None = None
     budget: Budget | None = None
+    searches: bool = False
 
     @cached_property
     def _kernels(self) -> Kernels:
@@ -229,6 +230,8 @@ class Sampler:
         n_rows, budget = sum(map(len, target.tables)), self.budget or Budget()
         price = particles.size * (n_rows + work_at_a_point(self.density)) + CALL
         budget.check((_USUAL_CALLS + _GRADIENT * self.density.block_size) * price)
+        if self.searches and options.get("goal", FORGOTTEN) == FORGOTTEN:
+            options["searches"] = _SEARCHES
         particles, info = smc.step(
             particles, log_weights, target, self._kernels, self.rng, **options
         )
