@@ -10,6 +10,7 @@ import bayesbandit as bb
 from bayesbandit.inference import watch
 from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.density.verification import density_of
+from bayesbandit.inference.smc.chains import refit
 from bayesbandit.inference.smc.sampler import Sampler
 from bayesbandit.inference.smc.smc import Particles, move_together
 from bayesbandit.inference.smc.tuning import Tuning
@@ -254,3 +255,21 @@ def test_scouts_weigh_two_close_peaks_from_draws_of_a_vague_prior():
     # The peaks are mirror images. By chance, all nine scouts reach the same one in 1 survey of 256.
     assert np.isinf(lags).sum() <= 5
     assert abs(lags[np.isfinite(lags)]).max() < 1
+
+
+def test_a_fit_from_the_prior_leaves_a_pool_that_has_given_up_on_two_arms():
+    def body():
+        mean = pm.Normal("mean", 0, 24 * pm.LogNormal("spread", 0, 0.5), **ARM)
+        pm.StudentT("reward", 4, mu=mean, sigma=1, **ARM)
+
+    rewards, weights = np.r_[96, 95, np.linspace(-1, 1, 10)], np.r_[1.2, 0.8, [1.2] * 10]
+    grid, logs = np.linspace(-120, 120, 4801), np.linspace(-4, 2, 61)
+    joint = stats.norm.logpdf(grid, 0, 24 * np.exp(logs)[:, None, None])
+    joint = joint + weights[:, None] * stats.t.logpdf(rewards[:, None], 4, grid)
+    chances = special.softmax(special.logsumexp(joint, axis=2).sum(axis=1) - 2 * logs**2)
+    exact = chances @ special.softmax(joint[:, 0], axis=1) @ (grid > 50)
+    density = density_of(read_model(build(body, 12)))
+    rows = Rows(np.arange(12), rewards[:, None], np.empty((12, 0)), weights)
+    draws = refit(density, rows, seed=0).parameters
+    # Four fits that are each worth 250 draws give a share to within 0.016.
+    assert np.mean(draws[:, 1] > 50) == pytest.approx(exact, abs=0.016)

@@ -11,7 +11,7 @@ cheap if they see only a random part of the rows.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import exp, log, sqrt
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from bayesbandit.inference.reuse import LEAST_SHARE, normalised
 from bayesbandit.inference.smc import kernels, smc
 from bayesbandit.inference.smc.smc import FORGOTTEN, Kernels, Particles, Result, Statistics
 from bayesbandit.inference.smc.tuning import PCN_ACCEPTANCE, Tuning
+from bayesbandit.inference.watch import N_DRAWS, survey
 from bayesbandit.model.problem import remembered
 from bayesbandit.numerics import HALF_DIGITS, MOST_NUMBERS
 from bayesbandit.schema.rows import Rows
@@ -293,6 +294,7 @@ class Sampler:
                 particles, info = self.add(particles, np.zeros(n), rows[:0], rows)
                 total = total._replace(log_evidence=0.0).then(info)
                 if least_size:
+                    particles = self._among_peaks(particles, rows)
                     particles, info = self.search(particles, np.zeros(n), rows, max(n, least_size))
                     total = total.then(info)
                 return particles, total
@@ -309,6 +311,17 @@ class Sampler:
 
     def draw_reference(self, n: int) -> np.ndarray:
         return self.density.draw_reference(n, self.rng)[self.block].copy()
+
+    def _among_peaks(self, particles: Particles, rows: Rows) -> Particles:
+        """Tempering can end in a mode that only a joint move of several coordinates would leave."""
+        density = self.density
+        may_be_caught = density.can_ignore_outliers or density.prior_has_modes
+        if not (may_be_caught and density.shared.size and density.gradient and len(rows)):
+            return particles
+        draws = particles.position[:, :: particles.size // N_DRAWS]
+        if (peaks := survey(density, self.block, rows, draws, self.rng, rows).peaks) is None:
+            return particles
+        return replace(self, peaks=peaks).reweigh(particles, np.zeros(particles.size), rows)[0]
 
     def _cross_bridge(self, particles: Particles) -> Result:
         if self.density.prior_is_improper:
