@@ -75,7 +75,7 @@ def settled(chains: Ensemble, target: JointTarget, stream: Stream) -> Ensemble:
     if not (chains := chains.curved(target)).shift(slopes) <= _FAR * target.density.size:
         chains = _descended(target, chains.points, chains.mask, stream)
     chains = chains.advanced(target, WINDOW, stream, _EARLY_RATE, _EARLY_DEPTH)[0]
-    return chains.retuned(target, 2 * WINDOW, stream)[0].with_step_settled(target, stream)
+    return chains.retuned(target, 4 * WINDOW, stream)[0].with_step_settled(target, stream)
 
 
 @np.errstate(all="ignore")
