@@ -140,7 +140,9 @@ def _moved(sampler: Sampler, cloud: Cloud | None, rows: Rows) -> Iterator[_Part]
         position, log_density = particles.position[:, thinned], state.log_density[thinned]
         excess = particles.redundancy / thinned.step
         yield _Part(position, log_density, excess, info, diverging, from_prior)
-        particles, info = sampler.step(particles, np.zeros(particles.size), state.target)
+        # What a particle remembers from batch to batch shows in the look's own error.
+        even = np.zeros(particles.size)
+        particles, info = sampler.step(particles, even, state.target, goal=HALF_FORGOTTEN)
 
 
 def _joined(density: Density, parts: dict[int, _Part], rng: np.random.Generator) -> Draws:
