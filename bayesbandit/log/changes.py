@@ -107,7 +107,7 @@ def _amend_known(log: Log, batch: Batch) -> Columns:
 
 def _may_repeat(ids: np.ndarray, places: np.ndarray) -> bool:
     """Sorted hashes rule that out several times faster than a set does."""
-    new = hashes_of(pa.array(ids, pa.large_string()))[places == UNKNOWN]
+    new = hashes_of(pa.array(ids[places == UNKNOWN], pa.large_string()))
     return not all(np.diff(np.sort(own)).all() for own in (places[places != UNKNOWN], new))
 
 
