@@ -6,6 +6,7 @@ model compiled once. Both sides are run once beforehand, so both have their comp
 
 from common import cpu_seconds, show  # isort: skip
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -267,6 +268,7 @@ def compare(example, seed=0):
     asked, made = {"x": x[0]} if example.n_features else None, {}
 
     def timed(name, work):
+        gc.collect()  # A full collection takes longer than some first looks.
         return cpu_seconds(lambda: made.update({name: work()}))
 
     def sample(draws, chains):

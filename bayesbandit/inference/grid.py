@@ -168,7 +168,7 @@ def weigh(grid: np.ndarray, rounds: float, caution: float, doubts: np.ndarray) -
         mass[i], total = total, total + arches[i]
     for i in range(first, last):
         mass[i], doubts[i] = mass[i] / total, bends[i] / total
-    mass[last:] = total / total
+    mass[last:] = 1.0 if total else np.nan
     return top + np.log(total)
 
 

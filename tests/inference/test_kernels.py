@@ -37,6 +37,7 @@ def counts():
         (kernels.hmc, hierarchy),
         (kernels.pcn, hierarchy),
         (kernels.independent_or(kernels.hmc), hierarchy),
+        (kernels._in_turn, hierarchy),
         (kernels.non_centred(kernels.hmc), hierarchy),
         (kernels.jump_arms, hierarchy),
         (kernels.jump_arms, counts),

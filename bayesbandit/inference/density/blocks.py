@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -227,9 +228,9 @@ class _Chunk:
 
     @cached_property
     def runs(self) -> list[tuple[int, int, int]]:
-        """Each arm, and where its rows start and end."""
-        arms, starts = (own.tolist() for own in np.unique(self.rows.arm, return_index=True))
-        return list(zip(arms, starts, [*starts[1:], len(self.rows)], strict=True))
+        """The arm of each run of rows, and where that starts and ends."""
+        starts = np.flatnonzero(np.diff(self.rows.arm, prepend=-1)).tolist()
+        return [(self.rows.arm[at], at, end) for at, end in pairwise([*starts, len(self.rows)])]
 
 
 class Target:

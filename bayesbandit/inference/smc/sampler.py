@@ -190,7 +190,7 @@ class Sampler:
     """Each method returns new particles with statistics, or raises ``CollapseError``.
 
     One that ``is_local`` does not first try independent draws. ``peaks`` are the watch's, to
-    jump between. Each step is charged to ``budget``. One that ``searches`` ends every path so.
+    jump between. Each step is charged to ``budget``. With ``searches``, every path ends in one.
     """
 
     density: Density
