@@ -146,6 +146,7 @@ def weigh(grid: np.ndarray, rounds: float, caution: float, doubts: np.ndarray) -
     while grid[PLACE, size - 1] == grid[PLACE, size - 2]:
         size -= 1
     places, heights = grid[PLACE, :size], grid[PRIOR, :size] + grid[LIKELIHOOD, :size]
+    # To spare memory, these turn into each cell's doubt, its mass and its highest possible point.
     bends, arches, rises = _shapes(places, heights, rounds, caution)
     top, first, last, total = -np.inf, size, 0, 0.0
     for i in range(size):

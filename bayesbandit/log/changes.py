@@ -108,7 +108,8 @@ def _amend_known(log: Log, batch: Batch) -> Columns:
 def _may_repeat(ids: np.ndarray, places: np.ndarray) -> bool:
     """Sorted hashes rule that out several times faster than a set does."""
     new = hashes_of(pa.array(ids[places == UNKNOWN], pa.large_string()))
-    return not all(np.diff(np.sort(own)).all() for own in (places[places != UNKNOWN], new))
+    # A text with nothing to hash has NaN, which rules nothing out.
+    return not all((np.diff(np.sort(own)) > 0).all() for own in (places[places != UNKNOWN], new))
 
 
 def _completed(log: Log, batch: Batch, places: np.ndarray) -> Columns:

@@ -67,7 +67,8 @@ def world_from_table(
                 f"The mean reward {means[is_bad][0]:g} is no probability. Give trials= or noise=.",
                 row=int(is_bad.argmax()),
             )
-        refuse_rows(bool(trials) and totals[amounts[-1]] < 0, f"{trials!r} is negative.")
+        if trials:
+            refuse_rows(totals[trials] < 0, f"{trials!r} is negative.")
         keys = {"experiment": label_texts(sheet[experiment]), "arm": label_texts(sheet[arm])}
         frame = pd.DataFrame(keys).assign(mean=means, trials=totals[trials] if trials else np.inf)
         if trials and check_sums:
