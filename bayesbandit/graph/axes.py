@@ -17,7 +17,6 @@ from pytensor.tensor.sort import ArgSortOp, SortOp
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from bayesbandit.graph.nodes import core_op, indices_of, static_shape
-from bayesbandit.graph.simplify import simplify
 
 
 def source_axes(node: Apply, axis: int) -> dict[int, int] | None:
@@ -110,9 +109,11 @@ class Picker:
         if axis >= ndim:
             return None
         picked: list[Variable] = []
-        for index in simplify([pt.atleast_Nd(index, n=ndim) for index in indices]):
+        for index in indices:
+            is_known = isinstance(index, Constant)
+            index = pt.atleast_Nd(np.array(index.data, ndmin=ndim) if is_known else index, n=ndim)
             every = np.arange(static_shape(source)[len(picked)])
-            is_full = isinstance(index, Constant) and index.data.shape[axis] == len(every) > 1
+            is_full = is_known and index.data.shape[axis] == len(every) > 1
             if is_full and np.array_equal(index.data.ravel(), every):
                 source = self(source, len(picked))
             else:

@@ -35,10 +35,12 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+from pytensor.tensor.special import LogSumExp
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, unflatten_index_variables
 from scipy import linalg
 
 from bayesbandit.errors import ModelError
+from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import Reference, inner_graph, positions_in, static_shape
 from bayesbandit.graph.numpy_ops import numpy_function
 from bayesbandit.graph.pymc_internals import LKJCholeskyCovRV
@@ -193,6 +195,19 @@ def _(op: AdvancedIncSubtensor, node: Apply, *inputs: Variable) -> list[Variable
         return None
     sources = op(places, places.size + positions_in(new).data, *flat_indices)
     return [pt.concatenate([old.ravel(), new.ravel().astype(old.dtype)])[sources]]
+
+
+@batchable.register
+def _(op: LogSumExp, node: Apply, *inputs: Variable) -> list[Variable] | None:
+    """A mixture's few parts are never stacked. Nor does each rewrite guard their sum again."""
+    [x], axes = inputs, op.axis
+    if len(axes) != 1 or not 0 < (length := static_shape(x)[axes[0]]) <= 4:
+        return None
+    total, *others = (Picker(pt.constant(i), {})(x, axes[0]) for i in range(length))
+    for part in others:
+        high, low = pt.maximum(total, part), pt.minimum(total, part)
+        total = pt.switch(pt.isinf(high), high, high + pt.softplus(low - high))
+    return [total]
 
 
 @batchable.register
