@@ -336,9 +336,8 @@ class SamplingEngine(Engine[Sampled]):
 
     def _inspected(self, state: Sampled, stream: Stream) -> tuple[Sampled, bool]:
         """With each block inspected that has run out of slack, and whether one had a rival."""
-        density, (slack, drain, best) = self._density, state.watch
-        drain, has_rivals, n_blocks = drain.copy(), False, len(density.blocks)
-        state = state._replace(watch=Watch(slack, drain, best), past=state.past.joined())
+        density, has_rivals, n_blocks = self._density, False, len(self._density.blocks)
+        state, slack = state._replace(past=state.past.joined()), state.watch.slack
         is_due = (slack < 0).reshape(len(slack) * n_blocks, -1).any(axis=1)
         for index in np.flatnonzero(is_due).tolist():
             (replication, block), sampler = divmod(index, n_blocks), state.sampler
@@ -348,11 +347,8 @@ class SamplingEngine(Engine[Sampled]):
             else:
                 assert sampler is not None
                 draws = sampler.some(index, watch.N_DRAWS)
-            place = replication, density.blocks[block]
             rows = particles.rows_of(density, state.past, index)
-            slack[place], drain[place], found = watch.inspect(
-                density, block, rows, draws, stream.rng
-            )
+            found = watch.inspect(density, block, rows, draws, stream.rng, state.watch, replication)
             is_rivalled = found is not None and (found.peaks is not None or found.is_in_doubt)
             if isinstance(sampler, Walk) and is_rivalled:
                 state = self._as_particles(state, stream, sampler)

@@ -26,7 +26,9 @@ from bayesbandit.schema.rows import Rows
 _OUTLIER = 4.0  # In nats below the best row. Of Student-t rewards, 2% are.
 # Outliers could outweigh the other rows at about half. Scouts go out well before.
 _SUSPICIOUS, _DANGEROUS = 0.25, 0.35
+_STALE = _DANGEROUS - _SUSPICIOUS  # A survey holds until this share of the rounds has changed.
 _RELEVANT = 7.0  # In nats: a mode with a thousandth of the mass.
+_CLOSE = 2.0  # In nats. Weights can follow a change in a mode's mass of this much.
 _BARRIER = 1.0  # A dip of so many nats on the way to a peak makes it another mode.
 _APART = 5.0  # In deviations. Even heavy tails put few draws so far from their own peak.
 _SCOUTS, _CLIMBS = 8, 60
@@ -46,18 +48,21 @@ class Watch(NamedTuple):
     ----------
     drain : ndarray
         The slack that would go if everything were forgotten, since a rival's lag fades too.
+    unsurveyed : ndarray
+        The rounds that have come or gone since scouts last went out.
     best : ndarray
         The highest log likelihood of any round.
     """
 
     slack: np.ndarray
     drain: np.ndarray
+    unsurveyed: np.ndarray
     best: np.ndarray
 
     @classmethod
     def start(cls, replications: int, n_arms: int) -> "Watch":
-        slack, drain = np.zeros((2, replications, n_arms))
-        return cls(slack, drain, np.full((replications, 1), -np.inf))
+        slack, drain, unsurveyed = np.zeros((3, replications, n_arms))
+        return cls(slack, drain, unsurveyed, np.full((replications, 1), -np.inf))
 
     def after(
         self, rows: Rows, fits: np.ndarray | None, discount: float, restores: bool
@@ -70,10 +75,9 @@ class Watch(NamedTuple):
         # Rows that are taken back may have held the present mode up.
         changes = np.where(rows.weight < 0, rows.weight, change * rows.weight)
         np.add.at(slack, places := (np.arange(len(rows))[:, None], rows.arm), changes)
+        np.add.at(counts := np.zeros_like(slack), places, abs(rows.weight))
         # Any of these rows may have led the mode into conflict with the prior.
-        drain = self.drain.copy()
-        np.add.at(drain, places, (_DANGEROUS - _SUSPICIOUS) * abs(rows.weight))
-        return Watch(slack, drain, best)
+        return Watch(slack, self.drain + _STALE * counts, self.unsurveyed + counts, best)
 
 
 class Survey(NamedTuple):
@@ -109,12 +113,20 @@ def can_ignore_arms(density: Density) -> bool:
 
 @np.errstate(all="ignore")
 def inspect(
-    density: Density, block: int, rows: Rows, draws: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, Survey | None]:
-    """The slack and the drain of a block's arms, and a survey if their outliers called for one."""
+    density: Density,
+    block: int,
+    rows: Rows,
+    draws: np.ndarray,
+    rng: np.random.Generator,
+    watch: Watch,
+    replication: int,
+) -> Survey | None:
+    """Renew the slack of a block's arms in place, by a survey if their outliers call for one."""
     arms = density.blocks[block]
+    slacks, drains, unsurveyed = (own[replication, arms[0] : arms[-1] + 1] for own in watch[:3])
     if not len(rows):
-        return np.zeros(len(arms)), np.zeros(len(arms)), None
+        slacks[:] = drains[:] = 0.0
+        return None
     fits = Target(density, block, rows).log_likelihood_by_row(draws)
     losses = np.nanmax(fits) - fits
     outlying = rows.weight * (losses > _OUTLIER).mean(axis=1)
@@ -128,8 +140,12 @@ def inspect(
     if density.model.contexts:
         # A few outliers may be all the rows of some context, so each doubling of them is suspect.
         slack, is_suspicious = np.minimum(slack, outliers), outliers >= 0.5
-    if not (is_suspicious | (can_ignore_arms(density) & (excess > _OUTLIER))).any():
-        return slack, conflict, None
+    is_suspicious |= can_ignore_arms(density) & (excess > _OUTLIER)
+    np.copyto(slacks, slack, where=~is_suspicious)
+    np.copyto(drains, conflict, where=~is_suspicious)
+    # An arm that still has slack can be tipped only through what it shares with the others.
+    if not np.any(is_suspicious & ((slacks < 0) | (unsurveyed.sum() > _STALE * rounds.sum()))):
+        return None
     if density.gradient is None:
         is_in_doubt = bool((outliers > _DANGEROUS * rounds).any())
         found = Survey(draws[:, 0], np.full(len(arms), np.inf), None, is_in_doubt)
@@ -138,10 +154,11 @@ def inspect(
     if found.peaks is None and (is_odd := oddness.min(axis=1) > _OUTLIER / 2).any():
         found = _with_shoulder(found, Target(density, block, rows), draws, is_odd)
     # No row can bring a rival nearer than by the loss of the worst.
-    rate = (1 - _DANGEROUS) / losses.max()
-    margins = (found.lags - _RELEVANT).clip(0) * rate
-    slack = np.minimum(np.maximum(slack, (_DANGEROUS - _SUSPICIOUS) * rounds), margins)
-    return slack, conflict + _RELEVANT * rate * ((margins > 0) & (margins < np.inf)), found
+    leeway = (found.lags - _RELEVANT).clip(np.where(found.lags > -_RELEVANT, _CLOSE, HALF_DIGITS))
+    slack = np.maximum(slack, _STALE * rounds)
+    slacks[:], unsurveyed[:] = np.minimum(slack, leeway * (1 - _DANGEROUS) / losses.max()), 0.0
+    drains[:] = slacks * np.fmax(conflict / slack, (_RELEVANT + excess.clip(0)) / leeway)
+    return found
 
 
 def _oddness(density: Density, block: int, draws: np.ndarray) -> np.ndarray:
@@ -206,15 +223,15 @@ def survey(
     widths = widths * min((np.ptp(scouts, axis=1, keepdims=True) / widths).max(), 1.0)
     fits, masses = _weighed(target, scouts, widths / _SCOUTS, is_free, rng)
     own = fits[..., [n_held]]
-    if lure is not None and _are_elsewhere(draws, *own):
-        peaks = np.dstack([robust_spread(draws), own])
-        return Survey(own[0, :, 0], np.full(len(by_arm), -np.inf), peaks)
     if can_ignore_arms(density):
         whole = _rivals(target, fits[0], n_held)[1]
     of_held, of_free = masses[1:, :n_held], masses[:, n_held:].sum(axis=0)
     arm_lags = np.where(by_arm, of_held[:, :1] - of_held, np.inf)
     lags = np.where(whole, of_free[0] - of_free, np.inf)
     nearest = np.fmin(np.fmin.reduce(arm_lags, axis=1), np.fmin.reduce(lags))
+    if lure is not None and not nearest.min() < _CLOSE and _are_elsewhere(draws, *own):
+        peaks = np.dstack([robust_spread(draws), own])
+        return Survey(own[0, :, 0], np.full(len(by_arm), -np.inf), peaks)
     if not (nearest < _RELEVANT).any():
         return Survey(fits[0, :, n_held], nearest)
     # One more mode has each arm at its best rival, for jumps of single arms to aim at.

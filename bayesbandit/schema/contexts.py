@@ -89,7 +89,7 @@ class Contexts(Fields):
         """
         if context is None and length is None and not self.names:
             return NO_CONTEXT
-        if not self.update_only:
+        if not self.update_only or (type(context) is dict and context.keys() >= {*self.names}):
             return self.one(context) if length is None else self.table(context, length)
         if context is None and not self.needed:
             return self._unknown.copy()
@@ -124,8 +124,9 @@ class Contexts(Fields):
         if context is None and not self.names:
             return NO_CONTEXT
         if type(context) is dict and len(context) == 1 and self._is_plain:
-            # The usual case, one array of floats, needs few of the checks.
+            # The usual case, one float or array of them, needs few of the checks.
             [(name, value)] = context.items()
+            value = np.array(value) if isinstance(value, float) else value
             is_floats = type(value) is np.ndarray and value.dtype == float
             fits = is_floats and value.shape == self.layout.shapes.get(name)
             if fits and np.vdot(value, value) < inf:

@@ -150,6 +150,11 @@ def heavy_tailed(mean, scale):
     pm.StudentT("reward", NU, mu=mean, sigma=scale, **ARM)
 
 
+def inspected(density, rows, draws, rng):
+    due = watch.Watch.start(1, 2).after(rows[None], None, 1.0, False)
+    return watch.inspect(density, 0, rows, draws, rng, due, 0)
+
+
 @pytest.mark.parametrize("width", [4, 9, 30, 100])
 def test_scouts_find_the_later_level_of_a_rare_arm_in_a_long_log(width):
     model = with_shared_scale(lambda: pm.Laplace("mean", 0, width, **ARM), heavy_tailed, 2)
@@ -159,7 +164,7 @@ def test_scouts_find_the_later_level_of_a_rare_arm_in_a_long_log(width):
         rewards, arms = levels + rng.standard_t(NU, len(levels)), 1 * (levels == 1)
         rows = Rows(arms, rewards[:, None], np.empty((len(arms), 0)), np.ones(len(arms)))
         draws = rng.normal([0, gap, 1], [0.01, 0.5, 0.01], (watch.N_DRAWS, 3)).T
-        assert watch.inspect(density, 0, rows, draws, rng)[2].lags[0] < 0
+        assert inspected(density, rows, draws, rng).lags[0] < 0
 
 
 @pytest.mark.slow
@@ -241,7 +246,7 @@ def test_the_watch_sees_draws_that_are_left_in_a_mode_with_no_mass(n_behind):
     rows = Rows(arms, rewards[:, None], np.empty((len(arms), 0)), np.ones(len(arms)))
     draws = rng.normal([0.3, 0, 1], [0.1, 0.4, 0.1], (watch.N_DRAWS, 3)).T
     draws[1, :n_behind] += 20
-    assert watch.inspect(density, 0, rows, draws, rng)[2].peaks is not None
+    assert inspected(density, rows, draws, rng).peaks is not None
 
 
 def test_scouts_weigh_two_close_peaks_from_draws_of_a_vague_prior():

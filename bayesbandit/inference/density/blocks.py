@@ -9,14 +9,13 @@ axis, NumPy's inner loops are long.
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph import Variable
 
+from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import violation
 from bayesbandit.graph.program import BatchShape, Program, compile_batched, compile_gradient
@@ -88,6 +87,12 @@ class Density:
     def may_have_modes(self) -> bool:
         # Without a gradient there is a black box, which might do anything.
         return modes.may_have_modes(self.model) or self.gradient is None
+
+    @cached_property
+    def has_modes_by_arm(self) -> bool:
+        """Whether any modes come of a number that each of several arms has to itself."""
+        is_by_arm = self.local.size == 1 and self.shared.size and self.gradient
+        return bool(is_by_arm) and not modes.may_have_modes(self.model, self.local.shapes)
 
     @cached_property
     def is_smooth(self) -> bool:
@@ -218,19 +223,12 @@ def _nothing(*inputs: Any) -> list[np.ndarray]:
     return []
 
 
-@dataclass
-class _Chunk:
+class _Chunk(NamedTuple):
     """So few rows that their temporaries stay in the processor's cache."""
 
-    rows: Rows
-    power: float
+    arms: np.ndarray
+    exponents: np.ndarray
     columns: list[np.ndarray]
-
-    @cached_property
-    def runs(self) -> list[tuple[int, int, int]]:
-        """The arm of each run of rows, and where that starts and ends."""
-        starts = np.flatnonzero(np.diff(self.rows.arm, prepend=-1)).tolist()
-        return [(self.rows.arm[at], at, end) for at, end in pairwise([*starts, len(self.rows)])]
 
 
 class Target:
@@ -247,8 +245,8 @@ class Target:
     ) -> None:
         self.density, self.block, self.tables = density, block, tables
         self.power, self.bridge = power, bridge
-        self._factors = [(rows, 1.0) for rows in tables[:-1]]
-        self._factors += [(rows, power) for rows in tables[-1:] if power]
+        self._factors = [*tables[:-1]]
+        self._factors += [rows.with_weight(power * rows.weight) for rows in tables[-1:] if power]
         self._chunked: dict[int, list[_Chunk]] = {}
         self.evaluations: Counter[str] = Counter()
         self._arms, self._bridge = density.blocks[block][:, None], np.array(bridge, dtype=float)
@@ -280,7 +278,7 @@ class Target:
         total = np.zeros(particles.shape[1])
         for chunk, inputs in self._chunks(*self._views(particles), particles.shape[1]):
             [values] = self.density.log_density[2](*inputs)
-            total += chunk.power * _weighted_sum(chunk.rows.weight, values)
+            total += _weighted_sum(chunk.exponents, values)
         return total
 
     def log_likelihood_by_row(self, particles: np.ndarray) -> np.ndarray:
@@ -288,7 +286,7 @@ class Target:
         program, n = self.density.log_density[2], particles.shape[1]
         chunks = self._chunks(*self._views(particles), n)
         return np.vstack(
-            [program(*inputs)[0] + np.zeros((len(own.rows), n)) for own, inputs in chunks]
+            [program(*inputs)[0] + np.zeros((len(own.arms), n)) for own, inputs in chunks]
         )
 
     def gradient(self, particles: np.ndarray) -> np.ndarray:
@@ -306,13 +304,11 @@ class Target:
             for total, slope in zip(shared_slope + local_slope, slopes, strict=True):
                 total += slope
         for chunk, inputs in self._chunks(shared, local, particles.shape[1]):
-            slopes = [
-                own if chunk.power == 1 else chunk.power * own for own in row_program(*inputs)
-            ]
+            slopes = row_program(*inputs)
             for total, slope in zip(shared_slope, slopes, strict=False):
                 total += slope
             for total, slope in zip(local_slope, slopes[len(shared) :], strict=True):
-                self._add_by_arm(total, slope, chunk)
+                self._add_by_arm(total, slope, chunk.arms, None)
         gradient[~np.isfinite(gradient)] = 0.0
         return gradient
 
@@ -333,11 +329,11 @@ class Target:
             terms[1:] = programs[1](*shared, *local, self._arms, self._bridge)[0]
         for chunk, inputs in self._chunks(shared, local, particles.shape[1]):
             [values] = programs[2](*inputs)
-            exponents = chunk.power * chunk.rows.weight if is_weighted else np.ones(len(chunk.rows))
+            exponents = chunk.exponents if is_weighted else np.ones(len(chunk.arms))
             if len(self._arms) == 1 or not (local and is_by_arm):
                 terms[1] += _weighted_sum(exponents, values)
             else:
-                self._add_by_arm(terms[1:], values * exponents[:, None], chunk)
+                self._add_by_arm(terms[1:], values, chunk.arms, exponents)
         return terms
 
     def _views(self, particles: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -353,22 +349,34 @@ class Target:
     ) -> Iterator[tuple[_Chunk, list[np.ndarray]]]:
         if (width := min(n_particles, IN_CACHE // 4)) not in self._chunked:
             self._chunked[width] = [
-                _Chunk(part := rows[some], power, self.density.columns(part))
-                for rows, power in self._factors
-                for some in pieces(len(rows), width, IN_CACHE)
+                _Chunk(part.arm, part.weight, self.density.columns(part))
+                for rows in self._factors
+                for part in map(rows.__getitem__, pieces(len(rows), width, IN_CACHE))
             ]
         for chunk in self._chunked[width]:
-            own = local if len(self._arms) == 1 else [v[chunk.rows.arm] for v in local]
+            own = local if len(self._arms) == 1 else [v[chunk.arms] for v in local]
             yield chunk, shared + own + chunk.columns
 
-    def _add_by_arm(self, totals: np.ndarray, values: np.ndarray, chunk: _Chunk) -> None:
+    def _add_by_arm(
+        self, totals: np.ndarray, values: np.ndarray, arms: np.ndarray, weights: np.ndarray | None
+    ) -> None:
+        """Both are shaped (arm or row, particle, ...), and a view of ``totals`` is changed."""
         if len(self._arms) == 1:
             totals += values
             return
-        if values.shape != (shape := chunk.rows.shape + totals.shape[1:]):
+        if values.shape != (shape := arms.shape + totals.shape[1:]):
             values = np.broadcast_to(values, shape)
-        for arm, start, end in chunk.runs:
-            totals[arm] += values[start] if end == start + 1 else np.add.reduce(values[start:end])
+        totals = totals.reshape(*totals.shape[:2], -1, copy=False).transpose(2, 0, 1)
+        values = values.reshape(*shape[:2], -1).transpose(2, 0, 1)
+        _add_rows(totals, np.ascontiguousarray(values), arms, weights)
+
+
+@kernel()
+def _add_rows(totals: np.ndarray, values: np.ndarray, arms: np.ndarray, weights: Any) -> None:
+    for j, row in np.ndindex(values.shape[:2]):
+        arm, weight = np.uint64(arms[row]), 1.0 if weights is None else weights[row]
+        for i in range(values.shape[2]):
+            totals[j, arm, i] += weight * values[j, row, i]
 
 
 def _weighted_sum(counts: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 A wrong yes costs only time.
 """
 
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -43,18 +44,19 @@ _FLATTENING = 0.1  # At this power of the density, that mode has a third of the 
 _SURVEY_DRAWS = 20_000
 
 
-def prior_has_modes(model: ModelGraph) -> bool:
+def prior_has_modes(model: ModelGraph, apart_from: Container[str] = ()) -> bool:
     """False only if every variable is of a continuous family that has one mode."""
     return not all(
         type(family := _family(rv)).__module__ in _PLAIN_MODULES
         and not (is_discrete(rv) or isinstance(family, pm.Interpolated))
         for rv in model.latents
+        if rv.name not in apart_from
     )
 
 
-def may_have_modes(model: ModelGraph) -> bool:
+def may_have_modes(model: ModelGraph, apart_from: Container[str] = ()) -> bool:
     """Whether the prior may have several, or parameters far apart may predict the same rewards."""
-    return prior_has_modes(model) or bool(model.source.potentials) or _folds(model)
+    return prior_has_modes(model, apart_from) or bool(model.source.potentials) or _folds(model)
 
 
 def can_ignore_outliers(model: ModelGraph) -> bool:

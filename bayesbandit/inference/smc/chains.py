@@ -180,11 +180,13 @@ def _diverges(
 
 
 def _fork(cloud: Cloud, sampler: Sampler, rows: Rows) -> Result | None:
-    # Jumps can weigh the modes that the watch has found, but no others.
-    is_watched = sampler.peaks is not None and not sampler.density.may_have_modes
-    if may_have_modes(sampler.density, cloud, sampler.block) and not is_watched:
+    density, population = sampler.density, cloud.populations[sampler.block]
+    # Jumps can weigh the modes that the watch has found, and those of single numbers.
+    can_weigh = sampler.peaks is not None and not density.may_have_modes
+    can_weigh |= density.has_modes_by_arm and not population.is_in_doubt
+    if may_have_modes(density, cloud, sampler.block) and not can_weigh:
         return None
-    live, log_weights = weighted(sampler.density, cloud, sampler.block, rows)
+    live, log_weights = weighted(density, cloud, sampler.block, rows)
 
     def has_ancestors(particles: Particles) -> bool:
         return bool(np.isin(particles.position[0], live.position[0]).any())
@@ -198,9 +200,12 @@ def _fork(cloud: Cloud, sampler: Sampler, rows: Rows) -> Result | None:
             small = replace(small, is_local=total.sweeps >= _MOST_SWEEPS / 2)
             particles, info = small.move(particles, np.zeros(particles.size), rows)
             total = total.then(info)
+        particles = small.among_peaks(particles, rows) if particles.is_multimodal else particles
         particles, info = sampler.search(particles, np.zeros(particles.size), rows, _BATCH)
         has_mixed, total = max(total.memory, info.memory) < HALF_FORGOTTEN, total.then(info)
-        has_news = sampler.peaks is None and (total.discoveries or particles.is_multimodal)
+        has_news = sampler.peaks is None and (
+            total.discoveries or particles.is_multimodal > can_weigh
+        )
         if has_mixed and not (has_news or has_ancestors(particles)):
             return particles, total
     return None

@@ -125,44 +125,42 @@ def propose(
     ``chosen`` is (site, particle). Returns the proposal, shaped (coordinate, site, particle), and
     log q(current) - log q(proposal). Without landmarks, one kernel spans all the points.
     """
-    n = points.shape[-1]
-    half, fixed = n // 2, None if landmarks is None else _place(landmarks, _CENTRES // 2, rng)
-    proposals, ratios = [], []
-    for own, other in (slice(half), slice(half, n)), (slice(half, n), slice(half)):
-        if fixed is None:
-            centres, widths = robust_spread(points[..., other])
-        else:
-            centres, widths = np.concatenate([_place(points[..., other], _CENTRES, rng), fixed], -1)
-        widths = np.maximum(widths, resolution(centres) + _DISCRETE_WIDTH * is_discrete[..., None])
-        groups = chosen[:, own]
-        picked = rng.integers(centres.shape[-1], size=groups.shape)
-        levels = rng.uniform(-1, 1, (len(points), *groups.shape))
-        steps = levels * np.sqrt(2 / (1 - levels**2))  # The quantiles of that Student-t.
-        proposals.append(centres[:, groups, picked] + widths[:, groups, picked] * steps)
-        current = points[:, groups, np.arange(n)[own]]
-        ratios.append(np.empty(groups.shape))
-        arrays = current, proposals[-1], groups, centres, 1 / widths
-        _density_ratios(*map(np.ascontiguousarray, arrays), ratios[-1])
-    return np.concatenate(proposals, axis=-1), np.log(np.concatenate(ratios, axis=-1))
+    others = np.flip(_halves(points), axis=1)
+    if landmarks is None:
+        centres, widths = robust_spread(others)
+    else:
+        fixed = _placed(landmarks[:, None], _CENTRES // 2, rng).repeat(2, axis=2)
+        centres, widths = np.concatenate([_placed(others, _CENTRES, rng), fixed], axis=-1)
+    least = resolution(centres) + _DISCRETE_WIDTH * is_discrete[:, None, :, None]
+    levels, ratios = rng.uniform(-1, 1, (len(points), *chosen.shape)), rng.random(chosen.shape)
+    steps = levels * np.sqrt(2 / (1 - levels**2))  # The quantiles of that Student-t.
+    arrays = points, chosen, centres, 1 / np.maximum(widths, least)
+    _draw(*map(np.ascontiguousarray, arrays), steps, ratios)
+    return steps, np.log(ratios)
 
 
 @kernel(error_model="numpy", fastmath={"reassoc", "contract"})
-def _density_ratios(
-    current: np.ndarray,
-    proposed: np.ndarray,
+def _draw(
+    points: np.ndarray,
     groups: np.ndarray,
     centres: np.ndarray,
     sharpness: np.ndarray,
+    steps: np.ndarray,
     ratios: np.ndarray,
 ) -> None:
-    """Centres are the inner loop, which has no branch and so runs on whole vectors."""
-    heights, here, there = np.empty((3, centres.shape[2]))
+    """``steps`` become proposals. ``ratios`` begin as uniform draws, which pick their centres.
+
+    Centres are the inner loop, which has no branch and so runs on whole vectors.
+    """
+    heights, here, there = np.empty((3, centres.shape[3]))
     for site, i in np.ndindex(groups.shape):
-        group = groups[site, i]
+        half, group = np.uint64(2 * i >= groups.shape[1]), np.uint64(groups[site, i])
+        picked = np.uint64(ratios[site, i] * len(heights))
         for j in range(len(centres)):
-            old, new, unit = current[j, site, i], proposed[j, site, i], 1 / sharpness[j, group, 0]
+            old, unit = points[j, group, i], 1 / sharpness[j, half, group, picked]
+            new = steps[j, site, i] = centres[j, half, group, picked] + unit * steps[j, site, i]
             for k in range(len(heights)):
-                at, by = centres[j, group, k], sharpness[j, group, k]
+                at, by = centres[j, half, group, k], sharpness[j, half, group, k]
                 heights[k] = (heights[k] if j else 1.0) * by * unit
                 here[k] = (here[k] if j else 1.0) * (1 + ((old - at) * by) ** 2 / 2)
                 there[k] = (there[k] if j else 1.0) * (1 + ((new - at) * by) ** 2 / 2)
@@ -174,15 +172,32 @@ def _density_ratios(
         ratios[site, i] = above / below if above / below < np.inf else 0.0
 
 
-def _place(points: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """Some of the points, and the mean distance from each to its nearest neighbours."""
-    candidates = points[..., rng.permutation(points.shape[-1])[:_CANDIDATES]]
-    gaps = np.abs(candidates[..., :count, None] - candidates[..., None, :])
-    distances = np.square(gaps / (gaps.mean(axis=(2, 3), keepdims=True) + 1 / HUGE)).sum(axis=0)
-    # A centre is no neighbour of itself, nor is a copy that resampling left.
-    nearest = np.where(distances > 0, distances, np.inf).argsort()[None, ..., :_NEIGHBOURS]
-    is_used = np.arange(_NEIGHBOURS) <= np.arange(count)[:, None] % _NEIGHBOURS
-    return candidates[..., :count], np.take_along_axis(gaps, nearest, -1).mean(-1, where=is_used)
+def _placed(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Some of the points, and then the mean distance from each to its nearest neighbours."""
+    candidates = points.take(rng.permutation(points.shape[-1])[:_CANDIDATES], axis=-1)
+    scales = np.abs(candidates - candidates.mean(axis=-1, keepdims=True)).mean(axis=-1)
+    placed = np.stack([candidates[..., :count], np.zeros((*scales.shape, count))])
+    _add_widths(candidates, 1 / (scales + 1 / HUGE), placed[1])
+    return placed
+
+
+@kernel(error_model="numpy")
+def _add_widths(candidates: np.ndarray, sharpness: np.ndarray, widths: np.ndarray) -> None:
+    distances = np.empty(candidates.shape[3])
+    for half, group, i in np.ndindex(widths.shape[1:]):
+        distances[:], n_used = 0.0, 1 + i % _NEIGHBOURS
+        for j, by in enumerate(sharpness[:, half, group]):
+            own = candidates[j, half, group]
+            for k in range(len(own)):
+                distances[k] += ((own[k] - own[i]) * by) ** 2
+        for _ in range(n_used):
+            nearest, least = i, np.inf
+            for k, distance in enumerate(distances):
+                # A centre is no neighbour of itself, nor is a copy that resampling left.
+                nearest, least = (k, distance) if 0 < distance < least else (nearest, least)
+            distances[nearest] = 0.0
+            for j, own in enumerate(candidates[:, half, group]):
+                widths[j, half, group, i] += abs(own[nearest] - own[i]) / n_used
 
 
 def clusters(position: np.ndarray) -> np.ndarray | None:

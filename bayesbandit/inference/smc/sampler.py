@@ -294,7 +294,7 @@ class Sampler:
                 particles, info = self.add(particles, np.zeros(n), rows[:0], rows)
                 total = total._replace(log_evidence=0.0).then(info)
                 if least_size:
-                    particles = self._among_peaks(particles, rows)
+                    particles = self.among_peaks(particles, rows)
                     particles, info = self.search(particles, np.zeros(n), rows, max(n, least_size))
                     total = total.then(info)
                 return particles, total
@@ -312,7 +312,7 @@ class Sampler:
     def draw_reference(self, n: int) -> np.ndarray:
         return self.density.draw_reference(n, self.rng)[self.block].copy()
 
-    def _among_peaks(self, particles: Particles, rows: Rows) -> Particles:
+    def among_peaks(self, particles: Particles, rows: Rows) -> Particles:
         """Tempering can end in a mode that only a joint move of several coordinates would leave."""
         density = self.density
         may_be_caught = density.can_ignore_outliers or density.prior_has_modes
