@@ -86,9 +86,12 @@ class Marginals(NamedTuple):
             x = back(there(quantile(*distinct.shapes, special.ndtr(_FOUR))) @ _CUBIC)
         else:
             x = quantile(*distinct.shapes, levels)
-        table = np.sort(distinct.value(x))
-        if not np.isfinite(table).all() or ((np.diff(table) == 0) @ np.diff(levels)).max() > _TIED:
+        if not np.isfinite(table := distinct.value(x)).all():
             return None
+        if not (table[:, 1:] > table[:, :-1]).all():
+            table.sort()
+            if ((np.diff(table) == 0) @ np.diff(levels)).max() > _TIED:
+                return None
 
         leaders = np.where(available, table[rows, len(levels) // 2], -np.inf).argmax(axis=1)
         chances, losses, means = np.zeros(rows.shape), np.zeros((len(rows), 1)), self.mean()
@@ -114,28 +117,31 @@ def _sweep(
     each raises the log of its CDF there, which treats equal arms equally. The leader's loss is the
     area between its CDF and the maximum's.
     """
-    last = len(logs) - 1
+    last, one = np.uint64(len(logs) - 1), np.uint64(1)
+    places, (heights, rises) = np.empty(len(arms), np.uint64), np.empty((2, len(arms)))
     for r, leader in enumerate(leaders):
-        places = np.zeros(rows.shape[1], np.int64)
-        heights, rises = np.zeros(len(places)), np.zeros(len(places))
+        places[:], heights[:] = 0, 0.0
         x = before = table[rows[r, leader], 0]
-        law = gap = 0.0
+        law = gap = own = 0.0
         while x < np.inf:
             following, rise, total = np.inf, 0.0, 0.0
-            for arm in arms:
-                row, j = rows[r, arm], int(places[arm])
-                while j < last and table[row, j + 1] <= x:
-                    j += 1
-                height = 0.0
-                if j < last:
-                    share = max(x - table[row, j], 0.0) / (table[row, j + 1] - table[row, j])
-                    height = logs[j] + (share * (logs[j + 1] - logs[j]) if share > 0 else 0.0)
-                    following = min(following, float(table[row, min(j + 2, last)]))
-                places[arm], rises[arm], heights[arm] = j, height - heights[arm], height
-                rise, total = rise + float(rises[arm]), total + height
+            for k in range(len(arms)):
+                row, j = np.uint64(rows[r, np.uint64(arms[k])]), places[k]
+                # The usual two steps are taken without a branch, which could not be predicted.
+                for _ in range(2):
+                    j = min(j + np.uint64(table[row, j + one] <= x), last - one)
+                while j + one < last and table[row, j + one] <= x:
+                    j += one
+                low, high, end = table[row, j], table[row, j + one], min(j + one + one, last)
+                share = 1.0 if x >= high else max(x - low, 0.0) / (high - low)
+                height = logs[j] + share * (logs[j + one] - logs[j])
+                following = min(following, float(table[row, end]) if x < high else np.inf)
+                places[k], rises[k], heights[k] = j, height - heights[k], height
+                rise, total = rise + float(rises[k]), total + height
+                own = height if arms[k] == leader else own
             mass, law = np.exp(total) - law, np.exp(total)
             if x > before and rise > 0:
-                for arm in arms:
-                    chances[r, arm] += mass / rise * rises[arm]
-            losses[r, 0] += (x - before) * (gap + np.exp(heights[leader]) - law) / 2
-            before, x, gap = x, following, np.exp(heights[leader]) - law
+                for k in range(len(arms)):
+                    chances[r, np.uint64(arms[k])] += mass / rise * rises[k]
+            losses[r, 0] += (x - before) * (gap + np.exp(own) - law) / 2
+            before, x, gap = x, following, np.exp(own) - law
