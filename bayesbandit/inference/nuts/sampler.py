@@ -34,6 +34,7 @@ GROWTH = 3
 _LEAST_RECENT, _MOST_RECENT = 32, 96  # For a new metric, from each chain.
 _BATCH = 2 * FORGETTING  # Two blocks, whose spread gives the error.
 _BURN_IN = 8  # Chains beyond the fourth share their start with another.
+_CATCHING_UP = 3  # A shift that takes more transitions than these calls for new tuning.
 _RECYCLED = 4  # The draws from each trajectory. More would tell next to nothing.
 _MOST_CARE = 4  # What diverges with steps that were shortened so often is too sharp for any.
 
@@ -63,6 +64,7 @@ class Nuts:
 
     def __init__(self, problem: Problem, density: JointDensity) -> None:
         self._problem, self.density = problem, density
+        self._in_reach = NEARBY**_CATCHING_UP + density.size
 
     def started(
         self, rows: Rows, watches_parameters: bool, stream: Stream, warm: Walk | None
@@ -104,7 +106,7 @@ class Nuts:
         target = JointTarget(self.density, features)
         turn, owed = len(recent) % N_CHAINS, min(extra, FORGETTING)
         run = chains.run(target, chains.points[turn], 1 + owed, stream, _LIVE_RATE)
-        if not (shift := chains.shift(run[1][0], turn)) <= NEARBY**3 + self.density.size:
+        if not (shift := chains.shift(run[1][0], turn)) <= self._in_reach:
             chains, recent, turn = settled(chains, target, stream), (), 0
             run = chains.run(target, chains.points[turn], 1, stream)
         elif shift > NEARBY:
@@ -124,8 +126,9 @@ class Nuts:
     def free_draws(self, walk: Walk, n: int, stream: Stream) -> np.ndarray:
         """In PyMC's unconstrained coordinates, shaped (draw, coordinate)."""
         target = JointTarget(self.density, walk.features)
-        chains = settled(walk.chains, target, stream)
-        points = chains.advanced(target, n // N_CHAINS, stream)[1].points.reshape(n, -1)
+        chains = settled(walk.chains, target, stream, self._in_reach)
+        trace = chains.advanced(target, _CATCHING_UP + n // N_CHAINS, stream)[1]
+        points = trace.points[:, _CATCHING_UP:].reshape(n, -1)
         return self.density.coordinates.converted(points, chains.mask, 0 * chains.mask)
 
     def chains(self, walk: Walk, seed: int) -> Chains:

@@ -67,10 +67,12 @@ def _is_moving(trace: Trace) -> bool:
     return bool(trace.stat("acceptance_rate").mean() > ACCEPTANCE / 2)
 
 
-def settled(chains: Ensemble, target: JointTarget, stream: Stream) -> Ensemble:
-    """Chains that were at home under other rows, moved to these."""
+def settled(
+    chains: Ensemble, target: JointTarget, stream: Stream, allowed: float = NEARBY
+) -> Ensemble:
+    """Chains that were at home under other rows, moved to these unless the shift is ``allowed``."""
     slopes = np.array([target(p, chains.mask)[1] for p in chains.points])
-    if chains.shift(slopes) <= NEARBY:
+    if chains.shift(slopes) <= allowed:
         return chains
     if not (chains := chains.curved(target)).shift(slopes) <= _FAR * target.density.size:
         chains = _descended(target, chains.points, chains.mask, stream)
