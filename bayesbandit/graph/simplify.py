@@ -205,7 +205,8 @@ def _(op: LogSumExp, node: Apply, *inputs: Variable) -> list[Variable] | None:
         return None
     total, *others = (Picker(pt.constant(i), {})(x, axes[0]) for i in range(length))
     for part in others:
-        high, low = pt.maximum(total, part), pt.minimum(total, part)
+        # At a tie each gives its whole gradient to its first input, so those must differ.
+        high, low = pt.maximum(total, part), pt.minimum(part, total)
         total = pt.switch(pt.isinf(high), high, high + pt.softplus(low - high))
     return [total]
 

@@ -278,3 +278,40 @@ def test_a_fit_from_the_prior_leaves_a_pool_that_has_given_up_on_two_arms():
     draws = refit(density, rows, seed=0).parameters
     # Four fits that are each worth 250 draws give a share to within 0.016.
     assert np.mean(draws[:, 1] > 50) == pytest.approx(exact, abs=0.016)
+
+
+def test_a_look_forks_where_each_arm_has_modes_of_its_own():
+    """Single rows take an arm to the prior's rare part, which at first held no particle."""
+
+    def prior():
+        parts = [pm.Normal.dist(0, 0.5), pm.Normal.dist(3, 0.3)]
+        return pm.Mixture("mean", [0.999, 0.001], parts, **ARM)
+
+    model = with_shared_scale(prior, lambda *parts: pm.Normal("reward", *parts, **ARM), 3)
+    arms, rewards = np.arange(15) % 3, np.tile([2.7, 0, 0.5], 5) + np.repeat([0, 1, -1, 1, -1], 3)
+    grid, logs = np.linspace(-5, 6, 1101), np.linspace(-2, 2, 81)
+    density = 0.999 * stats.norm.pdf(grid, 0, 0.5) + 0.001 * stats.norm.pdf(grid, 3, 0.3)
+    fits = stats.norm.logpdf(rewards[:, None], grid, np.exp(logs)[:, None, None])
+    joint = np.log(density) + fits.reshape(len(logs), 5, 3, -1).sum(axis=1)
+    chances = special.softmax(special.logsumexp(joint, axis=2).sum(axis=1) - 2 * logs**2)
+    exact = chances @ special.softmax(joint[:, 0], axis=1) @ (grid > 2)
+    bandit = bb.Bandit(model, random_seed=0)
+    for arm, reward in zip(arms, rewards, strict=True):
+        bandit.update(arm, reward)
+    tree = bandit.posterior()
+    assert not tree["sample_stats"]["from_prior"].any()
+    drawn = (tree["posterior"]["mean"][..., 0] > 2).mean()
+    assert drawn == pytest.approx(exact, abs=4.5 * np.sqrt(exact * (1 - exact) / 1000))
+
+
+def test_scouts_stay_home_until_the_suspicious_arm_or_a_share_of_all_rounds_has_changed():
+    model = with_shared_scale(lambda: pm.Normal("mean", 0, 20, **ARM), heavy_tailed, 2)
+    density, rng = density_of(read_model(model)), np.random.default_rng(0)
+    levels = np.r_[[20] * 14, [0] * 26, [1] * 100]
+    rewards, arms = levels + rng.standard_t(NU, len(levels)), 1 * (levels == 1)
+    rows = Rows(arms, rewards[:, None], np.empty((len(arms), 0)), np.ones(len(arms)))
+    draws = rng.normal([0, 0, 1], [0.1, 0.2, 0.1], (watch.N_DRAWS, 3)).T
+    state = watch.Watch.start(1, 2)
+    for new, is_due in (rows, True), (rows[-5:], False), (rows[-15:], True), (rows[:5], True):
+        state = state.after(new[None], None, 1.0, False)
+        assert (watch.inspect(density, 0, rows, draws, rng, state, 0) is not None) == is_due

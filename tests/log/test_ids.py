@@ -39,6 +39,13 @@ def test_a_cumulative_export_gives_the_posterior_of_its_last_state(inference, di
     np.testing.assert_allclose(bandit.view().log.tally().pulls, [[7 * discount, 4 + discount]])
 
 
+@pytest.mark.parametrize("name", ["a", "\x01", "\x01\x02"])
+def test_an_id_that_comes_twice_in_a_batch_keeps_its_last_row(name):
+    bandit = bb.Bandit(MODEL)
+    bandit.update_from(table((name, "A", 0), ("b", "B", 0), (name, "A", 1)), id="id")
+    assert bandit.history["reward"].tolist() == [1, 0]
+
+
 def test_views_and_copies_stay_as_they_were():
     bandit = bb.Bandit(MODEL, bb.UCB1())
     bandit.update_from(table((1, "A", 0), (2, "B", 0)), id="id")

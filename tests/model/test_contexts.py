@@ -67,6 +67,17 @@ def test_a_context_can_be_a_dict_a_row_or_a_frame():
         contexts.one({"where": 0, "x": 1.0})
 
 
+@pytest.mark.parametrize("x", [0.5, np.float64(0.5), np.array(0.5)])
+def test_a_lone_float_is_read_and_checked_like_any_context(x):
+    with pm.Model(coords={"arm": ["A", "B"]}) as model:
+        pm.Normal("reward", pm.Normal("slope", **ARM) * pm.Data("x", 0.0), **ARM)
+    contexts = read_model(model, ["x"]).contexts
+    assert contexts.one({"x": x}).tolist() == [[0.5]]
+    for unfit in {"x": np.nan * x}, {"x": np.inf * x}, {"y": x}:
+        with pytest.raises(bb.DataError, match=r"'[xy]'"):
+            contexts.one(unfit)
+
+
 def watching():
     """Conversions come after an Exponential delay, and the value is the chance of one at last."""
     with pm.Model(coords={"arm": ["A", "B"]}) as model:

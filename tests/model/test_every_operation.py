@@ -15,7 +15,7 @@ from pytensor.raise_op import Assert
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
-from scipy import sparse
+from scipy import sparse, special
 
 from bayesbandit.graph import numpy_ops, program
 from bayesbandit.graph.algebra import Intervals, is_affine
@@ -234,3 +234,14 @@ def test_the_gradient_of_a_join_has_no_loop_over_the_batch():
     with mock.patch.object(numpy_ops, "performed", wraps=numpy_ops.performed) as performed:
         assert compile_gradient({x: (None,)}, total, [x])
     assert not [call for call in performed.call_args_list if isinstance(call.args[0].op, Blockwise)]
+
+
+@pytest.mark.parametrize("n_parts", [1, 2, 3, 4, 5])
+def test_the_log_of_a_few_parts_and_its_slope_hold_at_the_edges(n_parts):
+    x = pt.tensor(dtype="float64", shape=(n_parts,))
+    points = np.array([*product([-np.inf, -800, 0.0, 0.5, 800], repeat=n_parts)])
+    [total] = simplify([pt.logsumexp(x, axis=0)])
+    [found] = compile_batched({x: (None,)}, [total])(points)
+    np.testing.assert_allclose(found, special.logsumexp(points, axis=1))
+    [slopes] = compile_gradient({x: (None,)}, total, [x])(points[1:])
+    np.testing.assert_allclose(slopes, special.softmax(points[1:], axis=1), atol=1e-12)

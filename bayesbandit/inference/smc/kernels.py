@@ -27,6 +27,7 @@ _WORTHWHILE = 0.3  # Independent draws that are accepted this often cost less th
 _UNMOVED = _WORTHWHILE / 2  # They are repeated until at most this share has not moved.
 _PCN_STEPS = 8  # Without gradients, so many small steps stand in for one trajectory.
 _LARGEST_JUMP = 12  # A kernel density estimate is useless in more dimensions.
+_MOST_AT_ONCE = 12  # With more coordinates, few independent draws of them all are accepted.
 
 
 class Evaluated(NamedTuple):
@@ -78,7 +79,7 @@ def independent_or(local: Kernel) -> Kernel:
 
     def kernel(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
         density, infos, unmoved, rate = state.target.density, list[Info](), 1.0, 1.0
-        has_many_arms = density.local.size == 1 and density.block_size > _LARGEST_JUMP
+        has_many_arms = density.local.size == 1 and density.block_size > _MOST_AT_ONCE
         is_by_arm = has_many_arms and state.target.is_separable and settings.is_first_try
         while rate > _WORTHWHILE and unmoved > _UNMOVED:
             state, more = (_in_turn if is_by_arm else _at_once)(state, settings, rng)
