@@ -27,6 +27,11 @@ def two_modes():
     pm.Normal("reward", pm.Mixture("theta", [0.3, 0.7], parts, **ARM), **ARM)
 
 
+def narrow_and_wide():
+    parts = [pm.MvNormal.dist(np.full(3, c), v * np.eye(3)) for c, v in [(-9.0, 0.01), (9.0, 4)]]
+    pm.Normal("reward", pm.Mixture("theta", [0.4, 0.6], parts, **ARM), **ARM)
+
+
 def counts():
     pm.Normal("reward", pm.Poisson("n", pm.Gamma("rate", 4, 1), **ARM), **ARM)
 
@@ -44,6 +49,7 @@ def counts():
         (kernels.jump_shared, hierarchy),
         (kernels.jump_block, hierarchy),
         (kernels.reflect, two_modes),
+        (kernels.reflect, narrow_and_wide),
         (partial(kernels.swap, np.tile([[[-9.1, 6.0]], [[0.9, 1.1]]], (3, 1))), two_modes),
     ],
 )

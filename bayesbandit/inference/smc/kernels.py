@@ -6,8 +6,8 @@
 - ``non_centred`` runs a kernel on the non-centred form of a hierarchy. Taking turns with the
   centred form is interweaving (Yu and Meng 2011, "To center or not to center").
 - The jumps redraw a few coordinates, as far away as another mode if there is one.
-- ``reflect`` swaps two modes of like shape, in any number of dimensions, and ``swap`` two whose
-  shapes are roughly known.
+- ``reflect`` swaps two modes that hold particles, in any number of dimensions, and ``swap`` two
+  that the watch has found.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesbandit.inference.density.blocks import Target
+from bayesbandit.inference.density.modes import robust_spread
 from bayesbandit.inference.nuts.kernel import DIVERGENT_ENERGY
 from bayesbandit.inference.smc.proposals import Whitening, clusters, propose
 
@@ -27,6 +28,7 @@ _WORTHWHILE = 0.3  # Independent draws that are accepted this often cost less th
 _UNMOVED = _WORTHWHILE / 2  # They are repeated until at most this share has not moved.
 _PCN_STEPS = 8  # Without gradients, so many small steps stand in for one trajectory.
 _LARGEST_JUMP = 12  # A kernel density estimate is useless in more dimensions.
+_CHANCE = 2.0  # The log ratio of two widths from n draws each is seldom off by this over √n.
 _MOST_AT_ONCE = 12  # With more coordinates, few independent draws of them all are accepted.
 
 
@@ -170,36 +172,47 @@ def jump_block(state: Evaluated, settings: Settings, rng: np.random.Generator) -
 
 
 def reflect(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
-    """Mirror half the particles in the point midway between two clusters of the other half."""
-    halves, position = np.split(state.position, 2, axis=1), state.position.copy()
-    for own, other in zip(np.split(position, 2, axis=1), halves[::-1], strict=True):
+    """Mirror half the particles from one cluster of the other half to the second, and back."""
+    position, log_ratio = state.position.copy(), np.zeros(state.position.shape[1])
+    halves = np.split(np.arange(len(log_ratio)), 2)
+    for own, other in zip(halves, (state.position[:, half] for half in halves[::-1]), strict=True):
         if (is_above := clusters(other)) is not None:
-            sums = other[:, is_above].mean(axis=1) + other[:, ~is_above].mean(axis=1)
-            np.copyto(own, sums[:, None] - own, where=rng.random(own.shape[1]) < 0.5)
+            parts, some = (other[:, is_above], other[:, ~is_above]), own[rng.random(len(own)) < 0.5]
+            means, widths = np.stack([robust_spread(part) for part in parts], axis=1)
+            # Widths that differ only by chance would spoil a true mirror image.
+            chance = _CHANCE / sqrt(min(part.shape[1] for part in parts))
+            widths[1] /= np.exp(np.log(widths[1] / widths[0]).clip(-chance, chance))
+            position[:, some], log_ratio[some] = _exchanged(position[:, some], means, widths, -1)
     if np.array_equal(position, state.position):
         return state, []
-    state, info = _metropolis(state, Evaluated.at(state.target, position), 0.0, rng)
+    state, info = _metropolis(state, Evaluated.at(state.target, position), log_ratio, rng)
     return state, [info]
 
 
 def swap(
     peaks: np.ndarray, state: Evaluated, settings: Settings, rng: np.random.Generator
 ) -> Moved:
-    """Map each particle from one Gaussian to another: the first of ``peaks``, and any other."""
+    """Between the first of ``peaks`` and any other."""
     means, widths = peaks[..., [0, int(rng.integers(1, peaks.shape[2]))], None].swapaxes(1, 2)
+    position, log_ratio = _exchanged(state.position, means, widths, 1)
+    state, info = _metropolis(state, Evaluated.at(state.target, position), log_ratio, rng)
+    return state, [info]
+
+
+def _exchanged(
+    points: np.ndarray, means: np.ndarray, widths: np.ndarray, sign: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each point mapped from the likelier of two Gaussians to the other, and the log Jacobian."""
     volumes = np.log(widths).sum(axis=1)
 
     def is_in_second(points: np.ndarray) -> np.ndarray:
         depths = np.square((points - means) / widths).sum(axis=1) / 2 + volumes
         return depths[1] < depths[0]
 
-    there, back = means[::-1] + widths[::-1] / widths * (state.position - means)
-    goes_back = is_in_second(state.position)
-    position = np.where(goes_back, back, there)
+    there, back = means[::-1] + sign * widths[::-1] / widths * (points - means)
+    position = np.where(goes_back := is_in_second(points), back, there)
     log_jacobian = np.where(goes_back, -1, 1) * (volumes[1] - volumes[0])
-    log_ratio = np.where(is_in_second(position) != goes_back, log_jacobian, -np.inf)
-    state, info = _metropolis(state, Evaluated.at(state.target, position), log_ratio, rng)
-    return state, [info]
+    return position, np.where(is_in_second(position) != goes_back, log_jacobian, -np.inf)
 
 
 def _redraw(
