@@ -246,9 +246,9 @@ class SamplingEngine(Engine[Sampled]):
             state._replace(rounds=discount * state.rounds + added), rows, stream, discount, donate
         )
         may_reuse = len(rows) == 1 == discount and rows.weight.min(initial=0) >= 0
-        if self._density.can_ignore_outliers:
+        if (density := self._density).can_ignore_outliers or density.has_moving_parts:
             restores = not self.problem.contexts
-            fits = None if watch.can_ignore_arms(self._density) else fits
+            fits = None if density.has_moving_parts or watch.can_ignore_arms(density) else fits
             state = state._replace(watch=state.watch.after(rows, fits, discount, restores))
             if state.watch.slack.min() < 0:
                 state, has_rivals = self._inspected(state, stream)

@@ -7,7 +7,8 @@ That is dear, so it waits until it could matter. A heavy-tailed likelihood makes
 from rows that the present one leaves as outliers. So each arm has some *slack*, which its outliers
 use up and its other rows restore, and an inspection is due when none is left. Where arms are
 pooled, an arm may be the outlier, and then any row can tip the balance. A prior that the mode
-conflicts with counts as more outliers, which no discount fades.
+conflicts with counts as more outliers, which no discount fades. Clustered arms may regroup with no
+outlier at all, so there a survey's age alone makes the next one due.
 """
 
 from collections.abc import Callable
@@ -93,7 +94,7 @@ class Survey(NamedTuple):
         If rivals matter, a Gaussian for each, after one for the draws' own mode: their means and
         deviations, shaped (2, coordinate, mode).
     is_in_doubt : bool
-        Whether a rival is likely, but scouts had no gradient to find it by.
+        Whether a rival is likely, but scouts have no means to find it.
     """
 
     peak: np.ndarray
@@ -137,6 +138,7 @@ def inspect(
     excess = np.median(oddness, axis=1) - density.local.size / 2
     outliers += (conflict := np.clip((excess - _BARRIER) / _OUTLIER, 0, rounds))
     slack, is_suspicious = _DANGEROUS * rounds - outliers, outliers > _SUSPICIOUS * rounds
+    slack = np.minimum(slack, _STALE * rounds) if density.has_moving_parts else slack
     if density.model.contexts:
         # A few outliers may be all the rows of some context, so each doubling of them is suspect.
         slack, is_suspicious = np.minimum(slack, outliers), outliers >= 0.5
@@ -144,7 +146,8 @@ def inspect(
     np.copyto(slacks, slack, where=~is_suspicious)
     np.copyto(drains, conflict, where=~is_suspicious)
     # An arm that still has slack can be tipped only through what it shares with the others.
-    if not np.any(is_suspicious & ((slacks < 0) | (unsurveyed.sum() > _STALE * rounds.sum()))):
+    is_stale = unsurveyed.sum() > _STALE * rounds.sum()
+    if not (is_suspicious & ((slacks < 0) | is_stale) | is_stale & density.has_moving_parts).any():
         return None
     if density.gradient is None:
         is_in_doubt = bool((outliers > _DANGEROUS * rounds).any())
@@ -158,7 +161,8 @@ def inspect(
     slack = np.maximum(slack, _STALE * rounds)
     slacks[:], unsurveyed[:] = np.minimum(slack, leeway * (1 - _DANGEROUS) / losses.max()), 0.0
     drains[:] = slacks * np.fmax(conflict / slack, (_RELEVANT + excess.clip(0)) / leeway)
-    return found
+    # No scout can take a part of the prior along with its arms, as a fit from the prior does.
+    return found._replace(is_in_doubt=True) if density.has_moving_parts else found
 
 
 def _oddness(density: Density, block: int, draws: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ transforms. Where the model has none of those the reference is P₀. Otherwise t
 from the reference and tempers in the *bridge*, log P₀ minus the log reference.
 """
 
-from functools import cached_property
+from collections.abc import Container
+from functools import cache, cached_property
 
 import numpy as np
 import pymc as pm
@@ -56,6 +57,7 @@ class Prior:
         )
         self.layout = Layout({rv.name: static_shape(self.forward(rv, rv)) for rv in model.latents})
         self.free = inputs_for(self.layout)
+        self._free_sampler = cache(self._new_free_sampler)
         self.values: dict[Variable, Variable] = {}
         """What stands for each of PyMC's value variables."""
         self._in_range: dict[int, Variable] = {}
@@ -139,9 +141,12 @@ class Prior:
         if case := model.probes.disagreement(total, ours, self.at_probes, LOG_DENSITY_ERROR):
             raise misread(subject, f"a log density of {case}")
 
-    def draw_free(self, rng: np.random.Generator, n: int) -> np.ndarray:
-        """Draws from the reference, shaped (n, free coordinate)."""
-        draws = self.layout.join(self._free_sampler(rng, n), (n,))
+    def draw_free(self, rng: np.random.Generator, n: int, /, **given: np.ndarray) -> np.ndarray:
+        """Draws from the reference, shaped (n, free coordinate).
+
+        Some variables, with all their parents, may be ``given`` a free value for each draw.
+        """
+        draws = self.layout.join(self._free_sampler(*given)(rng, n, *given.values()), (n,))
         for rv in filter(is_discrete, self._model.latents):
             block = draws[:, self.layout.slices[rv.name]]
             block += rng.uniform(-_HALF_CELL, _HALF_CELL, block.shape)
@@ -151,9 +156,9 @@ class Prior:
         """Draws from the reference, shaped (n, parameter), that move smoothly with the prior."""
         return self._model.layout.join(self._parameter_sampler(rng, n), (n,))
 
-    @cached_property
-    def _free_sampler(self) -> ForwardSampler:
-        return ForwardSampler([], self._draw_graphs(self._stand_ins)[1])
+    def _new_free_sampler(self, *given: str) -> ForwardSampler:
+        inputs = [own for name in given for own in self.free if own.name == name]
+        return ForwardSampler(inputs, self._draw_graphs(self._stand_ins, given)[1])
 
     @cached_property
     def _parameter_sampler(self) -> ForwardSampler:
@@ -163,13 +168,18 @@ class Prior:
         verify_prior_draws(self._model, self._model.layout.join(draws, (DRAWS,)))
         return sampler
 
-    def _draw_graphs(self, stand_ins: dict[Variable, Variable]) -> tuple[list[Variable], ...]:
+    def _draw_graphs(
+        self, stand_ins: dict[Variable, Variable], given: Container[str] = ()
+    ) -> tuple[list[Variable], ...]:
         """Random graphs of every latent variable, constrained and free."""
         model = self._model
         drawn: dict[Variable, Variable] = {}
         free = []
-        for rv in model.latents:
-            if rv in stand_ins:
+        for rv, parameter, own in zip(model.latents, model.parameters, self.free, strict=True):
+            if rv.name in given:
+                drawn[rv] = self.constrained[parameter].astype(rv.dtype)
+                free.append(own)
+            elif rv in stand_ins:
                 free += simplify([stand_ins[rv]])
                 value = self._backward(rv, stand_ins[rv])
                 [drawn[rv]] = model.plain([value], drawn | {stand_ins[rv]: free[-1]})

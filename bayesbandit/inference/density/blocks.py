@@ -18,6 +18,7 @@ from pytensor.graph import Variable
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import violation
+from bayesbandit.graph.nodes import Function, depends_on
 from bayesbandit.graph.program import BatchShape, Program, compile_batched, compile_gradient
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density import modes
@@ -91,8 +92,9 @@ class Density:
     @cached_property
     def has_modes_by_arm(self) -> bool:
         """Whether any modes come of a number that each of several arms has to itself."""
-        is_by_arm = self.local.size == 1 and self.shared.size and self.gradient
-        return bool(is_by_arm) and not modes.may_have_modes(self.model, self.local.shapes)
+        is_by_arm = self.local.size == 1 and self.shared.size and not self.has_moving_parts
+        others = modes.may_have_modes(self.model, self.local.shapes)
+        return bool(is_by_arm and self.gradient) and not others
 
     @cached_property
     def is_smooth(self) -> bool:
@@ -129,6 +131,32 @@ class Density:
     def draw_reference(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Shaped (block, coordinate, particle)."""
         return self.to_blocks(self.prior.draw_free(rng, n))
+
+    @cached_property
+    def by_part(self) -> list[tuple[int, np.ndarray]]:
+        """Shared coordinates with a last axis for a mixture's parts, after the number of those."""
+        places = self.shared.positions()
+        return [(n, places[rv.name]) for n, rv in modes.by_part(self.model) if rv.name in places]
+
+    @cached_property
+    def has_moving_parts(self) -> bool:
+        """Whether the arms' prior has modes, and is drawn given shared variables: clustered arms.
+
+        Each way to group the arms is then a mode, which the shared variables cannot leave alone.
+        """
+        shared = [rv for rv in self.model.latents if rv.name in self.shared.shapes]
+        local = [rv for rv in self.model.latents if rv not in shared]
+        has_parts = modes.prior_has_modes(self.model, self.shared.shapes)
+        is_nested = depends_on(local, shared) and not depends_on(shared, local)
+        return has_parts and is_nested and self.prior.is_reference
+
+    def with_arms_redrawn(self, particles: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """From the reference, given each particle's shared variables."""
+        parts = self.shared.split(particles[: self.shared.size].T)
+        given = dict(zip(self.shared.shapes, parts, strict=True))
+        [drawn] = self.to_blocks(self.prior.draw_free(rng, particles.shape[1], **given))
+        drawn[: self.shared.size] = particles[: self.shared.size]
+        return drawn
 
     def to_blocks(self, free: np.ndarray) -> np.ndarray:
         """From (particle, free coordinate) to (block, coordinate, particle)."""
@@ -223,6 +251,10 @@ def _nothing(*inputs: Any) -> list[np.ndarray]:
     return []
 
 
+def _zero(*inputs: Any) -> list[float]:
+    return [0.0]
+
+
 class _Chunk(NamedTuple):
     """So few rows that their temporaries stay in the processor's cache."""
 
@@ -259,9 +291,7 @@ class Target:
         return target
 
     def terms(self, particles: np.ndarray) -> np.ndarray:
-        terms = self._evaluate(self.density.log_density, particles, is_weighted=True)
-        terms[~(terms < np.inf)] = -np.inf
-        return terms
+        return self._terms(self.density.log_density, particles)
 
     def log_density(self, particles: np.ndarray) -> np.ndarray:
         """The sum of ``terms``, without the cost of keeping the arms apart."""
@@ -280,6 +310,9 @@ class Target:
             [values] = self.density.log_density[2](*inputs)
             total += _weighted_sum(chunk.exponents, values)
         return total
+
+    def log_likelihood_by_arm(self, particles: np.ndarray) -> np.ndarray:
+        return self._terms([_zero, _zero, self.density.log_density[2]], particles)[1:]
 
     def log_likelihood_by_row(self, particles: np.ndarray) -> np.ndarray:
         """For one repeat of each row, shaped (row, particle)."""
@@ -312,10 +345,15 @@ class Target:
         gradient[~np.isfinite(gradient)] = 0.0
         return gradient
 
+    def _terms(self, programs: Sequence[Function], particles: np.ndarray) -> np.ndarray:
+        terms = self._evaluate(programs, particles, is_weighted=True)
+        terms[~(terms < np.inf)] = -np.inf
+        return terms
+
     @np.errstate(all="ignore")
     def _evaluate(
         self,
-        programs: list[Program],
+        programs: Sequence[Function],
         particles: np.ndarray,
         is_weighted: bool,
         is_by_arm: bool = True,

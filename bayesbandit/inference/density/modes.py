@@ -3,7 +3,8 @@
 A wrong yes costs only time.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.math import Dot
 
-from bayesbandit.graph.nodes import core_op
+from bayesbandit.graph.nodes import core_op, depends_on, static_shape
 from bayesbandit.graph.pymc_internals import AnyMixtureRV
 from bayesbandit.inference.density.coordinates import RESOLUTION
 from bayesbandit.model.distributions.families import is_discrete
@@ -81,6 +82,15 @@ def has_one_peak(rv: Variable) -> bool:
         is_point = [isinstance(part.owner.op, DiracDeltaRV) for part in rv.owner.inputs[2:]]
         return len(is_point) > 1 and is_point.count(False) == 1
     return not isinstance(op, pm.Interpolated | pm.VonMises | CustomDistRV | CustomSymbolicDistRV)
+
+
+def by_part(model: ModelGraph) -> Iterator[tuple[int, Variable]]:
+    """The variables whose last axis seems to go over the parts of a mixture, after their number."""
+    for mixture, rv in product(model.source.basic_RVs, model.latents):
+        if not has_one_peak(mixture) and isinstance(mixture.owner.op, AnyMixtureRV):
+            n_parts = static_shape(mixture.owner.inputs[1])[-1]
+            if static_shape(rv)[-1:] == (n_parts,) and depends_on(mixture.owner.inputs, [rv]):
+                yield n_parts, rv
 
 
 def _family(rv: Variable) -> object:

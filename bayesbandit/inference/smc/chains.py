@@ -142,7 +142,10 @@ def _moved(sampler: Sampler, cloud: Cloud | None, rows: Rows) -> Iterator[_Part]
         yield _Part(position, log_density, excess, info, diverging, from_prior)
         # What a particle remembers from batch to batch shows in the look's own error.
         even = np.zeros(particles.size)
-        particles, info = sampler.step(particles, even, state.target, goal=HALF_FORGOTTEN)
+        try:
+            particles, info = sampler.step(particles, even, state.target, goal=HALF_FORGOTTEN)
+        except CollapseError:
+            yield from _moved(sampler, None, rows)
 
 
 def _joined(density: Density, parts: dict[int, _Part], rng: np.random.Generator) -> Draws:

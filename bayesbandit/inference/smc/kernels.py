@@ -6,8 +6,8 @@
 - ``non_centred`` runs a kernel on the non-centred form of a hierarchy. Taking turns with the
   centred form is interweaving (Yu and Meng 2011, "To center or not to center").
 - The jumps redraw a few coordinates, as far away as another mode if there is one.
-- ``reflect`` swaps two modes that hold particles, in any number of dimensions, and ``swap`` two
-  that the watch has found.
+- ``reflect`` swaps two modes that hold particles, in any number of dimensions, ``swap`` two that
+  the watch has found, and ``relabel`` the parts of a mixture.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from math import ceil, sqrt
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.density.modes import robust_spread
@@ -29,6 +30,7 @@ _UNMOVED = _WORTHWHILE / 2  # They are repeated until at most this share has not
 _PCN_STEPS = 8  # Without gradients, so many small steps stand in for one trajectory.
 _LARGEST_JUMP = 12  # A kernel density estimate is useless in more dimensions.
 _CHANCE = 2.0  # The log ratio of two widths from n draws each is seldom off by this over √n.
+_TRIES = 16  # Of so many draws, some fall in any part of a prior that a few arms could share.
 _MOST_AT_ONCE = 12  # With more coordinates, few independent draws of them all are accepted.
 
 
@@ -153,8 +155,7 @@ def jump_arms(state: Evaluated, settings: Settings, rng: np.random.Generator) ->
     if not (density.local.size and state.target.is_separable):
         return _redraw(state, settings, np.arange(density.block_size)[None, :, None], False, rng)
     by_arm = np.arange(density.shared.size, density.block_size).reshape(density.local.size, -1)
-    is_whole = len(by_arm) <= _LARGEST_JUMP and rng.random() < 0.5
-    return _redraw(state, settings, by_arm[:, None] if is_whole else by_arm[None], True, rng)
+    return _redraw(state, settings, _one_or_all(by_arm, rng), True, rng)
 
 
 def jump_shared(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
@@ -164,11 +165,54 @@ def jump_shared(state: Evaluated, settings: Settings, rng: np.random.Generator) 
     )
 
 
+def jump_with_arms(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
+    """Redraw one or all shared variables, and give each arm one of some draws of its new prior.
+
+    Their mean likelihood stands for the integral over the arm, so this moves as if the arms were
+    summed out (Andrieu, Doucet and Holenstein 2010, "Particle Markov chain Monte Carlo methods").
+    """
+    target, density, n = state.target, state.target.density, state.position.shape[1]
+    if not target.is_separable:
+        return state, []
+    shared = np.arange(n_shared := density.shared.size)[:, None]
+    position, log_ratio, _ = _proposed(state, settings, _one_or_all(shared, rng), rng)
+    tries = density.with_arms_redrawn(np.tile(np.hstack([position, state.position]), _TRIES), rng)
+    tries[:, n : 2 * n] = state.position
+    logs = target.log_likelihood_by_arm(tries).reshape(-1, _TRIES, 2, n)
+    picks = (logs[:, :, 0] + rng.gumbel(size=logs[:, :, 0].shape)).argmax(axis=1)
+    columns = np.tile(2 * n * picks + np.arange(n), (density.local.size, 1))
+    position[n_shared:] = np.take_along_axis(tries[n_shared:], columns, axis=1)
+    proposal, (new, old) = Evaluated.at(target, position), special.logsumexp(logs, axis=1).sum(0)
+    info = _accept(proposal.terms[0] - state.terms[0] + new - old + log_ratio, rng)
+    return _merged(info.is_accepted, proposal, state), [info]
+
+
+def _one_or_all(coordinates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Options for a jump, from an array shaped (coordinate, site)."""
+    is_whole = len(coordinates) <= _LARGEST_JUMP and rng.random() < 0.5
+    return coordinates[:, None] if is_whole else coordinates[None]
+
+
 def jump_block(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     density = state.target.density
     if not (density.shared.size and 1 < density.block_size <= _LARGEST_JUMP):
         return state, []
     return _redraw(state, settings, np.arange(density.block_size)[:, None, None], False, rng)
+
+
+def relabel(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
+    """Shuffle the parts of a mixture, which has a mode for each of their orders."""
+    position, orders = state.position.copy(), dict[int, np.ndarray]()
+    for n_parts, places in state.target.density.by_part:
+        order = orders.setdefault(n_parts, rng.random((n_parts, position.shape[1])).argsort(axis=0))
+        for own in places.reshape(-1, places.shape[-1]):
+            # The free coordinates of a simplex leave out a last one, with which they sum to zero.
+            parts = np.vstack([state.position[own], -state.position[own].sum(axis=0)])
+            position[own] = np.take_along_axis(parts, order[: len(own)], axis=0)
+    if not orders:
+        return state, []
+    state, info = _metropolis(state, Evaluated.at(state.target, position), 0.0, rng)
+    return state, [info]
 
 
 def reflect(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
@@ -215,13 +259,9 @@ def _exchanged(
     return position, np.where(is_in_second(position) != goes_back, log_jacobian, -np.inf)
 
 
-def _redraw(
-    state: Evaluated,
-    settings: Settings,
-    options: np.ndarray,
-    is_by_arm: bool,
-    rng: np.random.Generator,
-) -> Moved:
+def _proposed(
+    state: Evaluated, settings: Settings, options: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
     """``options`` is (coordinate, option, site). At each site, each particle redraws one option."""
     target, n, n_sites = state.target, state.position.shape[1], options.shape[2]
     chosen = (
@@ -233,14 +273,25 @@ def _redraw(
     new, log_ratio = propose(state.position[groups], fixed, is_discrete, chosen, rng)
     position, cells = state.position.copy(), (groups[:, chosen], np.arange(n))
     position[cells] = new
-    proposal = Evaluated.at(target, position)
+    return position, log_ratio, cells
+
+
+def _redraw(
+    state: Evaluated,
+    settings: Settings,
+    options: np.ndarray,
+    is_by_arm: bool,
+    rng: np.random.Generator,
+) -> Moved:
+    position, log_ratio, cells = _proposed(state, settings, options, rng)
+    proposal = Evaluated.at(target := state.target, position)
     if not is_by_arm:
         state, info = _metropolis(state, proposal, log_ratio[0], rng)
         return state, [info]
     # Given the shared variables the arms are independent, so each is accepted on its own.
     info = _accept(proposal.terms[1:] - state.terms[1:] + log_ratio, rng)
     accepted = info.is_accepted
-    position[cells] = np.where(accepted, new, state.position[cells])
+    position[cells] = np.where(accepted, position[cells], state.position[cells])
     terms = np.vstack([state.terms[:1], np.where(accepted, proposal.terms[1:], state.terms[1:])])
     return Evaluated(target, position, terms, None, state.metric), [info]
 

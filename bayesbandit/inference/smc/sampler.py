@@ -217,9 +217,17 @@ class Sampler:
             (centred, kernels.non_centred(centred)) if density.standardised else (centred,),
             ACCEPTANCE if has_gradient else PCN_ACCEPTANCE,
             (kernels.jump_arms,) if density.can_ignore_outliers or density.may_have_modes else (),
-            (*by_arm, kernels.jump_shared, kernels.jump_block, kernels.reflect, *swaps),
+            (
+                *by_arm,
+                kernels.jump_shared,
+                kernels.jump_block,
+                kernels.reflect,
+                kernels.relabel,
+                *swaps,
+            ),
             fixed,
             self.peaks is not None,
+            (kernels.jump_with_arms,) * density.has_moving_parts,
         )
 
     def target(self, *tables: Rows, **powers: float) -> Target:

@@ -37,6 +37,7 @@ class Kernels(NamedTuple):
     jumps: tuple[Kernel, ...]
     landmarks: np.ndarray
     has_peaks: bool  # The watch's, between which a longer trajectory would not cross.
+    dear: tuple[Kernel, ...] = ()  # For every other sweep.
 
 
 class Particles(NamedTuple):
@@ -113,7 +114,7 @@ def step(
         state, infos = kernels.local[turn](state, settings, rng)
         tuning = tuning.after_kernel(turn, infos[-1], kernels.acceptance)
         repeats = min(is_multimodal + sweep // 2, _MOST_JUMPS) + (0 if sweep else searches)
-        for jump in kernels.jumps * repeats or kernels.routine:
+        for jump in kernels.dear * (sweep % 2) + (kernels.jumps * repeats or kernels.routine):
             state, jumps = jump(state, settings, rng)
             infos += jumps
         total = total.then(_of_sweep(infos, *mixing.observe(state)))
