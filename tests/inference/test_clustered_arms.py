@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from helpers import ARM, build
 from scipy import special
@@ -29,6 +30,23 @@ def chances_of_centres(means, counts):
     variances = (WIDTH**2 + 1 / counts)[:, None]
     fits = np.log(WEIGHTS) - (means[:, None] - CENTRES[:, None]) ** 2 / (2 * variances)
     return special.softmax(special.logsumexp(fits, axis=2).sum(1) - (CENTRES**2).sum(1) / 18)
+
+
+@pytest.mark.parametrize("is_written_out", [False, True])
+@pytest.mark.parametrize("unknown", ["weights", "centres"])
+def test_only_unknown_centres_make_arms_regroup(unknown, is_written_out):
+    def body():
+        weights = pm.Dirichlet("weights", [1, 1]) if unknown == "weights" else WEIGHTS
+        centres = pm.Normal("centres", shape=2) if unknown == "centres" else pt.arange(2.0)
+        if is_written_out:
+            mean = centres[pm.Categorical("group", weights, **ARM)]
+        else:
+            mean = pm.NormalMixture("mean", weights, centres, WIDTH, **ARM)
+        pm.Normal("reward", mean, pm.HalfNormal("scale"), **ARM)
+
+    density = density_of(read_model(build(body, 5)))
+    assert density.has_moving_parts == (unknown == "centres")
+    assert not (density.has_moving_parts and density.has_modes_by_arm)
 
 
 @np.errstate(all="ignore")

@@ -37,6 +37,13 @@ def clustered():
     pm.Normal("reward", pm.NormalMixture("theta", w, centres, sigma=0.3, **ARM), **ARM)
 
 
+def classes():
+    w, centres = pm.Dirichlet("w", [2, 1.5, 1]), pm.Normal("centres", [-0.5, 0, 0.5], 2)
+    pm.Normal(
+        "reward", pm.Normal("theta", centres[pm.Categorical("z", w, **ARM)], 0.3, **ARM), **ARM
+    )
+
+
 def counts():
     pm.Normal("reward", pm.Poisson("n", pm.Gamma("rate", 4, 1), **ARM), **ARM)
 
@@ -54,7 +61,9 @@ def counts():
         (kernels.jump_shared, hierarchy),
         (kernels.jump_block, hierarchy),
         (kernels.jump_with_arms, clustered),
+        (kernels.jump_with_arms, classes),
         (kernels.relabel, clustered),
+        (kernels.relabel, classes),
         (kernels.reflect, two_modes),
         (kernels.reflect, narrow_and_wide),
         (partial(kernels.swap, np.tile([[[-9.1, 6.0]], [[0.9, 1.1]]], (3, 1))), two_modes),

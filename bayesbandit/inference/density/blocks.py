@@ -13,12 +13,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
 from pytensor.graph import Variable
 
 from bayesbandit.compiling import kernel
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import violation
-from bayesbandit.graph.nodes import Function, depends_on
+from bayesbandit.graph.nodes import Function, depends_on, static_shape
 from bayesbandit.graph.program import BatchShape, Program, compile_batched, compile_gradient
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density import modes
@@ -133,22 +134,34 @@ class Density:
         return self.to_blocks(self.prior.draw_free(rng, n))
 
     @cached_property
-    def by_part(self) -> list[tuple[int, np.ndarray]]:
-        """Shared coordinates with a last axis for a mixture's parts, after the number of those."""
-        places = self.shared.positions()
-        return [(n, places[rv.name]) for n, rv in modes.by_part(self.model) if rv.name in places]
+    def labellings(self) -> list[tuple[int, list[np.ndarray], np.ndarray]]:
+        """For each grouping: its number of parts, the shared vectors over those, and its labels.
+
+        The last two are coordinates.
+        """
+        found, places = [], self.prior.layout.named(self._to_free)
+        for rv, n_parts, parts in modes.groupings(self.model):
+            fitting = [v for v in self._shared_rvs if static_shape(v)[-1:] == (n_parts,)]
+            if vectors := [places[v.name] for v in fitting if depends_on([rv, *parts], [v])]:
+                is_label = isinstance(rv.owner.op, pm.Categorical)
+                labels = places[rv.name].ravel() if is_label else np.zeros(0, int)
+                found.append((n_parts, vectors, labels))
+        return found
 
     @cached_property
     def has_moving_parts(self) -> bool:
-        """Whether the arms' prior has modes, and is drawn given shared variables: clustered arms.
+        """Whether each arm picks a part of its prior, and shared variables place those.
 
         Each way to group the arms is then a mode, which the shared variables cannot leave alone.
         """
-        shared = [rv for rv in self.model.latents if rv.name in self.shared.shapes]
+        shared, groupings = self._shared_rvs, modes.groupings(self.model)
         local = [rv for rv in self.model.latents if rv not in shared]
-        has_parts = modes.prior_has_modes(self.model, self.shared.shapes)
-        is_nested = depends_on(local, shared) and not depends_on(shared, local)
-        return has_parts and is_nested and self.prior.is_reference
+        is_placed = any(rv in local and depends_on(parts, shared) for rv, _, parts in groupings)
+        return is_placed and self.prior.is_reference and not depends_on(shared, local)
+
+    @property
+    def _shared_rvs(self) -> list[Variable]:
+        return [rv for rv in self.model.latents if rv.name in self.shared.shapes]
 
     def with_arms_redrawn(self, particles: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """From the reference, given each particle's shared variables."""

@@ -4,7 +4,6 @@ A wrong yes costs only time.
 """
 
 from collections.abc import Container, Iterator
-from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +17,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.math import Dot
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from bayesbandit.graph.nodes import core_op, depends_on, static_shape
 from bayesbandit.graph.pymc_internals import AnyMixtureRV
@@ -84,13 +84,16 @@ def has_one_peak(rv: Variable) -> bool:
     return not isinstance(op, pm.Interpolated | pm.VonMises | CustomDistRV | CustomSymbolicDistRV)
 
 
-def by_part(model: ModelGraph) -> Iterator[tuple[int, Variable]]:
-    """The variables whose last axis seems to go over the parts of a mixture, after their number."""
-    for mixture, rv in product(model.source.basic_RVs, model.latents):
-        if not has_one_peak(mixture) and isinstance(mixture.owner.op, AnyMixtureRV):
-            n_parts = static_shape(mixture.owner.inputs[1])[-1]
-            if static_shape(rv)[-1:] == (n_parts,) and depends_on(mixture.owner.inputs, [rv]):
-                yield n_parts, rv
+def groupings(model: ModelGraph) -> Iterator[tuple[Variable, int, list[Variable]]]:
+    """Each variable that picks one of some parts, with their number and what they are made of."""
+    rvs = model.source.basic_RVs
+    lookups = [node for node in toposort(rvs) if isinstance(node.op, AdvancedSubtensor | Subtensor)]
+    for rv in rvs:
+        if isinstance(rv.owner.op, AnyMixtureRV):
+            yield rv, static_shape(rv.owner.inputs[1])[-1], rv.owner.inputs[2:]
+        elif isinstance(rv.owner.op, pm.Categorical) and rv in model.latents:
+            tables = [own.inputs[0] for own in lookups if depends_on(own.inputs[1:], [rv])]
+            yield rv, static_shape(rv.owner.inputs[-1])[-1], tables
 
 
 def _family(rv: Variable) -> object:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from bayesbandit.errors import ModelError
 from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.density.modes import robust_spread
 from bayesbandit.inference.nuts.kernel import DIVERGENT_ENERGY
@@ -176,7 +177,11 @@ def jump_with_arms(state: Evaluated, settings: Settings, rng: np.random.Generato
         return state, []
     shared = np.arange(n_shared := density.shared.size)[:, None]
     position, log_ratio, _ = _proposed(state, settings, _one_or_all(shared, rng), rng)
-    tries = density.with_arms_redrawn(np.tile(np.hstack([position, state.position]), _TRIES), rng)
+    try:
+        starts = np.tile(np.hstack([position, state.position]), _TRIES)
+        tries = density.with_arms_redrawn(starts, rng)
+    except ModelError:  # A proposal is so far out that its arms cannot be drawn.
+        return state, []
     tries[:, n : 2 * n] = state.position
     logs = target.log_likelihood_by_arm(tries).reshape(-1, _TRIES, 2, n)
     picks = (logs[:, :, 0] + rng.gumbel(size=logs[:, :, 0].shape)).argmax(axis=1)
@@ -202,15 +207,17 @@ def jump_block(state: Evaluated, settings: Settings, rng: np.random.Generator) -
 
 def relabel(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     """Shuffle the parts of a mixture, which has a mode for each of their orders."""
-    position, orders = state.position.copy(), dict[int, np.ndarray]()
-    for n_parts, places in state.target.density.by_part:
-        order = orders.setdefault(n_parts, rng.random((n_parts, position.shape[1])).argsort(axis=0))
-        for own in places.reshape(-1, places.shape[-1]):
-            # The free coordinates of a simplex leave out a last one, with which they sum to zero.
-            parts = np.vstack([state.position[own], -state.position[own].sum(axis=0)])
-            position[own] = np.take_along_axis(parts, order[: len(own)], axis=0)
-    if not orders:
+    if not (labellings := state.target.density.labellings):
         return state, []
+    n_parts, vectors, labels = labellings[rng.integers(len(labellings))]
+    position = state.position.copy()
+    order = rng.random((n_parts, position.shape[1])).argsort(axis=0)
+    for own in (row for vector in vectors for row in vector.reshape(-1, vector.shape[-1])):
+        # The free coordinates of a simplex leave out a last one, with which they sum to zero.
+        parts = np.vstack([position[own], -position[own].sum(axis=0)])
+        position[own] = np.take_along_axis(parts, order[: len(own)], axis=0)
+    old = np.floor(position[labels] + 0.5).astype(int)
+    position[labels] += np.take_along_axis(order.argsort(axis=0), old % n_parts, axis=0) - old
     state, info = _metropolis(state, Evaluated.at(state.target, position), 0.0, rng)
     return state, [info]
 
