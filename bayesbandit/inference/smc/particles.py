@@ -55,8 +55,6 @@ _FAR = 3  # New rows that need 3 (3 + √dimension) steps may have left a better
 # The alarm is for a likelihood ratio of 10 where there are modes. Elsewhere it is 100 times the
 # number of rows, which a right model reaches in about one run in a hundred.
 _ALARM, _QUIET_ALARM = log(10), log(100)
-# In 2 coordinates every move's jumps can find a mode of the prior, so a search may wait for more.
-_SEARCHABLE, _SEARCH_ALARM = 2, log(30)
 _AFFORDABLE = 64  # A fit to this many times the new rows is cheap, and follows an alarm at once.
 _PER_COORDINATE = 8  # Particles enough for a dense metric.
 
@@ -391,19 +389,13 @@ class Update:
         """Answer an alarm, and take in new rows if they were too hard for weights."""
         density, cloud = self.density, self.cloud
         population, earlier = cloud.populations[index], before.rounds(*place_of(density, index))
-        is_searchable = density.prior_has_modes and density.block_size <= _SEARCHABLE
-        quiet = _QUIET_ALARM + log(max(earlier, 1))
         is_multimodal = population.particles.is_multimodal
-        limit = _SEARCH_ALARM if is_searchable else _ALARM if is_multimodal else quiet
+        limit = _ALARM if is_multimodal else _QUIET_ALARM + log(max(earlier, 1))
         # With no earlier rows to have misled the particles, tempering is a fit from the prior.
         if is_alarmed := cusum > limit and earlier > 0:
             # What is left lets a mode that goes on gaining raise the alarm again.
             scores = cloud.scores[index, self._n :]
             scores[:] = np.maximum(scores - (cusum - limit + _ALARM), 0)
-            if is_searchable and cusum < quiet and not is_hard:
-                rows = rows_of(density, self.past, index)
-                self._moved(index, lambda own: own.search(*self._weighted(index, rows), rows))
-                return
             cloud.populations[index] = population._replace(is_in_doubt=True)
         if not is_hard:
             is_affordable = earlier < _AFFORDABLE * new.weight.sum()
