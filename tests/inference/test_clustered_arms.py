@@ -49,6 +49,7 @@ def test_only_unknown_centres_make_arms_regroup(unknown, is_written_out):
     assert not (density.has_moving_parts and density.has_modes_by_arm)
 
 
+@pytest.mark.slow
 @np.errstate(all="ignore")
 def test_jumps_with_the_arms_go_from_the_prior_to_the_posterior():
     means, counts = np.array([0.0, 0.5, 2.5, 3.0]), np.array([2.0, 1, 1, 3])

@@ -280,6 +280,7 @@ def test_a_fit_from_the_prior_leaves_a_pool_that_has_given_up_on_two_arms():
     assert np.mean(draws[:, 1] > 50) == pytest.approx(exact, abs=0.016)
 
 
+@pytest.mark.slow
 def test_a_look_forks_where_each_arm_has_modes_of_its_own():
     """Single rows take an arm to the prior's rare part, which at first held no particle."""
 

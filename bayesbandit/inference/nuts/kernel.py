@@ -19,7 +19,7 @@ from bayesbandit.compiling import kernel
 
 STATS = ("lp", "acceptance_rate", "n_steps", "diverging", "energy", "step_size")
 ACCEPTANCE, DIVERGENT_ENERGY = 0.8, 1000.0  # As in Stan and PyMC.
-JITTER = 0.2  # A varying step keeps trajectories from resonating with the posterior's period.
+_JITTER = 0.2  # A varying step keeps trajectories from resonating with the posterior's period.
 _FAST = {"reassoc", "contract"}
 # The rows of a leaf. Its travel is its whitened distance from the start. The first two rows end
 # with its log density, and the third with its log weight.
@@ -100,7 +100,7 @@ def sample(
         _stretch(forces[0], axes, stretch)
         _put(forces[1], forces[0])
         energy = _dot(leaves[0, _MOMENTUM], leaves[0, _MOMENTUM]) / 2 - leaves[0, _POINT, size]
-        step = step_size * (1 + JITTER * (2 * rng.random() - 1))
+        step = step_size * (1 + _JITTER * (2 * rng.random() - 1))
         log_weight, accepted, diverging, has_turned = 0.0, 0.0, False, False
         chosen = far = near = last = 0
         n_leaves, way = 1, 1

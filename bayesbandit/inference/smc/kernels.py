@@ -20,11 +20,12 @@ from scipy import special
 from bayesbandit.errors import ModelError
 from bayesbandit.inference.density.blocks import Target
 from bayesbandit.inference.density.modes import robust_spread
-from bayesbandit.inference.nuts.kernel import DIVERGENT_ENERGY, JITTER
+from bayesbandit.inference.nuts.kernel import DIVERGENT_ENERGY
 from bayesbandit.inference.smc.proposals import Whitening, clusters, propose
 
 _MOST_LEAPFROGS = 256  # It bounds the cost of a trajectory while the step size is poor.
 _SHORT = 1 / 32  # Where steps this much shorter than usual diverge too, tuning is not to blame.
+_STEP_JITTER = 0.3  # Varied steps cannot resonate with a period of the dynamics.
 _WORTHWHILE = 0.3  # Independent draws that are accepted this often cost less than a trajectory.
 _UNMOVED = _WORTHWHILE / 2  # They are repeated until at most this share has not moved.
 _PCN_STEPS = 8  # Without gradients, so many small steps stand in for one trajectory.
@@ -120,7 +121,7 @@ def pcn(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved
 def hmc(state: Evaluated, settings: Settings, rng: np.random.Generator) -> Moved:
     n_steps = min(ceil(settings.length / settings.step_size), _MOST_LEAPFROGS)
     step_size = min(settings.step_size, settings.length / n_steps)
-    jitter = rng.uniform(-JITTER, JITTER, int(state.position.shape[1]))
+    jitter = rng.uniform(-_STEP_JITTER, _STEP_JITTER, int(state.position.shape[1]))
     steps = step_size * (1 + jitter)
     state, end, released, diverged = _leapfrog(state, steps, n_steps, rng)
     state, info = _metropolis(state, end, released, rng)

@@ -20,7 +20,7 @@ from bayesbandit.numerics import HALF_DIGITS, HUGE
 
 PCN_ACCEPTANCE = 0.3  # A little above the optimum for a Gaussian, which is safer for the rest.
 _GAIN = 3.5  # The step size changes by this factor for each unit by which the rate is off.
-_SMALLEST_STEP, _LARGEST_STEP = 1e-4, 0.99  # pCN's must be below one.
+_SMALLEST_STEP = 1e-4  # The largest is one, at which pCN's draws are independent.
 _QUARTER_TURN = np.pi / 2  # A trajectory of this length ends at an independent draw of a Gaussian.
 _LONGEST = 16 * _QUARTER_TURN  # What this length does not cross is left to jumps.
 _SLOW = 0.65  # Two sweeps that leave more of the memory than this call for longer trajectories.
@@ -39,7 +39,7 @@ class Tuning(NamedTuple):
             return self
         sizes, excess = list(self.step_sizes), info.acceptance - wanted
         size = (sizes[kernel] if excess > 0 else used) * _GAIN**excess
-        sizes[kernel] = float(np.clip(size, _SMALLEST_STEP, _LARGEST_STEP))
+        sizes[kernel] = float(np.clip(size, _SMALLEST_STEP, 1))
         return self._replace(step_sizes=tuple(sizes))
 
     def after_sweep(self, memories: list[float]) -> "Tuning":
