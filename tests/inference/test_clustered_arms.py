@@ -49,6 +49,16 @@ def test_only_unknown_centres_make_arms_regroup(unknown, is_written_out):
     assert not (density.has_moving_parts and density.has_modes_by_arm)
 
 
+def test_ordered_centres_make_arms_regroup_too():
+    def body():
+        centres = pm.Normal("centres", [0, 1], 3, transform=pm.distributions.transforms.ordered)
+        pm.Normal("reward", pm.NormalMixture("mean", WEIGHTS, centres, WIDTH, **ARM), **ARM)
+
+    density = density_of(read_model(build(body, 5)))
+    assert density.has_moving_parts
+    assert not density.has_modes_by_arm
+
+
 @pytest.mark.slow
 @np.errstate(all="ignore")
 def test_jumps_with_the_arms_go_from_the_prior_to_the_posterior():

@@ -157,7 +157,7 @@ class Density:
         shared, groupings = self._shared_rvs, modes.groupings(self.model)
         local = [rv for rv in self.model.latents if rv not in shared]
         is_placed = any(rv in local and depends_on(parts, shared) for rv, _, parts in groupings)
-        return is_placed and self.prior.is_reference and not depends_on(shared, local)
+        return is_placed and not depends_on(shared, local)
 
     @property
     def _shared_rvs(self) -> list[Variable]:

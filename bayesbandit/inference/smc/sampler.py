@@ -227,7 +227,7 @@ class Sampler:
             ),
             fixed,
             self.peaks is not None,
-            (kernels.jump_with_arms,) * density.has_moving_parts,
+            (kernels.jump_with_arms,) * (density.has_moving_parts and density.prior.is_reference),
         )
 
     def target(self, *tables: Rows, **powers: float) -> Target:
