@@ -21,7 +21,7 @@ from bayesbandit.theory.wrong_prior import as_normals, differing, priors_differ
 # point, which holds the least value of a discrete variable.
 _LADDER = np.sinh(40 * np.linspace(-1, 1, 2**15 + 1))
 _ENDS = np.flatnonzero(np.abs(_LADDER) > _LADDER[-1] / 2)[1:]
-_SLACK = 1e-3  # The share of the mass or the divergence that a ladder may miss.
+_SLACK = 1e-5  # The share of the mass that a ladder may miss, which is ten times its own error.
 # Log ratios share a bin if they are within this fraction of each other, or are next to nothing.
 _BIN = 0.02
 
@@ -147,7 +147,7 @@ def _divergence(law: _Law) -> float:
     """Infinite if it is still growing at the ends of the ladder."""
     masses, ratios = law
     terms = np.where(masses > 0, masses * ratios, 0)
-    if terms[_ENDS].sum() > _SLACK * terms.sum() + NEGLIGIBLE:
+    if terms[_ENDS].sum() > _SLACK**0.5 * abs(terms.sum()) + NEGLIGIBLE:
         return np.inf
     return max(terms.sum(), 0)
 

@@ -110,7 +110,8 @@ def priors_differ(true: Problem, assumed: Problem) -> bool:
         return False
     require(
         same_likelihood(true, assumed),
-        "the models differ in their likelihood, arms or parameters, not only their prior",
+        "the models differ in their likelihood, arms or parameters, not only their prior: "
+        "define the same parameters in the same order, and change only their distributions",
     )
     require(
         true.prior.is_reference and assumed.prior.is_reference,

@@ -60,6 +60,15 @@ def test_the_divergence_from_a_much_thinner_tail_is_infinite(true):
     assert 0 < found["total_variation"] < 1
 
 
+@pytest.mark.parametrize("share", [5e-4, 5e-6])
+def test_a_part_too_narrow_for_quadrature_is_not_passed_off_as_nothing(share):
+    spiked = with_means(pm.NormalMixture, [1 - share, share], [0, 30], [1, 0.001])
+    found = prior_distance(spiked, with_means(pm.Normal))
+    stated = re.findall(r"\d\.\d+", found["reason"])
+    assert abs(found["total_variation"] - 2 * share) < (4 * float(stated[0]) if stated else 2e-5)
+    assert found["kl"] < np.inf
+
+
 def test_a_prior_that_rules_out_part_of_the_truth():
     found = prior_distance(with_means(pm.Uniform, 0, 2), with_means(pm.Uniform, 0, 1))
     assert found["total_variation"] == pytest.approx(0.75, abs=1e-3)
