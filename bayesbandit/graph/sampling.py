@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,27 @@ class ForwardSampler:
             draw if draw.shape == (n, *shape) else np.broadcast_to(draw, (n, *shape))
             for draw, shape in zip(draws, self._shapes, strict=True)
         ]
+
+
+def with_rare_values_raised(outputs: Sequence[Variable]) -> list[Variable]:
+    """The outputs, and last the log of their importance weight.
+
+    In each Bernoulli or Categorical variable, about one element is drawn evenly from its values.
+    """
+    replaced: dict[Variable, Variable] = {}
+    log_weight = pt.zeros(())
+    for node in filter(_is_draw, toposort(outputs)):
+        new = simplify(node.outputs, replaced)
+        if isinstance(node.op, pm.Bernoulli | pm.Categorical):
+            rng, size, p = new[1].owner.inputs
+            p = pt.stack([1 - p, p], axis=-1) if isinstance(node.op, pm.Bernoulli) else p
+            share = 1 / (1 + prod(static_shape(new[1])))
+            raised = (1 - share) * p + share * (p > 0) / (p > 0).sum(axis=-1, keepdims=True)
+            new = pm.Categorical.rv_op.make_node(rng, size, raised).outputs
+            is_drawn = pt.eq(new[1][..., None], np.arange(static_shape(p)[-1]))
+            log_weight += pt.switch(is_drawn, pt.log(p / raised), 0).sum()
+        replaced.update(zip(node.outputs, new, strict=True))
+    return simplify([*outputs, log_weight], replaced | {v: v for v in replaced.values()})
 
 
 def _is_draw(node: Apply) -> bool:

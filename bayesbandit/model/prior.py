@@ -21,7 +21,7 @@ from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import inputs_for, static_shape
 from bayesbandit.graph.program import Program, compile_batched
 from bayesbandit.graph.pymc_internals import default_transform
-from bayesbandit.graph.sampling import ForwardSampler
+from bayesbandit.graph.sampling import ForwardSampler, with_rare_values_raised
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import can_draw, is_discrete
 from bayesbandit.model.reading.model_graph import ModelGraph
@@ -155,6 +155,12 @@ class Prior:
     def draw_parameters(self, rng: np.random.Generator, n: int) -> np.ndarray:
         """Draws from the reference, shaped (n, parameter), that move smoothly with the prior."""
         return self._model.layout.join(self._parameter_sampler(rng, n), (n,))
+
+    def draw_rare(self, rng: np.random.Generator, n: int) -> tuple[np.ndarray, np.ndarray]:
+        """Free draws in which no discrete value or part of a mixture is rare, and log weights."""
+        graphs = with_rare_values_raised(self._draw_graphs(self._stand_ins)[1])
+        *free, log_weights = ForwardSampler([], graphs)(rng, n)
+        return self.layout.join(free, (n,)), log_weights
 
     def _new_free_sampler(self, *given: str) -> ForwardSampler:
         inputs = [own for name in given for own in self.free if own.name == name]

@@ -96,7 +96,7 @@ def _prior_best(problem: Problem, context: Audience) -> PriorBest:
     # The last term is the most that a mass which the draws have missed could add.
     most = entropy_of(p) + 4 * error + unseen * (1 + np.log(n_arms / unseen))
     if unseen > _NEVER and p.max() > 1 - _RARE and isinstance(context, np.ndarray):
-        p, relative_error = _by_splitting(problem, context, int(p.argmax()))
+        p, relative_error = _rarely_best(problem, context, int(p.argmax()))
         error = relative_error * entropy_of(p)
     entropy, most = np.minimum([entropy_of(p), most], np.log(n_arms)).tolist()
     return PriorBest(p, entropy, error, max(most, entropy))
@@ -122,11 +122,12 @@ def _on_grids(problem: Problem, context: np.ndarray) -> np.ndarray | None:
     return np.bincount(is_held.nonzero()[1][falling], shares * below, masses.shape[1])
 
 
-def _by_splitting(problem: Problem, context: np.ndarray, leader: int) -> tuple[np.ndarray, float]:
+def _rarely_best(problem: Problem, context: np.ndarray, leader: int) -> tuple[np.ndarray, float]:
     """P(best) and its relative error, where draws seldom show any arm but the leader as best.
 
     This is subset simulation (Au and Beck 2001): keep the particles in which its lead is least,
-    copy and move them, and repeat until the lead is gone.
+    copy and move them, and repeat until the lead is gone. No such path leads to a rare discrete
+    value, so importance sampling looks there, and counts if it clearly finds more.
     """
     density, rng = density_of(problem), np.random.default_rng(0)
 
@@ -137,6 +138,15 @@ def _by_splitting(problem: Problem, context: np.ndarray, leader: int) -> tuple[n
     def lead(points: np.ndarray) -> np.ndarray:
         values = density.values(points, context.repeat(_PARTICLES, axis=0))
         return values[:, leader] - np.delete(values, leader, 1).max(axis=1, initial=-np.inf)
+
+    def shares(points: np.ndarray) -> np.ndarray:
+        return best_shares(density.values(points, context.repeat(_PARTICLES, axis=0)))
+
+    free, log_weights = problem.prior.draw_rare(rng, _PARTICLES)
+    rare = density.to_blocks(free)
+    weights = special.softmax(np.fmax(log_weights + height(rare) - height(rare, 0.0), -np.inf))
+    found = weights[:, None] * shares(rare)
+    upsets = np.delete(found, leader, axis=1).sum(axis=1)
 
     points = density.draw_reference(_PARTICLES, rng)
     weights, size = special.softmax(height(points) - height(points, 0.0)), points[..., 0].size
@@ -164,6 +174,8 @@ def _by_splitting(problem: Problem, context: np.ndarray, leader: int) -> tuple[n
         share = np.mean(leads <= level)
         weights = (leads <= level) / (share * _PARTICLES)
         chance, variance = chance * share, variance + 2 * (1 - share) / (share * _PARTICLES)
-    p = chance * best_shares(density.values(points, context.repeat(_PARTICLES, 0))).mean(axis=0)
+    p = chance * shares(points).mean(axis=0)
+    if upsets.sum() - 3 * np.linalg.norm(upsets) > np.delete(p, leader).sum():
+        return found.sum(axis=0), float(np.linalg.norm(upsets) / upsets.sum())
     p[leader] += 1 - chance
     return p, float(np.sqrt(variance))

@@ -84,6 +84,34 @@ def test_dependent_arms_far_apart(body):
     assert found.most > exact
 
 
+def rare_flag():
+    levels = pm.Normal("level", shape=2).sum() + pt.eye(2)[pm.Bernoulli("flag", 1e-6)]
+    pm.Normal("reward", levels, **ARM)
+
+
+def rare_spikes():
+    mean = pm.Normal("base", [1, 0], 0.01, **ARM) + 5 * pm.Bernoulli("on", logit_p=-13.8155, **ARM)
+    pm.Normal("reward", mean, pm.HalfNormal("noise"), **ARM)
+
+
+def rare_middle_part():
+    centres = [[1, 1, 1], [0, 6, -1]]
+    mean = pm.NormalMixture("mean", w=[0.5, 1e-6, 0.5 - 1e-6], mu=centres, sigma=0.01, **ARM)
+    pm.Normal("reward", mean, pm.HalfNormal("noise"), **ARM)
+
+
+def rare_under_a_potential():
+    flag = pm.Bernoulli("flag", 1e-6 / 20)
+    pm.Potential("favour", np.log(20) * flag)
+    pm.Normal("reward", pm.Normal("level", shape=2).sum() + pt.eye(2)[flag], **ARM)
+
+
+@pytest.mark.parametrize("body", [rare_flag, rare_spikes, rare_middle_part, rare_under_a_potential])
+def test_an_arm_that_only_a_rare_discrete_value_makes_best(body):
+    found = prior_best(read_model(build(body, 2)), NO_CONTEXT)
+    assert abs(found.entropy - entropy(1e-6)) < 4 * found.error < entropy(1e-6) / 4
+
+
 def test_a_bound_allows_for_what_no_draw_has_shown():
     def body():
         flipped = pm.Bernoulli("flipped", 1e-7)
