@@ -12,7 +12,7 @@ from pytensor.graph import Apply, Constant, Variable, graph_inputs
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
-from scipy import stats
+from scipy import special, stats
 
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.algebra import Intervals, drop_settled_switches
@@ -24,11 +24,24 @@ from bayesbandit.numerics import TINY
 # These are drawn by shifting a standard Normal and by SciPy's quantiles. PyMC's quantiles of the
 # second are NaN where only some limits are infinite.
 _ALREADY_SMOOTH = (pm.Normal, pm.TruncatedNormal)
+
+
+@np.errstate(invalid="ignore")
+def _poisson_quantiles(levels: np.ndarray, mu: np.ndarray) -> np.ndarray:
+    """SciPy's search would take most of a study, so Cornish and Fisher's guess is tried first."""
+    z, mu = special.ndtri(levels), np.broadcast_to(mu, levels.shape)
+    counts = np.array(np.rint(mu + z * np.sqrt(mu) + (z**2 - 1) / 6).clip(0))
+    below, reached = special.gammaincc([counts, counts + 1], mu)
+    is_off = ~((below < levels) & (levels <= reached))
+    counts[is_off] = stats.poisson.ppf(levels[is_off], mu[is_off])
+    return counts
+
+
 _SCIPY_QUANTILES = {
-    "poisson": stats.poisson,
-    "binomial": stats.binom,
-    "negative_binomial": stats.nbinom,
-    "geometric": stats.geom,
+    "poisson": _poisson_quantiles,
+    "binomial": stats.binom.ppf,
+    "negative_binomial": stats.nbinom.ppf,
+    "geometric": stats.geom.ppf,
 }
 
 
@@ -38,7 +51,7 @@ class _ByQuantileRV(RandomVariable):
     def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
         *parameters, size = arguments
         shape = np.broadcast_shapes(size or (), *map(np.shape, parameters))
-        counts = _SCIPY_QUANTILES[self.name].ppf(rng.uniform(TINY, 1, shape), *parameters)
+        counts = _SCIPY_QUANTILES[self.name](rng.uniform(TINY, 1, shape), *parameters)
         if not np.all(counts < np.iinfo(np.int64).max):
             raise ValueError(f"a {self.name} has invalid parameters, or counts too large to hold")
         return counts

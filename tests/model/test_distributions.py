@@ -9,6 +9,7 @@ from pytensor.compile.ops import wrap_py
 from scipy import sparse, special, stats
 
 import bayesbandit as bb
+from bayesbandit.graph.sampling import _poisson_quantiles
 from bayesbandit.model.problem import read_model
 from bayesbandit.model.reading.identity import same_model
 
@@ -351,3 +352,11 @@ def test_a_world_draws_a_child_around_the_parent_that_it_reports(parent):
     parents = study["truth_parent"].values.reshape(200, -1)[:, -1:]
     gaps = study["true_value"].values.reshape(200, -1) - parents
     assert_mean(gaps.ravel() ** 2, 2 * 0.1**2)
+
+
+def test_poisson_quantiles_are_scipys():
+    rng = np.random.default_rng(0)
+    levels = special.expit(rng.normal(0, 8, 20_000))
+    mu = np.append([0, -1, np.nan], np.exp(rng.uniform(-12, 12, len(levels) - 3)))
+    np.testing.assert_array_equal(_poisson_quantiles(levels, mu), stats.poisson.ppf(levels, mu))
+    assert _poisson_quantiles(np.array(0.5), np.array(3.0)) == 3
