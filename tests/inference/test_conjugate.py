@@ -457,3 +457,15 @@ def test_beta_draws_have_the_beta_distribution():
     bandit = bb.Bandit(bb.models.beta_bernoulli(6, alpha, beta), random_seed=0)
     levels = stats.beta.cdf(draws_of(bandit.posterior(draws=100_000), "p"), alpha, beta)
     assert stats.kstest(levels, "uniform").pvalue.min() > 0.001 / len(alpha)
+
+
+@pytest.mark.parametrize("shapes", [[0.3, 1.0, 40], [0.02, 0.5, 0.1], [2, 3, 1]])
+def test_dirichlet_draws_with_shapes_on_both_sides_of_one(shapes):
+    def body():
+        p = pm.Dirichlet("p", shapes, shape=(2, 3))
+        pm.Categorical("reward", p, **ARM)
+        pm.Deterministic("expected_reward", p[:, 0], **ARM)
+
+    draws = draws_of(bb.Bandit(build(body, 2), random_seed=0).posterior(), "expected_reward")
+    exact = stats.beta(shapes[0], sum(shapes[1:]))
+    assert stats.kstest(draws[:, 0], exact.cdf).pvalue > 1e-3

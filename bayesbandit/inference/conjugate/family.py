@@ -254,13 +254,17 @@ def _count(
 
 @kernel()
 def _draw_dirichlet(state: np.ndarray, boxed_rng: Any, draws: np.ndarray) -> None:
-    rng = boxed_rng.item
-    for r, i, arm in np.ndindex(draws.shape[:3]):
-        p = draws[r, i, arm]
-        for k, shape in enumerate(state[r, arm]):
+    rng, logs = boxed_rng.item, np.empty(state.shape[2])
+    for r, arm, i in np.ndindex(len(state), state.shape[1], draws.shape[1]):
+        top, total = -np.inf, 0.0
+        for k in range(len(logs)):
             # Gamma(a) is Gamma(a + 1) · U^(1/a), whose log survives where a tiny shape underflows.
-            p[k] = np.log(rng.standard_gamma(shape + 1)) - rng.standard_exponential() / shape
-        largest = p.max()
-        for k in range(len(p)):
-            p[k] = np.exp(p[k] - largest)
-        p /= p.sum()
+            shape = state[r, arm, k]
+            draws[r, i, arm, k] = _standard_gamma(rng, shape + (shape < 1))
+            logs[k] = -rng.standard_exponential() / shape if shape < 1 else 0.0
+            top = max(top, logs[k])
+        for k in range(len(logs)):
+            draws[r, i, arm, k] *= np.exp(logs[k] - top) if logs[k] < top else 1.0
+            total += draws[r, i, arm, k]
+        for k in range(len(logs)):
+            draws[r, i, arm, k] /= total
