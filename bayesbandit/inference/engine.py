@@ -194,6 +194,10 @@ class Engine[State](ABC):
         """
         return None
 
+    def among(self, state: State, replications: np.ndarray) -> State | None:
+        """Enough of a state to draw from some of its replications, where that saves work."""
+        return None
+
     def decorrelated(self, state: State) -> State:
         """For a copy whose draws must owe nothing to where its original's chains stood."""
         return state

@@ -74,19 +74,19 @@ class Marginals(NamedTuple):
         """
         if not self.are_independent:
             return None
-        keys = np.array(np.broadcast_arrays(self.scale, self.shift, *self.shapes))
-        order = np.lexsort(flat := keys.reshape(len(keys), -1))
-        is_new = np.diff(flat[:, order], prepend=np.nan).any(axis=0)
-        (rows := np.empty(keys.shape[1:], np.int64)).flat[order] = is_new.cumsum() - 1
-        distinct = self.at(np.unravel_index(order[is_new, None], rows.shape))
+        firsts, rows = _distinct(self.scale, self.shift, *self.shapes)
+        distinct = self.at(np.unravel_index(firsts[:, None], rows.shape))
+        # Many differ only in scale and shift.
+        firsts, kinds = _distinct(np.zeros(distinct.scale.shape), *distinct.shapes)
+        shapes = [shape[firsts] for shape in distinct.shapes]
 
         levels = special.ndtr(_ROUGH if is_rough else _FINE[:: 4 if rows.size > _CROWD else 1])
         if (quantile := self.quantile_of) in _SCALES and is_rough:
             there, back = _SCALES[quantile]
-            x = back(there(quantile(*distinct.shapes, special.ndtr(_FOUR))) @ _CUBIC)
+            x = back(there(quantile(*shapes, special.ndtr(_FOUR))) @ _CUBIC)
         else:
-            x = quantile(*distinct.shapes, levels)
-        if not np.isfinite(table := distinct.value(x)).all():
+            x = np.atleast_2d(quantile(*shapes, levels))
+        if not np.isfinite(table := distinct.value(x[kinds[:, 0]])).all():
             return None
         if not (table[:, 1:] > table[:, :-1]).all():
             table.sort()
@@ -99,6 +99,15 @@ class Marginals(NamedTuple):
         _sweep(table, logs, rows, np.flatnonzero(available), leaders, chances, losses)
         losses = losses + (np.take_along_axis(means, leaders[:, None], axis=1) - means)
         return chances / chances.sum(axis=1, keepdims=True), np.where(available, losses, np.inf)
+
+
+def _distinct(*arrays: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+    """A flat position for each different combination of elements, and which each element has."""
+    keys = np.array(np.broadcast_arrays(*arrays))
+    order = np.lexsort(flat := keys.reshape(len(keys), -1))
+    is_new = np.diff(flat[:, order], prepend=np.nan).any(axis=0)
+    (kinds := np.empty(keys.shape[1:], np.int64)).flat[order] = is_new.cumsum() - 1
+    return order[is_new], kinds
 
 
 @kernel(error_model="numpy")

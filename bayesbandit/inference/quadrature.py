@@ -124,11 +124,15 @@ class QuadratureEngine(Engine[Grids]):
         return self.observe(state, new, stream, discount, True)
 
     def draw(self, state: Grids, n: int, stream: Stream, donate: bool) -> tuple[Grids, np.ndarray]:
-        replications, n_blocks = len(state.past.merged), len(self._priors)
+        replications = len(state.nodes) // (n_blocks := len(self._priors))
         points = np.empty((n_blocks, self._density.block_size, replications, n))
         grid.quantiles(state.nodes, stream.rng.random((replications, n_blocks, n)), points)
         parameters = self._density.parameters(points.reshape(*points.shape[:2], -1))
         return state, parameters.reshape(replications, n, -1)
+
+    def among(self, state: Grids, replications: np.ndarray) -> Grids:
+        grids = np.arange(len(state.nodes)).reshape(-1, len(self._priors))[replications]
+        return state._replace(nodes=state.nodes[grids.ravel()])
 
     @np.errstate(all="ignore")
     def prior_atoms(self) -> tuple[np.ndarray, np.ndarray] | None:

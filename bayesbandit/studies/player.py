@@ -63,24 +63,27 @@ class Player:
         """Ask the rule for stopping about the replications that still run after ``t`` rounds."""
         if not (t and self._stop and len(running := np.flatnonzero(self.recommended == NO_ARM))):
             return
-
-        def tally() -> Tally:
-            pulls, totals, observations = self.counts.tally()
-            return Tally(pulls[running], totals[running], observations)
-
-        belief = self.posterior and _Running(self.posterior.fork(rng), contexts, running)
-        now = Situation(self.agent.problem, belief, tally, rng)
+        fork = self.posterior and self.posterior.fork(rng)
         # Only retired arms can be missing, so all replications have the same.
-        now.set(contexts[running], None if available is None else np.atleast_2d(available)[0])
-        flags = np.asarray(self._stop(now))
+        offered = None if available is None else np.atleast_2d(available)[0]
+
+        def situation(some: np.ndarray) -> Situation:
+            def tally() -> Tally:
+                pulls, totals, observations = self.counts.tally()
+                return Tally(pulls[some], totals[some], observations)
+
+            now = Situation(self.agent.problem, fork and _Among(fork, contexts, some), tally, rng)
+            return now.set(contexts[some], offered)
+
+        flags = np.asarray(self._stop(situation(running)))
         if flags.dtype != bool or flags.shape not in [(), running.shape]:
             raise TypeError(
                 f"stop must give True or False for each replication, not {flags.dtype} shaped "
                 f"{flags.shape}. Try stop=lambda now: now.prob_best().max(axis=1) > 0.95."
             )
         if flags.any():
-            self.recommended[running[flags]] = now.best(now.mean())[flags]
-            self.stopped_at[running[flags]] = t
+            now = situation(ending := running[np.broadcast_to(flags, running.shape)])
+            self.recommended[ending], self.stopped_at[ending] = now.best(now.mean()), t
 
     def choose_unless_stopped(self, now: Situation) -> np.ndarray:
         if not (is_running := self.recommended == NO_ARM).any():
@@ -123,16 +126,19 @@ class Player:
         return self._waiting[0]
 
 
-class _Running(Belief):
-    """Some replications of a posterior. Where it has marginals, the others cost nothing."""
+class _Among(Belief):
+    """Some replications of a posterior. Unless it is sampled, the others cost nothing."""
 
-    def __init__(self, posterior: Posterior, contexts: np.ndarray, running: np.ndarray) -> None:
-        self.problem, self._posterior = posterior.problem, posterior
-        self._contexts, self._running = contexts, running
-        self._marginals = (whole := posterior.marginals(contexts)) and whole.at(running)
+    def __init__(self, whole: Posterior, contexts: np.ndarray, some: np.ndarray) -> None:
+        self.problem, self._posterior, self._contexts = whole.problem, whole, contexts
+        self._some: np.ndarray | slice = some
+        if (state := whole.engine.among(whole.state, some)) is not None:
+            self._posterior = Posterior(whole.engine, state, whole.stream)
+            self._contexts, self._some = contexts[some], slice(None)
+        self._marginals = (own := self._posterior.marginals(self._contexts)) and own.at(self._some)
 
     def sample_values(self, contexts: np.ndarray, n: int) -> np.ndarray:
-        return self._posterior.sample_values(self._contexts, n)[self._running]
+        return self._posterior.sample_values(self._contexts, n)[self._some]
 
     def prob_best(self, contexts: np.ndarray, available: np.ndarray | None) -> np.ndarray:
         offered = np.ones(len(self.problem.arms), dtype=bool) if available is None else available

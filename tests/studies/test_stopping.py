@@ -75,6 +75,20 @@ def test_a_rule_sees_the_exact_chances_and_losses(arms, sign):
     assert study["stopped_at"].count() == 3
 
 
+@pytest.mark.parametrize("inference", ["conjugate", "quadrature", "mcmc"])
+def test_a_rule_and_a_recommendation_read_their_own_replications(inference):
+    def stop(now):
+        # After 20 rounds or more, an arm's mean has a deviation of 0.02 at most.
+        np.testing.assert_allclose(now.sample().mean(axis=1), now.averages, atol=0.02)
+        return np.arange(len(now.pulls)) % 2 == 1
+
+    model = bb.models.gaussian(3, noise=0.1)
+    agent = bb.Bandit(model, bb.EpsilonGreedy(1.0), inference=inference)
+    study = simulate(agent, model, horizon=270, batch=90, replications=8, stop=stop).squeeze()
+    assert study["stopped_at"].count() == 7
+    assert study["simple_regret"].max() < 4 * 0.02 * np.sqrt(2)
+
+
 def test_a_stop_freezes_the_arm_and_changes_nothing_before_it():
     options = {"horizon": 40, "batch": 4, "replications": 40, "record": [True, "rounds"]}
     agent = bb.Bandit(GAUSSIAN, bb.BayesUCB())

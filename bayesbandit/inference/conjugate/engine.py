@@ -124,6 +124,9 @@ class ConjugateEngine(Engine[Hyperparameters]):
         np.put_along_axis(parameters, places[:, None], drawn, axis=2)
         return state, self.problem.values(parameters, contexts)
 
+    def among(self, state: Hyperparameters, replications: np.ndarray) -> Hyperparameters:
+        return [own[replications] for own in state]
+
     def marginals(self, state: Hyperparameters, contexts: np.ndarray) -> Marginals | None:
         family, mapping = self._first, self.problem.value_map
         if mapping and self._is_direct:
