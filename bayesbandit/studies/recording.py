@@ -22,6 +22,8 @@ OVER_TIME = ("entropy", "information_ratio", "sampled_minus_true", *_OF_INTERVAL
 OUTCOME = "outcome "
 """Begins the name under which a column of outcomes is kept."""
 _ARMS_PER_BATCH = 32  # A batch of draws is taken for each so many arms that might be best.
+# A reward's variance must rest on as much as so many rare events would tell, among so many draws.
+_LEAST_EVENTS, _MOST_REWARDS = 25, 16 * N_SAMPLES
 
 
 class Round(NamedTuple):
@@ -125,7 +127,8 @@ class Recorder:
         chances = propensities(agent.rule, this.seen(np.random.default_rng(seed)))
         if (is_open := p.max(axis=1, keepdims=True) < 0.5).any():
             chances = np.where(is_open, propensities(agent.rule, now), chances)
-        weights = np.where(chances > 0, chances / (2 * self._variance(this)), 0.0)
+        variances = self._variance(this, values.mean(axis=1), chances > 0)
+        weights = np.where(chances > 0, chances / (2 * variances), 0.0)
         gain = np.maximum(np.vecdot(weights, explained), np.vecdot(weights, own))
         noise = np.linalg.norm(weights * values.var(axis=1), axis=1)
         noise *= np.sqrt(2 * (contenders - 1) / (n * N_SAMPLES))
@@ -133,20 +136,29 @@ class Recorder:
         ratio = np.where(is_known, np.vecdot(chances, regret) ** 2 / gain, np.nan)
         return np.where(is_resolved, entropy.clip(max=np.log(p.shape[1])), np.nan), ratio, values
 
-    def _variance(self, this: Round) -> np.ndarray | float:
-        """Of each arm's next reward, raised by as much as its noise would lower its reciprocal."""
+    def _variance(self, this: Round, means: np.ndarray, is_played: np.ndarray) -> Any:
+        """Of each arm's next reward. It is NaN where rare or wild rewards leave it unsure."""
         problem, posterior = self._agent.problem, this.player.posterior
         if not (posterior and problem.value_map and problem.likelihood.can_draw):
             return np.nan
-        drawn = posterior.fork(self._rng).draw_parameters(N_SAMPLES)
-        contexts, parameters = (
-            this.rows.contexts[:, 0].repeat(N_SAMPLES, axis=0),
-            np.vstack(list(drawn)),
-        )
-        rewards = problem.likelihood.draw(self._rng, parameters, contexts, len(contexts), False)
-        rewards = problem.value_map.scale * rewards.reshape(len(drawn), N_SAMPLES, -1)
-        squares = (rewards - rewards.mean(axis=1, keepdims=True)) ** 2
-        return squares.mean(axis=1) + (squares**2).mean(axis=1) / squares.sum(axis=1)
+        scale, shift = problem.value_map
+        if problem.support.is_binary:
+            return (means - shift) * (scale + shift - means)
+        drawn, some = posterior.fork(self._rng).draw_parameters(N_SAMPLES), np.arange(len(means))
+        n, squares, fourths = np.zeros((3, *means.shape))
+        while len(some) and n.max() < _MOST_REWARDS:
+            contexts = this.rows.contexts[some, 0].repeat(N_SAMPLES, axis=0)
+            parameters = drawn[some].reshape(len(contexts), -1)
+            rewards = problem.likelihood.draw(self._rng, parameters, contexts, len(contexts), False)
+            terms = scale * rewards.reshape(len(some), N_SAMPLES, -1)
+            terms = (terms - terms.mean(axis=1, keepdims=True)) ** 2
+            n[some] += N_SAMPLES - 1
+            squares[some] += terms.sum(axis=1)
+            fourths[some] += (terms**2).sum(axis=1)
+            is_sure = squares**2 > _LEAST_EVENTS * fourths
+            some = np.flatnonzero((is_played & ~is_sure).any(axis=1))
+        # It is raised by as much as its noise would lower its reciprocal.
+        return np.where(is_sure, (squares + fourths / squares) / n, np.nan)
 
 
 def _explained(values: np.ndarray, is_best: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -227,7 +227,24 @@ def test_the_information_ratio_of_exchangeable_arms(model, variance):
         assert study[name].std() < 0.4 * exact
 
 
+@pytest.mark.parametrize(
+    ("model", "variance"),
+    [
+        (bb.models.beta_bernoulli(2, 1, 999), 0.001 * 0.999),
+        (bb.models.gamma_poisson(2, 1, 200), 1 / 200 + 1 / 200**2),
+    ],
+)
+def test_the_information_ratio_of_rare_rewards(model, variance):
+    study = simulate(model, model, horizon=1, replications=100, record=True)
+    ratios = study["information_ratio"].squeeze()
+    assert ratios.count() > 95
+    assert abs(ratios.mean() - 2 * variance) < ratios.std()
+
+
 def test_what_the_draws_cannot_tell_is_nan():
+    rare = bb.models.gamma_poisson(2, 1, 2000)
+    study = simulate(rare, rare, horizon=1, replications=50, record=True)
+    assert study["information_ratio"].isnull().all()
     crowd, settled = bb.models.gaussian(1000), bb.models.gaussian(2, mu=[0, 9])
     study = simulate(crowd, crowd, horizon=1, replications=2, record=True)
     assert study[["entropy", "information_ratio"]].to_dataarray().isnull().all()
