@@ -260,10 +260,9 @@ def _check_world(problem: Problem, schedule: Schedule) -> None:
             f"draws {listing(outcomes.names)}. Add it, or give delay a number of rounds."
         )
     if type(schedule.slate) is Cascade:
-        mapping, support = problem.value_map, problem.support
+        mapping = problem.value_map
         is_chance = mapping is not None and np.allclose([mapping.scale - 1, mapping.shift], 0)
-        is_binary = support.is_discrete and support.lower.min() >= 0 and support.upper.max() <= 1
-        if not (is_chance and is_binary):
+        if not (is_chance and problem.support.is_binary):
             raise ModelError(
                 "A Cascade needs one reward, of 0 or 1, whose chance is the arm's value. Use a "
                 "Bernoulli reward with no expected_reward, or subclass Cascade."

@@ -90,10 +90,12 @@ class StudyCollector:
             truths = np.stack([own.truths(range(self._replications)) for own in episodes], axis=1)
             named = labelled(world.problem, world.problem.layout.named(truths), _RUNS)
             parts.append(named.drop_vars(_RUNS, errors="ignore"))
-        joined = xr.concat(parts, "truth", join="outer", data_vars="all")
+        joined = xr.concat(parts, "truth", join="outer", data_vars="all", coords="minimal")
         taken = {*joined.dims} & {*self._grid, "t", "bound", "round", "slot", "outcome"}
         joined = joined.rename({dim: f"{dim}_of_truth" for dim in taken})
-        by_cell = joined.isel(truth=xr.DataArray(which, dims=list(self._grid)))
+        by_cell = joined.isel(
+            truth=xr.DataArray(which, dims=list(self._grid)), missing_dims="ignore"
+        )
         return {f"truth_{name}": values for name, values in by_cell.items()}
 
     def _labels(self, played: np.ndarray) -> np.ndarray:

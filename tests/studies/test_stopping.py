@@ -216,6 +216,16 @@ def test_the_truth_is_recorded_by_label_for_each_world_that_has_it():
     ).values.tolist() == [0, 1]
 
 
+def test_the_truth_of_worlds_with_no_parameter_or_none_by_arm():
+    fixed = pm.do(GAUSSIAN, {"mean": [0.0, 1, 2]})
+    level = build(lambda: pm.Normal("reward", pm.Normal("level") + np.arange(3), **ARM), "ABC")
+    options = {"horizon": 2, "replications": 3, "record": "truth"}
+    assert not [name for name in simulate(GAUSSIAN, fixed, **options) if "truth" in name]
+    study = simulate(GAUSSIAN, {"free": GAUSSIAN, "fixed": fixed, "level": level}, **options)
+    assert study["truth_mean"].count(["agent", "replication", "arm"]).values.tolist() == [9, 0, 0]
+    np.testing.assert_allclose(study["truth_level"][2], study["true_value"][2].sel(arm="A"))
+
+
 def test_a_dimension_of_the_truth_may_share_a_name_with_one_of_the_study():
     model = build(
         lambda: pm.Normal("reward", pm.Normal("w", dims=("arm", "t")).sum(1), **ARM), t=[7, 8]
