@@ -37,7 +37,7 @@ _BAND: dict[str, Any] = {"alpha": 0.2, "linewidth": 0}
 
 def allocation(source: Bandit | xr.Dataset) -> Figure:
     """Each arm's share of the rounds so far, over time, from a bandit or its ``trajectory``."""
-    trajectory = source.trajectory(beliefs=False) if isinstance(source, Bandit) else source
+    trajectory = _trajectory(source, beliefs=False)
     if not len(pulls := trajectory["pulls"][1:]):
         raise ValueError("There is nothing to plot before the first update.")
     shares = (pulls / pulls.sum("arm")).values.T
@@ -65,7 +65,7 @@ def prob_best(source: Bandit | xr.Dataset, context: Context | None = None) -> Fi
     context : dict, optional
         For a bandit whose arms' values depend on one. By default, the log's own.
     """
-    trajectory = source.trajectory(context) if isinstance(source, Bandit) else source
+    trajectory = _trajectory(source, context)
     chances, t = trajectory["prob_best"].values, trajectory["t"]
     named, others = _named_arms(chances[-1] + chances.mean(axis=0))
     figure, [ax] = panels(["Which arm is best?"], "round", "P(best)")
@@ -108,7 +108,7 @@ def values(bandit: Bandit, context: Context | None = None) -> Figure:
     context : dict or DataFrame, optional
         For a bandit whose arms' values depend on one. By default, the log's own.
     """
-    view = bandit.view()
+    view = _checked(bandit).view()
     if not len(view.log):
         raise ValueError("There is nothing to plot before the first update.")
     course = values_by_period(view, audience(view, context))
@@ -143,7 +143,7 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     context : dict, optional
         For a bandit whose arms' values depend on one. By default, the log's own.
     """
-    view = bandit.view()
+    view = _checked(bandit).view()
     standing = Standing(view, audience(view, context))
     prior, posterior = (
         np.quantile(draws, _LEVELS, axis=0) for draws in (standing.prior_values, standing.values)
@@ -164,6 +164,17 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     axes[0].set_yticks(places, labels, fontsize="small")
     figure.supxlabel("value (median, 50% and 89% intervals)", fontsize="medium")
     return with_legend(figure)
+
+
+def _checked(bandit: object) -> Bandit:
+    if not isinstance(bandit, Bandit):
+        raise TypeError("This plot is of a Bandit. For a study, use regret, heatmap or entropy.")
+    return bandit
+
+
+def _trajectory(source: Any, context: Context | None = None, beliefs: bool = True) -> xr.Dataset:
+    is_given = isinstance(source, xr.Dataset) and "regret" not in source
+    return source if is_given else _checked(source).trajectory(context, beliefs=beliefs)
 
 
 def _intervals(
@@ -208,10 +219,10 @@ def regret(
     agent's regret. With episodes, regret adds up across them. Otherwise, in a study with ``stop``,
     dots mark the rounds by which a quarter, half and three quarters of the runs had stopped.
     """
-    final_regret(study)  # It refuses what is not a study.
-    curves = study["regret"]
+    finals, curves = final_regret(study), study["regret"]
     if "episode" in curves.dims:
-        curves = curves.isel(t=-1, drop=True).cumsum("episode") if "t" in curves.dims else curves
+        if "t" in curves.dims:
+            curves = curves.isel(t=-1, drop=True).cumsum("episode", skipna=False)
         curves, bounds = curves.assign_coords(episode=study["episode"]), False
     if baseline is not None:
         if log:
@@ -223,6 +234,8 @@ def regret(
         )
         return with_legend(_curves(against(curves, baseline), f"regret minus that of {text(name)}"))
     figure, limits = _curves(curves, "cumulative regret"), study["regret_bound"]
+    # A bound is for all the runs, and not for those that ``where`` has picked.
+    limits = limits.mean({*limits.dims} & {"replication"}, skipna=False)
     for ax, (_, world) in zip(
         figure.axes, combinations(limits, dims_of("world", limits)), strict=True
     ):
@@ -232,8 +245,10 @@ def regret(
         agents = combinations(limits, dims_of("agent", limits))
         for line, (_, agent) in zip(list(ax.lines), agents, strict=True):
             if "stopped_at" in study and "t" in curves.dims:
-                stops = study["stopped_at"].isel(world | agent).fillna(np.inf)
-                times = np.quantile(stops, np.arange(1, 4) / 4, method="inverted_cdf")
+                stops = (
+                    study["stopped_at"].fillna(np.inf).where(finals.notnull()).isel(world | agent)
+                )
+                times = np.nanquantile(stops, np.arange(1, 4) / 4, method="inverted_cdf")
                 heights = np.interp(times, means["t"], means.isel(agent))
                 ax.plot(times, heights, "o", color=line.get_color(), label="25%, 50%, 75% stopped")
             own = limits.isel(world | agent).dropna("bound")
@@ -242,9 +257,9 @@ def regret(
                 label = f"{tightest['bound'].item()} bound"
                 ax.plot(own["t"], tightest, "--", color=line.get_color(), linewidth=1, label=label)
         if (top > _DWARFED * means.max() if log is None else log) and means.max() > 0:
-            finals = means.isel({_time_of(means): -1})
+            last = means.isel({_time_of(means): -1})
             ax.set_yscale("log")
-            ax.set_ylim(bottom=float(finals.where(finals > 0).min()) / 10)
+            ax.set_ylim(bottom=float(last.where(last > 0).min()) / 10)
         else:
             ax.set_ylim(bottom=0)
     return with_legend(figure)

@@ -116,12 +116,12 @@ def _last_dims(name: str) -> list[str]:
 
 
 def final_regret(study: xr.Dataset) -> xr.DataArray:
-    """At the horizon, summed over any episodes."""
+    """At the horizon, summed over any episodes. A run that ``where`` has masked stays NaN."""
     if not isinstance(study, xr.Dataset) or "regret" not in study:
         raise TypeError("Expected the Dataset that simulate returns.")
     regret = study["regret"]
     regret = regret.isel(t=-1, drop=True) if "t" in regret.dims else regret.drop_vars("t")
-    regret = _over_episodes(regret).sum("episode")
+    regret = _over_episodes(regret).sum("episode", skipna=False)
     for dim in ("agent", "world"):
         regret = regret if dim in regret.dims else regret.expand_dims(dim)
     return regret.transpose("world", "agent", ...)
@@ -144,7 +144,8 @@ def _standard_error(array: xr.DataArray) -> xr.DataArray:
 
 def margin(array: xr.DataArray, ci_prob: float = _CI_PROB) -> xr.DataArray:
     """Half the width of Student's interval for the mean over replications."""
-    return stats.t.isf((1 - ci_prob) / 2, array.sizes["replication"] - 1) * _standard_error(array)
+    freedom = array.count("replication") - 1
+    return _standard_error(array) * stats.t.isf((1 - ci_prob) / 2, freedom)
 
 
 def against(regret: xr.DataArray, baseline: str | Mapping[str, Any]) -> xr.DataArray:
@@ -194,7 +195,8 @@ def summarize(
         "simple_regret": study.get("simple_regret"),
     }
     if "stopped_at" in study:
-        runs |= {"stopped": study["stopped_at"].notnull(), "stopped_at": study["stopped_at"]}
+        has_stopped = study["stopped_at"].notnull().where(study["settled_wrong"].notnull())
+        runs |= {"stopped": has_stopped, "stopped_at": study["stopped_at"]}
     for name, values in runs.items():
         if values is not None:
             values = _over_episodes(values).reset_coords(drop=True)

@@ -47,9 +47,9 @@ def tail_bound(
         [number_in("level", e, "(0, 1]") for e in levels], {"epsilon": list(levels)}, "epsilon"
     )
     regret = study["regret"].isel(t=-1, drop=True)
-    regret = regret.sum("episode") if "episode" in regret.dims else regret
+    regret = regret.sum("episode", skipna=False) if "episode" in regret.dims else regret
     threshold = regret.mean("replication") / epsilon
-    observed = ((regret >= threshold) & (regret > 0)).mean("replication")
+    observed = ((regret >= threshold) & (regret > 0)).where(regret.notnull()).mean("replication")
     table = xr.Dataset(
         {"threshold": threshold, "bound": epsilon.broadcast_like(threshold), "observed": observed}
     )

@@ -226,6 +226,28 @@ def test_the_truth_of_worlds_with_no_parameter_or_none_by_arm():
     np.testing.assert_allclose(study["truth_level"][2], study["true_value"][2].sel(arm="A"))
 
 
+@pytest.mark.parametrize("episodes", [1, 2])
+def test_runs_masked_by_their_truth_count_as_if_left_out(episodes):
+    agents = {"true": GAUSSIAN, "low": bb.models.gaussian(list("ABC"), mu=-1)}
+    options = {"horizon": 20, "batch": 2, "replications": 12, "stop": is_sure, "record": "truth"}
+    study = simulate(agents, GAUSSIAN, episodes=episodes, **options)
+    truth = study["truth_mean"].sel(arm="A", drop=True)
+    is_high = truth.mean({*truth.dims} & {"episode"}) > 0
+    masked, chosen = study.where(is_high), study.isel(replication=is_high.values[0, 0])
+    assert 1 < chosen.sizes["replication"] < 12
+    for table in lambda own: summarize(own, "true"), bb.theory.tail_bound:
+        np.testing.assert_allclose(table(masked), table(chosen))
+    lines = (bb.plots.regret(own).axes[0].lines for own in (masked, chosen))
+    for first, second in zip(*lines, strict=True):
+        np.testing.assert_allclose(first.get_xydata(), second.get_xydata())
+
+
+@pytest.mark.parametrize("name", ["allocation", "prob_best", "values", "prior_posterior"])
+def test_a_plot_of_a_bandit_refuses_a_study(name):
+    with pytest.raises(TypeError, match="For a study, use regret"):
+        getattr(bb.plots, name)(simulate(FLAT, FLAT, horizon=1, replications=1))
+
+
 def test_a_dimension_of_the_truth_may_share_a_name_with_one_of_the_study():
     model = build(
         lambda: pm.Normal("reward", pm.Normal("w", dims=("arm", "t")).sum(1), **ARM), t=[7, 8]
