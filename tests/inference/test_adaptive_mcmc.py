@@ -1,14 +1,16 @@
 """The sampler when it chooses its own data, where a small bias would feed on itself."""
 
+import inspect
+
 import numpy as np
 import nutpie
 import pytest
-from helpers import assert_mean, frequencies, simulate
+from helpers import assert_mean, draws_of, frequencies, simulate
 from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit.inference import laplace, sampling
-from bayesbandit.inference.smc import particles, sampler, smc
+from bayesbandit.inference.smc import chains, particles, sampler, smc
 from bayesbandit.studies.world import World
 from bayesbandit.theory import calibration
 
@@ -108,6 +110,24 @@ def test_forced_mcmc_has_the_regret_of_the_exact_path(name):
     assert_mean(sampled, exact.mean())
     starved = np.sum(sampled > np.quantile(exact, 0.99))
     assert stats.binomtest(starved, len(sampled), 0.01, "greater").pvalue > 0.001
+
+
+def test_a_look_whose_particles_collapse_goes_on_from_the_prior(monkeypatch):
+    bandit = bb.Bandit(bb.models.hierarchical_gaussian(2), inference="mcmc", random_seed=0)
+    bandit.update(0, 3.0)
+    step = sampler.Sampler.step
+
+    def collapse(self, *arguments, **options):
+        if inspect.currentframe().f_back.f_code is chains._moved.__code__:
+            raise sampler.CollapseError("a planted failure")
+        return step(self, *arguments, **options)
+
+    monkeypatch.setattr(sampler.Sampler, "step", collapse)
+    tree = bandit.posterior(draws=2000)
+    assert tree["sample_stats"]["from_prior"].mean() == 0.5
+    exact = bb.Bandit(bb.models.hierarchical_gaussian(2))
+    exact.update(0, 3.0)
+    assert_mean(draws_of(tree, "expected_reward"), exact.summary()["mean"].to_numpy(), 2000)
 
 
 def test_a_struggling_sampler_grows_and_then_gives_up_with_every_row_kept(monkeypatch, tmp_path):
