@@ -1,9 +1,9 @@
 """Learn the prior of the next experiment: sample the shared variables, and sum up their draws.
 
 The draws are summed up by one Normal variable, ``learnt``, in the coordinates that PyMC samples in.
-A coordinate that is clearly not Normal, as the log of a scale seldom is, is bent: its normal score
-z gains multiples of log Φ(z) and -log Φ(-z). They make its tails exponential, as a power law is on
-a log scale, and keep the order of the draws.
+A coordinate that is clearly not Normal, or is the log of a loosely known scale, is bent: its normal
+score z gains multiples of log Φ(z) and -log Φ(-z). They make its tails exponential, as a power law
+is on a log scale, and keep the order of the draws. A bend slows the model and ends its conjugacy.
 """
 
 import warnings
@@ -38,12 +38,14 @@ from bayesbandit.schema.fields import Layout
 _COLUMNS = ["arm", "reward", "trials", "context", "repeats", "mean", "sd", "check_sums"]
 # A fit is in doubt past any of these: R-hat, effective draws, and the share that diverged.
 _MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGING = 1.05, 100, 0.005
-_CAUTIOUS = 0.95  # For a second fit. Longer steps would diverge in a heavy tail, and so cut it.
+# Acceptance rates for further fits. Steps diverge in a heavy tail, and cut off what is left of one.
+_CAUTIOUS = 0.95, 0.997
 # A covariance is too noisy to serve as a prior with fewer draws for each coordinate.
 _DRAWS_PER_COORDINATE = 10
 # A few hundred effective draws of a Normal variable seldom show more skew than this, or more than
 # twice as much kurtosis.
 _CLEAR_SKEW = 0.4
+_LOOSE = 0.25  # With less spread in a log, a slighter skew moves no 99.9% point by over 15%.
 
 
 def fit_prior(
@@ -119,8 +121,12 @@ def fit_prior(
     if form.changed and any(_trouble(fits[0][1])):
         other = Hierarchy(problem, sharing, form)
         if other.takes_any_arms == hierarchy.takes_any_arms:
-            settings |= {"target_accept": _CAUTIOUS}
-            fits.append(_sample(problem, other, table, derived_seed(seed, "standard"), settings))
+            for rate in _CAUTIOUS:
+                settings |= {"target_accept": rate}
+                fit = _sample(problem, other, table, derived_seed(seed, "standard"), settings)
+                fits.append(fit)
+                if not _trouble(fit[1])[1]:
+                    break
     free, idata = min(fits, key=lambda fit: _trouble(fit[1]))
     if doubts := _doubts(idata):
         warnings.warn(
@@ -133,7 +139,9 @@ def fit_prior(
         middle = hierarchy.constrained(np.median(free, axis=0)[None])
         result = with_fixed(model, {name: value[0] for name, value in middle.items()})
     else:
-        result = with_prior(model, hierarchy.shared, summarise(free))
+        kinds = [np.array(bool(model.rvs_to_transforms[model[n]])) for n in hierarchy.shared.shapes]
+        [is_transformed] = hierarchy.shared.join(kinds, (1,)) > 0
+        result = with_prior(model, hierarchy.shared, summarise(free, is_transformed))
     result.idata, result.outcomes = idata, list(problem.outcomes.names)
     if hasattr(model, "contexts"):
         result.contexts = model.contexts
@@ -220,11 +228,12 @@ def _basis(score: Any, log_cdf: Callable[[Any], Any]) -> list[Any]:
     return [score**0, score, log_cdf(score), -log_cdf(-score)]
 
 
-def summarise(draws: np.ndarray) -> BentNormal:
+def summarise(draws: np.ndarray, is_transformed: np.ndarray | bool = False) -> BentNormal:
     """Of draws shaped (draw, coordinate)."""
     straight, bends = draws.copy(), {}
     oddity = np.maximum(abs(stats.skew(draws)), stats.kurtosis(draws) / 2)
-    for i in np.flatnonzero(oddity > _CLEAR_SKEW).tolist():
+    is_loose = is_transformed & (draws.std(axis=0) > _LOOSE)
+    for i in np.flatnonzero(is_loose | (oddity > _CLEAR_SKEW)).tolist():
         score = special.ndtri((stats.rankdata(draws[:, i]) - 0.5) / len(draws))
         basis = np.column_stack(_basis(score, special.log_ndtr))
         bends[i] = optimize.lsq_linear(basis, draws[:, i], ([-np.inf, 0, 0, 0], np.inf)).x

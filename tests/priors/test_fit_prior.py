@@ -117,6 +117,31 @@ def test_a_heavy_tail_is_not_cut_short():
     assert_tails_of_the_spread(model, az.ess(model.idata, method="tail")["spread"].item())
 
 
+@pytest.mark.slow
+def test_a_tail_that_only_short_steps_reach_is_kept():
+    def body():
+        pm.Normal("reward", pm.Normal("mean", 0, pm.Uniform("spread", 0, 100), **ARM), 1, **ARM)
+
+    past = pd.DataFrame({"experiment": 1, "arm": ["A", "B"], "reward": [2.0, 0.0]})
+    spread = np.linspace(0.005, 99.995, 10_000)
+    mass = special.softmax(stats.norm.logpdf(past[["reward"]], 0, np.hypot(1, spread)).sum(axis=0))
+    draws = fit(build(body, 2), past, ["spread"], draws=5000).idata["posterior"]["spread"].values
+    exact = mass @ (spread > 30)
+    assert_mean((draws > 30).ravel(), exact, az.ess(1.0 * (draws > 30), method="mean"))
+
+
+def test_a_loosely_known_scale_keeps_its_tail_though_its_skew_is_slight():
+    exact, levels = stats.invgamma(8), (np.arange(4000) + 0.5) / 4000
+    logs = np.log(exact.ppf(levels))[:, None]
+    assert stats.skew(logs) < 0.4
+    summary, tails = summarise(logs, is_transformed=True), np.array([0.01, 0.001])
+    model = with_prior(GAUSSIAN, Layout({"level": ()}), summary)
+    points = stats.norm.isf(tails, summary.mean, np.sqrt(summary.covariance[0]))
+    found = exact.sf(np.exp([model["level"].eval({model["learnt"]: x}) for x in points]))
+    # A summary may add no more error than its 4,000 draws have.
+    np.testing.assert_array_less(abs(found - tails), np.sqrt(tails / 4000))
+
+
 def test_a_summary_keeps_heavy_tails_that_have_no_skew():
     levels = (np.arange(4000) + 0.5) / 4000
     summary = summarise(stats.logistic.ppf(levels)[:, None])
