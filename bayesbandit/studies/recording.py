@@ -9,7 +9,7 @@ from scipy import special
 from bayesbandit.agent.settings import Agent
 from bayesbandit.inference.posterior import N_SAMPLES
 from bayesbandit.model.problem import Problem
-from bayesbandit.numerics import NEGLIGIBLE
+from bayesbandit.numerics import ROUNDING
 from bayesbandit.policies.base import Situation, propensities
 from bayesbandit.policies.sampling import regret_and_information
 from bayesbandit.policies.slates import NO_ARM, best_sets, worths
@@ -196,6 +196,11 @@ def blank_for(array: np.ndarray) -> float:
     return np.nan if array.dtype.kind == "f" else NO_ARM
 
 
+def _shortfall(values: np.ndarray, best: np.ndarray) -> np.ndarray:
+    """The same value, worked out in another order, is no worse."""
+    return np.where(np.abs(gaps := best - values) < ROUNDING * np.abs(best), 0.0, gaps)
+
+
 class Score:
     """Regret and pulls, and what the last tenth of the rounds settled on."""
 
@@ -234,9 +239,7 @@ class Score:
 
         flat = offered.reshape(-1, offered.shape[2])
         best = worth(best_sets(slate, flat, flat > -np.inf), offered.shape[1])
-        gaps = best - worth(played.reshape(-1, played.shape[2]), played.shape[1])
-        # The same set, summed in another order, is no worse.
-        return np.where(np.abs(gaps) > NEGLIGIBLE * np.abs(best), gaps, 0.0)
+        return _shortfall(worth(played.reshape(-1, played.shape[2]), played.shape[1]), best)
 
     def _count(self, played: np.ndarray) -> np.ndarray:
         cells = played + np.arange(0, self._pulls.size, self._pulls.shape[1])[:, None, None]
@@ -245,7 +248,8 @@ class Score:
 
     def results(self, recommended: np.ndarray, has_one_best: bool) -> dict[str, np.ndarray]:
         """With ``has_one_best``, the same arm is best in all of a replication's rounds."""
-        each, gaps = np.arange(len(recommended)), self._last.max(axis=1)[:, None] - self._last
+        each = np.arange(len(recommended))
+        gaps = _shortfall(self._last, self._last.max(axis=1, keepdims=True))
         if has_one_best:
             is_wrong = gaps[each, self._late_pulls.argmax(axis=1)] > 0
         else:

@@ -308,7 +308,8 @@ def agent_bounds(agent: Agent, world: Problem, t: np.ndarray) -> np.ndarray:
     result, rule = np.full((len(BOUNDS), len(t)), np.nan), agent.rule
     # The policy's own sigma may be a guess, so the world must vouch for it.
     is_ucb = type(rule) is HoeffdingUCB and isfinite(world.scales.sigma)
-    if agent.discount == 1 and (is_ucb or rule == Thompson()):
+    is_thompson = rule == Thompson() and agent.engine.inference != "laplace"
+    if agent.discount == 1 and (is_ucb or is_thompson):
         s = _Setting(agent.problem, world, rule if type(rule) is HoeffdingUCB else HoeffdingUCB())
         for row, (name, bound) in zip(result, BOUNDS.items(), strict=True):
             if bound.policy == type(rule).__name__:

@@ -142,6 +142,13 @@ def test_an_even_split_recommends_the_arm_that_its_data_favour(model):
     assert summarize(old)["wrong_arm"].item() == study["settled_wrong"].mean()
 
 
+def test_an_arm_that_ties_but_for_rounding_is_not_wrong():
+    world = pm.do(GAUSSIAN, {"mean": [0.1 + 0.2, 0.3, -9]})
+    study = simulate(GAUSSIAN, world, horizon=50, replications=20)
+    assert set(study["recommended"].values.ravel()) == {"A", "B"}
+    assert summarize(study)["wrong_arm"].item() == 0
+
+
 def test_the_last_batch_counts_and_arms_are_matched_by_label():
     agent = bb.Bandit(bb.models.gaussian(list("CAB"), noise=1e-3), bb.UCB())
     world = bb.models.gaussian(list("ABC"), noise=1e-9)

@@ -253,6 +253,13 @@ def test_what_the_draws_cannot_tell_is_nan():
     assert (study["entropy"] == 0).all()
 
 
+def test_thompsons_bounds_do_not_cover_an_approximate_posterior():
+    model = bb.models.beta_bernoulli(2)
+    agents = {"exact": model, "laplace": bb.Bandit(model, inference="laplace")}
+    bounds = simulate(agents, model, horizon=2, replications=1)["regret_bound"]
+    assert bounds.notnull().any(["world", "bound", "t"]).values.tolist() == [True, False]
+
+
 def test_tail_bound_by_hand():
     regret = np.array([0, 0, 0, 0, 0, 0, 1, 2, 5, 12.0]).reshape(1, 1, -1, 1)
     study = xr.Dataset({"regret": (("world", "agent", "replication", "t"), regret)})
