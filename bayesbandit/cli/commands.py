@@ -50,7 +50,7 @@ def models(arguments: Namespace) -> str:
 def run(arguments: Namespace) -> str:
     _check(arguments, arguments.output)
     horizon, n_arms = arguments.horizon, arguments.arms
-    policies = {word: load_policy(word) for word in arguments.policy or ["thompson"]}
+    policies = {word: load_policy(word, horizon) for word in arguments.policy or ["thompson"]}
     model = world = load_model(arguments.model, n_arms, settings(arguments.set))
     if arguments.world or arguments.world_set:
         arms = model.coords.get("arm") or n_arms

@@ -23,7 +23,7 @@ from bayesbandit.errors import DataError, ModelError
 from bayesbandit.log.job import Job
 from bayesbandit.log.reading import Sheet
 from bayesbandit.log.record import History
-from bayesbandit.policies import BUILT_IN, Policy
+from bayesbandit.policies import BUILT_IN, Gittins, Policy
 from bayesbandit.schema.cells import label_texts, numbers, numbers_if_any
 from bayesbandit.schema.rows import rows_of
 
@@ -47,13 +47,17 @@ def settings(pairs: Iterable[str]) -> dict[str, Any]:
     return found
 
 
-def load_policy(word: str) -> Policy:
+def load_policy(word: str, horizon: int | None = None) -> Policy:
+    """A policy that needs a horizon has that of the run, unless the word gives one."""
     name, _, options = word.partition(":")
     kinds = {name.lower(): kind for name, kind in BUILT_IN.items() if name != "MinimumShare"}
     kind = kinds.get(name.lower().replace("-", "").replace("_", ""))
     if kind is None:
         raise ValueError(f"Unknown policy {name!r}. The policies are {', '.join(kinds)}.")
-    return kind(**settings(options.split(",") if options else []))
+    given = settings(options.split(",") if options else [])
+    if kind is Gittins and given.setdefault("horizon", horizon) is None:
+        raise ValueError("gittins needs the rounds that there will be, as in gittins:horizon=1000.")
+    return kind(**given)
 
 
 def load_model(

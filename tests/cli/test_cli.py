@@ -81,6 +81,10 @@ def test_run_a_study_in_another_world(report):
     assert not found["bounds"]["entropy"]["applies"]
 
 
+def test_gittins_takes_the_horizon_of_the_run(report):
+    assert report("run gaussian --policy gittins --horizon 20")["policy"] == "Gittins(horizon=20)"
+
+
 def test_advise_on_totals(report):
     found = report("advise mine.py:clicks totals.csv --arm version --reward clicks --trials views")
     assert found["prob_best"] == pytest.approx({"007": 2 / 3, "7": 1 / 3}, abs=1e-3)
@@ -126,6 +130,7 @@ def test_open_bandit_known_answer(report, data_folder):
         ("run gaussian --set width=1", "width"),
         ("run gaussian --horizon 0", "--horizon"),
         ("run beta_bernoulli --world gaussian --no-progress", "is impossible for arm"),
+        ("advise gaussian log.csv --policy gittins", "gittins:horizon=1000"),
         ("advise gaussian absent.csv", "no file absent.csv"),
         ("advise gaussian totals.csv", "no column 'arm'"),
         ("advise gaussian summed.csv", "Row 4 of summed.csv: It is the sum of other rows"),
