@@ -90,7 +90,9 @@ def rounds():
     }
     rows = []
     for name, (reward, context) in cases.items():
-        bandit = bb.Bandit(getattr(bb.models, name)(10), context=context and list(context))
+        known = {"noise": 0.5} if name in ("hurdle_revenue", "bought_then_spent") else {}
+        model = getattr(bb.models, name)(10, **known)
+        bandit = bb.Bandit(model, context=context and list(context), inference="conjugate")
 
         def play(bandit=bandit, reward=reward, context=context):
             for _ in range(N_ROUNDS):

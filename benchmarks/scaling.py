@@ -112,23 +112,25 @@ def separable_studies():
 
 
 def stopping():
-    """The rule never fires, so that it is asked about every replication to the end."""
+    """A rule that never fires is asked about every replication to the end."""
 
-    def never(now):
-        return now.prob_best().max(axis=1) > 1
+    def rule(level):
+        return lambda now: now.prob_best().max(axis=1) > level
 
     rows = []
     for name, n_arms, batch in [
         *(("beta_bernoulli", 3, batch) for batch in (1, 10)),
         *((name, 10, 10) for name in ("beta_bernoulli", "gaussian", "mixture_prior")),
+        *((name, 4, 10) for name in ("hierarchical_gaussian", "dirichlet_categorical")),
         ("hierarchical", 10, 10),
     ]:
         model = getattr(bb.models, name)(n_arms)
         play = partial(simulate, model, model, horizon=300, batch=batch)
-        play(replications=2, stop=never)
+        play(replications=2, stop=rule(1))
         play = partial(play, replications=50 if name == "hierarchical" else 1000)
-        ratio = cpu_seconds(partial(play, stop=never)) / cpu_seconds(play)
-        rows.append({"model": name, "arms": n_arms, "batch": batch, "ratio": ratio})
+        plain, *times = (cpu_seconds(partial(play, stop=s)) for s in (None, rule(0.95), rule(1)))
+        ratios = {"at 95%": times[0] / plain, "never": times[1] / plain}
+        rows.append({"model": name, "arms": n_arms, "batch": batch} | ratios)
     show("A study with a stopping rule, beside one without", rows)
 
 
