@@ -68,6 +68,7 @@ for _ in range(3):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_forked_workers_choose_independently_unless_seeded():
     printed = subprocess.check_output([sys.executable, "-W", "ignore", "-c", FORKING], text=True)
     by_bandit = np.array([line.split() for line in printed.splitlines()]).T

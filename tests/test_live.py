@@ -218,6 +218,7 @@ for step in range(100):
 """
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_choices_in_another_process(inference):
     printed = subprocess.check_output(
         [sys.executable, "-c", SCRIPT, inference],

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import both_paths
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -149,7 +148,7 @@ class Experiment(RuleBasedStateMachine):
         self.folder.cleanup()
 
 
-@pytest.mark.parametrize("inference", both_paths)
+@pytest.mark.parametrize("inference", ["conjugate", pytest.param("mcmc", marks=pytest.mark.slow)])
 def test_experiment(inference):
     run_state_machine_as_test(
         lambda: Experiment(inference),

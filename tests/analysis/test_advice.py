@@ -62,6 +62,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_advice_ends_at_a_fit_or_says_that_there_is_none(name):
     draw, expected, fits = CASES[name]
     log = {"arm": np.arange(N) % 2, "reward": draw(np.random.default_rng(0))}

@@ -304,7 +304,7 @@ def test_two_first_runs_at_once():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 30))]
+    "seed", [*range(2), *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 30))]
 )
 def test_random_days_give_the_right_count_or_a_refusal(count, seed):
     """The truth is a plain list of rows. An export is true to what the job was told of it."""

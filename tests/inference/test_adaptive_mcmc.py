@@ -166,6 +166,7 @@ def test_the_catalogues_student_t_takes_tied_rewards():
     np.testing.assert_allclose(bandit.prob_best(), stats.norm.cdf([1, -1]), atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_hierarchy_with_huge_counts():
     """The data pin each arm's logit, which leaves level, tau and z on a thin curved ridge."""
     bandit = bb.Bandit(bb.models.hierarchical(4), random_seed=0)

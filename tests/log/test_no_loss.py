@@ -203,6 +203,7 @@ for limit in (0, 3000, 100_000):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_file_and_the_bandit(path):
     printed = subprocess.check_output([sys.executable, "-c", FULL_DISK, path], text=True)
     assert printed.split() == [str(errno.EFBIG), "B"] * 3
@@ -219,6 +220,7 @@ for _ in range(3):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_drafts_of_killed_saves_do_not_pile_up(path):
     subprocess.run([sys.executable, "-W", "ignore", "-c", KILLED, path], check=True)
     assert len(list(path.parent.glob(".*.tmp"))) == 1

@@ -203,6 +203,7 @@ while True:
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_kill_while_saving_leaves_a_whole_file(path):
     """The writer is frozen part way through many saves, and killed in the last."""
     model, seen = bb.models.gaussian(2), 0

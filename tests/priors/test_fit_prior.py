@@ -142,6 +142,7 @@ def test_a_loosely_known_scale_keeps_its_tail_though_its_skew_is_slight():
     np.testing.assert_array_less(abs(found - tails), np.sqrt(tails / 4000))
 
 
+@pytest.mark.slow
 def test_a_summary_keeps_heavy_tails_that_have_no_skew():
     levels = (np.arange(4000) + 0.5) / 4000
     summary = summarise(stats.logistic.ppf(levels)[:, None])
@@ -217,6 +218,7 @@ def test_arms_that_are_tied_together_have_pymcs_own_density():
         fit(build(body), past.assign(arm=list("AZB")), ["tau"])
 
 
+@pytest.mark.slow
 def test_a_summary_keeps_means_correlations_and_skew():
     def body():
         weights = pm.Dirichlet("weights", np.ones(3), **ARM)

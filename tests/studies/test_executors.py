@@ -87,6 +87,7 @@ bb.simulate(model, model, horizon=400, replications=5000, random_seed=0, checkpo
 """
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes(tmp_path, monkeypatch):
     with subprocess.Popen([sys.executable, "-c", STUDY, tmp_path]) as process:
         while process.poll() is None and len(list(tmp_path.glob("*.npz"))) < 3:

@@ -370,6 +370,7 @@ def test_regret_in_a_moving_world_is_the_known_one():
 
 
 @pytest.mark.parametrize(("batch", "delay"), [(1, 0), (4, 0), (3, 5)])
+@pytest.mark.slow
 def test_each_moving_agent_is_calibrated_in_its_own_world(batch, delay):
     world = bb.models.drifting_gaussian(2, step=0.5)
     agents = {
