@@ -160,7 +160,8 @@ class Prior:
         """Free draws in which no discrete value or part of a mixture is rare, and log weights."""
         graphs = with_rare_values_raised(self._draw_graphs(self._stand_ins)[1])
         *free, log_weights = ForwardSampler([], graphs)(rng, n)
-        return self.layout.join(free, (n,)), log_weights
+        draws = self.layout.join(free, (n,))
+        return np.nan_to_num(draws, posinf=FURTHEST, neginf=-FURTHEST), log_weights
 
     def _new_free_sampler(self, *given: str) -> ForwardSampler:
         inputs = [own for name in given for own in self.free if own.name == name]

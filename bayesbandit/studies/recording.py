@@ -136,7 +136,9 @@ class Recorder:
         ratio = np.where(is_known, np.vecdot(chances, regret) ** 2 / gain, np.nan)
         return np.where(is_resolved, entropy.clip(max=np.log(p.shape[1])), np.nan), ratio, values
 
-    def _variance(self, this: Round, means: np.ndarray, is_played: np.ndarray) -> Any:
+    def _variance(
+        self, this: Round, means: np.ndarray, is_played: np.ndarray
+    ) -> np.ndarray | float:
         """Of each arm's next reward. It is NaN where rare or wild rewards leave it unsure."""
         problem, posterior = self._agent.problem, this.player.posterior
         if not (posterior and problem.value_map and problem.likelihood.can_draw):

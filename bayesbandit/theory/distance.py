@@ -22,6 +22,7 @@ from bayesbandit.theory.wrong_prior import as_normals, differing, priors_differ
 _LADDER = np.sinh(40 * np.linspace(-1, 1, 2**15 + 1))
 _ENDS = np.flatnonzero(np.abs(_LADDER) > _LADDER[-1] / 2)[1:]
 _SLACK = 1e-5  # The share of the mass that a ladder may miss, which is ten times its own error.
+_TAIL_SHARE = 1e-3  # A divergence with more of itself at the ends has not converged.
 # Log ratios share a bin if they are within this fraction of each other, or are next to nothing.
 _BIN = 0.02
 
@@ -147,7 +148,7 @@ def _divergence(law: _Law) -> float:
     """Infinite if it is still growing at the ends of the ladder."""
     masses, ratios = law
     terms = np.where(masses > 0, masses * ratios, 0)
-    if terms[_ENDS].sum() > _SLACK**0.5 * abs(terms.sum()) + NEGLIGIBLE:
+    if terms[_ENDS].sum() > _TAIL_SHARE * abs(terms.sum()) + NEGLIGIBLE:
         return np.inf
     return max(terms.sum(), 0)
 

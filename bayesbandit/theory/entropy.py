@@ -135,17 +135,17 @@ def _rarely_best(problem: Problem, context: np.ndarray, leader: int) -> tuple[np
         targets = (Target(density, block, bridge=bridge) for block in range(len(points)))
         return sum(map(Target.log_density, targets, points), np.zeros(_PARTICLES))
 
-    def lead(points: np.ndarray) -> np.ndarray:
-        values = density.values(points, context.repeat(_PARTICLES, axis=0))
-        return values[:, leader] - np.delete(values, leader, 1).max(axis=1, initial=-np.inf)
+    def values_at(points: np.ndarray) -> np.ndarray:
+        return density.values(points, context.repeat(_PARTICLES, axis=0))
 
-    def shares(points: np.ndarray) -> np.ndarray:
-        return best_shares(density.values(points, context.repeat(_PARTICLES, axis=0)))
+    def lead(points: np.ndarray) -> np.ndarray:
+        values = values_at(points)
+        return values[:, leader] - np.delete(values, leader, 1).max(axis=1, initial=-np.inf)
 
     free, log_weights = problem.prior.draw_rare(rng, _PARTICLES)
     rare = density.to_blocks(free)
     weights = special.softmax(np.fmax(log_weights + height(rare) - height(rare, 0.0), -np.inf))
-    found = weights[:, None] * shares(rare)
+    found = weights[:, None] * best_shares(values_at(rare))
     upsets = np.delete(found, leader, axis=1).sum(axis=1)
 
     points = density.draw_reference(_PARTICLES, rng)
@@ -174,7 +174,7 @@ def _rarely_best(problem: Problem, context: np.ndarray, leader: int) -> tuple[np
         share = np.mean(leads <= level)
         weights = (leads <= level) / (share * _PARTICLES)
         chance, variance = chance * share, variance + 2 * (1 - share) / (share * _PARTICLES)
-    p = chance * shares(points).mean(axis=0)
+    p = chance * best_shares(values_at(points)).mean(axis=0)
     if upsets.sum() - 3 * np.linalg.norm(upsets) > np.delete(p, leader).sum():
         return found.sum(axis=0), float(np.linalg.norm(upsets) / upsets.sum())
     p[leader] += 1 - chance

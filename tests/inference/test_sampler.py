@@ -47,6 +47,8 @@ def test_a_look_forks_the_live_particles_for_far_less_than_a_fit(monkeypatch):
     fitted = bandit.with_model(model).posterior()["sample_stats"]
     assert fitted["from_prior"].all()
     assert (fitted["tempering_steps"] > 3).all()
+    assert 0 < 2 * forked["density_evaluations"].mean() < fitted["density_evaluations"].mean()
+    assert 0 < forked["gradient_evaluations"].mean() < fitted["gradient_evaluations"].mean()
     # How the work divides between the two kinds of call turns on rounding.
     calls = [own["density_evaluations"] + own["gradient_evaluations"] for own in (forked, fitted)]
     assert 0 < 2 * calls[0].mean() < calls[1].mean()

@@ -106,7 +106,21 @@ def rare_under_a_potential():
     pm.Normal("reward", pm.Normal("level", shape=2).sum() + pt.eye(2)[flag], **ARM)
 
 
-@pytest.mark.parametrize("body", [rare_flag, rare_spikes, rare_middle_part, rare_under_a_potential])
+def rare_beside_draws_that_underflow():
+    level = pm.Normal("level") + pm.Beta("share", 0.001, 0.001)
+    pm.Normal("reward", level + pt.eye(2)[pm.Bernoulli("flag", 1e-6)], **ARM)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        rare_flag,
+        rare_spikes,
+        rare_middle_part,
+        rare_under_a_potential,
+        rare_beside_draws_that_underflow,
+    ],
+)
 def test_an_arm_that_only_a_rare_discrete_value_makes_best(body):
     found = prior_best(read_model(build(body, 2)), NO_CONTEXT)
     assert abs(found.entropy - entropy(1e-6)) < 4 * found.error < entropy(1e-6) / 4
