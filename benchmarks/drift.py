@@ -2,6 +2,8 @@
 
 from common import cpu_seconds, run, show, simulate  # isort: skip
 
+from itertools import product
+
 import numpy as np
 import nutpie
 import pandas as pd
@@ -116,5 +118,30 @@ def daily():
     )
 
 
+def choices():
+    """The largest gap, over the arms, between a filter's choices and a look by NUTS."""
+    rows, rng = [], np.random.default_rng(0)
+    models = {
+        "drifting_rates": bb.models.drifting_rates(ARMS, mu=-1),
+        "the same with scatter": bb.models.drifting_rates(ARMS, mu=-1, scatter=0.2),
+        "a logit walk with an unknown step": walk(lambda: pm.HalfNormal("step", 0.1)),
+    }
+    for (name, model), visitors in product(models.items(), [3, 30, 300]):
+        gaps = []
+        for _ in range(8):
+            bandit, days = bb.Bandit(model, random_seed=rng), np.arange(30).repeat(ARMS)
+            logits = rng.normal(0, 0.1, (30, 1)).cumsum(axis=0) + rng.normal(0, 0.02, (30, ARMS))
+            logits += rng.normal(-1, 0.5 / np.sqrt(visitors), ARMS)
+            wins = rng.binomial(visitors, expit(logits)).ravel()
+            log = {"arm": [*range(ARMS)] * 30, "reward": wins, "n": visitors, "day": days}
+            for _, day in pd.DataFrame(log).groupby("day"):
+                bandit.update_from(day, trials="n", time="day")
+                bandit.choose()
+            shares = np.bincount([bandit.choose() for _ in range(5000)], minlength=ARMS) / 5000
+            gaps.append(np.abs(shares - bandit.prob_best().values).max())
+        rows.append({"model": name, "a day": visitors, "mean": np.mean(gaps), "worst": max(gaps)})
+    show("How far choices are from P(best), after 30 days", rows)
+
+
 if __name__ == "__main__":
-    run(kalman, late, daily)
+    run(kalman, late, daily, choices)

@@ -415,3 +415,64 @@ def test_an_arm_whose_step_is_zero_stands_still_in_a_look_by_nuts():
     mass = stats.norm.pdf(grid, -2) * stats.binom.pmf(140, 1200, special.expit(grid))
     assert "n_steps" in tree["sample_stats"]
     assert_mean(draws_of(tree, "logit")[:, 0], mass @ grid / mass.sum(), effective=1000)
+
+
+def shared_walk():
+    level = pm.Normal("level", 0, 1)
+    pm.Normal("next_level", level, pm.HalfNormal("step", 0.3))
+    pm.Normal("reward", level + pm.Normal("effect", 0, pm.HalfNormal("tau", 0.5), **ARM), 1, **ARM)
+
+
+def shared_walk_exactly(means, n):
+    """From each day's means of ``n`` rounds: the mean and deviation of the last mean reward over
+    the arms, and the mean of tau. Those two sizes each govern one part of the data."""
+    (days, n_arms), sizes = means.shape, np.linspace(0, 2, 2001)[1:]
+    gaps = means.mean(axis=0) - means.mean()
+    variances = sizes**2 + 1 / (n * days)
+    of_tau = stats.norm.pdf(sizes, 0, 0.5) * np.exp(-(gaps @ gaps) / variances / 2)
+    of_tau /= variances ** ((n_arms - 1) / 2)
+    # The start's own spread is far wider than the mean effect's, which is left out.
+    level, variance, log_mass = 0, 1 - sizes**2, stats.norm.logpdf(sizes, 0, 0.3)
+    for mean in means.mean(axis=1):
+        total = (variance := variance + sizes**2) + 1 / (n * n_arms)
+        log_mass += stats.norm.logpdf(mean, level, np.sqrt(total))
+        level, variance = level + variance / total * (mean - level), variance / total / (n * n_arms)
+    mass = special.softmax(log_mass)
+    spread = np.sqrt(mass @ (variance + level**2) - (mass @ level) ** 2)
+    return mass @ level, spread, of_tau @ sizes / of_tau.sum()
+
+
+def filtered_draws(means, n, seed):
+    """What choices draw from: the mean reward over the arms, and tau."""
+    (days, n_arms), model = means.shape, build(shared_walk, means.shape[1])
+    bandit = bb.Bandit(model, random_seed=seed)
+    log = {"arm": [*bandit.arms] * days, "reward": n * means.ravel(), "n": n}
+    bandit.update_from(log | {"day": np.arange(days).repeat(n_arms)}, trials="n", time="day")
+    bandit.choose()
+    view = bandit.view()
+    drawn = view.problem.layout.named(view.live.draw_parameters(2000)[0])
+    return drawn["level"] + drawn["effect"].mean(axis=1), drawn["tau"]
+
+
+@pytest.mark.slow
+def test_a_filter_keeps_the_funnel_of_arms_that_are_alike():
+    rng = np.random.default_rng(0)
+    means = rng.normal(0, 0.1, (20, 1)).cumsum(axis=0) + rng.normal(0, 30**-0.5, (20, 6))
+    ratios = [filtered_draws(means, 30, seed)[1].mean() for seed in range(6)]
+    ratios = np.array(ratios) / shared_walk_exactly(means, 30)[2]
+    # A run's mean is off by about a quarter, from the noise of some sixty resamplings.
+    assert abs(ratios.mean() - 1) < 4 * 0.25 / np.sqrt(len(ratios))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jump", [0.8, 2])
+def test_choices_follow_a_jump_that_no_particle_foresaw(jump):
+    rng = np.random.default_rng(0)
+    means = rng.normal(0, 0.03, (30, 1)).cumsum(axis=0) + rng.normal(0, 50**-0.5, (30, 3))
+    means[-1] += jump
+    mean, spread, _ = shared_walk_exactly(means, 50)
+    for seed in range(4):
+        levels = filtered_draws(means, 50, seed)[0]
+        # NUTS gives the particles some hundreds of effective draws.
+        assert abs(levels.mean() - mean) < 4 * spread / np.sqrt(200)
+        assert abs(levels.std() / spread - 1) < 4 / np.sqrt(2 * 200)

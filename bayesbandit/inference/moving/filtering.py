@@ -1,14 +1,14 @@
 """A regularised particle filter, for any step that can be drawn.
 
 Resampling alone would leave the fixed parameters with one value, and moves on the whole path
-would cost more with each period. So each resampling is followed by a small step of an
-autoregression that keeps the cloud's mean and covariance (Liu and West 2001, "Combined parameter
-and state estimation in simulation-based filtering"). Rows that would leave few particles come in
-by tempering.
+would cost more with each period. So each resampling is followed by a step of an autoregression
+that keeps the particles' mean and covariance (Liu and West 2001, "Combined parameter and state
+estimation in simulation-based filtering"). It is taken within each of some clusters, which keeps
+funnels, humps and tails too. Rows that would leave few particles come in by tempering.
 
-That smooths the posterior, so a look is NUTS's where that can be had, and NUTS replaces a cloud
-that much data has worn. Elsewhere a look goes over the rows again, in larger and independent runs
-whose spread is its error.
+That smooths the posterior, so a look is NUTS's where that can be had. NUTS also replaces a cloud
+that has seen much data, or has had to go beyond its own particles. Elsewhere a look goes over the
+rows again, in larger and independent runs whose spread is its error.
 """
 
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 from pymc.logprob.transforms import LogTransform
+from scipy import special
 
 from bayesbandit.errors import InferenceError
 from bayesbandit.graph.nodes import depends_on
@@ -44,7 +45,7 @@ from bayesbandit.inference.state import Memo
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.prior import FURTHEST
 from bayesbandit.model.problem import Problem
-from bayesbandit.numerics import HELD, TINY, pieces
+from bayesbandit.numerics import HALF_DIGITS, HELD, HUGE, TINY, pieces
 from bayesbandit.randomness import Stream, derived_seed, generator, new_seed
 from bayesbandit.schema.fields import Layout
 from bayesbandit.schema.rows import Rows, Timeline
@@ -55,9 +56,12 @@ _WIDEST = 25  # Replications. Each is filtered by itself, so more would gain not
 _LOOK = 4  # Each run of a look has so many times more.
 _BATCH = CHAIN_DRAWS // 2  # The draws from each run.
 _LEAST_ESS = 0.5
-# The share of the variance that a resampling draws anew. Much of it blurs a posterior's shape, so
-# it waits until a period's rows have left few ancestors, and the cloud must go beyond them.
-_RENEWAL, _FAST_RENEWAL = 0.03, 0.3
+_LEAST_CLUSTER = 40  # Particles for each coordinate, and two more, for its covariance to rest on.
+_SURVEYED = 1024  # So many particles are enough to choose where to split a cluster.
+# Splitting a Gaussian would thin its tails, so its log determinant must be off by this much.
+_LEAST_DEPARTURE = 0.2
+_CUT_DRAWS = 15  # Their median falls between a fifth and four fifths of the way.
+_UNFORESEEN = 0.01  # A cloud has next to no particles where it has a smaller chance than this.
 _MOST_RISES = 1000  # Each moves the particles about one standard deviation.
 _WORTH_A_FIT = 5000  # So many rounds of the filter cost about as much as a fit by NUTS.
 
@@ -65,15 +69,14 @@ _WORTH_A_FIT = 5000  # So many rounds of the filter cost about as much as a fit 
 class Cloud(NamedTuple):
     """``points`` are parameters, shaped (parameter, particle). Each block has its own weights.
 
-    ``turns`` counts each block's resamplings in this period. ``wear`` counts those of tempering,
-    and ``rounds`` the data, since the particles were last exact draws.
+    ``start`` has the points as this period began. ``rounds`` counts the data since they were last
+    exact draws, and is infinite once they have been led astray.
     """
 
     points: np.ndarray
     log_weights: np.ndarray
-    turns: np.ndarray
+    start: np.ndarray
     log_evidence: float = 0.0
-    wear: int = 0
     rounds: float = 0.0
 
 
@@ -143,7 +146,7 @@ class ParticleFilterEngine(Engine[Filtered]):
         self, state: Filtered, n: int, stream: Stream, donate: bool
     ) -> tuple[Filtered, np.ndarray]:
         clouds = [
-            self._refitted(state, i, stream.rng) if own.wear and own.rounds >= _WORTH_A_FIT else own
+            self._refitted(state, i, stream.rng) if own.rounds >= _WORTH_A_FIT else own
             for i, own in enumerate(state.clouds)
         ]
         draws = np.array([self._picked(cloud, n, stream.rng) for cloud in clouds])
@@ -170,14 +173,14 @@ class ParticleFilterEngine(Engine[Filtered]):
 
     def _refitted(self, state: Filtered, replication: int, rng: np.random.Generator) -> Cloud:
         timeline = [(rows[who == replication], gap) for rows, who, gap in state.course.periods()]
-        cloud = state.clouds[replication]._replace(wear=0, rounds=0.0)
+        cloud = state.clouds[replication]._replace(rounds=0.0)
         if not (smoother := Smoother(self.problem, timeline, state.seed, state.memo)).walk:
             return cloud
         chains = smoother.chains(new_seed(rng))
         batches = zip(*map(chains.batches, range(N_CHAINS)), strict=True)
         draws = np.vstack([own.parameters for part in islice(batches, 4) for own in part])
         points = np.resize(rng.permutation(draws), cloud.points.T.shape).T.copy()
-        return cloud._replace(points=points, log_weights=np.zeros_like(cloud.log_weights))
+        return Cloud(points, np.zeros_like(cloud.log_weights), points, cloud.log_evidence)
 
     def _run(self, timeline: Timeline, seed: int, memo: Memo) -> Cloud:
         """Each period has a seed of its own, so it is the same from the memo as from the prior."""
@@ -201,18 +204,17 @@ class ParticleFilterEngine(Engine[Filtered]):
         else:
             sampler, stream = engine_of(self.problem, SamplingEngine), Stream(rng)
             [points] = sampler.draw(sampler.init(1, stream), n, stream, False)[1]
-        n_blocks = len(self._columns)
-        return Cloud(points.T.copy(), np.zeros((n_blocks, n)), np.zeros(n_blocks))
+        return Cloud(points := points.T.copy(), np.zeros((len(self._columns), n)), points)
 
     def _stepped(self, cloud: Cloud, periods: int, rng: np.random.Generator) -> Cloud:
         points = cloud.points.copy() if periods else cloud.points
         for _ in range(periods):
             self.problem.motion.step(rng, points.T)
-        return Cloud(points, cloud.log_weights, cloud.turns * (not periods), *cloud[3:])
+        return Cloud(points, cloud.log_weights, points if periods else cloud.start, *cloud[3:])
 
     def _absorbed(self, cloud: Cloud, rows: Rows, rng: np.random.Generator) -> Cloud:
-        points, log_weights, turns, log_evidence, wear, rounds = cloud
-        log_weights, turns, rows = log_weights.copy(), turns.copy(), rows[rows.weight > 0]
+        points, log_weights, start, log_evidence, rounds = cloud
+        log_weights, rows = log_weights.copy(), rows[rows.weight > 0]
         for block in set((rows.arm * self._is_by_arm).tolist()):
             own, left = rows[rows.arm == block] if self._is_by_arm else rows, 1.0
             for _ in range(_MOST_RISES):
@@ -226,11 +228,9 @@ class ParticleFilterEngine(Engine[Filtered]):
                 log_weights[block] += rise * slopes - log_mean
                 log_evidence, left = log_evidence + log_mean, left - rise
                 if share < _LEAST_ESS:
-                    ancestors = points.shape[1] * _LEAST_ESS ** (turns[block] + 1)
-                    wear += (is_far := bool(turns[block] or left > 0))
-                    renewal = _FAST_RENEWAL if is_far and ancestors < _LEAST else _RENEWAL
-                    points = self._renewed(points, block, log_weights[block], renewal, rng)
-                    log_weights[block], turns[block] = 0.0, turns[block] + 1
+                    points = self._renewed(points, block, log_weights[block], rng)
+                    log_weights[block], columns = 0.0, self._columns[block]
+                    rounds = np.inf if _is_beyond(points[columns], start[columns]) else rounds
                 if not left > 0:
                     break
             else:
@@ -238,7 +238,7 @@ class ParticleFilterEngine(Engine[Filtered]):
                     "These rows lie too far from all that the model expects. Check them, or widen "
                     "the priors and the steps."
                 )
-        return Cloud(points, log_weights, turns, log_evidence, wear, rounds + rows.weight.sum())
+        return Cloud(points, log_weights, start, log_evidence, rounds + rows.weight.sum())
 
     def _log_likelihood(self, points: np.ndarray, rows: Rows) -> np.ndarray:
         likelihood = self.problem.likelihood
@@ -247,22 +247,18 @@ class ParticleFilterEngine(Engine[Filtered]):
         return np.where(total < np.inf, total, -np.inf)
 
     def _renewed(
-        self,
-        points: np.ndarray,
-        block: int,
-        log_weights: np.ndarray,
-        renewal: float,
-        rng: np.random.Generator,
+        self, points: np.ndarray, block: int, log_weights: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """Resample a block, and smooth it where its parameters are unconstrained."""
         prior, own, n = self.problem.prior, self._free[block], points.shape[1]
         free = prior.layout.join(self._forward(*self.problem.layout.split(points.T)), (n,)).T
         free = np.nan_to_num(free, posinf=FURTHEST, neginf=-FURTHEST).copy()
         free[self._is_size] = np.exp(free[self._is_size] / 2)
-        chosen, real = systematic(log_weights, n, rng), own[self._is_real[own]]
-        smoothed = _smoothed(free[real], normalised(log_weights)[0], chosen, renewal, rng)
-        free[own] = free[own][:, chosen]
-        free[real] = smoothed
+        chosen = free[own][:, systematic(log_weights, n, rng)]
+        for cluster in _clusters(chosen, np.arange(n), rng):
+            real = np.ix_(self._is_real[own], cluster)
+            chosen[real] = _smoothed(chosen[real], rng)
+        free[own] = chosen
         free[self._is_size] = np.log(free[self._is_size] ** 2)
         points, columns = points.copy(), self._columns[block]
         points[columns] = prior.parameters(free.T).T[columns].clip(*self._bounds[:, columns, None])
@@ -296,21 +292,60 @@ def _is_same(first: tuple[Rows, int], second: tuple[Rows, int]) -> bool:
     return first[1] == second[1] and all(a.tobytes() == b.tobytes() for a, b in pairs)
 
 
-def _smoothed(
-    points: np.ndarray,
-    weights: np.ndarray,
-    chosen: np.ndarray,
-    renewal: float,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """The chosen points after a step of the autoregression, with exactly the weighted moments."""
-    centred = points - (mean := points @ weights)[:, None]
-    scale = np.sqrt(centred**2 @ weights)[:, None].clip(TINY)
-    root = _power((centred / scale * weights) @ (centred / scale).T, 0.5)
-    noise = np.sqrt(renewal) * root @ rng.standard_normal(points.shape)
-    new = np.sqrt(1 - renewal) * centred[:, chosen] / scale + noise
+def _is_beyond(points: np.ndarray, start: np.ndarray) -> bool:
+    """Whether the points have moved to where only the tail of a Gaussian can have led them."""
+    standard, mean, scale = _standardised(start.clip(-HUGE, HUGE))
+    shift = (points.clip(-HUGE, HUGE).mean(axis=1, keepdims=True) - mean) / scale.clip(1 / HUGE)
+    shift = _power(standard @ standard.T / start.shape[1], -0.5) @ shift
+    return bool(special.chdtrc(len(shift), np.sum(shift**2)) < _UNFORESEEN)
+
+
+def _clusters(
+    points: np.ndarray, members: np.ndarray, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Split the members again and again, along the coordinate that least suits a Gaussian.
+
+    Half of a Gaussian has 1 - 2/π of its determinant, and a sample's is lower by chance.
+    """
+    if len(members) < 2 * _LEAST_CLUSTER * ((size := len(points)) + 2):
+        return [members]
+    sample = _standardised(points[:, rng.choice(members, _SURVEYED)])[0]
+    # With a constant, the determinant of the second moments is that of the covariance.
+    sample = np.vstack([sample, np.ones(_SURVEYED)]).T.copy()
+    halves = sample.take(sample.T[:-1].argpartition(_SURVEYED // 2), axis=0)
+    halves, ridge = halves.reshape(size, 2, -1, size + 1), HALF_DIGITS * np.eye(size + 1)
+    parts = np.linalg.slogdet(2 * halves.mT @ halves + ridge)[1].mean(axis=1)
+    whole = np.linalg.slogdet(sample.T @ sample + ridge)[1]
+    departures = np.abs(whole + np.log(1 - 2 / np.pi) - size * (size + 3) / 2 / _SURVEYED - parts)
+    along = points[departures.argmax(), members]
+    # A cut that always fell in one place would wear a valley there.
+    cut = np.median(rng.choice(along, _CUT_DRAWS))
+    is_low = along <= cut if cut < along.max() else along < cut
+    if departures.max() < _LEAST_DEPARTURE or not is_low.any():
+        return [members]
+    return _clusters(points, members[is_low], rng) + _clusters(points, members[~is_low], rng)
+
+
+def _standardised(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With the mean and the standard deviation of each coordinate."""
+    mean, scale = points.mean(axis=1, keepdims=True), points.std(axis=1, keepdims=True)
+    return (points - mean) / scale.clip(TINY), mean, scale
+
+
+def _smoothed(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """After a step of the autoregression, with exactly the same mean and covariance.
+
+    The share of the variance that is drawn anew is Silverman's, for a Gaussian kernel.
+    """
+    (size, n), (standard, mean, scale) = points.shape, _standardised(points)
+    root, renewal = (
+        _power(standard @ standard.T / n, 0.5),
+        min(4 / (n * (size + 2)), 1) ** (2 / (size + 4)),
+    )
+    noise = root @ rng.standard_normal(points.shape)
+    new = np.sqrt(1 - renewal) * standard + np.sqrt(renewal) * noise
     new -= new.mean(axis=1, keepdims=True)
-    return mean[:, None] + scale * root @ _power(new @ new.T / len(chosen), -0.5) @ new
+    return mean + scale * root @ _power(new @ new.T / n, -0.5) @ new
 
 
 def _power(covariance: np.ndarray, exponent: float) -> np.ndarray:
