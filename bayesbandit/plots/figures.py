@@ -22,6 +22,7 @@ from bayesbandit.bandit.live import Bandit
 from bayesbandit.plots.style import COLOURS, GREY, combinations, panels, text, with_legend
 from bayesbandit.schema.contexts import Context
 from bayesbandit.studies.results import against, dims_of, final_regret, margin, summarize
+from bayesbandit.theory.wrong_prior import check_ranks
 
 # Nobody reads more arms in a plot, or more numbers in a heatmap.
 _MOST_SHOWN = 100
@@ -342,6 +343,7 @@ def ranks(study: xr.Dataset) -> Figure:
     A calibrated agent's line stays near zero. One arm is taken from each replication, in rotation,
     so that the ranks are independent.
     """
+    check_ranks(study)
     recorded = _recorded(study, "rank")
     in_rotation = xr.DataArray(
         np.arange(recorded.sizes["replication"]) % recorded.sizes["arm"], dims="replication"

@@ -256,6 +256,16 @@ _PAIRS: dict[tuple[str, str], Callable[[PriorParameters, PriorParameters], np.nd
 }
 
 
+def check_ranks(study: xr.Dataset) -> None:
+    if "rank" not in study:
+        raise ValueError("The study has no ranks. Run simulate with record=True.")
+    if not study["rank"].count("replication").isin([0, study.sizes["replication"]]).all():
+        raise ValueError(
+            "Some runs are masked. Among runs chosen by their truth, even the right prior's ranks "
+            "are not uniform. Give the whole study."
+        )
+
+
 def calibration(study: xr.Dataset, alpha: float = _ALPHA) -> pd.DataFrame:
     """Test whether each agent's posterior is calibrated in each world, from a recorded study.
 
@@ -271,8 +281,7 @@ def calibration(study: xr.Dataset, alpha: float = _ALPHA) -> pd.DataFrame:
         The false-alarm rate that the three tests share.
     """
     alpha = number_in("alpha", alpha, "(0, 1)")
-    if "rank" not in study:
-        raise ValueError("The study has no ranks. Run simulate with record=True.")
+    check_ranks(study)
     if (n := study.sizes["replication"]) < _LEAST_REPLICATIONS:
         raise ValueError(f"The test needs at least {_LEAST_REPLICATIONS} replications, not {n}.")
     offsets = study["rank"] - 0.5

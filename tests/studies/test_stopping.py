@@ -249,6 +249,13 @@ def test_runs_masked_by_their_truth_count_as_if_left_out(episodes):
         np.testing.assert_allclose(first.get_xydata(), second.get_xydata())
 
 
+@pytest.mark.parametrize("check", [bb.theory.calibration, bb.plots.ranks])
+def test_ranks_are_not_tested_on_runs_masked_by_their_truth(check):
+    study = simulate(FLAT, FLAT, horizon=2, replications=40, record=True)
+    with pytest.raises(ValueError, match="Give the whole study"):
+        check(study.where(study["true_value"].max("arm") > 0.7))
+
+
 @pytest.mark.parametrize("name", ["allocation", "prob_best", "values", "prior_posterior"])
 def test_a_plot_of_a_bandit_refuses_a_study(name):
     with pytest.raises(TypeError, match="For a study, use regret"):
