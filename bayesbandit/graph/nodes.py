@@ -5,6 +5,7 @@ That is slow, and is the reference that our interpreter is checked against.
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -39,6 +40,15 @@ SELECTING = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, Reshape, SpecifySh
 
 PYTENSOR_LOCK = threading.RLock()
 """PyTensor's settings are global, and its loops keep their working arrays on the operation."""
+
+
+@contextmanager
+def building_graphs() -> Iterator[None]:
+    """With no C to compile, and no stack to record for each variable, which nobody would read."""
+    flags = {"cxx": "", "on_opt_error": "ignore", "traceback__limit": 0}
+    with PYTENSOR_LOCK, pytensor.config.change_flags(**flags):
+        yield
+
 
 _ROUNDING = (ps.ScalarOp, Dot, Sum)
 _EXACT = (ps.Switch, ps.Second, ps.Identity, ps.Clip, ps.Maximum, ps.Minimum)
@@ -169,7 +179,7 @@ def _step(node: Apply) -> Any:
             return lambda x: x  # PyTensor counts on a rewrite to remove it.
         case HasInnerGraph() | Blockwise(core_op=HasInnerGraph()):
             # A loop would compile its body to C.
-            with PYTENSOR_LOCK, pytensor.config.change_flags(cxx=""):
+            with building_graphs():
                 return performed(node)
     return performed(node)
 

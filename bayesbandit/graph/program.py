@@ -29,7 +29,7 @@ from pytensor.tensor.rewriting.math import is_neg
 from pytensor.tensor.rewriting.subtensor import local_blockwise_inc_subtensor
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, Function, core_op, dependents
+from bayesbandit.graph.nodes import Function, building_graphs, core_op, dependents
 from bayesbandit.graph.numpy_ops import is_vectorised, numpy_function
 
 type BatchShape = tuple[int | None, ...]
@@ -127,7 +127,7 @@ def _compile(
     numbers = [variable for variable in ancestors(outputs) if _is_incidental(variable)]
     roles = [(batch, variable in wrt) for variable, batch in inputs.items()]
     key = structure([*inputs, *numbers], outputs), tuple(roles)
-    with PYTENSOR_LOCK:
+    with building_graphs():
         if key not in _plans:
             graph = _batched_graph({**inputs, **dict.fromkeys(numbers, ())}, outputs, wrt)
             _plans[key] = None if graph is None else Program(graph, len(inputs))
@@ -187,7 +187,6 @@ def exported(outputs: Sequence[Variable]) -> list[Variable]:
     return graph.outputs
 
 
-@pytensor.config.change_flags(cxx="", on_opt_error="ignore")
 def _batched_graph(
     inputs: Mapping[Variable, BatchShape], outputs: Sequence[Variable], wrt: Sequence[Variable]
 ) -> FunctionGraph | None:

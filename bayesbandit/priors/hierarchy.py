@@ -23,7 +23,7 @@ from scipy import stats
 
 from bayesbandit.compiling import uninterrupted
 from bayesbandit.errors import DataError, ModelError
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, Reference, depends_on, parts_in, static_shape
+from bayesbandit.graph.nodes import Reference, building_graphs, depends_on, parts_in, static_shape
 from bayesbandit.graph.program import exported, stabilised
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import StandardisedPrior
@@ -240,7 +240,7 @@ class Hierarchy:
         )
         arms = np.empty(len(past.experiment), np.int64)
         arms[past.cell] = past.rows.arm
-        with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
+        with building_graphs():
             point, total, origins = self._graph(past, arms, self._states)
             outputs = [total, pytensor.grad(total, point)]
             with uninterrupted():
@@ -254,7 +254,7 @@ class Hierarchy:
 
         return PooledDensity(function, middle[origins], spread[origins])
 
-    @pytensor.config.change_flags(cxx="", on_opt_error="ignore")
+    @building_graphs()
     def _graph(
         self, past: Experiments, arms: np.ndarray, states: list[_State]
     ) -> tuple[Variable, Variable, np.ndarray]:

@@ -23,7 +23,7 @@ from pytensor.link.numba.dispatch.basic import register_funcify_default_op_cache
 
 from bayesbandit.compiling import boxed, exp, kernel, uninterrupted
 from bayesbandit.errors import ModelError
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, dependents, parts_in, static_shape
+from bayesbandit.graph.nodes import building_graphs, dependents, parts_in, static_shape
 from bayesbandit.graph.program import compile_batched, exported, stabilised, survival_rewrites
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.inference.density.coordinates import MixedCoordinates
@@ -62,7 +62,7 @@ class JointDensity:
     def __init__(self, model: ModelGraph, prior: Prior, likelihood: Likelihood) -> None:
         self._model, self.prior, self.size = model, prior, prior.layout.size
         self._row = model.row_inputs
-        with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", on_opt_error="ignore"):
+        with building_graphs():
             self.coordinates = MixedCoordinates(model, prior)
             self._function = _compiled(*self._graph(likelihood))
         self.boxed = boxed(self._function, numba.types.FunctionType(SIGNATURE))

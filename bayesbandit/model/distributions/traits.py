@@ -10,7 +10,7 @@ from pytensor.graph import Constant, Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from bayesbandit.graph.algebra import is_affine
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, static_shape
+from bayesbandit.graph.nodes import building_graphs, depends_on, static_shape
 from bayesbandit.model.distributions.families import (
     family_name,
     has_atoms,
@@ -98,7 +98,7 @@ def needs_of(model: ModelGraph, outcome: Outcome) -> Needs:
         return Needs.EVERY_ROUND
     if _has_two_values(outcome):
         return Needs.SUM  # It tells how many rounds had each of the two values.
-    with PYTENSOR_LOCK:
+    with building_graphs():
         rv = untruncated(rv) if isinstance(rv.owner.op, TruncatedRV) else rv
         for needs, families in _KNOWN.items():
             for family, known in families.items():

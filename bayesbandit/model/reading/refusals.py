@@ -21,8 +21,8 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from bayesbandit.errors import DataError, ModelError, UndeclaredContextError
 from bayesbandit.graph.nodes import (
-    PYTENSOR_LOCK,
     all_ops,
+    building_graphs,
     core_op,
     depends_on,
     indices_of,
@@ -49,7 +49,7 @@ _NEXT = "next_"
 def working_on(subject: str) -> Iterator[None]:
     """Keep other threads out of PyTensor, and turn whatever it or PyMC raises into a refusal."""
     try:
-        with PYTENSOR_LOCK:
+        with building_graphs():
             yield
     except (ModelError, DataError, MemoryError, Warning):
         raise

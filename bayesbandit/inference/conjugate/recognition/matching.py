@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable, ancestors
 
 from bayesbandit.graph.algebra import exponent
-from bayesbandit.graph.nodes import PYTENSOR_LOCK, depends_on, positions_in, static_shape
+from bayesbandit.graph.nodes import building_graphs, depends_on, positions_in, static_shape
 from bayesbandit.graph.simplify import broadcast, simplify
 from bayesbandit.inference.conjugate.recognition.feeds import Feed, OneCell
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import (
@@ -101,7 +101,7 @@ def conjugacy(problem: Problem) -> Conjugacy | str:
     if not problem.prior.is_reference:
         return "a prior has a constraining transform or a custom density"
     try:
-        with PYTENSOR_LOCK:
+        with building_graphs():
             if not (found := observations(model)):
                 return "the rewards depend on no parameters"
             groups = [(model.latents, found)] if model.steps else _independent_groups(model, found)
