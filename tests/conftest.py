@@ -1,7 +1,9 @@
+import gc
 import os
 from pathlib import Path
 
 import matplotlib
+import pytensor
 import pytest
 from threadpoolctl import threadpool_limits
 
@@ -9,6 +11,13 @@ from bayesbandit.inference import laplace, sampling
 from bayesbandit.inference.posterior import Posterior
 
 matplotlib.use("Agg")
+# Neither a stack for each of PyTensor's variables, nor a sweep of every import, tests anything.
+pytensor.config.traceback__limit = 0
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Ctrl-C is a KeyboardInterrupt, and leaves a usable bandit, wherever it lands."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -111,6 +112,8 @@ def test_real_signals(name, times):
         while time.monotonic() < deadline:
             play(bandit)
 
+    # Python drops a Ctrl-C that lands in a finaliser, as of what earlier tests have left.
+    gc.collect()
     command = [sys.executable, "-c", SENDER, str(os.getpid())]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as sender:
         for delay in np.random.default_rng(0).uniform(0.002, 0.01, times):

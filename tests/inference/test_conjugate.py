@@ -338,6 +338,7 @@ def test_draws_have_the_spread_of_the_mean(inference):
     assert_mean(draws_of(tree, "mean")[:, 0] ** 2, 0.01, effective)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", both_paths)
 def test_a_direction_that_is_never_seen_keeps_its_variance(inference):
     bandit = bb.Bandit(bb.models.linear(2, 2), context=["x"], inference=inference, random_seed=0)

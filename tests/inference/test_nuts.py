@@ -139,6 +139,7 @@ def play(bandit, n, looks=False):
     return arms
 
 
+@pytest.mark.slow
 def test_neither_looks_nor_saves_change_what_follows(tmp_path):
     plain, broken = pair()[1], pair()[1]
     assert play(plain, 45) == play(broken, 45, looks=True)

@@ -25,6 +25,7 @@ def log_gammas(arguments):
 TILTED = Metric(np.array([2.0, 1.0, 0.3]), np.array([[0.6, 0.8, 0.0]]), np.array([0.5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", [Metric.diagonal(np.ones(3)), TILTED], ids=["unit", "tilted"])
 @pytest.mark.parametrize(("step_size", "depth"), [(0.1, 10), (0.45, 10), (0.3, 2)])
 def test_a_transition_keeps_a_skewed_density(metric, step_size, depth):

@@ -155,6 +155,7 @@ def inspected(density, rows, draws, rng):
     return watch.inspect(density, 0, rows, draws, rng, due, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [4, 9, 30, 100])
 def test_scouts_find_the_later_level_of_a_rare_arm_in_a_long_log(width):
     model = with_shared_scale(lambda: pm.Laplace("mean", 0, width, **ARM), heavy_tailed, 2)
@@ -205,6 +206,7 @@ def test_trajectories_do_not_lengthen_in_a_funnel():
     assert particles.tuning.length <= 2 * Tuning().length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("discount", "others"), [(0.5, [0, 0, 0]), (0.625, [2.3, -1.7, 1.9, -2])], ids=["calm", "jumpy"]
 )

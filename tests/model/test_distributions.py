@@ -150,6 +150,7 @@ REWARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REWARDS)
 def test_reward(name):
     write, data, log_likelihood, value = REWARDS[name]

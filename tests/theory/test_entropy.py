@@ -111,6 +111,7 @@ def rare_beside_draws_that_underflow():
     pm.Normal("reward", level + pt.eye(2)[pm.Bernoulli("flag", 1e-6)], **ARM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [
