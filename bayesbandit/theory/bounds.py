@@ -130,7 +130,7 @@ def _entropy_simple(s: _Setting, t: np.ndarray) -> np.ndarray:
 
 def _ucb(s: _Setting, t: np.ndarray) -> np.ndarray:
     widths = 8 * s.sigma * np.sqrt(s.n_arms * t * np.log(t / s.delta))
-    require(_same_values(s.problem, s.world), "the agent values rewards differently from the world")
+    require(same_values(s.problem, s.world), "the agent values rewards differently from the world")
     require(
         s.failure + _GAP_RISK < 1, "with this many arms it may fail with probability 1: lower delta"
     )
@@ -230,7 +230,7 @@ _DIVERGENCES: dict[str, Callable[[np.ndarray, np.ndarray, list[np.ndarray]], np.
 }
 
 
-def _same_values(problem: Problem, world: Problem) -> bool:
+def same_values(problem: Problem, world: Problem) -> bool:
     own, other = problem.value_map, world.value_map
     if own is None or other is None or (order := problem.arms.order(world.arms.labels)) is None:
         return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import batched
 
 import numpy as np
 import pandas as pd
@@ -10,21 +11,24 @@ from scipy import special, stats
 
 from bayesbandit.errors import whole_number
 from bayesbandit.graph.nodes import depends_on
-from bayesbandit.inference.look import Look
+from bayesbandit.graph.program import compile_batched
+from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import is_discrete
+from bayesbandit.model.prior import FURTHEST
 from bayesbandit.model.problem import Problem, read_model
-from bayesbandit.numerics import NEGLIGIBLE
+from bayesbandit.numerics import HUGE, NEGLIGIBLE
 from bayesbandit.theory.bounds import UnmetError, require
 from bayesbandit.theory.wrong_prior import as_normals, differing, priors_differ
 
 # Distances from a prior's centre in its own spreads, out to 1e17. Its ends leave out the first
 # point, which holds the least value of a discrete variable.
 _LADDER = np.sinh(40 * np.linspace(-1, 1, 2**15 + 1))
-_ENDS = np.flatnonzero(np.abs(_LADDER) > _LADDER[-1] / 2)[1:]
+_IS_END = np.append(False, np.abs(_LADDER[1:]) > _LADDER[-1] / 2)
 _SLACK = 1e-5  # The share of the mass that a ladder may miss, which is ten times its own error.
 _TAIL_SHARE = 1e-3  # A divergence with more of itself at the ends has not converged.
 # Log ratios share a bin if they are within this fraction of each other, or are next to nothing.
 _BIN = 0.02
+_DRAWS = 8000
 
 type _Law = tuple[np.ndarray, np.ndarray]
 """At some points, the true prior's masses and its log density over the assumed one's."""
@@ -82,8 +86,9 @@ def _distances(true: Problem, assumed: Problem) -> tuple[float, float, tuple[flo
     if (laws := _independent_laws(true, assumed)) is not None:
         masses, ratios = reduce(_summed, laws, (np.ones(1), np.zeros(1)))
         return float(masses @ -np.expm1(-ratios.clip(0))), sum(map(_divergence, laws)), ()
-    draws = Look.at_prior(true).pool
-    ratios = np.hstack([part for _, part in _log_densities(true, assumed, draws)]).sum(axis=1)
+    draws = true.prior.draw_free(np.random.default_rng(0), _DRAWS)
+    require((np.abs(draws) != FURTHEST).all(), "a prior's draws round to the end of its range")
+    ratios = np.hstack([part[2] for part in _log_densities(true, assumed, draws)]).sum(axis=1)
     terms = np.array([-np.expm1(-np.maximum(ratios, 0)), ratios])
     require(not np.isnan(terms).any(), "a prior's density overflows at its own draws")
     # The second term allows for a part of the prior that no draw has met.
@@ -105,19 +110,21 @@ def _independent_laws(true: Problem, assumed: Problem) -> list[_Law] | None:
         if depends_on(graph.plain([graph.drawn_afresh(rv) for rv in rvs]), graph.parameters):
             return None
     free = true.prior.draw_free(np.random.default_rng(0), len(_LADDER))
-    points = true.prior.parameters(np.median(free, 0) + stats.iqr(free, 0) * _LADDER[:, None] / 4)
-    laws: list[_Law] = []
-    for (rv, _), (heights, ratios) in zip(
-        pairs, _log_densities(true, assumed, points), strict=True
+    free = np.median(free, 0) + stats.iqr(free, 0) * _LADDER[:, None] / 4
+    points, laws = true.prior.parameters(free), list[_Law]()
+    for (rv, _), (heights, chances, ratios) in zip(
+        pairs, _log_densities(true, assumed, free), strict=True
     ):
         own = points[:, true.layout.slices[rv.name]]
         if own.shape != heights.shape:
             return None
-        # Far out, a continuous variable is rounded to the end of its support.
-        widths = np.gradient(own, axis=0) * (own[0] < own) * (own < own[-1])
         if is_discrete(rv):
-            widths = np.diff(own, axis=0, prepend=own[:1] - 1)
-        masses = np.exp(heights) * widths
+            masses = np.exp(chances) * np.diff(own, axis=0, prepend=own[:1] - 1)
+        else:
+            widths = np.gradient(free[:, true.prior.layout.slices[rv.name]], axis=0)
+            # Far out, a variable is rounded to the end of its range, where a density may fail.
+            is_sound = np.isfinite(ratios) | (own[0] < own) & (own < own[-1])
+            masses = np.exp(heights) * widths * is_sound
         masses[~np.isfinite(masses)] = 0
         if not np.allclose(totals := masses.sum(axis=0), 1, rtol=0, atol=_SLACK):
             return None
@@ -125,30 +132,33 @@ def _independent_laws(true: Problem, assumed: Problem) -> list[_Law] | None:
     return laws
 
 
-def _log_densities(true: Problem, assumed: Problem, points: np.ndarray) -> list[list[np.ndarray]]:
-    """For each variable that differs, the true log density and its excess: (point, element)."""
-    pairs, sides = differing(true, assumed), []
-    require(
-        all(is_discrete(first) == is_discrete(second) for first, second in pairs),
-        "a variable is discrete in one prior and continuous in the other",
-    )
-    for problem, rvs in zip((true, assumed), zip(*pairs, strict=True), strict=False):
-        graph = problem.graph
-        values = dict(zip(graph.latents, graph.parameters, strict=True))
-        logps = [pm.logp(graph.with_inputs(rv), values[rv], warn_rvs=False) for rv in rvs]
-        program = graph.compile(graph.plain(logps))
-        contexts = np.zeros((1, problem.contexts.layout.size))
-        sides.append(
-            [x.reshape(len(points), -1) for x in graph.evaluate(program, points[None], contexts)]
+def _log_densities(true: Problem, assumed: Problem, free: np.ndarray) -> list[list[np.ndarray]]:
+    """For each variable that differs: its true log density as a free coordinate and as itself, and
+    the excess of that over the assumed one. Each is shaped (point, element).
+
+    All are functions of the free coordinates, which keep their digits at the end of a range.
+    """
+    prior, graphs = true.prior, []
+    for first, second in differing(true, assumed):
+        require(
+            is_discrete(first) == is_discrete(second),
+            "a variable is discrete in one prior and continuous in the other",
         )
-    return [[own, own - other] for own, other in zip(*sides, strict=True)]
+        graphs.append(prior.terms[0][position := true.graph.latents.index(first)])
+        for model, rv in (true.graph, first), (assumed.graph, second):
+            logp = pm.logp(model.with_inputs(rv), model.parameters[position], warn_rvs=False)
+            given = dict(zip(model.parameters, prior.constrained.values(), strict=True))
+            graphs += simplify(model.plain([logp]), given)
+    program = compile_batched(dict.fromkeys(prior.free, (None,)), graphs)
+    parts = [x.reshape(len(free), -1) for x in program(*prior.layout.split(free))]
+    return [[height, own, own - other] for height, own, other in batched(parts, 3)]
 
 
 def _divergence(law: _Law) -> float:
-    """Infinite if it is still growing at the ends of the ladder."""
+    """Infinite if it is still growing at the ends of the ladder, or as the masses underflow."""
     masses, ratios = law
     terms = np.where(masses > 0, masses * ratios, 0)
-    if terms[_ENDS].sum() > _TAIL_SHARE * abs(terms.sum()) + NEGLIGIBLE:
+    if terms[_IS_END | (masses < 1 / HUGE)].sum() > _TAIL_SHARE * abs(terms.sum()) + NEGLIGIBLE:
         return np.inf
     return max(terms.sum(), 0)
 

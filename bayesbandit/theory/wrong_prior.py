@@ -20,7 +20,7 @@ from bayesbandit.model.problem import Problem, data_among, read_model
 from bayesbandit.model.reading.identity import distribution_of, same_likelihood, same_model
 from bayesbandit.numerics import NEGLIGIBLE
 from bayesbandit.randomness import generator
-from bayesbandit.theory.bounds import UnmetError, regret_bounds, require
+from bayesbandit.theory.bounds import UnmetError, regret_bounds, require, same_values
 
 if TYPE_CHECKING:
     from bayesbandit.bandit.live import Bandit
@@ -109,7 +109,7 @@ def priors_differ(true: Problem, assumed: Problem) -> bool:
     if same_model(true, assumed):
         return False
     require(
-        same_likelihood(true, assumed),
+        same_likelihood(true, assumed) or _same_gaussian_arms(true, assumed),
         "the models differ in their likelihood, arms or parameters, not only their prior: "
         "define the same parameters in the same order, and change only their distributions",
     )
@@ -126,6 +126,9 @@ def as_normals(true: Problem, assumed: Problem) -> np.ndarray | None:
     own, other = direct_match(true), direct_match(assumed)
     if not (isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch)):
         return None
+    if not same_likelihood(true, assumed):
+        order = true.arms.places(assumed.arms.labels)
+        return _whitened(*_mean_rewards(own, order), *_mean_rewards(other, slice(None)))
     if own.factor.shape == other.factor.shape and not (own.n_shared or other.n_shared):
         return np.hstack(list(map(_whitened, own.centre, own.factor, other.centre, other.factor)))
     require(
@@ -133,6 +136,26 @@ def as_normals(true: Problem, assumed: Problem) -> np.ndarray | None:
         f"the priors have over {LARGEST_BLOCK:,} joint parameters",
     )
     return _whitened(*own.joint(), *other.joint())
+
+
+def _same_gaussian_arms(true: Problem, assumed: Problem) -> bool:
+    """Whether they differ only in a Gaussian prior of the mean rewards, however that is written."""
+    own, other = direct_match(true), direct_match(assumed)
+    if not (isinstance(own, GaussianMatch) and isinstance(other, GaussianMatch)):
+        return False
+    if true.contexts or assumed.contexts or not same_values(true, assumed):
+        return False
+    noise = own.known.fixed[true.arms.places(assumed.arms.labels), 0]
+    return not _difference(noise, other.known.fixed[:, 0]).any()
+
+
+def _mean_rewards(match: GaussianMatch, order: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Their prior's centre, and a square root of its covariance."""
+    centre, design = match.known.fixed[order, 1], match.known.fixed[order, 2:]
+    require(len(centre) <= LARGEST_BLOCK, f"the priors have over {LARGEST_BLOCK:,} joint arms")
+    n_local = (design.shape[1] - match.n_shared) * (len(match.positions) > 1)
+    local = np.diag(np.linalg.norm(design[:, :n_local], axis=1))
+    return centre, np.linalg.qr(np.vstack([local, design[:, n_local:].T]), mode="r").T
 
 
 def differing(true: Problem, assumed: Problem) -> list[tuple[Any, Any]]:

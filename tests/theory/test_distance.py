@@ -1,6 +1,8 @@
 """Distances between priors, against closed forms and quadrature, and their bound against regret."""
 
 import re
+from functools import partial
+from itertools import permutations
 
 import numpy as np
 import pymc as pm
@@ -60,6 +62,12 @@ def test_the_divergence_from_a_much_thinner_tail_is_infinite(true):
     assert 0 < found["total_variation"] < 1
 
 
+def test_a_divergence_that_grows_only_as_a_logarithm_at_an_edge_is_infinite():
+    true = with_means(partial(pm.TruncatedNormal, lower=0, upper=3))
+    assumed = with_means(pm.InverseGamma, 3, 2)
+    assert prior_distance(true, assumed)["kl"] == np.inf
+
+
 @pytest.mark.parametrize("share", [5e-4, 5e-6])
 def test_a_part_too_narrow_for_quadrature_is_not_passed_off_as_nothing(share):
     spiked = with_means(pm.NormalMixture, [1 - share, share], [0, 30], [1, 0.001])
@@ -89,6 +97,44 @@ def test_a_gaussian_hierarchy_is_exact():
     assert found["total_variation"] == pytest.approx(
         -np.diff(stats.chi2.cdf([edge, edge / 4], 3))[0], rel=1e-3
     )
+
+
+@pytest.mark.parametrize(("a", "b"), [(0.1, 0.1), (0.01, 0.01), (1, 0.05), (0.05, 1)])
+def test_mass_that_rounds_to_the_end_of_its_range_keeps_a_finite_divergence(a, b):
+    found = prior_distance(bernoulli(2, a, b), bernoulli(2))
+    assert found["kl"] == pytest.approx(-2 * stats.beta.entropy(a, b), rel=1e-3)
+    assert found["reason"] == "the bound needs a horizon"
+
+
+def shifted_and_reordered():
+    pm.Normal("reward", np.array([1, 0, 0]) + np.array([3, 1, 2]) * pm.Normal("z", **ARM), **ARM)
+
+
+def correlated():
+    pm.Normal("reward", pm.MvNormal("mean", np.arange(3.0), np.eye(3) + 0.5, **ARM), **ARM)
+
+
+# Each with the mean and the covariance of arms A, B and C.
+GAUSSIANS = [
+    (gaussian(list("ABC"), 0.5), np.full(3, 0.5), np.eye(3)),
+    (bb.models.hierarchical_gaussian(list("ABC"), 0, 2, 0.7), np.zeros(3), 0.49 * np.eye(3) + 4),
+    (build(shifted_and_reordered, list("CAB")), np.array([0, 0, 1]), np.diag([1, 4, 9])),
+    (build(correlated, list("BCA")), np.array([2, 0, 1]), np.eye(3) + 0.5),
+]
+
+
+@pytest.mark.parametrize(("true", "assumed"), [*permutations(GAUSSIANS, 2)])
+def test_gaussian_priors_are_compared_however_they_are_written(true, assumed):
+    first, second = (stats.multivariate_normal(*own[1:]) for own in (true, assumed))
+    draws = first.rvs(100_000, np.random.default_rng(0))
+    ratios, found = first.logpdf(draws) - second.logpdf(draws), prior_distance(true[0], assumed[0])
+    for name, terms in {"kl": ratios, "total_variation": -np.expm1(-ratios.clip(0))}.items():
+        assert abs(found[name] - terms.mean()) < 4.5 * stats.sem(terms)
+
+
+def test_gaussian_arms_with_other_noise_are_not_compared():
+    found = prior_distance(gaussian(3), bb.models.hierarchical_gaussian(3, noise=2))
+    assert "differ in their likelihood" in found["reason"]
 
 
 def test_other_dependent_priors_are_estimated_and_say_so():
