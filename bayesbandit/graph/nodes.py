@@ -44,8 +44,12 @@ PYTENSOR_LOCK = threading.RLock()
 
 @contextmanager
 def building_graphs() -> Iterator[None]:
-    """With no C to compile, and no stack to record for each variable, which nobody would read."""
-    flags = {"cxx": "", "on_opt_error": "ignore", "traceback__limit": 0}
+    """With no C to compile, and no stack to record for each variable, which nobody would read.
+
+    Under fast math, a function that was just compiled rounds otherwise than one from the cache, so
+    that a seed would give other results on a machine's first run.
+    """
+    flags = {"cxx": "", "on_opt_error": "ignore", "traceback__limit": 0, "numba__fastmath": False}
     with PYTENSOR_LOCK, pytensor.config.change_flags(**flags):
         yield
 

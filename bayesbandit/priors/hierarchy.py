@@ -246,11 +246,11 @@ class Hierarchy:
             with uninterrupted():
                 compiled = pytensor.function([point], outputs, "NUMBA").vm.jit_fn
 
-        # Only nutpie's threads call it, and Ctrl-C never reaches those.
-        @uninterrupted()(numba.njit("Tuple((float64, float64[::1]))(float64[::1])", nogil=True))
-        def function(point: Any) -> Any:
-            logp, gradient = compiled(point)
-            return logp.item(), np.ascontiguousarray(gradient)
+                # Only nutpie's threads call it, and Ctrl-C never reaches those.
+                @numba.njit("Tuple((float64, float64[::1]))(float64[::1])", nogil=True)
+                def function(point: Any) -> Any:
+                    logp, gradient = compiled(point)
+                    return logp.item(), np.ascontiguousarray(gradient)
 
         return PooledDensity(function, middle[origins], spread[origins])
 

@@ -1,6 +1,9 @@
 """Moving parameters, against closed forms, quadrature and nutpie."""
 
+import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import nutpie
@@ -476,3 +479,24 @@ def test_choices_follow_a_jump_that_no_particle_foresaw(jump):
         # NUTS gives the particles some hundreds of effective draws.
         assert abs(levels.mean() - mean) < 4 * spread / np.sqrt(200)
         assert abs(levels.std() / spread - 1) < 4 / np.sqrt(2 * 200)
+
+
+SEEDED_LOOK = """
+import pymc as pm, bayesbandit as bb
+with pm.Model(coords={"arm": range(4)}) as model:
+    mean = pm.Normal("mean", dims="arm")
+    pm.Normal("next_mean", mean, pm.HalfNormal("step", 0.3), dims="arm")
+    pm.Normal("reward", mean, dims="arm")
+bandit = bb.Bandit(model, random_seed=0)
+log = {"arm": [0, 1, 2, 3] * 15, "reward": [0, 1, 2] * 20, "day": [*range(15)] * 4}
+bandit.update_from(log, time="day")
+print(bandit.posterior()["sample_stats"]["energy"].sum().item())
+"""
+
+
+@pytest.mark.slow
+def test_a_seed_gives_the_same_draws_before_and_after_the_density_is_cached(tmp_path):
+    environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
+    command = [sys.executable, "-c", SEEDED_LOOK]
+    first, second = (subprocess.check_output(command, env=environment) for _ in range(2))
+    assert float(first) == float(second)
