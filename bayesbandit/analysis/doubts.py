@@ -47,7 +47,7 @@ _DOUBTS = {
 _FALSE_ALARM = 0.01  # Of each sign. Most of those that chance gives change no decision.
 _WORSE = 2.0  # A loss that grows by less is within what a model's details would change.
 _MOST_PERIODS = 20  # More are joined or, where parameters move, only the latest are read.
-_PERIOD_DRAWS = 512
+_PERIOD_DRAWS, _CENTRES = 512, 32
 _FEW_ROUNDS = 5
 _CHANCE = 4.0  # In standard errors of the draws.
 _SLIGHT = 0.25  # A change of a smaller share of a posterior's spread is not worth a remark.
@@ -247,7 +247,7 @@ def _sums_by_period(standing: Standing) -> np.ndarray:
         beliefs = beliefs_after(view, period_ends(log, len(log))[-_MOST_PERIODS:])
         return np.dstack(
             [
-                Scorer(standing, posterior.draw_parameters(_PERIOD_DRAWS)[0]).sums(
+                Scorer(standing, posterior.draw_parameters(_PERIOD_DRAWS)[0], _CENTRES).sums(
                     rows, np.zeros(len(rows), int)
                 )
                 for posterior, rows in beliefs

@@ -160,9 +160,7 @@ class Standing:
         for name in problem.contexts.update_only:
             where = problem.contexts.layout.slices[name]
             contexts[:, where] = log["contexts"][rng.integers(len(log), size=n), where]
-        drawn = problem.likelihood.draw(
-            rng, self.scorer.centre[None], contexts, n, by_quantile=False
-        )
+        drawn = problem.likelihood.draw(rng, self.scorer.centres, contexts, n, by_quantile=False)
         slope, _ = self.scorer.scores(
             arm, Rows(np.full(n, arm), drawn[:, arm], contexts, np.ones(n))
         )
@@ -191,25 +189,29 @@ class Scorer:
     From the draw in which the leader's value has its median, the parameters are moved a little
     along the line on which a value rises in the posterior. A row's slope is then its surprise in
     the units of that value, times its information.
+
+    The other arms' values are off by chance in any one draw. Scores by different posteriors can
+    be compared only as means over several such ``centres``.
     """
 
-    def __init__(self, standing: Standing, draws: np.ndarray) -> None:
+    def __init__(self, standing: Standing, draws: np.ndarray, n_centres: int = 1) -> None:
         self._problem = problem = standing.view.problem
         self._values = partial(standing.population.values, problem)
-        self.centre = draws[self._values(draws)[:, standing.leader].argsort()[len(draws) // 2]]
+        order = self._values(draws)[:, standing.leader].argsort()
+        self.centres = draws[order[len(draws) // 2 - n_centres // 2 :][:n_centres]]
         is_real = [np.array(not is_discrete(rv)) for rv in problem.graph.latents]
         self._moves = _STEP * (draws - draws.mean(axis=0)) * problem.layout.join(is_real, (1,))
-        nearby = self._values(self.centre + self._moves)
+        nearby = self._values(self.centres[0] + self._moves)
         self._sides = np.nan_to_num(np.sign(nearby - np.nanmedian(nearby, axis=0)))
 
     @np.errstate(all="ignore")
     def scores(self, arm: int, rows: Rows) -> np.ndarray:
         """For one round of each row: the slope, and the information. Both are 0 if unknown."""
         direction = self._sides[:, arm] @ self._moves / len(self._moves)
-        points = self.centre + np.outer([-1, 0, 1], direction)
-        step = np.diff(self._values(points[::2])[:, arm]) / 2
+        points = [self.centres + sign * direction for sign in (-1, 0, 1)]
+        step = np.mean(self._values(points[2]) - self._values(points[0]), axis=0)[arm] / 2
         # One at a time, since NumPy is slow over a short last axis.
-        low, middle, high = (self._problem.likelihood.pointwise(p[None], rows)[0] for p in points)
+        low, middle, high = (self._problem.likelihood.pointwise(p, rows).mean(0) for p in points)
         slope, information = (high - low) / (2 * step), (2 * middle - low - high) / step**2
         return np.where(np.isfinite(slope + information), [slope, information], 0.0)
 

@@ -9,6 +9,9 @@ from scipy import stats
 
 import bayesbandit as bb
 from bayesbandit import models
+from bayesbandit.analysis.doubts import Doubts
+from bayesbandit.analysis.population import audience
+from bayesbandit.analysis.standing import Standing
 
 AB = ["A", "B"]
 SIMPSON = [([400, 35], [10_000, 1000]), ([80, 700], [1000, 10_000])]
@@ -109,6 +112,17 @@ def test_the_remedies_work():
     assert (verdict.leader, verdict.kind) in [("A", "continue"), ("A", "good_enough")]
     assert by_day(NOISY, models.drifting_rates(AB)).verdict(1e-4).kind == "blocked"
     assert by_day(NOISY, models.drifting_rates(AB, scatter=0.3)).verdict(1e-4).kind == "continue"
+
+
+@pytest.mark.slow
+def test_periods_with_the_same_gap_show_it_whatever_the_seed():
+    model, log = models.drifting_rates(AB), {"arm": AB * 2, "n": 10_000, "day": [0, 0, 1, 1]}
+    for seed in range(10):
+        bandit = bb.Bandit(model, random_seed=seed)
+        bandit.update_from(log | {"reward": [400, 350, 800, 704]}, trials="n", time="day")
+        errors, weights, _ = Doubts(Standing(view := bandit.view(), audience(view, None)))._cells
+        # One draw for each period would leave about a standard error in the gap's change.
+        assert abs(np.diff(np.diff(errors), axis=0).item()) < 0.5 * np.sqrt(np.sum(1 / weights))
 
 
 def test_missing_rows_block_a_lead_that_they_could_explain():
