@@ -1,4 +1,4 @@
-"""The finite-horizon Gittins index, for Beta-Bernoulli and Gaussian arms.
+"""The finite-horizon Gittins index, for Beta and Gaussian arms.
 
 An index is the arm's posterior mean plus a *bonus* of so many posterior deviations. The bonus is
 solved by backward induction on a binary tree of posterior means, at the nodes of a table that all
@@ -20,6 +20,7 @@ from bayesbandit.inference.conjugate.recognition.matching import ArmMatch, direc
 from bayesbandit.model.problem import Problem
 from bayesbandit.policies.base import IndexPolicy, Policy, Situation
 
+_COUNTS = "Bernoulli", "Binomial"
 _DEPTH = 1024  # Of a tree. It takes a few milliseconds.
 _NODES = 128  # Along each axis of a table, two to a doubling, from 2⁻³² to 2³².
 _NEARLY_NORMAL = 64  # A Beta's parameter may be scaled down to this, with little change of shape.
@@ -40,8 +41,8 @@ class Gittins(IndexPolicy):
     """
 
     horizon: int
-    # Each arm's prior mean, how many rounds that is worth, and its noise; or for a Bernoulli arm,
-    # the values of a failure and of a success.
+    # Each arm's prior mean, how many rounds that is worth, and its noise; or for a Beta arm, the
+    # values of no success and of no failure, and a round's trials.
     _arms: tuple[tuple[float, ...], ...] = field(default=(), repr=False, init=False)
 
     uses_posterior = False
@@ -56,15 +57,16 @@ class Gittins(IndexPolicy):
             noise, mean, *design = match.known.fixed.T
             rounds = noise**2 / np.square(design).sum(axis=0)
             arms = [mapping.scale * mean + mapping.shift, rounds, np.abs(mapping.scale) * noise]
-        elif mapping and isinstance(match, ArmMatch) and match.likelihood == "Bernoulli":
-            [alpha, beta], (scale, shift) = match.prior.T, mapping
+        elif mapping and isinstance(match, ArmMatch) and match.likelihood in _COUNTS:
+            (alpha, beta), [trials] = match.prior.T, match.known.fixed.T
+            scale, shift = trials * mapping.scale, mapping.shift
             ends = np.sort([shift, shift + scale], axis=0)
-            arms = [scale * alpha / (alpha + beta) + shift, alpha + beta, *ends]
+            arms = [scale * alpha / (alpha + beta) + shift, (alpha + beta) / trials, *ends, trials]
         else:
             raise ModelError(
-                "Gittins needs independent Beta-Bernoulli arms, or Normal arms with known noise, "
-                "with no context, no moving parameter, and a value that is affine in the mean "
-                "reward. Use BayesUCB or Thompson."
+                "Gittins needs independent Beta arms with Bernoulli or Binomial rewards, or Normal "
+                "arms with known noise, with no context, no moving parameter, and a value that is "
+                "affine in the mean reward. Use BayesUCB or Thompson."
             )
         object.__setattr__(rule := replace(self), "_arms", tuple(map(tuple, arms)))
         return rule
@@ -75,21 +77,26 @@ class Gittins(IndexPolicy):
         mean = prior_mean + (now.averages - prior_mean) * now.pulls / rounds
         if len(scales) == 1:
             return mean + scales[0] / np.sqrt(rounds) * _looked_up(_normal_bonus, rounds, left)
-        low, high = scales
-        p = np.clip((mean - low) / np.where(high > low, high - low, 1), 0, 1)
-        bonus = _looked_up(_beta_bonus, rounds * p, rounds * (1 - p), left)
-        return mean + (high - low) * np.sqrt(p * (1 - p) / (rounds + 1)) * bonus
+        low, high, trials = scales
+        p, n = np.clip((mean - low) / np.where(high > low, high - low, 1), 0, 1), rounds * trials
+        bonus = np.empty_like(p)
+        for own in set(trials):
+            shapes = ((n * share)[:, trials == own] for share in (p, 1 - p))
+            bonus[:, trials == own] = _looked_up(_beta_bonus, *shapes, left, trials=own)
+        return mean + (high - low) * np.sqrt(p * (1 - p) / (n + 1)) * bonus
 
 
 @cache
-def _table(bonus: Callable[..., float], n_axes: int) -> np.ndarray:
+def _table(bonus: Callable[..., float], n_axes: int, **fixed: float) -> np.ndarray:
     return np.full(_NODES**n_axes, np.nan)
 
 
 @np.errstate(divide="ignore")
-def _looked_up(bonus: Callable[..., float], *arguments: np.ndarray | float) -> np.ndarray:
+def _looked_up(
+    bonus: Callable[..., float], *arguments: np.ndarray | float, **fixed: float
+) -> np.ndarray:
     """Linear in the logs of the arguments. A node is solved when it is first needed."""
-    table, shape = _table(bonus, len(arguments)), (_NODES,) * len(arguments)
+    table, shape = _table(bonus, len(arguments), **fixed), (_NODES,) * len(arguments)
     places = [np.clip(2 * np.log2(argument) + _NODES / 2, 0, _NODES - 2) for argument in arguments]
     sides = [[(x.astype(int), 1 - x % 1), (x.astype(int) + 1, x % 1)] for x in places]
     result = np.zeros(np.shape(arguments[0]))
@@ -97,22 +104,25 @@ def _looked_up(bonus: Callable[..., float], *arguments: np.ndarray | float) -> n
         indices, weights = zip(*corner, strict=True)
         nodes = np.ravel_multi_index(indices, shape)
         for node in set(nodes[np.isnan(table[nodes])]):
-            table[node] = bonus(*2 ** (np.array(np.unravel_index(node, shape)) / 2 - _NODES / 4))
+            place = np.array(np.unravel_index(node, shape))
+            table[node] = bonus(*2 ** (place / 2 - _NODES / 4), **fixed)
         result += table[nodes] * prod(weights)
     return result
 
 
-def _beta_bonus(alpha: float, beta: float, left: float) -> float:
-    """Exact within the tree's depth. Beyond it, all counts are scaled down alike, as far as the
-    shape allows, and the last level stands for all the rounds that remain."""
+def _beta_bonus(alpha: float, beta: float, left: float, trials: float) -> float:
+    """Exact within the tree's depth, which has a level for each trial. Beyond it, all counts are
+    scaled down alike, as far as the shape allows, and the last level stands for all the rest."""
     shapes = np.array([alpha, beta])
-    shapes = np.maximum(shapes * min(_DEPTH / left, 1), shapes.clip(max=_NEARLY_NORMAL))
+    shapes = np.maximum(shapes * min(_DEPTH / left / trials, 1), shapes.clip(max=_NEARLY_NORMAL))
     n, p = shapes.sum(), shapes[0] / shapes.sum()
-    left = max(left * n / (alpha + beta), 1)
-    levels = np.arange(min(np.ceil(left), _DEPTH))
-    steps = 1 / (n + levels)
-    index = _index(shapes[0] * steps, steps, np.diff(levels, append=left), True)
-    return (index - p) / np.sqrt(p * (1 - p) / (n + 1))
+    per_round = trials * (n / (alpha + beta))
+    levels = np.arange(min(np.ceil(left * per_round), _DEPTH))
+    steps, played = 1 / (n + levels), np.minimum(np.ceil((levels[:-1] + 1) / per_round), left)
+    index = _index(shapes[0] * steps, steps, np.diff(played, prepend=0, append=left), True)
+    # The share of all that the rounds would resolve which the tree's levels do.
+    resolved = min((1 + n / (left * per_round)) / (1 + n / _DEPTH), 1)
+    return (index - p) / np.sqrt(resolved * p * (1 - p) / (n + 1))
 
 
 def _normal_bonus(n: float, left: float) -> float:

@@ -55,6 +55,38 @@ def test_beta_indices_match_their_definition(left, deviations):
     assert np.all(abs(scores(bandit) - exact) < deviations * stats.beta.std(alpha, beta))
 
 
+def binomial_index(alpha, beta, left, trials):
+    def chances(played):
+        successes = np.arange(played * trials + 1)[:, None]
+        shapes = alpha + successes, beta + played * trials - successes
+        return stats.betabinom.pmf(np.arange(trials + 1), trials, *shapes)
+
+    tables = [chances(played) for played in reversed(range(left))]
+
+    def worth(sure):
+        value = np.zeros(left * trials + 1)
+        for table in tables:
+            after = np.lib.stride_tricks.sliding_window_view(value, trials + 1)
+            going_on = np.sum(table * (np.arange(trials + 1) - sure + after), axis=1)
+            value = going_on.clip(0)
+        return going_on[0]
+
+    return optimize.brentq(worth, 0, trials, xtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("left", "trials", "deviations"),
+    [(1, [3, 3, 20], 0.01), (16, [3, 3, 20], 0.01), (32, [50, 100, 100], 0.06)],
+)
+def test_binomial_indices_match_their_definition(left, trials, deviations):
+    alpha, beta = np.array([1, 0.5, 200]), np.array([1, 9, 150])
+    model = build(lambda: pm.Binomial("reward", trials, pm.Beta("p", alpha, beta, **ARM), **ARM), 3)
+    (bandit := bb.Bandit(model, bb.Gittins(left + 1))).update("A", 2)
+    alpha, beta = np.array([3, 0.5, 200]), np.array([trials[0] - 1, 9, 150])
+    exact = [binomial_index(a, b, left, n) for a, b, n in zip(alpha, beta, trials, strict=True)]
+    assert np.all(abs(scores(bandit) - exact) < deviations * stats.beta.std(alpha, beta) * trials)
+
+
 @pytest.mark.parametrize("left", [2, 25, 150])
 def test_normal_indices_match_their_definition(left):
     model = bb.models.gaussian(3, mu=[0, 1, -2], sigma=[2, 0.3, 20], noise=2)
@@ -62,6 +94,17 @@ def test_normal_indices_match_their_definition(left):
     means, sds = [3, 1, -2], np.array([1, 0.3, 20])
     exact = [normal_index(*pair, 2, left) for pair in zip(means, sds, strict=True)]
     assert np.all(abs(scores(bandit) - exact) < 0.01 * sds)
+
+
+@pytest.mark.parametrize(("trials", "left"), [(1, 10**7), (10_000, 1000), (100_000, 100)])
+def test_a_nearly_normal_beta_has_the_normal_index(trials, left):
+    sd, noise = stats.beta.std(5000, 5000) * trials, np.sqrt(trials) / 2
+    both = (
+        bb.models.beta_binomial(2, trials, 5000, 5000),
+        bb.models.gaussian(2, trials / 2, sd, noise),
+    )
+    beta, normal = (scores(bb.Bandit(model, bb.Gittins(left))) for model in both)
+    np.testing.assert_allclose(beta, normal, rtol=0, atol=0.06 * sd)
 
 
 def test_a_cost_is_the_mirror_image_of_a_reward():
