@@ -28,6 +28,13 @@ DISPATCHERS = (
 """The tables in which PyMC keeps a distribution's functions."""
 
 
+def has_default_transform(model: pm.Model, rv: Variable) -> bool:
+    """If so, its transform constrains it no more than its distribution does."""
+    own, default = model.rvs_to_transforms[rv], default_transform(rv.owner.op, rv)
+    codes = [getattr(getattr(t, "args_fn", None), "__code__", None) for t in (own, default)]
+    return type(own) is type(default) and codes[0] == codes[1]
+
+
 def print_name(op: Op) -> str:
     return str(op._print_name[0])
 

@@ -26,6 +26,7 @@ from pytensor.tensor.type_other import NoneTypeT
 
 from bayesbandit.graph.nodes import core_op, depends_on, parts_in, static_shape
 from bayesbandit.graph.program import Program, exported
+from bayesbandit.graph.pymc_internals import default_transform
 from bayesbandit.graph.simplify import dense
 from bayesbandit.model.distributions.families import (
     family_name,
@@ -73,8 +74,8 @@ def observations(rows: Rows) -> Rows:
 
 def observed_model(problem: Problem, rows: Rows, are_rounds: bool = True) -> pm.Model:
     """Rows that only stand in for totals are no observations, and so become Potentials."""
-    with prior_only(model := problem.graph) as result:
-        parameters = {own: result[own.name].astype("float64") for own in model.parameters}
+    with prior_only(problem) as result:
+        parameters = {own: result[own.name].astype("float64") for own in problem.graph.parameters}
         add_rows(problem, observations(rows) if are_rounds else rows, parameters, are_rounds, {})
     return result
 
@@ -141,12 +142,12 @@ def _observe(
     result.register_rv(batched, name, observed=observed, dims=dims)
 
 
-def prior_only(model: ModelGraph) -> pm.Model:
+def prior_only(problem: Problem) -> pm.Model:
     """A copy without the outcomes, the contexts, the steps and whatever depends on them.
 
     A moving parameter ``X`` becomes ``first_X``, and loses the Deterministics that follow it.
     """
-    source = model.source
+    model, source = problem.graph, problem.graph.source
     with copying():
         graph, copies = fgraph_from_model(source)
     per_round = [*(o.rv for o in model.outcomes), *model.context_data, *model.steps.values()]
@@ -155,7 +156,19 @@ def prior_only(model: ModelGraph) -> pm.Model:
         if moves or depends_on([variable], per_round):
             graph.remove_output(graph.outputs.index(copies[variable]))
     result = model_from_fgraph(graph, mutate_fgraph=True)
-    for name in (rv.name for rv in model.steps):
+    for name in problem.motion.names:
+        # One that steps out of its first range has lost the transform that it was named for.
+        if result.rvs_to_values[rv := result[name]].name != name:
+            result.rvs_to_transforms[rv] = result.rvs_to_transforms[rv] or default_transform(
+                rv.owner.op, rv
+            )
+    if not (prior := problem.prior).is_reference:
+        # PyMC's own start may break a constraint, as equal values break an order.
+        start, [origin] = result.initial_point(), prior.parameters(np.zeros((1, prior.layout.size)))
+        for name, value in model.layout.named(origin).items():
+            if not np.isfinite(start[result.rvs_to_values[result[name]].name]).all():
+                result.set_initval(result[name], value)
+    for name in problem.motion.names:
         rv = result.named_vars[f"first_{name}"] = result.named_vars.pop(name)
         for variable in rv, result.rvs_to_values[rv]:
             variable.name = f"first_{variable.name}"

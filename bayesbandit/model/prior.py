@@ -20,7 +20,7 @@ from pytensor.scan.op import Scan
 from bayesbandit.errors import ModelError
 from bayesbandit.graph.nodes import inputs_for, static_shape
 from bayesbandit.graph.program import Program, compile_batched
-from bayesbandit.graph.pymc_internals import default_transform
+from bayesbandit.graph.pymc_internals import has_default_transform
 from bayesbandit.graph.sampling import ForwardSampler, with_rare_values_raised
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import can_draw, is_discrete
@@ -222,14 +222,10 @@ class Prior:
         [draw] = self._model.plain([self._model.drawn_afresh(rv)])
         if not is_discrete(rv) and any(isinstance(node.op, Scan) for node in toposort([draw])):
             return False
-        transform = self._model.source.rvs_to_transforms[rv]
-        if transform is None:
-            return can_draw(rv)
-        default = default_transform(rv.owner.op, rv)
-        codes = [
-            getattr(getattr(t, "args_fn", None), "__code__", None) for t in (transform, default)
-        ]
-        return can_draw(rv) and type(transform) is type(default) and codes[0] == codes[1]
+        source = self._model.source
+        return can_draw(rv) and (
+            source.rvs_to_transforms[rv] is None or has_default_transform(source, rv)
+        )
 
     def forward(self, rv: Variable, value: Variable) -> Variable:
         transform = self._model.source.rvs_to_transforms[rv]

@@ -32,7 +32,7 @@ def unrolled_model(problem: Problem, timeline: Timeline, are_rounds: bool) -> pm
     model, (rows, periods, n_steps) = problem.graph, flat_timeline(timeline)
     if n_steps > _MOST_PERIODS:
         raise ModelError(f"That is over {_MOST_PERIODS:,} periods to unroll. Use longer ones.")
-    with prior_only(model) as result:
+    with prior_only(problem) as result:
         result.add_coord("period", np.arange(n_steps + 1))
         first, paths = _unrolled(problem, n_steps, is_scaled=False)
         for own, path in paths.items():
@@ -49,7 +49,7 @@ def unrolled_model(problem: Problem, timeline: Timeline, are_rounds: bool) -> pm
 def unrolled_problem(problem: Problem, n_steps: int) -> Problem:
     """The same round as a still model, with its period as a last context. It has no values."""
     model, names = problem.graph, [*problem.contexts.names, _PERIOD]
-    with working_on("The model of all periods"), prior_only(model) as result:
+    with working_on("The model of all periods"), prior_only(problem) as result:
         given, paths = _unrolled(problem, n_steps, is_scaled=True)
         period = pm.Data(_PERIOD, np.int64(0))
         for own, path in paths.items():
@@ -181,13 +181,14 @@ def _shock(
         law = op.make_node(rv.owner.inputs[0], shape, *arguments[:-2], 0.0, own).default_output()
         is_log = isinstance(op, pm.LogNormal)
         return law, shock, pt.exp(location) * shock**scale if is_log else location + scale * shock
-    if not depends_on(arguments, on_path):
-        return rv, shock, shock
     level = pt.tensor(dtype="float64", shape=shape)
     try:
+        if not depends_on(arguments, on_path):
+            pm.logp(rv, shock, warn_rvs=False)  # Some are only parts of PyMC's distributions.
+            return rv, shock, shock
         return pm.Uniform.dist(shape=shape), level, quantile_of(rv, level).astype(rv.dtype)
     except NotImplementedError:
         raise ModelError(
-            f"A {family_name(rv)} step cannot be unrolled, since PyMC lacks its quantiles. Write "
-            "it as a function of Normal draws."
+            f"A {family_name(rv)} step cannot be unrolled, since PyMC lacks its quantiles or "
+            "density. Write it as a function of Normal draws."
         ) from None

@@ -176,10 +176,7 @@ class ParticleFilterEngine(Engine[Filtered]):
         cloud = state.clouds[replication]._replace(rounds=0.0)
         if not (smoother := Smoother(self.problem, timeline, state.seed, state.memo)).walk:
             return cloud
-        chains = smoother.chains(new_seed(rng))
-        batches = zip(*map(chains.batches, range(N_CHAINS)), strict=True)
-        draws = np.vstack([own.parameters for part in islice(batches, 4) for own in part])
-        points = np.resize(rng.permutation(draws), cloud.points.T.shape).T.copy()
+        points = _pooled(smoother.chains(new_seed(rng)), self._n, rng).T.copy()
         return Cloud(points, np.zeros_like(cloud.log_weights), points, cloud.log_evidence)
 
     def _run(self, timeline: Timeline, seed: int, memo: Memo) -> Cloud:
@@ -202,8 +199,8 @@ class ParticleFilterEngine(Engine[Filtered]):
         if self.problem.prior.is_reference:
             points = self.problem.prior.draw_parameters(rng, n)
         else:
-            sampler, stream = engine_of(self.problem, SamplingEngine), Stream(rng)
-            [points] = sampler.draw(sampler.init(1, stream), n, stream, False)[1]
+            sampler = engine_of(self.problem, SamplingEngine)
+            points = _pooled(sampler.chains(sampler.init(1, Stream(rng)), new_seed(rng)), n, rng)
         return Cloud(points := points.T.copy(), np.zeros((len(self._columns), n)), points)
 
     def _stepped(self, cloud: Cloud, periods: int, rng: np.random.Generator) -> Cloud:
@@ -249,19 +246,26 @@ class ParticleFilterEngine(Engine[Filtered]):
     def _renewed(
         self, points: np.ndarray, block: int, log_weights: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
-        """Resample a block, and smooth it where its parameters are unconstrained."""
+        """Resample a block, and smooth it in the prior's unconstrained coordinates.
+
+        Steps may take a parameter where those cannot follow, as out of its first order or off
+        its first sum. That one is smoothed as it is.
+        """
         prior, own, n = self.problem.prior, self._free[block], points.shape[1]
         free = prior.layout.join(self._forward(*self.problem.layout.split(points.T)), (n,)).T
-        free = np.nan_to_num(free, posinf=FURTHEST, neginf=-FURTHEST).copy()
+        free, columns = np.nan_to_num(free, posinf=FURTHEST, neginf=-FURTHEST), self._columns[block]
+        errors = np.abs(prior.parameters(free.T).T - points)[columns].max(axis=1)
+        left = columns[~(errors <= HALF_DIGITS * np.abs(points[columns]).max(axis=1))]
         free[self._is_size] = np.exp(free[self._is_size] / 2)
-        chosen = free[own][:, systematic(log_weights, n, rng)]
+        chosen = np.vstack([free[own], points[left]])[:, systematic(log_weights, n, rng)]
         for cluster in _clusters(chosen, np.arange(n), rng):
-            real = np.ix_(self._is_real[own], cluster)
+            real = np.ix_(np.append(self._is_real[own], np.ones(len(left), bool)), cluster)
             chosen[real] = _smoothed(chosen[real], rng)
-        free[own] = chosen
+        free[own] = chosen[: len(own)]
         free[self._is_size] = np.log(free[self._is_size] ** 2)
-        points, columns = points.copy(), self._columns[block]
-        points[columns] = prior.parameters(free.T).T[columns].clip(*self._bounds[:, columns, None])
+        points, new = points.copy(), np.array(prior.parameters(free.T).T)
+        new[left] = chosen[len(own) :]
+        points[columns] = new[columns].clip(*self._bounds[:, columns, None])
         return points
 
     @cached_property
@@ -285,6 +289,12 @@ class ParticleFilterEngine(Engine[Filtered]):
         return np.hstack(
             [np.moveaxis(places[n], a, 0).reshape(n_arms, -1) for n, a in self._axes.items()]
         )
+
+
+def _pooled(chains: Chains, n: int, rng: np.random.Generator) -> np.ndarray:
+    batches = zip(*map(chains.batches, range(N_CHAINS)), strict=True)
+    draws = np.vstack([own.parameters for part in islice(batches, 4) for own in part])
+    return np.resize(rng.permutation(draws), (n, draws.shape[1]))
 
 
 def _is_same(first: tuple[Rows, int], second: tuple[Rows, int]) -> bool:

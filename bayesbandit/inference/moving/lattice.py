@@ -101,7 +101,8 @@ class LatticeEngine(Engine[Masses | Filtered]):
     @classmethod
     def objection(cls, problem: Problem) -> str | None:
         try:
-            if density_of(problem).block_size > 1 or step_densities(problem) is None:
+            form = density_of(problem).block_size == 1 and step_densities(problem)
+            if not form or [own.ndim for own in form[0]] != [0, 0]:
                 return "it has parameters that must be inferred together, or a step with no density"
             if engine_of(problem, cls).trial is None:
                 return "its prior and its step differ too much in width, or have too heavy tails"

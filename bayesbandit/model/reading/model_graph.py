@@ -17,6 +17,7 @@ from bayesbandit.graph.algebra import ANYTHING, Intervals, drop_settled_switches
 from bayesbandit.graph.axes import Picker
 from bayesbandit.graph.nodes import depends_on, inputs_for, static_shape
 from bayesbandit.graph.program import BatchShape, Program, compile_batched
+from bayesbandit.graph.pymc_internals import has_default_transform
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import (
     arguments_of,
@@ -288,7 +289,9 @@ class ModelGraph:
             if least < low or most > high:
                 far = ANYTHING if turn else (least, most)
                 wider = far[0] if least < low else low, far[1] if most > high else high
-                known[self.input_of[rv]], self.source.rvs_to_transforms[rv] = wider, None
+                known[self.input_of[rv]] = wider
+                if not rv.owner.op.ndim_supp and has_default_transform(self.source, rv):
+                    self.source.rvs_to_transforms[rv] = None
         for outcome in self.outcomes_in_order:
             known[outcome.every_arm] = reach(outcome.rv)
         return Intervals(known)
