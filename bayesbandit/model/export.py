@@ -156,24 +156,24 @@ def prior_only(problem: Problem) -> pm.Model:
         if moves or depends_on([variable], per_round):
             graph.remove_output(graph.outputs.index(copies[variable]))
     result = model_from_fgraph(graph, mutate_fgraph=True)
-    for name in problem.motion.names:
+    for rv in (result[name] for name in problem.motion.names):
         # One that steps out of its first range has lost the transform that it was named for.
-        if result.rvs_to_values[rv := result[name]].name != name:
-            result.rvs_to_transforms[rv] = result.rvs_to_transforms[rv] or default_transform(
-                rv.owner.op, rv
-            )
+        if not result.rvs_to_transforms[rv] and result.rvs_to_values[rv].name != rv.name:
+            result.rvs_to_transforms[rv] = default_transform(rv.owner.op, rv)
     if not (prior := problem.prior).is_reference:
         # PyMC's own start may break a constraint, as equal values break an order.
         start, [origin] = result.initial_point(), prior.parameters(np.zeros((1, prior.layout.size)))
         for name, value in model.layout.named(origin).items():
             if not np.isfinite(start[result.rvs_to_values[result[name]].name]).all():
                 result.set_initval(result[name], value)
-    for name in problem.motion.names:
-        rv = result.named_vars[f"first_{name}"] = result.named_vars.pop(name)
-        for variable in rv, result.rvs_to_values[rv]:
-            variable.name = f"first_{variable.name}"
-        if dims := result.named_vars_to_dims.pop(name, None):
-            result.named_vars_to_dims[rv.name] = dims
+    # Each name goes back in turn, so that parents stay before their children.
+    for name, rv in list(result.named_vars.items()):
+        if name in problem.motion.names:
+            for variable in rv, result.rvs_to_values[rv]:
+                variable.name = f"first_{variable.name}"
+            if dims := result.named_vars_to_dims.pop(name, None):
+                result.named_vars_to_dims[rv.name] = dims
+        result.named_vars[rv.name] = result.named_vars.pop(name)
     return result
 
 

@@ -14,6 +14,7 @@ from bayesbandit.errors import DataError, ModelError, number_in
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import LARGEST_BLOCK, GaussianMatch
 from bayesbandit.inference.conjugate.recognition.matching import ArmMatch, direct_match
 from bayesbandit.inference.look import Look
+from bayesbandit.inference.posterior import Posterior
 from bayesbandit.model.distributions.families import family_name
 from bayesbandit.model.distributions.traits import fixed_parameters, reward_measure
 from bayesbandit.model.problem import Problem, data_among, read_model
@@ -94,7 +95,8 @@ def wrong_prior_bound(
     if regret is None and horizon is not None:
         bounds = regret_bounds(assumed, horizon, context=context)
         regret = bounds.loc[bounds["kind"] == "expectation", "value"].min()
-    regret = np.nan if regret is None else regret
+    if np.isnan(regret := np.nan if regret is None else regret) and not reason:
+        reason = "give regret=, or horizon= if regret_bounds has a bound for the assumed model"
     bound = np.inf if ratio == np.inf else ratio * regret
     return pd.Series(
         {"density_ratio": ratio, "assumed_regret": regret, "bound": bound, "reason": reason}
@@ -329,7 +331,8 @@ def prior_conflict(bandit: "Bandit", alpha: float = _ALPHA) -> pd.Series:
     If the prior is right, a posterior draw is itself a draw of the prior, however the arms were
     chosen. So posterior draws are put on the prior's normal scores, and their ``location``,
     ``spread`` and most ``extreme`` score are compared with those of prior draws. The p-values are
-    averages over draws, which makes the test conservative.
+    averages over draws, which makes the test conservative. Where parameters move, the prior is
+    what the model would expect of the present without any rows.
 
     Parameters
     ----------
@@ -341,6 +344,9 @@ def prior_conflict(bandit: "Bandit", alpha: float = _ALPHA) -> pd.Series:
     view = bandit.view()
     posterior = view.look.pool
     prior, rng = Look.at_prior(view.problem).pool, generator(view.seed, "conflict")
+    if view.problem.moves:
+        unseen = [(rows[:0], periods) for rows, periods in view.timeline]
+        [prior] = Posterior.fitted(view.agent.engine, unseen, rng).draw_parameters(len(prior))
     half = len(prior) // 2
     null, seen = (_traits(draws, prior[:half], rng) for draws in (prior[half:], posterior))
     p_values = {}

@@ -325,6 +325,21 @@ def test_prior_conflict():
         assert prior_conflict(bandit)["verdict"] == "conflict"
 
 
+@pytest.mark.parametrize(("reward", "verdict"), [(20.0, "no conflict"), (0.0, "conflict")])
+def test_a_moving_prior_is_judged_by_what_it_expects_of_the_present(reward, verdict):
+    def body():
+        pm.Normal("next_mean", (mean := pm.Normal("mean", **ARM)) + 1, 0.1, **ARM)
+        pm.Normal("reward", mean, **ARM)
+
+    bandit = bb.Bandit(build(body, 2), random_seed=0)
+    bandit.advance(0)
+    bandit.update_from(
+        {"arm": ["A", "B"] * 50, "reward": [0.5, -0.5] * 50 + np.array(reward), "day": 20},
+        time="day",
+    )
+    assert prior_conflict(bandit)["verdict"] == verdict
+
+
 def test_evidence_picks_the_true_prior():
     candidates = {name: bb.models.gaussian(10, *prior) for name, prior in WRONG.items()}
     table = compare_models(played(GAUSSIAN, 0), candidates | {"true": GAUSSIAN})

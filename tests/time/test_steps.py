@@ -161,6 +161,18 @@ def shares_paths(rng):
         first = rng.beta(1 + 10 * first, 11 - 10 * first)
 
 
+def around_the_first_level():
+    pm.Normal("next_level", level := pm.Normal("level"), 0.4)
+    pm.Bernoulli("reward", logit_p=level + pm.Normal("effect", level / 2, **ARM), **ARM)
+
+
+def around_the_first_level_paths(rng):
+    effect = rng.normal((level := rng.normal(size=(N_PATHS, 1))) / 2, 1, SHAPE)
+    while True:
+        yield special.expit(level + effect)
+        level = rng.normal(level, 0.4)
+
+
 def priced():
     pm.Normal("next_logit", logit := pm.Normal("logit", **ARM), 0.4, **ARM)
     pm.Bernoulli("reward", logit_p=logit + pm.Normal("slope") * pm.Data("price", 0.0), **ARM)
@@ -209,7 +221,11 @@ def test_choices_follow_steps_beyond_the_first_constraints(body):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "body", [correlated, beta_steps, change_points, tilted_at_first, positive_at_first, priced]
+    "body",
+    [
+        *(correlated, beta_steps, change_points, priced),
+        *(tilted_at_first, positive_at_first, around_the_first_level),
+    ],
 )
 def test_looks_and_evidence(body):
     (bandit, context), (p, evidence, error) = fitted(body), exact(body)
