@@ -191,7 +191,7 @@ class Doubts:
         rise = (trend @ scores) ** 2 / (trend @ precision @ trend)
         gaps, widths = effects - effects[leader], spread_of(values - values[:, [leader]])
         ratios = (noise - noise[:, [leader]]).std(axis=0) / widths
-        surprise = np.nanmax(gaps**2 / widths**2 / (ratios**2 + _SLIGHT**2))
+        surprise = np.nanmax(gaps**2 / widths**2 / (ratios**2 + _SLIGHT**2), initial=0)
         chances = stats.chi2.sf([moved, rise, surprise], [len(levels) - 1, 1, 1]) * [
             1,
             1,

@@ -167,3 +167,12 @@ def test_to_pymc_weights_repeated_and_discounted_rows(repeats, discount):
     bandit.update(1, 2.0)
     expected = repeats * discount * stats.norm.logpdf(1) + stats.norm.logpdf(2)
     assert log_likelihood(bandit.to_pymc(), mean=np.zeros(2)) == pytest.approx(expected)
+
+
+def test_pymc_can_start_from_an_ordered_prior():
+    def body():
+        ordered = pm.distributions.transforms.ordered
+        pm.Normal("reward", pm.Normal("mean", transform=ordered, initval=[0, 1, 2], **ARM), **ARM)
+
+    model = bb.Bandit(build(body)).to_pymc()
+    assert np.all(np.isfinite(model.initial_point()["mean_ordered__"]))

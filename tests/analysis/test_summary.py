@@ -110,3 +110,13 @@ def test_a_retired_arm_counts_in_no_chance_and_no_loss():
     assert table.loc["C", "observed"] == 0.8
     assert bandit.posterior()["bandit"]["prob_best"].values.tolist() == table["prob_best"].tolist()
     assert not bandit.trajectory()["prob_best"].sel(arm="C").any()
+
+
+def test_a_number_has_a_segment_for_each_value_in_the_log():
+    model = build(lambda: pm.Normal("reward", pm.Normal("w", **ARM) * pm.Data("x", 0.0), **ARM), 2)
+    bandit, x = bb.Bandit(model, context=["x"]), np.array([-1, 1, 2.5])
+    with pytest.raises(bb.DataError, match="no rounds to take its values from"):
+        bandit.summary(by="x")
+    bandit.update_from({"arm": "A", "reward": x, "x": x})
+    means = bandit.summary(by="x")["mean"].xs("A", level="arm")
+    assert means.to_dict() == pytest.approx(dict(zip(x, x * (x @ x) / (1 + x @ x), strict=True)))

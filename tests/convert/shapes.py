@@ -72,6 +72,13 @@ def by_design(name="a", sigma=1):
     return pm.Normal(name, 0, sigma, dims="design")
 
 
+@shape("x")
+def filled_in_by_column():
+    shown, x = data("shown", "x")
+    parts = pt.empty((N, 2))[:, 0].set(by_design()[shown])[:, 1].set(x)
+    pm.Normal("y", parts.sum(axis=1, keepdims=True), observed=TABLE[["y"]].to_numpy())
+
+
 @shape()
 def beta_bernoulli():
     p = pm.Beta("p", 1, 1, dims="design")
@@ -301,6 +308,7 @@ BAMBI = {
     "fixed offset": ("count ~ design + offset(2)", "poisson", {}),
     "splines": ("y ~ design * bs(z, df=5) + poly(x, 3)", "gaussian", {}),
     "arithmetic": ("y ~ design:I(x ** 2) + log(z) + center(z):(x) + I(x > 0)", "laplace", {}),
+    "raw": ("y ~ design + poly(x, 2, raw=True) + I((region == 'north') * z)", "gaussian", {}),
     "slopes": ("y ~ x + (x | design) + (1 | region:design) + (0 + poly(z, 2) | new)", "t", {}),
     "distributional": (("y ~ design + x", "sigma ~ design + (1 | region)"), "gaussian", {}),
     "gamma": ("time ~ design + x", "gamma", {"link": "log"}),

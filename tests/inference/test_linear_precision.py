@@ -107,3 +107,15 @@ def test_a_prior_centre_that_swallows_the_rewards_is_refused():
 def test_a_posterior_too_large_to_hold_is_refused_at_once():
     with pytest.raises(bb.ModelError, match="fewer arms or features"):
         bb.Bandit(bb.models.linear(999, 1000), context=["x"])
+
+
+def test_the_values_of_a_wide_block_have_their_exact_spread():
+    rng = np.random.default_rng(0)
+    x, y, asked = rng.normal(size=(100, 70)), rng.normal(size=100), rng.normal(size=70)
+    bandit = bb.Bandit(bb.models.linear(2, 70), context=["x"])
+    for row, reward in zip(x, y, strict=True):
+        bandit.update(0, reward, {"x": row})
+    reach = np.linalg.solve(np.eye(70) + x.T @ x, asked)
+    found = bandit.view().look.marginals(asked[None])
+    np.testing.assert_allclose(found.shift[0], [reach @ x.T @ y, 0], atol=1e-9)
+    np.testing.assert_allclose(found.scale[0] ** 2, [reach @ asked, asked @ asked])

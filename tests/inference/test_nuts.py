@@ -14,7 +14,9 @@ import bayesbandit as bb
 from bayesbandit.inference.density.joint import joint_density_of
 from bayesbandit.inference.nuts import kernel
 from bayesbandit.inference.nuts.chains import Ensemble
+from bayesbandit.inference.nuts.sampler import Nuts
 from bayesbandit.model.problem import read_model
+from bayesbandit.schema.rows import Rows
 
 pytestmark = pytest.mark.usefixtures("nuts_costs_nothing")
 
@@ -245,3 +247,28 @@ def test_chains_that_do_not_move_leave_the_posterior_to_the_particles(monkeypatc
     bandit = bb.Bandit(MODEL, context=["x"], inference="mcmc", random_seed=0)
     bandit.update_from(rounds(300, 0))
     assert "chains of NUTS failed" in repr(bandit)
+
+
+@pytest.mark.slow
+def test_chains_that_fail_later_hand_every_row_to_the_particles(monkeypatch):
+    exact, sampled = pair()
+    monkeypatch.setattr(Nuts, "started", lambda *_: (None, False))
+    for bandit in exact, sampled:
+        bandit.update_from(rounds(3000, 1))
+    assert "chains of NUTS failed" in repr(sampled)
+    np.testing.assert_allclose(sampled.prob_best(ASKED), exact.prob_best(ASKED), atol=4.5 * 0.01)
+
+
+@pytest.mark.slow
+def test_a_chain_can_score_rewards_far_beyond_a_truncation():
+    def body():
+        waits = pm.Weibull.dist(2.0, scale := pm.LogNormal("scale", **ARM))
+        pm.Truncated("reward", waits, lower=1.0, **ARM)
+        pm.Deterministic("expected_reward", scale, **ARM)
+
+    joint = joint_density_of(read_model(build(body, 2)))
+    rows = Rows(np.array([0]), np.array([[1.5]]), np.empty((1, 0)), np.ones(1))
+    for scale in 2.0, 0.02:
+        point = np.log([scale, 1.0])
+        after, before = (joint(point, 0 * point, joint.features(r))[0] for r in (rows, rows[:0]))
+        assert after - before == pytest.approx(np.log(3 / scale**2) - 1.25 / scale**2)

@@ -361,3 +361,20 @@ def test_poisson_quantiles_are_scipys():
     mu = np.append([0, -1, np.nan], np.exp(rng.uniform(-12, 12, len(levels) - 3)))
     np.testing.assert_array_equal(_poisson_quantiles(levels, mu), stats.poisson.ppf(levels, mu))
     assert _poisson_quantiles(np.array(0.5), np.array(3.0)) == 3
+
+
+@pytest.mark.slow
+def test_a_censored_part_of_a_mixture_has_its_atoms():
+    def body():
+        mean = pm.Normal("mean", **ARM)
+        parts = pm.Normal.dist(mean), pm.Normal.dist(mean + 1, 2)
+        parts = pm.Censored.dist(parts[0], 0, 3), pm.Censored.dist(parts[1], -1, 3)
+        pm.Mixture("reward", [0.4, 0.6], parts, **ARM)
+        pm.Deterministic("expected_reward", mean, **ARM)
+
+    bandit, grid = bb.Bandit(build(body, 2), random_seed=0), np.linspace(-6, 6, 4001)
+    bandit.update_from(log_of(A=[0, 0, -1, -0.5, 3]))
+    first, second = stats.norm(grid), stats.norm(grid + 1, 2)
+    mass = stats.norm.pdf(grid) * first.cdf(0) ** 2 * second.cdf(-1) * second.pdf(-0.5)
+    mass *= 0.4 * first.sf(3) + 0.6 * second.sf(3)
+    assert_mean(draws_of(bandit.posterior(), "mean")[:, 0], np.average(grid, weights=mass))

@@ -180,3 +180,18 @@ def test_episodes_go_with_late_conversions_and_slates():
     study = simulate(model, model, episodes=2, shared="rate", **options)
     assert (study["pulls"].sum("arm") == 60).all()
     assert (study["true_value"].diff("episode") != 0).all()
+
+
+def test_rows_whose_drawn_delay_outlasts_an_episode_reach_the_next():
+    def late():
+        pm.Normal("reward", mean := pm.Normal("mean", **ARM), 1e-3, **ARM)
+        pm.Uniform("wait", 100, 200, **ARM)
+        pm.Deterministic("expected_reward", mean, **ARM)
+
+    (world := build(late, 2)).outcomes = ["reward", "wait"]
+    agent = build(lambda: pm.Normal("reward", pm.Normal("mean", **ARM), 1e-3, **ARM), 2)
+    options = {"horizon": 30, "replications": 400, "delay": "wait", "episodes": 2}
+    regret = simulate(agent, world, shared=["mean"], **options)["regret"].isel(t=-1).squeeze()
+    first, second = regret.transpose("episode", ...).values
+    assert_mean(first, 30 / np.sqrt(np.pi))
+    assert second.mean() < 1e-3

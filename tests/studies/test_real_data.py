@@ -97,3 +97,10 @@ def test_a_fitted_world_meets_the_contexts_of_its_history():
     bandit.update(0, 5.0, {"x": [5.0]}, repeats=10**8)
     study = simulate(bandit, bandit, horizon=20, replications=100)
     assert_mean(study["true_value"].sel(arm=0).squeeze(), 2.0)
+
+
+def test_arms_that_experiments_do_not_share_are_counted():
+    table = {"experiment": [1, 1, 2, 2], "arm": list("wxyz"), "reward": [0.1, 0.5, 0.7, 0.2]}
+    world = world_from_table(pd.DataFrame(table))
+    study = simulate(bb.models.beta_bernoulli(2), world, horizon=1, replications=30)
+    assert np.unique(study["true_value"].squeeze(), axis=0).tolist() == [[0.1, 0.5], [0.7, 0.2]]

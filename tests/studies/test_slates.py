@@ -202,3 +202,19 @@ def test_a_retired_arm_is_not_played_and_counts_only_if_the_world_has_it():
     study = simulate(bandit, {"fixed": FIXED, "own": bandit}, horizon=20, replications=3)
     assert (study["pulls"].sel(arm=1) == 20).all()
     np.testing.assert_allclose(study["regret"][:, 0, :, -1].T, [[2, 0]] * 3)
+
+
+def test_slates_may_differ_in_size_and_are_worth_their_sum():
+    class Gainful(bb.Slate):
+        def best(self, values):
+            return np.flatnonzero((values > 0) | (values == values.max()))
+
+    model = bb.models.gaussian(4)
+    options = {"horizon": 20, "replications": 5, "slate": Gainful(), "record": "rounds"}
+    study = simulate(model, model, **options).squeeze()
+    values, sizes = study["true_value"], study["reward"].count("slot")
+    assert sizes.min() < sizes.max()
+    assert (sizes.sum("round") == study["pulls"].sum("arm")).all()
+    best = values.where((values > 0) | (values == values.max("arm"))).sum("arm")
+    lost = 20 * best - (values * study["pulls"]).sum("arm")
+    np.testing.assert_allclose(study["regret"].isel(t=-1), lost, rtol=1e-5)

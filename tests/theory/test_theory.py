@@ -360,6 +360,29 @@ def test_probabilities_are_not_compared_with_densities():
         compare_models(bb.Bandit(BERNOULLI), {"counts": BERNOULLI, "real": GAUSSIAN})
 
 
+def test_the_rate_for_waiting_times():
+    model, waits = bb.models.beta_geometric(2), np.arange(1, 400)
+    bounds = bb.regret_bounds(model, 1000, world=pm.do(model, {"p": [0.2, 0.3]}))["value"]
+    divergence = stats.entropy(stats.geom.pmf(waits, 0.3), stats.geom.pmf(waits, 0.2))
+    assert bounds["lai_robbins"] == pytest.approx((1 / 0.2 - 1 / 0.3) * np.log(1000) / divergence)
+
+
+def test_density_ratio_with_unknown_noise():
+    def model(centre, worth, shape, scale):
+        def body():
+            noise = pm.InverseGamma("variance", shape, scale, **ARM) ** 0.5
+            pm.Normal("reward", pm.Normal("mean", centre, noise / worth**0.5, **ARM), noise, **ARM)
+
+        return build(body, 2)
+
+    true, assumed = (0.3, 2, 4, 5), (0, 1, 2, 1)
+    grid = np.linspace(-2, 3, 501), np.linspace(0.5, 6, 551)[:, None]
+    logs = [stats.normal_inverse_gamma.logpdf(*grid, *own) for own in (true, assumed)]
+    result = wrong_prior_bound(model(*true), model(*assumed), horizon=100)
+    assert result["density_ratio"] == pytest.approx(np.exp(2 * np.max(logs[0] - logs[1])), 1e-3)
+    assert (np.isnan(result["bound"]), "give regret=" in result["reason"]) == (True, True)
+
+
 def heavy(arms):
     return build(
         lambda: pm.Normal("reward", pm.StudentT("mean", 3, 0, sigma=0.5, **ARM), **ARM), range(arms)

@@ -328,7 +328,8 @@ def _fault_of_step(
 ) -> str | None:
     names = [v.name for v in model.free_RVs if not (v.name in outcomes or v.name.startswith(_NEXT))]
     if rv is None or rv.name not in names:
-        return f"that is no parameter with a prior of its own. Those are {names}"
+        remedy = "To fix where one starts, give it a narrow prior"
+        return f"that is no parameter with a prior of its own. Those are {names}. {remedy}"
     dims = [tuple(model.named_vars_to_dims.get(v.name, ())) for v in (step, rv)]
     shapes = static_shape(step), static_shape(rv)
     seen = [name for name in outcomes if depends_on([step], [model[name]])]
