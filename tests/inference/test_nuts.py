@@ -256,7 +256,7 @@ def test_chains_that_fail_later_hand_every_row_to_the_particles(monkeypatch):
     for bandit in exact, sampled:
         bandit.update_from(rounds(3000, 1))
     assert "chains of NUTS failed" in repr(sampled)
-    np.testing.assert_allclose(sampled.prob_best(ASKED), exact.prob_best(ASKED), atol=4.5 * 0.01)
+    assert_alike(exact, sampled)
 
 
 @pytest.mark.slow
