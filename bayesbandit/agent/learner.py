@@ -199,6 +199,15 @@ class View:
         return Look.at(self.posterior, self.seed)
 
     @cached_property
+    def prior_look(self) -> Look:
+        """What the model would expect of the present without any rows."""
+        seed = derived_seed(self.seed, "prior")
+        if not self.problem.moves:
+            return Look.at_prior(self.problem, seed)
+        unseen = [(rows[:0], periods) for rows, periods in self.timeline]
+        return Look.at(Posterior.fitted(self.agent.engine, unseen, generator(seed)), seed)
+
+    @cached_property
     def refit(self) -> Refit:
         """A second opinion, fitted from the prior, with the evidence."""
         return self.posterior.refit(self.timeline, derived_seed(self.seed, "refit"))

@@ -267,11 +267,14 @@ def _alike(standing: Standing) -> Iterator[Doubt]:
     values, spreads = standing.values.copy(), spread_of(standing.values)
     label, middle = view.problem.arms.labels[leader], np.median(values[:, leader])
     is_sure = spreads <= standing.spread_of_a_round / np.sqrt(_FEW_ROUNDS)
-    if not (view.problem.moves or is_sure.all()):
-        here = rows_in(view, as_rounds(log, log.take(slice(None))), standing.population)
-        is_sure |= np.bincount(here.arm, here.weight, len(is_sure)) >= _FEW_ROUNDS
-        # Rounds in other contexts count, if they have told much about this one.
-        is_sure |= (spreads < spread_of(standing.prior_values) / 2) & (log.pulls() >= _FEW_ROUNDS)
+    if not is_sure.all():
+        if not view.problem.moves:
+            here = rows_in(view, as_rounds(log, log.take(slice(None))), standing.population)
+            is_sure |= np.bincount(here.arm, here.weight, len(is_sure)) >= _FEW_ROUNDS
+        # Rounds in other contexts or periods count, if they have told much about this one. Steps
+        # undo some of what any number of them can tell.
+        narrow = spread_of(standing.prior_values) * (1 - _SLIGHT if view.problem.moves else 0.5)
+        is_sure |= (spreads < narrow) & (log.pulls() >= _FEW_ROUNDS)
     if not is_sure[leader] and np.isfinite(standing.spread_of_a_round):
         known = np.median(values[:, standing.rivals[is_sure[standing.rivals]]], axis=0)
         values[:, leader] -= middle - (known.max() if len(known) else middle)

@@ -18,7 +18,7 @@ from bayesbandit.log.record import Log
 from bayesbandit.model.distributions.families import is_discrete
 from bayesbandit.model.problem import Problem
 from bayesbandit.numerics import IN_CACHE, pieces
-from bayesbandit.randomness import derived_seed, generator
+from bayesbandit.randomness import generator
 from bayesbandit.schema.rows import Columns, Rows
 
 SAFE = 0.95
@@ -76,8 +76,7 @@ class Standing:
 
     @cached_property
     def prior_values(self) -> np.ndarray:
-        look = Look.at_prior(self.view.problem, derived_seed(self.view.seed, "prior"))
-        return self.population.values(self.view.problem, self._draws(look))
+        return self.population.values(self.view.problem, self._draws(self.view.prior_look))
 
     @cached_property
     def table(self) -> pd.DataFrame:

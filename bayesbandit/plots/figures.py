@@ -136,7 +136,7 @@ def prior_posterior(bandit: Bandit, context: Context | None = None) -> Figure:
     """Each arm's value under the prior and the posterior: median, and 50% and 89% intervals.
 
     Posteriors that are too narrow to read beside their priors get a second panel. Of over 100 arms,
-    those with the best values are shown.
+    those with the best values are shown. Where parameters move, both are about the present.
 
     Parameters
     ----------

@@ -13,8 +13,6 @@ from scipy import special, stats
 from bayesbandit.errors import DataError, ModelError, number_in
 from bayesbandit.inference.conjugate.recognition.linear_gaussian import LARGEST_BLOCK, GaussianMatch
 from bayesbandit.inference.conjugate.recognition.matching import ArmMatch, direct_match
-from bayesbandit.inference.look import Look
-from bayesbandit.inference.posterior import Posterior
 from bayesbandit.model.distributions.families import family_name
 from bayesbandit.model.distributions.traits import fixed_parameters, reward_measure
 from bayesbandit.model.problem import Problem, data_among, read_model
@@ -342,11 +340,7 @@ def prior_conflict(bandit: "Bandit", alpha: float = _ALPHA) -> pd.Series:
     """
     alpha = number_in("alpha", alpha, "(0, 1)")
     view = bandit.view()
-    posterior = view.look.pool
-    prior, rng = Look.at_prior(view.problem).pool, generator(view.seed, "conflict")
-    if view.problem.moves:
-        unseen = [(rows[:0], periods) for rows, periods in view.timeline]
-        [prior] = Posterior.fitted(view.agent.engine, unseen, rng).draw_parameters(len(prior))
+    posterior, prior, rng = view.look.pool, view.prior_look.pool, generator(view.seed, "conflict")
     half = len(prior) // 2
     null, seen = (_traits(draws, prior[:half], rng) for draws in (prior[half:], posterior))
     p_values = {}

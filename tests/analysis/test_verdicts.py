@@ -95,6 +95,21 @@ def test_rounds_in_other_contexts_count_where_they_tell():
     assert bandit.verdict(0.01, {"x": [2.0]}).arm == "A"
 
 
+@pytest.mark.parametrize(("step", "persistence"), [(0.3, 1.0), (3.0, 1.0), (0.44, 0.9)])
+def test_rounds_count_in_a_world_that_moves_too_fast_to_be_known_well(step, persistence):
+    bandit = bb.Bandit(models.drifting_gaussian(AB, 0, 1, step, 1, persistence), random_seed=0)
+    log = {"arm": AB * 50, "reward": [3, -3] * 50, "day": np.arange(100) // 2}
+    bandit.update_from(log, time="day")
+    assert bandit.verdict(0.01).kind == "winner"
+
+
+def test_an_arm_that_has_drifted_back_to_its_prior_leads_by_that_alone():
+    bandit = bb.Bandit(models.drifting_gaussian(AB, 0, 1, 0.14, 1, 0.99), random_seed=0)
+    bandit.update("A", -5.0, repeats=100, time=0)
+    bandit.update("B", -4.0, repeats=100, time=1000)
+    assert "'A' leads by its prior alone" in bandit.verdict(0.01).reason
+
+
 def test_a_doubt_that_changes_nothing_is_a_remark():
     bandit = by_day([([400, 600], 10_000), ([800, 1000], 10_000)])
     assert (bandit.verdict().kind, bandit.diagnose().ok) == ("winner", True)
