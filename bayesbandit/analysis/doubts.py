@@ -117,9 +117,12 @@ class Doubts:
         if not view.log.pulls().any() or not len(self.standing.rivals):
             return dict.fromkeys(_DOUBTS, "Not tried: it takes some rounds, and two arms.")
         has_one_period = view.log.end[1] < 2 or self._cells.shape[2] < 2
+        has_moving_wall = view.problem.moves and view.problem.outcomes.depends_on_parameters
         reasons = [
             ("counts", "propensity" not in view.log, "Not tried: the log has no propensities."),
             ("scatter", has_one_period, "Not tried: the log has one period."),
+            # A wall gives a row's slope a mean, which moves with it.
+            ("scatter", has_moving_wall, "Not tried: the possible rewards move."),
             ("level", has_one_period, "Not tried: the log has one period."),
             ("level", view.problem.moves, "The model allows for it."),
             ("narrow", view.problem.moves, "Not tried: parameters move."),

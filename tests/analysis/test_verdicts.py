@@ -110,6 +110,20 @@ def test_an_arm_that_has_drifted_back_to_its_prior_leads_by_that_alone():
     assert "'A' leads by its prior alone" in bandit.verdict(0.01).reason
 
 
+@pytest.mark.slow
+def test_a_limit_that_moves_is_no_scatter_of_periods():
+    def body():
+        pm.LogNormal("next_most", pm.math.log(most := pm.LogNormal("most", **ARM)), 0.3, **ARM)
+        pm.Uniform("reward", 0, most, **ARM)
+
+    bandit, rng = bb.Bandit(build(body, 2), random_seed=0), np.random.default_rng(0)
+    for day, most in enumerate([1.0, 1.4, 2.0, 1.5, 1.0, 0.7]):
+        rewards = rng.uniform(0, [most, 1.0] * 40)
+        bandit.update_from({"arm": AB * 40, "reward": rewards, "day": day}, time="day")
+    report = bandit.diagnose()
+    assert not report.model_problems + report.remarks
+
+
 def test_a_doubt_that_changes_nothing_is_a_remark():
     bandit = by_day([([400, 600], 10_000), ([800, 1000], 10_000)])
     assert (bandit.verdict().kind, bandit.diagnose().ok) == ("winner", True)
