@@ -43,14 +43,14 @@ def problems(bandit, context=None):
 
 
 def alarm(model, horizon, seed, discount=1.0):
-    """After Thompson sampling in a world drawn from the model's own prior."""
+    """After Thompson sampling in a world drawn from the model's own prior, in 20 periods."""
     contexts, context = getattr(model, "contexts", None), None
     if contexts:
         context = {name: own[0] for name, own in contexts(np.random.default_rng(seed), 1).items()}
     bandit = bb.Bandit(model, context=context and [*context], discount=discount, random_seed=seed)
     options = {"contexts": contexts, "random_seed": seed, "progressbar": False}
     rounds = bb.studies.play(bandit, model, horizon=horizon, **options).rounds
-    for batch in np.array_split(np.arange(horizon), 1 if discount == 1 else 20):
+    for batch in np.array_split(np.arange(horizon), 20):
         bandit.update_from(rounds.iloc[batch])
     return bool(problems(bandit, context))
 

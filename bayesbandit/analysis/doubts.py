@@ -60,13 +60,15 @@ _LEAST_SHARE, _MOST_SHARE = 0.002, 0.01
 class Doubt(NamedTuple):
     """What was seen, and the draws of the values if it is granted.
 
-    A leader that ``is_unknown`` is never settled on, whatever the tolerance.
+    A leader that ``is_unknown`` is never settled on, whatever the tolerance. A sign that
+    ``is_faint`` comes often by chance, so it is heeded only where it could prevent a stop.
     """
 
     name: str
     seen: str
     values: np.ndarray
     is_unknown: bool = False
+    is_faint: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,11 @@ class Doubts:
 
     def findings(self, tolerance: float | None) -> dict[str, Finding]:
         """Of the doubts that were raised, by name."""
+        limit = tolerance or (self.default_tolerance if self.raised else 0.0)
         return {
-            doubt.name: _judged(self.standing, doubt, tolerance or self.default_tolerance)
+            doubt.name: _judged(self.standing, doubt, limit)
             for doubt in self.raised
+            if self.standing.loss < limit or not doubt.is_faint
         }
 
     def account(self, tolerance: float) -> dict[str, Finding]:
@@ -212,6 +216,7 @@ class Doubts:
                 f"A level that all arms share seems to have moved between periods, from {low} at "
                 f"one extreme to {high} at the other.",
                 values + effects + noise,
+                is_faint=chances.min() * len(chances) >= _FALSE_ALARM,
             )
 
 

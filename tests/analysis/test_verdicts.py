@@ -81,6 +81,19 @@ def test_a_faint_trend_counts_only_against_an_arm_that_ran_apart():
     assert verdict([2000] * 5).arm == "B"
 
 
+@pytest.mark.slow
+def test_a_short_run_of_single_rounds_is_seldom_blocked():
+    model, n_blocked = models.beta_bernoulli(5), 0
+    for seed in range(60):
+        bandit, rng = bb.Bandit(model, random_seed=seed), np.random.default_rng(seed)
+        rates = rng.random(5)
+        for _ in range(30):
+            bandit.update(arm := bandit.choose(), rng.random() < rates[arm])
+        n_blocked += bandit.verdict().kind == "blocked"
+    # Five doubts at about 1% each.
+    assert stats.binomtest(n_blocked, 60, 0.05, "greater").pvalue > 0.001
+
+
 def test_the_best_of_many_arms_is_no_conflict_with_a_skewed_prior():
     # The best of 300 draws of this prior is over 0.72 in about one case in thirteen.
     bandit = bb.Bandit(models.beta_bernoulli(300, 2, 8), random_seed=0)
