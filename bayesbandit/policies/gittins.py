@@ -87,8 +87,9 @@ class Gittins(IndexPolicy):
 
 
 @cache
-def _table(bonus: Callable[..., float], n_axes: int, **fixed: float) -> np.ndarray:
-    return np.full(_NODES**n_axes, np.nan)
+def _table(bonus: Callable[..., float], n_axes: int, **fixed: float) -> tuple[np.ndarray, ...]:
+    """The nodes, and which are solved. Zeros take no memory until they are written to."""
+    return np.zeros(_NODES**n_axes), np.zeros(_NODES**n_axes, dtype=bool)
 
 
 @np.errstate(divide="ignore")
@@ -96,16 +97,18 @@ def _looked_up(
     bonus: Callable[..., float], *arguments: np.ndarray | float, **fixed: float
 ) -> np.ndarray:
     """Linear in the logs of the arguments. A node is solved when it is first needed."""
-    table, shape = _table(bonus, len(arguments), **fixed), (_NODES,) * len(arguments)
+    table, is_solved = _table(bonus, len(arguments), **fixed)
+    shape = (_NODES,) * len(arguments)
     places = [np.clip(2 * np.log2(argument) + _NODES / 2, 0, _NODES - 2) for argument in arguments]
     sides = [[(x.astype(int), 1 - x % 1), (x.astype(int) + 1, x % 1)] for x in places]
     result = np.zeros(np.shape(arguments[0]))
     for corner in product(*sides):
         indices, weights = zip(*corner, strict=True)
         nodes = np.ravel_multi_index(indices, shape)
-        for node in set(nodes[np.isnan(table[nodes])]):
+        for node in set(nodes[~is_solved[nodes]]):
             place = np.array(np.unravel_index(node, shape))
             table[node] = bonus(*2 ** (place / 2 - _NODES / 4), **fixed)
+            is_solved[node] = True
         result += table[nodes] * prod(weights)
     return result
 
