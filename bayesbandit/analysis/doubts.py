@@ -100,7 +100,9 @@ class Doubts:
 
     def findings(self, tolerance: float | None) -> dict[str, Finding]:
         """Of the doubts that were raised, by name."""
-        limit = tolerance or (self.default_tolerance if self.raised else 0.0)
+        if not self.raised:
+            return {}
+        limit = tolerance or self.default_tolerance
         return {
             doubt.name: _judged(self.standing, doubt, limit)
             for doubt in self.raised

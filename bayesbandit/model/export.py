@@ -89,12 +89,29 @@ def add_rows(
 ) -> None:
     """To the model that is being built. ``by_row`` has the parameters that differ between rows."""
     model, result = problem.graph, pm.modelcontext(None)
+    if not problem.prior.is_reference:
+        _mend_start(problem, result)
     if VALUE not in result.named_vars and not depends_on([model.value], model.context_inputs):
         pm.Deterministic(VALUE, _batched([model.value], {}, parameters)[0], dims="arm")
     if len(rows):
         result.add_coord(OBSERVATION, np.arange(len(rows)))
         for outcome in model.outcomes:
             _observe(problem, outcome, rows, parameters, are_rounds, by_row)
+
+
+def first_name(problem: Problem, name: str) -> str:
+    """Of the variable that has a parameter's prior, in an exported model."""
+    return "first_" * (name in problem.motion.names) + name
+
+
+def _mend_start(problem: Problem, result: pm.Model) -> None:
+    """PyMC's own start may break a constraint, as equal values break an order."""
+    start, prior = result.initial_point(), problem.prior
+    [origin] = prior.parameters(np.zeros((1, prior.layout.size)))
+    for name, value in problem.layout.named(origin).items():
+        rv = result[first_name(problem, name)]
+        if not np.isfinite(start[result.rvs_to_values[rv].name]).all():
+            result.set_initval(rv, value)
 
 
 def _observe(
@@ -160,12 +177,6 @@ def prior_only(problem: Problem) -> pm.Model:
         # One that steps out of its first range has lost the transform that it was named for.
         if not result.rvs_to_transforms[rv] and result.rvs_to_values[rv].name != rv.name:
             result.rvs_to_transforms[rv] = default_transform(rv.owner.op, rv)
-    if not (prior := problem.prior).is_reference:
-        # PyMC's own start may break a constraint, as equal values break an order.
-        start, [origin] = result.initial_point(), prior.parameters(np.zeros((1, prior.layout.size)))
-        for name, value in model.layout.named(origin).items():
-            if not np.isfinite(start[result.rvs_to_values[result[name]].name]).all():
-                result.set_initval(result[name], value)
     # Each name goes back in turn, so that parents stay before their children.
     for name, rv in list(result.named_vars.items()):
         if name in problem.motion.names:

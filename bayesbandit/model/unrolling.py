@@ -16,7 +16,7 @@ from bayesbandit.graph.program import Program, compile_batched
 from bayesbandit.graph.sampling import quantile_of
 from bayesbandit.graph.simplify import simplify
 from bayesbandit.model.distributions.families import LOCATION_SCALE, family_name, parameters_of
-from bayesbandit.model.export import add_rows, prior_only
+from bayesbandit.model.export import add_rows, first_name, prior_only
 from bayesbandit.model.problem import Problem, remembered
 from bayesbandit.model.reading.copying import snapshot
 from bayesbandit.model.reading.refusals import working_on
@@ -78,7 +78,7 @@ def unrolled_problem(problem: Problem, n_steps: int) -> Problem:
 def at_period(problem: Problem, unrolled: Problem, draws: np.ndarray, period: int) -> np.ndarray:
     """The problem's own parameters, from draws of its unrolled form."""
     named, inputs = unrolled.layout.named(draws), _shocks(problem, True)[0]
-    current = {own.name: named[_first(problem, own)] for own in problem.graph.parameters}
+    current = {own.name: named[first_name(problem, own.name)] for own in problem.graph.parameters}
     shocks = [named[f"shock_{i}"] for i in range(len(inputs))]
     step = _step_program(problem)
     for t in range(period):
@@ -91,10 +91,6 @@ def at_period(problem: Problem, unrolled: Problem, draws: np.ndarray, period: in
 def _step_program(problem: Problem) -> Program:
     inputs, _, graphs = _shocks(problem, True)
     return compile_batched(dict.fromkeys([*problem.graph.parameters, *inputs], (None,)), graphs)
-
-
-def _first(problem: Problem, parameter: Variable) -> str:
-    return "first_" * (parameter.name in problem.motion.names) + parameter.name
 
 
 @remembered
@@ -124,7 +120,8 @@ def _unrolled(
     """In the model that is being built: each parameter at first, and each moving one's path."""
     result, (inputs, laws, graphs) = pm.modelcontext(None), _shocks(problem, is_scaled)
     first = {
-        own: result[_first(problem, own)].astype("float64") for own in problem.graph.parameters
+        own: result[first_name(problem, own.name)].astype("float64")
+        for own in problem.graph.parameters
     }
     moving = [own for name in problem.motion.names for own in first if own.name == name]
     if not n_steps:

@@ -93,7 +93,8 @@ def wrong_prior_bound(
     if regret is None and horizon is not None:
         bounds = regret_bounds(assumed, horizon, context=context)
         regret = bounds.loc[bounds["kind"] == "expectation", "value"].min()
-    if np.isnan(regret := np.nan if regret is None else regret) and not reason:
+    regret = np.nan if regret is None else regret
+    if np.isnan(regret) and not reason:
         reason = "give regret=, or horizon= if regret_bounds has a bound for the assumed model"
     bound = np.inf if ratio == np.inf else ratio * regret
     return pd.Series(
